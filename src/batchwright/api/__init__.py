@@ -1,0 +1,1 @@
+"""Whole jobs: each module joins the packages below it for one command."""

@@ -1,0 +1,1 @@
+"""Capture a user's training script and apply rules to it."""

@@ -1,0 +1,1 @@
+"""Predict, evaluate and export."""

@@ -1,0 +1,1 @@
+"""Loading, attention, the loss and the probe."""

@@ -1,0 +1,1 @@
+"""Every option, declared once for Python, YAML and the command line."""

@@ -1,0 +1,1 @@
+"""Run a task over a data source and keep the examples in Arrow."""

@@ -1,0 +1,1 @@
+"""Rows to examples: one module per task."""

@@ -1,0 +1,62 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+# Tiny models gain nothing from threads, and pytest-xdist already fills the cores.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_cache(tmp_path_factory):
+    os.environ["BATCHWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="session")
+def shared():
+    folder = Path(os.environ.get("BATCHWRIGHT_SHARED", Path(__file__).parents[2] / "shared"))
+    if not (folder / "data").is_dir():
+        pytest.skip(f"no shared material at {folder}; set BATCHWRIGHT_SHARED")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    """`tiny_folder("llama" | "t5" | "bert")`: a saved tiny model with its tokenizer. Do not write to it."""
+    from support import tiny
+
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(kind):
+        if not (root / kind).exists():
+            tiny.model(kind).save_pretrained(root / kind)
+            tiny.tokenizer(kind).save_pretrained(root / kind)
+        return str(root / kind)
+
+    return folder
+
+
+@pytest.fixture
+def run_cli(capsys):
+    """Run the command in this process; gives (exit code, standard output, standard error)."""
+    from batchwright.cli.app import main
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as stop:
+            main([str(argument) for argument in arguments])
+        return (stop.value.code or 0, *capsys.readouterr())
+
+    return run
