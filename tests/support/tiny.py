@@ -7,7 +7,11 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 VOCABULARY_SIZE = 384
-WORDS = ["the", "a", "of", "and", "is", "are", "in", "to", "what", "which", "how", "many", "city", "river", "state", "capital", "question", "answer", "summary", "select", "from", "where", "count", "good", "bad", "card", "money", "please", "my", "you", "it", "was", "not"]
+CORPUS = (
+    "the a of and is are in to what which how many city river state capital question answer summary select from "
+    "where count good bad card money please my you it was not"
+)
+WORDS = CORPUS.split()
 
 
 def tokenizer(kind):
@@ -42,7 +46,7 @@ def _byte_level():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    backend.train_from_iterator([" ".join(WORDS)], trainer)
+    backend.train_from_iterator([CORPUS], trainer)
     backend.post_processor = processors.TemplateProcessing(
         single="<s> $A", pair="<s> $A <s> $B", special_tokens=[("<s>", 0)]
     )
