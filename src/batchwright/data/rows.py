@@ -1,8 +1,14 @@
 """Rows as read, before any column has a meaning."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any, Protocol
+import hashlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import islice
+from typing import Any
+
+SAMPLE_ROWS = 500
+ANY_COLUMN = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,23 +41,46 @@ class BadRow(Exception):
         return f"{self.place}{column}: {self.problem}"
 
 
-class Table(Protocol):
+Rows = Iterator[Row | BadRow]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table:
     """One split. It streams, and can be read any number of times."""
 
-    @property
-    def name(self) -> str: ...
+    name: str
+    read: Callable[[], Rows]
+    digest: Callable[[], str]
+    """Hashes the content alone."""
+    reading: tuple[Any, ...] = ()
+    """Every choice that decided how the content became rows."""
+    notices: tuple[str, ...] = ()
+    """What the reader decided for the user: an encoding, a skipped title, a missing header."""
+    header: tuple[str, ...] = ()
+    """The columns, where the format declares them."""
+    headerless: bool = False
+    decimal_comma: bool = False
+    """The file was saved the way that countries with a decimal comma save theirs."""
+    records: str = ""
+    """Where the rows lie in nested JSON."""
+    label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """By column, the names of label ids. The key `ANY_COLUMN` serves whichever column holds the labels."""
 
-    @property
-    def columns(self) -> tuple[str, ...]: ...
+    def __iter__(self) -> Rows:
+        return self.read()
 
-    @property
-    def notices(self) -> tuple[str, ...]:
-        """What the reader decided for the user: an encoding, a skipped title, a missing header."""
+    @cached_property
+    def sample(self) -> list[Row]:
+        """The first readable rows."""
+        return [row for row in islice(self, SAMPLE_ROWS) if isinstance(row, Row)]
+
+    @cached_property
+    def columns(self) -> tuple[str, ...]:
+        return self.header or tuple(dict.fromkeys(name for row in self.sample for name in row.values))
 
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read, never of a path or a time."""
-
-    def __iter__(self) -> Iterator[Row | BadRow]: ...
+        return hashlib.sha256(repr((self.digest(), self.reading)).encode()).hexdigest()
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,183 @@
+"""Every way of writing a conversation, brought to the one that chat templates take.
+
+A message has a `role` (system, user, assistant or tool) and a string `content`. An assistant's may have `tool_calls`,
+each `{"type": "function", "function": {"name", "arguments"}}` with the arguments as an object, not as JSON text.
+"""
+
+import json
+from typing import Any
+
+from batchwright.data import names
+from batchwright.data.records import Turn
+from batchwright.data.values import BadValue, as_text, is_blank, kind_of, shown, unpacked
+
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
+}
+_CALLING_ROLES = ("function_call", "tool_call")
+_ROLE_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "value", "text")
+_WEIGHT_KEYS = ("weight", "loss_weight", "train")
+_READ_KEYS = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS, *_WEIGHT_KEYS, "tool_calls", "function_call"))
+
+
+def is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    said = names.find(map(str, value), *_CONTENT_KEYS, "tool_calls", "function_call")
+    return said is not None and names.find(map(str, value), *_ROLE_KEYS) is not None
+
+
+def is_conversation(value: Any) -> bool:
+    value = unpacked(value)
+    return isinstance(value, list) and any(map(is_message, value[:3]))
+
+
+def turn(role: str, content: str) -> Turn:
+    return Turn({"role": role, "content": content}, role == "assistant")
+
+
+def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
+    """`learned=False` makes every turn context, as the earlier turns in a prompt are."""
+    value = unpacked(value)
+    if is_blank(value) or value == []:
+        raise BadValue("the conversation is missing or empty", "Give it a list of messages.")
+    if not isinstance(value, list):
+        cure = 'Write it as [{"role": "user", "content": "…"}, {"role": "assistant", "content": "…"}].'
+        raise BadValue(f"expected a list of messages, found {kind_of(value)}: {shown(value)}", cure)
+    turns = []
+    for number, message in enumerate(value, 1):
+        try:
+            turns.append(_read_turn(message, learned))
+        except BadValue as bad:
+            raise BadValue(f"turn {number}: {bad.problem}", bad.cure) from None
+    return turns
+
+
+def _read_turn(source: Any, learned: bool) -> Turn:
+    if not isinstance(source, dict):
+        raise BadValue(f"expected a message, found {shown(source)}", "Give it a role and a content.")
+    if len(source) == 2 and source.get("role") in ("user", "assistant", "system"):
+        content = source.get("content")
+        if type(content) is str and content.strip():  # nearly every turn, so it skips the rest
+            return Turn(
+                {"role": source["role"], "content": as_text(content)}, learned and source["role"] == "assistant"
+            )
+    # Arrow gives every message the keys of all the others, as nulls.
+    source = {names.plain(str(key)): value for key, value in source.items() if value is not None}
+    message = _message(source)
+    learned = _weight(source, message["role"]) and learned
+    if is_blank(message["content"]) and "tool_calls" not in message and (learned or message["role"] == "user"):
+        raise BadValue(f"the {message['role']}'s message is empty", "Fill it in, or remove the exchange.")
+    return Turn(message, learned)
+
+
+def _first(source: dict[str, Any], keys: tuple[str, ...]) -> Any:
+    return next((source[key] for key in keys if key in source), None)
+
+
+def _message(source: dict[str, Any]) -> dict[str, Any]:
+    given = _first(source, _ROLE_KEYS)
+    speaker = names.plain(str(given))
+    if speaker not in _ROLES:
+        problem = "the message has no role" if given is None else f"the role {shown(given)} is unknown"
+        raise BadValue(problem, "Use system, user, assistant or tool.")
+    message: dict[str, Any] = {"role": _ROLES[speaker], "content": ""}
+    content = _first(source, _CONTENT_KEYS)
+    calls = _listed(source.get("tool_calls")) + _listed(source.get("function_call"))
+    if speaker in _CALLING_ROLES:
+        calls += _listed(content)
+    elif message["role"] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
+        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+    elif isinstance(content, list):
+        calls += _add_parts(message, content)
+    elif content is not None:
+        message["content"] = as_text(content)
+    if calls:
+        if message["role"] != "assistant":
+            raise BadValue(f"a {message['role']} message calls a tool", "Only the assistant can; mend the role.")
+        message["tool_calls"] = [_tool_call(call) for call in calls]
+    return message | {key: value for key, value in source.items() if key not in _READ_KEYS}
+
+
+def _are_parts(content: Any) -> bool:
+    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") == "text" for part in content)
+
+
+def _add_parts(message: dict[str, Any], parts: list[Any]) -> list[Any]:
+    """Join typed parts into the message's text, and give back the tool calls among them."""
+    calls = []
+    for part in parts:
+        part = {k: v for k, v in part.items() if v is not None} if isinstance(part, dict) else {"text": part}
+        kind, value = part.get("type", "text"), _first(part, (*_CONTENT_KEYS, "thinking"))
+        if kind in ("text", "input_text", "output_text"):
+            message["content"] += as_text(value)
+        elif kind in ("reasoning", "thinking"):
+            message["reasoning_content"] = message.get("reasoning_content", "") + as_text(value)
+        elif kind in ("tool_call", "tool_use"):
+            calls += _listed(part if value is None else value)
+        else:
+            raise BadValue(
+                f"the content has a part of type {shown(kind)}", "Only text can be learned; remove the part."
+            )
+    return calls
+
+
+def _weight(source: dict[str, Any], role: str) -> bool:
+    weight = _first(source, _WEIGHT_KEYS)
+    if weight is None:
+        return role == "assistant"
+    if weight not in (0, 1):
+        raise BadValue(f"the weight is {shown(weight)}, but a turn is learned fully or not at all", "Use 0 or 1.")
+    if weight and role != "assistant":
+        raise BadValue(f"a {role} turn has weight 1, but only the assistant's turns are learned", "Set it to 0.")
+    return bool(weight)
+
+
+def _listed(value: Any) -> list[Any]:
+    value = unpacked(value)
+    return [] if is_blank(value) else value if isinstance(value, list) else [value]
+
+
+def _function(entry: Any, what: str) -> dict[str, Any]:
+    entry = unpacked(entry)
+    function = (entry.get("function") or entry) if isinstance(entry, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise BadValue(f"{what} is not a JSON object with a name: {shown(entry)}", "Mend its JSON.")
+    return function
+
+
+def _tool_call(call: Any) -> dict[str, Any]:
+    function = _function(call, "a tool call")
+    arguments = _first(function, ("arguments", "parameters", "input"))
+    arguments = {} if is_blank(arguments) else unpacked(arguments)
+    if not isinstance(arguments, dict):
+        problem = f"the arguments of {function['name']} are not a JSON object: {shown(arguments)}"
+        raise BadValue(problem, 'Write them as {"name": value}.')
+    identity = {"id": call["id"]} if isinstance(call, dict) and call.get("id") else {}
+    return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def read_tools(value: Any) -> list[dict[str, Any]] | None:
+    functions = [_function(tool, "a tool") for tool in _listed(value)]
+    return [
+        {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
+        for function in functions
+    ] or None
+
+
+def read_history(value: Any) -> list[Turn]:
+    """Alpaca's earlier exchanges: [user, assistant] pairs."""
+    if is_conversation(value):
+        return read_turns(value)
+    messages = []
+    for pair in _listed(value):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadValue(
+                f"expected a [user, assistant] pair, found {shown(pair)}", "Write the history as such pairs."
+            )
+        messages += [{"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}]
+    return read_turns(messages) if messages else []

@@ -1,0 +1,235 @@
+"""Find the input and the target among plain columns: by their names first, then by their values."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal
+
+from batchwright.data import names, profiles
+from batchwright.data.profiles import Profile
+from batchwright.data.records import Piece
+from batchwright.data.rows import Table
+from batchwright.data.templates import Template, reach
+from batchwright.data.values import unpacked
+from batchwright.errors import BatchwrightError
+from batchwright.options.data import DataOptions, TaskName
+
+Family = Literal["causal", "seq2seq", "encoder"]
+
+
+def named(columns: list[Profile], *wanted: str) -> Profile | None:
+    """The column with the earliest of the wanted names. A field inside an object counts only if no column does."""
+    by_name = {column.path: column for column in columns}
+    by_name = by_name if names.find(by_name, *wanted) else {column.name: column for column in reversed(columns)}
+    found = names.find(by_name, *wanted)
+    return None if found is None else by_name[found]
+
+
+@dataclass
+class Guesser:
+    table: Table
+    options: DataOptions
+    family: Family
+    given_inputs: tuple[Template, ...]
+    given_target: Template | None
+    need_target: bool
+    notices: list[str] = field(default_factory=list)
+
+    @cached_property
+    def columns(self) -> list[Profile]:
+        return profiles.profile_table(self.table)
+
+    def free(self, *taken: Template | None) -> list[Profile]:
+        """The columns that no option names."""
+        templates = (*self.given_inputs, self.given_target, *taken)
+        used = {names.plain(path) for template in templates if template for path in template.fields}
+        return [
+            column
+            for column in self.columns
+            if not any(f"{path}.".startswith(f"{names.plain(column.path)}.") for path in used)
+        ]
+
+    @property
+    def _generates(self) -> bool:
+        """Whether the options or the model already say that the target is text."""
+        if self.options.task is not None:
+            return self.options.task == "generate"
+        worded = any(isinstance(part, Piece) for template in self.given_inputs for part in template.parts[-1:])
+        return self.family == "seq2seq" or self.options.as_chat or (worded and self.family == "causal")
+
+    def target(self) -> Template | None:
+        if self.given_target is not None or self.options.task == "text":
+            return self.given_target
+        path = self._tags() or self._target_by_name()
+        if path is None and self.need_target:
+            path = self._target_by_values()
+            if path is not None:
+                self.notices.append(f"Column {path!r} is taken as the target, by its values. --target overrides that.")
+        return None if path is None else Template.of(path)
+
+    def _words(self, target: Template | None = None) -> Profile | None:
+        if self.given_inputs:
+            given = profiles.profile(self.table, self.given_inputs[0].fields[0])
+            return given if given.kind == "list" else None
+        lists = [column for column in self.free(target) if column.kind == "list"]
+        of_text = [column for column in lists if all(isinstance(item, str) for item in unpacked(column.values[0]))]
+        variety = {column.path: len({str(w) for v in column.values for w in unpacked(v)}) for column in of_text}
+        return named(lists, *names.WORDS) or max(of_text, key=lambda column: variety[column.path], default=None)
+
+    def _aligned(self, words: Profile, path: str) -> bool:
+        """Whether most rows have one item at `path` for each word."""
+        pairs = [[unpacked(reach(row.values, at)) for at in (words.path, path)] for row in self.table.sample]
+        same = sum(isinstance(a, list) and isinstance(b, list) and len(a) == len(b) for a, b in pairs)
+        return words.path != path and 2 * same >= len(pairs)
+
+    def _tags(self) -> str | None:
+        words = self._words() if self.options.task in (None, "tag") else None
+        if words is None:
+            return None
+        aligned = [column for column in self.free() if column.kind == "list" and self._aligned(words, column.path)]
+        tags = named(aligned, *names.TAGS)
+        if tags is None and len(aligned) > 1 and not self.table.headerless:
+            raise self.unsure("which column holds the tags", [f"--target {_typed(column)}" for column in aligned])
+        if len(aligned) > 1:
+            self.notices.append(f"Of several columns of tags, {(tags or aligned[-1]).path!r} is learned; see --target.")
+        return (tags or aligned[-1]).path if aligned else None
+
+    def _target_by_name(self) -> str | None:
+        free = self.free()
+        wanted = (*names.LABELS, *names.SCORES, *names.ANSWERS)
+        if self.options.task == "regress":
+            wanted = (*names.SCORES, *wanted)
+        elif self._generates or (self.options.task is None and self.family == "causal"):
+            wanted = (*names.ANSWERS, *wanted)
+        if not self.given_inputs and named(free, "question") is None:  # a query is an answer only to a question
+            wanted = tuple(name for name in wanted if name != "query")
+        found = named(free, *wanted)
+        inside = named([column for column in free if column.path.lower().startswith(("answer.", "answers."))], "text")
+        if found is None and inside is None:
+            # A column that is there but empty is still the target: its rows are then reported one by one.
+            taken = {column.path.partition(".")[0] for column in self.columns}
+            return names.find([name for name in self.table.columns if name not in taken], *wanted)
+        found = found or inside
+        assert found is not None
+        return self._first_answer(found) if found is inside or named([found], *names.ANSWERS[:-2]) else found.path
+
+    def _first_answer(self, column: Profile) -> str:
+        """Question-answering sets list every accepted answer."""
+        path = {"list": f"{column.path}.0", "objects": f"{column.path}.0.text"}.get(column.kind)
+        stored_as_list = any(isinstance(value, list) for value in column.values)
+        if path is None or not stored_as_list or self.family == "encoder":
+            return column.path
+        if not names.plain(column.path).startswith("answers") or not profiles.profile(self.table, path).values:
+            return column.path
+        self.notices.append(f"Of each row's answers the first is learned: {{{path}}}.")
+        return path
+
+    def _target_by_values(self) -> str | None:
+        free = [column for column in self.free() if 2 * len(column.values) > len(self.table.sample)]
+        texts = [column for column in free if column.kind == "text"]
+        marks = [column for column in free if column.kind in ("category", "number", "list")]
+        others = [column for column in free if column.kind != "identifier"]
+        if profiles.deeper_records(self.table) and self.options.task is None:
+            raise self.unsure("which column is the target")
+        if self.given_inputs and len(others) == 1:
+            return others[0].path
+        if len(marks) > 1:  # numbers that never repeat are more likely ids than scores
+            marks = [column for column in marks if not _never_repeats(column)] or marks
+        learns_text = self.options.task is None and self.family == "causal"
+        if len(marks) == 1 and (texts or self.given_inputs):
+            might_generate = len(texts) > 1 and marks[0].kind != "number" and (learns_text or self._generates)
+            if not might_generate and not (learns_text and named(texts, *names.RUNNING_TEXT) and len(others) > 2):
+                return marks[0].path
+        if len(others) == 2 and not self.given_inputs:
+            first, second = others
+            if self.family == "encoder" or self.options.task not in (None, "generate"):
+                short, long = sorted(others, key=lambda column: column.mean_length)
+                if 2 * short.mean_length < long.mean_length and all(len(str(v).split()) < 3 for v in short.values):
+                    return short.path
+            elif self.table.headerless:
+                return second.path
+        whole = len(others) == 0 if self.given_inputs else len(texts) == 1 and not marks
+        whole = whole or (len(self.table.columns) == 1 and len(self.columns) == 1)
+        asks = not self.given_inputs and named(texts, "prompt", "question", "instruction", "input", "query")
+        if whole and not asks and self.options.task is None and not self._generates:
+            return None
+        raise self.unsure("which column is the target")
+
+    def task_from_shape(self, target: Template | None) -> TaskName | None:
+        """None where only the target's values can tell labels from numbers."""
+        if target is None:
+            return "generate" if self._generates or (self.family == "causal" and not self.need_target) else "text"
+        column = profiles.profile(self.table, target.fields[0])
+        if column.kind == "list" and (words := self._words(target)) and self._aligned(words, column.path):
+            return "tag"
+        is_answer = named([column], *names.ANSWERS[:-2]) is not None
+        if self._generates or (self.family == "causal" and (is_answer or target.field is None)):
+            return "generate"
+        if column.kind == "list":
+            return "multilabel"
+        if column.kind in ("category", "number") or named([column], *names.LABELS, *names.SCORES):
+            return None
+        is_short = all(len(str(value).split()) < 4 for value in column.values)
+        return None if self.family == "encoder" and is_short else "generate"
+
+    def inputs(self, task: TaskName, target: Template | None) -> tuple[Template, ...]:
+        if self.given_inputs:
+            return self.given_inputs
+        free = self.free(target)
+        if task == "tag" and (words := self._words(target) or named(free, *names.WORDS)):
+            return (Template.of(words.path),)
+        texts = [column for column in free if column.kind == "text"]
+        if task in ("classify", "multilabel", "regress") and (pair := _pair(texts, self.table.headerless)):
+            return tuple(Template.of(column.path) for column in pair)
+        wanted = (*names.RUNNING_TEXT, *names.INPUTS) if task == "text" else names.INPUTS
+        found = named(texts, *wanted) or named(free, *wanted[:-1])
+        candidates = texts or [column for column in free if column.kind != "identifier"] or free
+        found = found or (candidates[0] if len(candidates) == 1 else None)
+        if found is None:
+            raise self.unsure("which column is the input", target=target)
+        context = named([column for column in free if column is not found], *names.CONTEXTS)
+        if context is not None and task == "generate":
+            return (Template((context.path, Piece("\n\n", None), found.path)),)
+        return (Template.of(found.path),)
+
+    def unsure(self, what: str, choices: list[str] | None = None, target: Template | None = None) -> BatchwrightError:
+        lines = "".join(f"\n  {choice}" for choice in choices or self._choices(target or self.given_target))
+        cure = f"Say it with options, for example:{lines}" if lines else "Name the columns with --input and --target."
+        cause = f"It is not clear {what} in {self.table.name}.\n{profiles.listing(self.table)}"
+        return BatchwrightError(cause, cure + profiles.records_hint(self.table))
+
+    def _choices(self, target: Template | None) -> list[str]:
+        free = [column for column in self.free(target) if column.kind in ("text", "category", "number", "list")]
+        texts = sorted((column for column in free if column.kind == "text"), key=lambda column: -column.mean_length)[:3]
+        if target is not None:
+            pair = [f"--input {_typed(texts[0])} --input {_typed(texts[1])}"] if len(texts) > 1 else []
+            return [f"--input {_typed(column)}" for column in texts] + (pair if self.family == "encoder" else [])
+        targets = [column for column in free if column.kind != "text" or self.family != "encoder"]
+        if self.given_inputs:
+            return [f"--target {_typed(column)}" for column in targets[:6]]
+        pairs = [f"--input {_typed(a)} --target {_typed(b)}" for a in texts for b in targets if a is not b][:6]
+        whole = [f"--task text --input {_typed(column)}" for column in texts[:1] if self.family != "seq2seq"]
+        return pairs + whole
+
+
+def _pair(texts: list[Profile], headerless: bool) -> tuple[Profile, Profile] | None:
+    if headerless:
+        return (texts[0], texts[1]) if len(texts) == 2 else None
+    pairs = [
+        (first, second)
+        for i, first in enumerate(texts)
+        for j, second in enumerate(texts)
+        if names.are_twins(first.name, second.name) and (i < j or not names.are_twins(second.name, first.name))
+    ]
+    return pairs[0] if len(pairs) == 1 else None
+
+
+def _never_repeats(column: Profile) -> bool:
+    texts = [str(value) for value in column.values]
+    return len(set(texts)) == len(texts) and all(text.isdecimal() and len(text) > 3 for text in texts)
+
+
+def _typed(column: Profile) -> str:
+    """The column as a shell takes it."""
+    if "." in column.path:
+        return f'"{{{column.path}}}"'
+    return column.path if column.path.replace("_", "").isalnum() else f'"{column.path}"'

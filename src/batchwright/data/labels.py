@@ -1,0 +1,103 @@
+"""Target columns that hold labels or numbers: which task they call for, and how their values are spelled."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+from batchwright.data import names
+from batchwright.data.values import BadValue, as_label, is_missing, readings, shown, unpacked
+from batchwright.options.data import TaskName
+
+_MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
+
+
+def several(value: Any, separator: str) -> list[str]:
+    """A multilabel row's labels. An empty cell or list means that none applies."""
+    if is_missing(value):
+        raise BadValue("the labels are missing", "Fill them in; an empty list or string means that none applies.")
+    value = unpacked(value)
+    if isinstance(value, str):
+        value = [label for part in value.split(separator) if (label := part.strip())]
+    return list(dict.fromkeys(map(as_label, value if isinstance(value, list) else [value])))
+
+
+def named(label: str, label_names: tuple[str, ...]) -> str:
+    if not re.fullmatch(r"-?\d{1,9}", label.strip()):
+        return label
+    if not 0 <= int(label) < len(label_names):
+        raise BadValue(f"the label id {label} has no name", f"Use an id from 0 to {len(label_names) - 1}.")
+    return label_names[int(label)]
+
+
+def separator_of(spellings: Iterable[str]) -> str:
+    counts = Counter(mark for text in spellings for mark in ",;|" if mark in text)
+    return counts.most_common(1)[0][0] if counts else ","
+
+
+def decimal_mark_of(spellings: Iterable[str]) -> str | None:
+    """The mark shown by the values that can be read only one way."""
+    marks = {next(iter(found)) for found in map(readings, spellings) if len(found) == 1}
+    return marks.pop() if len(marks) == 1 else None
+
+
+def possible_tasks(column: str, counts: Counter[str], *, decimal_comma: bool) -> tuple[TaskName, ...]:
+    """The tasks that fit a column of single values: one, unless the values leave it open."""
+    numbers = {text: found for text in counts if (found := readings(text))}
+    with_commas = [text for text in counts if "," in text]
+    # A few stray words in a column of numbers are bad rows, not classes.
+    if sum(counts[text] for text in numbers) < 0.8 * counts.total():
+        return _tasks_for_words(column, counts)
+    if any(re.fullmatch(r"\d+(, ?\d+)+", text) for text in with_commas if text not in numbers):
+        return ("multilabel",)
+    if with_commas:
+        return _tasks_for_commas(column, counts, decimal_comma)
+    values = {next(iter(found.values())) for found in numbers.values()}
+    if not all(value.is_integer() for value in values) or names.find([column], *names.SCORES):
+        return ("regress",)
+    counts_up = min(values) in (0, 1) and max(values) < 2 * len(values) and counts.total() >= 2 * len(values)
+    if len(values) <= _MOST_NUMBERED_CLASSES or names.find([column], *names.LABELS):
+        return ("classify",)
+    return ("classify", "regress") if counts_up else ("regress",)
+
+
+def _tasks_for_words(column: str, counts: Counter[str]) -> tuple[TaskName, ...]:
+    """ "joy,love" is two labels if its parts turn up elsewhere too; "Food, drink" alone is one."""
+    separator = separator_of(counts)
+    sets = [several(text, separator) for text in counts]
+    seen = Counter(label for labels in sets for label in labels)
+    lists = [labels for labels in sets if len(labels) > 1]
+    if not lists:
+        return ("classify",)
+    recurring = sum(any(seen[label] > 1 for label in labels) for labels in lists)
+    if 2 * recurring > len(lists) or names.find([column], "labels", "tags", "categories", "topics"):
+        return ("multilabel",)
+    return ("classify", "multilabel") if recurring else ("classify",)
+
+
+def _tasks_for_commas(column: str, counts: Counter[str], decimal_comma: bool) -> tuple[TaskName, ...]:
+    """ "3,8" is a number with a decimal comma, or the label ids 3 and 8."""
+    only_a_number = re.compile(r"[-+.eE]|,0\d|^(\d+),\1$")
+    if any(map(only_a_number.search, counts)) or names.find([column], *names.SCORES):
+        return ("regress",)
+    pairs = [text.strip().split(",") for text in counts if "," in text]
+    share = sum(count for text, count in counts.items() if "," in text) / counts.total()
+    recurring = sum(second in counts for _, second in pairs) / len(pairs)
+    if share < 0.5 and recurring > 0.5:
+        return ("multilabel",)
+    if names.find([column], "labels", "tags"):
+        return ("multilabel",)
+    return ("regress",) if share >= 0.5 and (decimal_comma or recurring < 0.5) else ("regress", "multilabel")
+
+
+def near_duplicates(labels: Iterable[str]) -> list[str]:
+    """A notice for each set of labels that differ only in case or spaces."""
+    groups = defaultdict(list)
+    for label in dict.fromkeys(labels):
+        groups["".join(label.casefold().split())].append(label)
+    return [
+        f"The labels {' and '.join(map(shown, group))} differ only in case or spaces, and count as different labels."
+        " If they mean the same, spell them alike."
+        for group in groups.values()
+        if len(group) > 1
+    ]

@@ -1,0 +1,178 @@
+"""What the columns mean, and one row read by that meaning."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+from batchwright.data import conversations, labels, profiles
+from batchwright.data.records import Conversation, Piece, Record, Text, Turn, joined
+from batchwright.data.rows import BadRow, Row, Table
+from batchwright.data.templates import Template, reach
+from batchwright.data.values import BadValue, as_label, as_number, as_text, is_blank, shown, unpacked
+from batchwright.options.data import TaskName
+
+Form = Literal["plain", "instruction", "messages"]
+Values = dict[str, Any]
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    task: TaskName
+    inputs: tuple[Template, ...]
+    target: Template | None = None
+    form: Form = "plain"
+    """`messages`: the input, and the target if there is one, hold lists of messages."""
+    conversational: bool = False
+    extras: dict[str, str] = field(default_factory=dict)
+    """The columns, where a row has them, that give its "system", "tools", "history" or an instruction's "input"."""
+    label_names: tuple[str, ...] = ()
+    """By id, where the data names its label ids. Records carry the names."""
+    label_separator: str = ","
+    decimal_mark: str | None = None
+    notices: tuple[str, ...] = field(default=(), compare=False)
+
+    def describe(self) -> str:
+        first = {"plain": "input", "instruction": "instruction", "messages": "conversation"}[self.form]
+        parts = [f"{'text' if self.task == 'text' else first}: {' and '.join(map(_quoted, self.inputs))}"]
+        parts += [f"{role}: {column}" for role, column in self.extras.items()]
+        return "; ".join([*parts, f"target: {_quoted(self.target)}"] if self.target else parts)
+
+    def to_json(self) -> dict[str, Any]:
+        stored = {item.name: getattr(self, item.name) for item in dataclasses.fields(self) if item.compare}
+        return stored | {
+            "inputs": [template.to_json() for template in self.inputs],
+            "target": self.target and self.target.to_json(),
+            "label_names": list(self.label_names),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Columns":
+        restored = {
+            "inputs": tuple(map(Template.from_json, stored["inputs"])),
+            "target": stored["target"] and Template.from_json(stored["target"]),
+            "label_names": tuple(stored["label_names"]),
+        }
+        return cls(**stored | restored)
+
+    def for_table(self, table: Table, *, need_target: bool = False) -> "Columns":
+        """This meaning, once the table is known to have the columns for it."""
+        for template in (*self.inputs, *([self.target] if need_target and self.target else [])):
+            profiles.require_fields(table, template)
+        return self
+
+    def record(self, row: Row, *, need_target: bool = True) -> Record:
+        """Raises `BadRow`. With `need_target=False` a target that is absent or unusable is left out."""
+        try:
+            if self.conversational:
+                return Record(row.place, conversation=self._conversation(row.values, need_target))
+            if self.task == "tag":
+                return self._tagged(row, need_target)
+            inputs = self._inputs(row.values)
+            if self.task == "generate":
+                return Record(row.place, inputs, self._target(self._answer, row.values, need_target))
+            if self.task == "regress":
+                return Record(row.place, inputs, number=self._target(self._number, row.values, need_target))
+            return Record(row.place, inputs, labels=self._target(self._labels, row.values, need_target))
+        except BadValue as bad:
+            raise BadRow(row.place, bad.problem, bad.cure, bad.column) from None
+
+    def _target(self, read: Callable[[Template, Values], Value], values: Values, needed: bool) -> Value | None:
+        try:
+            return None if self.target is None else read(self.target, values)
+        except BadValue as bad:
+            if not needed:
+                return None
+            raise BadValue(bad.problem, bad.cure, bad.column or str(self.target)) from None
+
+    def _inputs(self, values: Values) -> tuple[Text, ...]:
+        first = self.inputs[0].fill(values, "input")
+        if "input" in self.extras and (more := _read(values, self.extras["input"], _optional_text)):
+            first += (Piece("\n\n", None), Piece(more, self.extras["input"]))
+        return (first, self.inputs[1].fill(values, "input")) if len(self.inputs) == 2 else (first,)
+
+    def _answer(self, target: Template, values: Values) -> Text:
+        return target.fill(values, "answer")
+
+    def _number(self, target: Template, values: Values) -> float:
+        return as_number(target_value(target, values), self.decimal_mark)
+
+    def _labels(self, target: Template, values: Values) -> tuple[str, ...]:
+        value = target_value(target, values)
+        if self.task == "classify":
+            found = [as_label(value)]
+        elif self.task == "multilabel":
+            found = labels.several(value, self.label_separator)
+        else:
+            found = [as_label(tag) for tag in _items(value)]
+        return tuple(labels.named(label, self.label_names) for label in found) if self.label_names else tuple(found)
+
+    def _tagged(self, row: Row, need_target: bool) -> Record:
+        words = _read(row.values, self.inputs[0].fields[0], lambda value: tuple(map(as_text, _items(value))))
+        tags = self._target(self._labels, row.values, need_target)
+        if tags is not None and len(tags) != len(words):
+            if need_target:
+                problem = f"there are {len(words)} words but {len(tags)} tags"
+                raise BadValue(problem, "Give each word one tag.", str(self.target))
+            tags = None
+        return Record(row.place, words=words, labels=tags)
+
+    def _conversation(self, values: Values, need_target: bool) -> Conversation:
+        if self.form == "messages":
+            turns = _read(values, self.inputs[0].fields[0], self._given_turns)
+        else:
+            turns = [conversations.turn("user", joined(self._inputs(values)[0]))]
+        turns += self._target(self._answer_turns, values, need_target) or []
+        if need_target and not any(turn.learned for turn in turns):
+            cure = "Add an assistant turn, or give one a weight of 1."
+            raise BadValue("the conversation has no assistant turn to learn", cure, str(self.target or self.inputs[0]))
+        if not self.extras:
+            return Conversation(tuple(turns))
+        turns = _read(values, self.extras.get("history"), conversations.read_history) + turns
+        system = _read(values, self.extras.get("system"), _optional_text)
+        if system and turns[0].message != {"role": "system", "content": system}:
+            if turns[0].message["role"] == "system":
+                problem = "the row has a system prompt here and another in its first turn"
+                raise BadValue(problem, "Keep one of them.", self.extras["system"])
+            turns.insert(0, conversations.turn("system", system))
+        return Conversation(tuple(turns), _read(values, self.extras.get("tools"), conversations.read_tools))
+
+    def _given_turns(self, value: Any) -> list[Turn]:
+        return conversations.read_turns(value, learned=self.target is None)
+
+    def _answer_turns(self, target: Template, values: Values) -> list[Turn]:
+        value = reach(values, target.field) if target.field else None
+        if conversations.is_message(value):
+            return conversations.read_turns([value])
+        if isinstance(value, list) or (self.form == "messages" and conversations.is_conversation(value)):
+            return conversations.read_turns(value)
+        return [conversations.turn("assistant", joined(target.fill(values, "answer")))]
+
+
+def target_value(target: Template, values: Values) -> Any:
+    return reach(values, target.field) if target.field else joined(target.fill(values, "target"))
+
+
+def _read(values: Values, path: str | None, read: Callable[[Any], Value]) -> Value:
+    try:
+        return read(None if path is None else reach(values, path))
+    except BadValue as bad:
+        raise BadValue(bad.problem, bad.cure.replace("COLUMN", str(path)), path) from None
+
+
+def _optional_text(value: Any) -> str:
+    return "" if is_blank(value) else as_text(value)
+
+
+def _items(value: Any) -> list[Any]:
+    """Words or tags: a list, or text with spaces between them."""
+    value = unpacked(value)
+    items = value.split() if isinstance(value, str) else value
+    if not isinstance(items, list) or not items:
+        raise BadValue(f"expected a list with one item for each word, found {shown(value)}", "Fill it in.")
+    return items
+
+
+def _quoted(template: Template) -> str:
+    return template.field or f'"{template}"'

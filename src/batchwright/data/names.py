@@ -1,0 +1,69 @@
+"""What column names usually mean. Names are compared by `plain`, so case and spacing do not matter."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+
+
+def _names(text: str) -> tuple[str, ...]:
+    return tuple(text.split())
+
+
+INPUTS = _names(
+    "prompt input input_text inputs question query instruction problem source_text src document article dialogue"
+    " text sentence review tweet comment comment_text message content body utterance passage source"
+)
+RUNNING_TEXT = _names("text content document body article code")
+CONTEXTS = _names("context passage schema")
+ANSWERS = _names(
+    "completion response output output_text answer answers summary highlights target_text tgt solution reply"
+    " abstract translation sql query target targets"
+)
+LABELS = _names("label labels category categories class classes intent sentiment topic topics emotion tag tags y")
+SCORES = _names("score similarity similarity_score relatedness rating price value")
+WORDS = _names("tokens words")
+TAGS = _names("ner_tags ner tags labels tag label")
+PAIRS = (("premise", "hypothesis"), ("question", "sentence"), ("question", "passage"), ("query", "passage"))
+
+MESSAGES = _names("messages conversations conversation chat dialogue dialog")
+SYSTEM = _names("system system_prompt system_message")
+TOOLS = _names("tools functions")
+PREFERENCES = (
+    ("chosen", "rejected"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("preferred_output", "non_preferred_output"),
+)
+
+_KNOWN = frozenset((*INPUTS, *CONTEXTS, *ANSWERS, *LABELS, *SCORES, *WORDS, *TAGS, *MESSAGES, *SYSTEM, *sum(PAIRS, ())))
+
+
+@lru_cache(maxsize=4096)
+def plain(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+
+
+def find(columns: Iterable[str], *wanted: str) -> str | None:
+    """The column that has the earliest of the wanted names."""
+    by_name = {plain(column): column for column in reversed(list(columns))}
+    return next((by_name[name] for name in map(plain, wanted) if name in by_name), None)
+
+
+def is_identifier(name: str) -> bool:
+    return bool(re.search(r"(^|_)(id|idx|index|uid|uuid|guid)$|^unnamed:|^_index_level", plain(name)))
+
+
+def is_known(name: str) -> bool:
+    return plain(name) in _KNOWN or plain(name).rstrip("_12") in _KNOWN or is_identifier(name)
+
+
+def are_twins(first: str, second: str) -> bool:
+    """Whether two names differ only in a counter, as sentence1 and sentence2 or text_a and text_b do."""
+    stems = {re.sub(r"\d|(?<=_)[ab]$|_pair$", "", plain(name)) for name in (first, second)}
+    return len(stems) == 1 or (plain(first), plain(second)) in PAIRS
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(name, list(known), n=3)
+    return f"Did you mean {' or '.join(close)}? " if close else ""

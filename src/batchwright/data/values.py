@@ -1,0 +1,132 @@
+"""One value as the text, number or list that a task needs. Text is never retyped."""
+
+import ast
+import datetime
+import json
+import math
+import re
+from decimal import Decimal
+from typing import Any
+
+
+class BadValue(Exception):
+    """A value that cannot be used. Whoever knows the row's place turns it into a `BadRow`."""
+
+    def __init__(self, problem: str, cure: str, column: str | None = None) -> None:
+        super().__init__(problem, cure, column)
+        self.problem, self.cure, self.column = problem, cure, column
+
+
+class TypedFloat(float):
+    """A JSON number that remembers its spelling, so that 1.50 used as text stays 1.50."""
+
+    def __init__(self, spelling: str) -> None:
+        self.spelling = spelling
+
+    def __str__(self) -> str:
+        return str(self.spelling)
+
+
+def shown(value: Any, width: int = 60) -> str:
+    """A short, one-line form for messages, with control characters escaped."""
+    text = repr(value[: width + 1] if isinstance(value, str | bytes | list) else value)
+    return text if len(text) <= width else text[: width - 1] + "…"
+
+
+def kind_of(value: Any) -> str:
+    kinds = {dict: "an object", list: "a list", str: "text", bytes: "binary data", type(None): "null"}
+    return kinds.get(type(value), "a number" if isinstance(value, int | float) else f"a {type(value).__name__}")
+
+
+def is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    return not value or value.isspace() if isinstance(value, str) else is_missing(value)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, str):
+        if not value.isascii():
+            _refuse_surrogates(value)
+        return value
+    if is_missing(value):
+        raise BadValue("the value is missing", "Fill it in.")
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    if isinstance(value, int | float | Decimal | datetime.date | datetime.time):
+        return str(value)
+    cure = "Make it a string."
+    if value and isinstance(value, dict | list):
+        inner = next(iter(value)) if isinstance(value, dict) else 0
+        cure = f"Make it a string, or reach into it with a template such as {{COLUMN.{inner}}}."
+    raise BadValue(f"expected text, found {kind_of(value)}: {shown(value)}", cure)
+
+
+def _refuse_surrogates(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        problem = f"the text holds half of a character ({text[error.start]!a}), often an emoji cut in two"
+        raise BadValue(problem, "Remove it.") from None
+
+
+def as_label(value: Any) -> str:
+    if is_blank(value):
+        raise BadValue("the label is missing", "Fill it in.")
+    if isinstance(value, list):
+        raise BadValue(f"expected one label, found a list: {shown(value)}", "For several, pass --task multilabel.")
+    if isinstance(value, float) and value.is_integer():  # pandas turns a column of ids with a gap into floats
+        return str(int(value))
+    return as_text(value)
+
+
+def unpacked(value: Any) -> Any:
+    """The list or object that a cell spells in JSON or Python, as tables store them; else the value itself."""
+    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
+        return value
+    try:
+        return json.loads(value, strict=False)
+    except (ValueError, RecursionError):
+        pass
+    if re.fullmatch(r"\[('[^'\\]*'\s+)+'[^'\\]*'\]", value):  # NumPy prints no commas, and Python would join these
+        return re.findall(r"'([^']*)'", value)
+    try:
+        parsed = ast.literal_eval(value.strip())
+    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return value
+    return parsed if isinstance(parsed, list | dict) else value
+
+
+_SPACING = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}(?!\d))")
+_WITH_POINT = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})?(\.\d*)?([eE][-+]?\d+)?")
+_WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d+)?([eE][-+]?\d+)?")
+
+
+def readings(text: str) -> dict[str, float]:
+    """The number that the text spells, by decimal mark. "1,234" has two readings, "1,5" one, "n/a" none."""
+    text = _SPACING.sub("", text.strip().replace("−", "-"))
+    found = {}
+    for mark, grouping, pattern in ((".", ",", _WITH_POINT), (",", ".", _WITH_COMMA)):
+        if pattern.fullmatch(text) and re.match(r"[-+]?[.,]?\d", text):
+            found[mark] = float(text.replace(grouping, "").replace(mark, "."))
+    return found
+
+
+def as_number(value: Any, decimal_mark: str | None) -> float:
+    """`decimal_mark` is the column's own, where its other values show it."""
+    if is_blank(value):
+        raise BadValue("the number is missing", "Fill it in.")
+    number = math.nan
+    if isinstance(value, str):
+        found = readings(value)
+        if decimal_mark is None and "," in value and len(found) == 2:
+            problem = f"{value!r} could be {found[',']:g} or {found['.']:g}"
+            raise BadValue(problem, "Write the column with a decimal point and no thousands separator.")
+        number = found.get(decimal_mark or ".", next(iter(found.values()), math.nan))
+    elif isinstance(value, int | float | Decimal) and abs(value) < 1e300:
+        number = float(value)
+    if not math.isfinite(number):
+        raise BadValue(f"expected a number, found {shown(value)}", "Write a plain, finite number, with no unit.")
+    return number
