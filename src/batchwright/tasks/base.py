@@ -91,6 +91,12 @@ class Task(Protocol):
     """The end tokens that are taught."""
     template_token_ids: tuple[int, ...] = ()
     """Special tokens of the chat template that a base model never learned."""
+    examples_are_rows: bool = False
+    """Whether a record's examples are independent (blocks of text), and need not share a step or a split."""
+
+    def revised(self, records: Sequence[Record]) -> TaskSettings:
+        """The settings that these training rows call for. If they differ, encoding starts again with them."""
+        return self.settings
 
     def encode(self, records: Sequence[Record]) -> Sequence[Encoded | BadRow]: ...
 

@@ -1,0 +1,56 @@
+"""Label names, their order, and their ids."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from batchwright.data.records import Record
+from batchwright.data.rows import BadRow
+
+_MOST_NAMED = 12
+
+
+class LabelIds:
+    def __init__(self, names: Sequence[str]) -> None:
+        self._ids = {name: index for index, name in enumerate(names)}
+
+    def of(self, record: Record) -> list[int] | BadRow:
+        try:
+            return [self._ids[name] for name in record.labels or ()]
+        except KeyError as missing:
+            return BadRow(
+                record.place,
+                f"the label {missing.args[0]!r} does not occur in training",
+                f"Correct it, or add training rows that have it. The labels are {named(self._ids)}.",
+            )
+
+
+def ordered(names: Collection[str], head: Sequence[str], *, tags: bool = False) -> tuple[str, ...]:
+    """An existing head that knows every name keeps its ids; otherwise the order does not depend on the rows' order."""
+    if names and set(names) <= set(head):
+        return tuple(head)
+    if all(map(_is_number, names)):
+        return tuple(sorted(names, key=lambda name: (float(name), name)))
+    if tags:
+        return tuple(sorted(names, key=lambda name: (name != "O", name.partition("-")[2], name)))
+    return tuple(sorted(names))
+
+
+def lookalikes(names: Iterable[str]) -> list[list[str]]:
+    """Groups of names that differ only in case or spaces, or that spell one number."""
+    groups: dict[str | float, list[str]] = defaultdict(list)
+    for name in names:
+        groups[float(name) if _is_number(name) else "".join(name.casefold().split())].append(name)
+    return [group for group in groups.values() if len(group) > 1]
+
+
+def named(names: Collection[str]) -> str:
+    shown = ", ".join(repr(name) for name in list(names)[:_MOST_NAMED])
+    return shown if len(names) <= _MOST_NAMED else f"{shown} and {len(names) - _MOST_NAMED:,} more"
+
+
+def _is_number(name: str) -> bool:
+    try:
+        return math.isfinite(float(name))
+    except ValueError:
+        return False
