@@ -1,0 +1,214 @@
+"""Before the first step, find the fastest way to run this model that gives the plain model's result.
+
+A few short examples, cut from real ones so that they share a prefix, differ in length and repeat, go through the
+untouched model one at a time. Each layout and each shortcut must then reproduce those logits. It is forward only, with
+dropout off, through the one copy of the model, so it also works once an engine has sharded the weights.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from itertools import chain, cycle, islice
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from batchwright.batching.layouts import micro_batch
+from batchwright.batching.plan import LAYOUTS, Layout, LayoutPlan
+from batchwright.batching.savings import computed_tokens_by_layout
+from batchwright.example import Example, Objective
+from batchwright.modeling import limits
+from batchwright.modeling.anatomy import without_adapter
+from batchwright.modeling.head import LogitRule
+from batchwright.modeling.loss import (
+    TOKEN_OBJECTIVES,
+    VOCABULARY_OBJECTIVES,
+    Inspection,
+    ModelWithLoss,
+    Shortcuts,
+    ramp,
+)
+
+_TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 8e-2}
+# Small enough that the probe's examples fill every kind of tile.
+_PROBE_TILE_TOKENS = 12
+
+
+@dataclass(frozen=True)
+class Verdict:
+    plan: LayoutPlan
+    notices: tuple[str, ...]
+
+
+def choose_layout(
+    module: ModelWithLoss,
+    examples: Sequence[Example],
+    requested: Layout | Literal["auto"],
+    *,
+    longest: int,
+    call: Callable[..., Any] | None = None,
+    agree: Callable[[bool], bool] | None = None,
+    precision: str = "fp32",
+) -> Verdict:
+    """Also turns on the shortcuts of `module` that pass.
+
+    `examples` is a step's worth, the same on every rank. `call` is `module` as the engine wrapped it, and `agree`
+    gives the AND of all ranks' answers.
+    """
+    notices = []
+    alone_above = limits.length_that_changes_positions(module.model)
+    if alone_above is not None and longest > alone_above:
+        notices.append(f"Examples over {alone_above:,} tokens run one at a time: this model's RoPE depends on length.")
+    if limits.has_balancing_loss(module.model):
+        notices.append("The experts' balancing loss is left out, because it would depend on the micro-batch.")
+    pad_id = getattr(module.model.config.get_text_config(), "pad_token_id", None)
+    pad_id = pad_id if pad_id is not None and pad_id >= 0 else 0
+    plan = LayoutPlan(layout="padded", objective=module.objective, pad_id=pad_id, alone_above=alone_above)
+
+    with _undisturbed(module):
+        trial = _Trial(module, call or module, agree or bool, _samples(examples, module.objective), plan, precision)
+        plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested), notices)
+        module.shortcuts = _exact_shortcuts(trial, plan, notices)
+    return Verdict(plan, tuple(notices))
+
+
+def _candidates(
+    module: ModelWithLoss, examples: Sequence[Example], requested: Layout | Literal["auto"]
+) -> tuple[Layout, ...]:
+    if requested != "auto":
+        return LAYOUTS[LAYOUTS.index(requested) :]
+    cost = computed_tokens_by_layout(examples, module.objective, max_tokens=2**31)
+    # Examples of one length, such as blocks of text, have no padding to lose and would only pay for the gathering.
+    if (
+        len(examples) > 1
+        and min(cost.values()) > 0.99 * cost["padded"]
+        and len({len(e.input_ids) for e in examples}) == 1
+    ):
+        return ("padded",)
+    return LAYOUTS if limits.family_of(module.model.config) == "causal" else LAYOUTS[1:]
+
+
+def _first_exact_layout(
+    trial: "_Trial", plan: LayoutPlan, candidates: Sequence[Layout], notices: list[str]
+) -> LayoutPlan:
+    refused: dict[str, list[str]] = {}
+    for layout in candidates:
+        candidate = replace(plan, layout=layout)
+        reason = limits.objection(trial.module.model, plan.objective, layout) or trial.mismatch(candidate, Shortcuts())
+        if reason is None:
+            break
+        refused.setdefault(reason, []).append(layout)
+    else:
+        candidate = replace(plan, alone_above=0)
+    outcome = "Examples run one at a time" if candidate.alone_above == 0 else f"Using the {candidate.layout} layout"
+    notices.extend(f"{outcome}, not {' or '.join(layouts)}: {reason}." for reason, layouts in refused.items())
+    return candidate
+
+
+def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, notices: list[str]) -> Shortcuts:
+    wanted = ["kernels", "skip_last_mlp"]
+    if plan.objective in TOKEN_OBJECTIVES:
+        wanted.append("select")
+    accepted = Shortcuts(**dict.fromkeys(wanted, True))  # type: ignore[arg-type]
+    if trial.mismatch(plan, accepted) is not None:
+        accepted = Shortcuts()
+        for name in wanted:
+            if trial.mismatch(plan, candidate := replace(accepted, **{name: True})) is None:  # type: ignore[arg-type]
+                accepted = candidate
+    if plan.objective not in VOCABULARY_OBJECTIVES:
+        return accepted
+    linear = type(without_adapter(trial.module.model).get_output_embeddings()) is torch.nn.Linear
+    if accepted.select and linear and trial.mismatch(plan, chunked := replace(accepted, chunk=True)) is None:
+        return chunked
+    where = "the supervised positions of a micro-batch" if accepted.select else "every position"
+    notices.append(f"This model's head cannot run in chunks, so logits for {where} are held at once.")
+    return accepted
+
+
+class _Trial:
+    def __init__(
+        self,
+        module: ModelWithLoss,
+        call: Callable[..., Any],
+        agree: Callable[[bool], bool],
+        samples: list[Example],
+        plan: LayoutPlan,
+        precision: str,
+    ) -> None:
+        self.module, self._call, self._agree, self._samples = module, call, agree, samples
+        self._tolerance = _tolerance(module, precision)
+        self._expected = self._run(replace(plan, alone_above=0), Shortcuts())
+
+    def mismatch(self, plan: LayoutPlan, shortcuts: Shortcuts) -> str | None:
+        """Why this way of running differs from the plain model, or None."""
+        try:
+            reason = self._compare(self._run(plan, shortcuts), shortcuts)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # an architecture that nobody foresaw can fail in any way
+            reason = f"the model failed in it ({type(error).__name__}: {str(error).strip().splitlines()[:1]})"
+        return None if self._agree(reason is None) else reason or "it did not match on another process"
+
+    def _run(self, plan: LayoutPlan, shortcuts: Shortcuts) -> Inspection:
+        self.module.shortcuts = replace(shortcuts, tile_tokens=_PROBE_TILE_TOKENS)
+        groups = [[sample] for sample in self._samples] if plan.alone_above == 0 else [self._samples]
+        results = [self._call(micro_batch(group, plan), inspect=True) for group in groups]
+        return Inspection(torch.stack([r.loss for r in results]).sum(), torch.cat([r.logits for r in results]).float())
+
+    def _compare(self, found: Inspection, shortcuts: Shortcuts) -> str | None:
+        expected = self._expected.logits
+        if shortcuts.chunk:
+            rule = LogitRule.of(without_adapter(self.module.model))
+            expected = rule.apply_(ramp(expected.shape[1], expected.device)).expand(len(found.logits), -1)
+        if found.logits.shape != expected.shape:
+            return "it gave logits of another shape"
+        loss_error = float((found.loss - self._expected.loss).abs() / self._expected.loss.abs().clamp(min=1))
+        error = _relative_error(found.logits, expected)
+        if error <= self._tolerance and loss_error <= self._tolerance:
+            return None
+        return f"its logits differ from the plain model's by {error:.1e} (allowed: {self._tolerance:.0e})"
+
+
+def _relative_error(found: Tensor, expected: Tensor) -> float:
+    """The worst row's error against the typical row's size, so that one leaking position is enough."""
+    size = expected.square().sum(-1).mean().sqrt().clamp(min=1e-12)
+    return float((found - expected).norm(dim=-1).max() / size)
+
+
+def _tolerance(module: ModelWithLoss, precision: str) -> float:
+    stored = {parameter.dtype for parameter in module.parameters()}
+    if precision == "bf16" or torch.bfloat16 in stored:
+        return _TOLERANCE["bf16"]
+    tf32 = next(module.parameters()).is_cuda and torch.get_float32_matmul_precision() != "highest"
+    return _TOLERANCE["fp16" if precision == "fp16" or torch.float16 in stored or tf32 else "fp32"]
+
+
+def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]:
+    first = examples[0]
+    # The ends of examples differ more than their starts do.
+    pool = list(islice(cycle(chain.from_iterable(example.input_ids[-17:-1] or [0] for example in examples)), 32))
+    start, end = first.input_ids[:1], first.input_ids[-1:]  # some heads look for these
+    bodies = [pool[:14], pool[:6] + pool[16:19], pool[:6] + pool[20:22], pool[26:29], pool[26:29]]
+    samples = []
+    for index, body in enumerate(bodies):
+        ids = start + body + end
+        labels = first.labels
+        if objective in TOKEN_OBJECTIVES:
+            labels = {"tag": [0] * len(ids), "seq2seq": pool[index : 3 * index + 2] + end}.get(objective, ids)
+        types = None if first.token_type_ids is None else [0] * (len(ids) - 2) + first.token_type_ids[-1:] * 2
+        samples.append(Example(ids, labels, types))
+    return samples
+
+
+@contextmanager
+def _undisturbed(module: ModelWithLoss) -> Iterator[None]:
+    """Dropout off and no gradients, with each layer's mode and the random state put back afterwards."""
+    modes = [(child, child.training) for child in module.modules()]
+    module.eval()
+    try:
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for child, training in modes:
+            child.training = training
