@@ -28,6 +28,8 @@ class TaskSettings:
     """Which side gets the newline between a prompt and an answer that bring no white space."""
     chat_template: str | None = None
     """The Jinja text. A chat task that is given None fills in the one it uses."""
+    chat_date: str | None = None
+    """The day, in ISO form, for a template that prints the date. A chat task fills it in."""
     longest_answer: int = 0
     """Tokens in the longest answer trained on: the room that prediction leaves. 0 until the data is encoded."""
     seed: int = 0

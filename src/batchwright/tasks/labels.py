@@ -1,8 +1,7 @@
 """Label names, their order, and their ids."""
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
@@ -25,23 +24,16 @@ class LabelIds:
             )
 
 
-def ordered(names: Collection[str], head: Sequence[str], *, tags: bool = False) -> tuple[str, ...]:
-    """An existing head that knows every name keeps its ids; otherwise the order does not depend on the rows' order."""
-    if names and set(names) <= set(head):
-        return tuple(head)
+def ordered(names: Collection[str], head: Sequence[str], declared: Sequence[str], *, tags: bool) -> tuple[str, ...]:
+    """A head that knows every name keeps its ids; next come the ids that the data declares. Row order never counts."""
+    for known in (head, declared):
+        if names and set(names) <= set(known):
+            return tuple(known)
     if all(map(_is_number, names)):
         return tuple(sorted(names, key=lambda name: (float(name), name)))
     if tags:
         return tuple(sorted(names, key=lambda name: (name != "O", name.partition("-")[2], name)))
     return tuple(sorted(names))
-
-
-def lookalikes(names: Iterable[str]) -> list[list[str]]:
-    """Groups of names that differ only in case or spaces, or that spell one number."""
-    groups: dict[str | float, list[str]] = defaultdict(list)
-    for name in names:
-        groups[float(name) if _is_number(name) else "".join(name.casefold().split())].append(name)
-    return [group for group in groups.values() if len(group) > 1]
 
 
 def named(names: Collection[str]) -> str:

@@ -55,7 +55,9 @@ class TagTask(Task):
         if end < starts[-1]:
             lost = [word for word, stop in zip(record.words or (), starts[1:], strict=True) if stop > end]
             cuts.append(Cut("input", " " + " ".join(lost), starts[-1] - end, len(head) + end))
-        firsts = [len(head) + start if word and start < end else None for word, start in zip(words, starts, strict=False)]
+        firsts = [
+            len(head) + start if word and start < end else None for word, start in zip(words, starts, strict=False)
+        ]
         return Prompt(head + body + self._frame.tail, word_starts=firsts, cuts=cuts)
 
     def _example(self, record: Record, words: list[list[int]]) -> Encoded | BadRow:
