@@ -8,6 +8,8 @@ import dataclasses
 import json
 from collections.abc import Iterable, Sequence
 from hashlib import blake2b
+from itertools import pairwise
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
@@ -17,10 +19,11 @@ import pyarrow.compute as pc
 
 from batchwright.data.records import Record, joined
 from batchwright.example import IGNORE, Objective
-from batchwright.tasks.base import Encoded, Part
+from batchwright.tasks.base import Cut, Encoded, Part
 
 PARTS: tuple[Part, ...] = get_args(Part)
 
+_CUT_FIELDS = attrgetter(*(field.name for field in dataclasses.fields(Cut)))
 _IDS = pa.list_(pa.int32())
 _LABEL_TYPES = {"classify": pa.int64(), "multilabel": pa.list_(pa.float32()), "regress": pa.float64()}
 
@@ -125,7 +128,7 @@ def _findings(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
     columns: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
     for index, (_, _, encoded) in enumerate(rows):
         if encoded.cuts:
-            columns["cuts"][index] = json.dumps([dataclasses.astuple(cut) for cut in encoded.cuts])
+            columns["cuts"][index] = json.dumps(list(map(_CUT_FIELDS, encoded.cuts)))
         for cut in encoded.cuts:
             columns[f"cut_{cut.part}"][index] = (columns[f"cut_{cut.part}"][index] or 0) + cut.tokens
         for part, characters in encoded.unknown:
@@ -139,7 +142,7 @@ def _row_bytes(column: pa.Array, starts: np.ndarray) -> list[memoryview]:
     if pa.types.is_list(column.type):
         edges, column = column.offsets.to_numpy()[edges], column.values
     values, bounds = memoryview(column.to_numpy()), edges.tolist()
-    return [values[start:end] for start, end in zip(bounds, bounds[1:], strict=False)]
+    return [values[start:end] for start, end in pairwise(bounds)]
 
 
 def _keys(

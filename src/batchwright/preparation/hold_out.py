@@ -1,8 +1,10 @@
 """Which rows to keep from training, so as to evaluate on them.
 
-Rows with the same input form a group and stay together. Groups are ordered by a hash of the seed and their input, so the
-choice does not depend on the rows' order, and are taken in turn while they fit and while training keeps every label.
+Rows with the same input form a group and stay together. Groups are ordered by a hash of the seed and their input, so
+the rows' order has no say, and are taken in turn while they fit and while training keeps every label.
 """
+
+from itertools import pairwise
 
 import numpy as np
 
@@ -29,7 +31,7 @@ def choose_held_out(store: ExampleStore, size: int, seed: int) -> np.ndarray:
     held = np.zeros(len(store), dtype=bool)
     # Where every group is larger than the size, one whole group is better than none.
     for room, one_only in ((size, False), (len(store) // 2, True)):
-        for start, end in zip(edges, edges[1:], strict=False):
+        for start, end in pairwise(edges):
             if end - start <= room and labels.take(order[start:end]):
                 held[order[start:end]] = True
                 room -= end - start

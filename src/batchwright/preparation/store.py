@@ -27,7 +27,7 @@ class StoredRow:
 
 
 class ExampleStore:
-    """Some of a file's rows, numbered from 0. A row has one example or several. Pickling sends the path, not the data."""
+    """Some of a file's rows, numbered from 0. A row has one example or several. Pickling sends only the path."""
 
     def __init__(self, path: Path, selection: np.ndarray | None = None) -> None:
         self._path, self._selection = path, selection

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from batchwright.data.records import Record, joined
 from batchwright.data.rows import BadRow
-from batchwright.tasks.base import Cut
+from batchwright.tasks.base import Cut, TaskSettings
 from batchwright.tasks.codec import Codec
 
 _BROKEN_CHARACTER = "\ufffd"
@@ -28,6 +28,18 @@ class Answer:
         kept = _whole_characters(body, min(limit, len(body)), codec)
         shown = codec.decode(body[:kept])
         return body[:kept], [Cut("answer", codec.decode(body)[len(shown) :], len(self.ids) - kept, start + kept)]
+
+
+def prompt_limit(length: int, limit: int, settings: TaskSettings, hard_limit: int | None) -> int:
+    """How much of a causal prompt to feed when its answer is unknown.
+
+    A prompt that training could have kept whole stays whole, if the model has positions left for an answer.
+    """
+    room = settings.longest_answer or settings.max_target_length or limit // 4
+    room = max(1, min(room, limit // 2))
+    if length < limit and (hard_limit is None or length + room <= hard_limit):
+        return length
+    return limit - room
 
 
 def reference(record: Record) -> str | None:

@@ -13,7 +13,7 @@ from batchwright.data.records import Piece, Record, Text, joined
 from batchwright.data.rows import BadRow
 from batchwright.example import IGNORE, Example
 from batchwright.model_info import ModelInfo
-from batchwright.tasks.answers import END_INSIDE, Answer, no_tokens, reference
+from batchwright.tasks.answers import END_INSIDE, Answer, no_tokens, prompt_limit, reference
 from batchwright.tasks.base import Encoded, Prompt, Task, TaskSettings
 from batchwright.tasks.codec import Codec
 from batchwright.tasks.frame import Frame, end_token
@@ -56,7 +56,10 @@ class CausalTask(Task):
         rows = [(self._prompt(record)[0],) for record in records]
         tokens = self._inputs.whole(rows)
         if (limit := self.settings.max_length) is not None:
-            tokens = self._inputs.shorten(rows, tokens, [self._prompt_limit(len(row.ids), limit) for row in tokens])
+            rooms = [prompt_limit(len(row.ids), limit, self.settings, self._hard_limit) for row in tokens]
+            tokens = self._inputs.shorten(rows, tokens, rooms)
+            if (longest := max((len(row.ids) for row in tokens), default=0)) >= limit:
+                raise no_room(limit, longest)
         return [
             Prompt(row.ids, reference=reference(record), cuts=row.cuts) if row.ids else no_tokens(record, "input")
             for record, row in zip(records, tokens, strict=True)
@@ -123,14 +126,6 @@ class CausalTask(Task):
             warnings.append(_BOS_INSIDE)
         unknown = self._inputs.unknown(prompt) + self._codec.unknown("answer", text, learned)
         return Encoded([Example(ids, [IGNORE] * start + learned)], [*prompt.cuts, *cuts], unknown, warnings)
-
-    def _prompt_limit(self, length: int, limit: int) -> int:
-        """With the answer unknown, a prompt that training could have kept whole stays whole if the model has room."""
-        room = self.settings.longest_answer or self.settings.max_target_length or limit // 4
-        room = max(1, min(room, limit // 2))
-        if length < limit and (self._hard_limit is None or length + room <= self._hard_limit):
-            return length
-        return limit - room
 
 
 def _whole_prompt(record: Record) -> Text:

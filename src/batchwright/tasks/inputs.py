@@ -5,7 +5,7 @@ first; the template's own words are left alone. The cut is made in the text, at 
 again, so the tokens are the natural ones of what is left and no character is split. That repeats until the row fits.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -134,15 +134,20 @@ def no_room(limit: int, needed: int) -> BatchwrightError:
 def _lower(draft: _Draft, excess: int) -> bool:
     """Take `excess` tokens from the longest fields. False if none had to go, or none could."""
     fields = [piece for pieces in draft for piece in pieces if isinstance(piece, _Field)]
-    lowered = False
-    while excess > 0 and (spare := [field for field in fields if field.kept > field.least]):
-        longest, *others = sorted(spare, key=lambda field: -field.kept)
-        level = max([longest.least, *(field.kept - 1 for field in others)])
-        taken = min(excess, longest.kept - level)
-        longest.kept -= taken
-        excess -= taken
-        lowered = True
-    return lowered
+    total = sum(field.kept for field in fields)
+    wanted = max(total - excess, sum(field.least for field in fields))
+    if wanted >= total:
+        return False
+
+    def at_level(level: int) -> list[int]:
+        return [min(field.kept, max(level, field.least)) for field in fields]
+
+    level = bisect_right(range(total), wanted, key=lambda level: sum(at_level(level))) - 1
+    spare = wanted - sum(at_level(level))
+    for field, low, high in zip(fields, at_level(level), at_level(level + 1), strict=True):
+        field.kept = min(high, low + spare)
+        spare -= field.kept - low
+    return True
 
 
 def _write(pieces: Sequence[_Field | str]) -> tuple[str, list[tuple[int, _Field]]]:
