@@ -1,0 +1,90 @@
+"""What was understood of the data, and a marked example, for the terminal. `train` and `preview` both print them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from batchwright.example import Objective
+from batchwright.reports.console import printable
+
+if TYPE_CHECKING:
+    from batchwright.preparation.summary import DataSummary, SplitSummary
+
+Segments = Sequence[tuple[str, str]]
+
+_STYLES = {"context": "", "learned": "bold green", "cut": "red strike"}
+_LABEL_STYLES = {"context": "dim", "learned": "green", "cut": "red"}
+_BRACKETS = {"context": "{}", "learned": "«{}»", "cut": "[cut: {}]"}
+_BRIEF_CHARACTERS, _BRIEF_SEGMENTS = 400, 6
+
+
+def example_text(segments: Segments, objective: Objective = "causal", *, mark: str = "↵") -> Text:
+    """Each line names its kind in the margin, where neither a lack of colour nor the text itself can mislead.
+
+    `mark` stands for a newline of the example's own. Tags and masked words are too many for lines, and get brackets.
+    """
+    if objective in ("tag", "masked"):
+        return Text.assemble(*((_BRACKETS[kind].format(printable(text)), _STYLES[kind]) for kind, text in segments))
+    lines = []
+    for kind, text in segments:
+        for number, line in enumerate(printable(text).replace("\n", mark + "\n").removesuffix("\n").split("\n")):
+            margin = f"{'' if number else kind:>7} | "
+            lines.append(Text.assemble((margin, _LABEL_STYLES[kind]), (line, _STYLES[kind])))
+    return Text("\n").join(lines)
+
+
+def print_example(console: Console, segments: Segments, objective: Objective) -> None:
+    console.print(example_text(segments, objective, mark="↵" if console.encoding.startswith("utf") else "\\n"))
+
+
+def print_summary(console: Console, summary: "DataSummary", *, with_example: bool = True) -> None:
+    for name, value in facts(summary).items():
+        console.print(Text.assemble((f"{name:<9}", "bold"), printable(value)))
+    for notice in summary.notices:
+        console.print(Text.assemble((f"{'Note':<9}", "yellow"), printable(notice)))
+    if with_example:
+        console.print("Example", style="bold")
+        print_example(console, _brief(summary.example, summary.objective), summary.objective)
+
+
+def facts(summary: "DataSummary") -> dict[str, str]:
+    train = summary.train
+    rows = _size(train)
+    if summary.eval is not None:
+        rows += f" to train on, {_size(summary.eval)} {'held out' if summary.held_out else 'to evaluate on'}"
+    limit = "" if summary.max_length is None else f" (limit {summary.max_length:,})"
+    unit = "source tokens" if summary.objective == "seq2seq" else "tokens"
+    learned = "tokens" if summary.objective in ("causal", "seq2seq", "masked") else "labels"
+    found = {
+        "Task": summary.task if summary.task == summary.objective else f"{summary.task} ({summary.objective})",
+        "Columns": summary.columns,
+        "Rows": rows,
+        "Lengths": f"{train.shortest:,} to {train.longest:,} {unit}, median {train.median:,}{limit}",
+        "Tokens": f"{train.tokens:,} in all; {train.supervised:,} {learned} are learned",
+        "Cut": "; ".join(f"{part} in {counted(cut.rows, 'row')}" for part, cut in train.cuts.items()) or "nothing",
+    }
+    return found | ({"Labels": f"{len(train.label_counts):,}"} if train.label_counts else {})
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def elided(text: str, most: int) -> str:
+    """A long text without its middle, and saying so."""
+    if len(text) <= most + 40:
+        return text
+    half = most // 2
+    return f"{text[:half]} […{len(text) - 2 * half:,} characters not shown…] {text[-half:]}"
+
+
+def _size(split: "SplitSummary") -> str:
+    return counted(split.rows, "row") + ("" if split.examples == split.rows else f" ({split.examples:,} examples)")
+
+
+def _brief(segments: Segments, objective: Objective) -> Segments:
+    most = _BRIEF_SEGMENTS * (10 if objective in ("tag", "masked") else 1)
+    shown = [(kind, elided(text, _BRIEF_CHARACTERS)) for kind, text in segments[:most]]
+    return shown if len(segments) <= most else [*shown, ("context", " […`batchwright preview` shows the rest…]")]

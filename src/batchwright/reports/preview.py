@@ -1,0 +1,93 @@
+"""A preview as plain values, and the words and figures that its terminal and HTML views share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from batchwright.reports.charts import Bin
+from batchwright.reports.examples import Segments, counted
+
+if TYPE_CHECKING:
+    from batchwright.preparation.summary import DataSummary
+
+Bar = tuple[str, float, str]
+
+USUAL = "usual padding"
+_COMMONEST_LABELS, _RAREST_LABELS = 15, 5
+
+
+@dataclass(frozen=True)
+class ShownExample:
+    title: str
+    segments: Segments
+
+
+@dataclass(frozen=True)
+class Work:
+    """Tokens sent through the model in the run's first steps."""
+
+    steps: int
+    batch_size: int
+    computed: dict[str, int]
+    """By layout, after `USUAL`: each step padded to its longest example."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Preview:
+    model: str
+    data: str
+    summary: "DataSummary"
+    examples: list[ShownExample]
+    lengths: dict[str, list[Bin]]
+    """Histograms, by title."""
+    duplicates: list[tuple[str, str]]
+    """The places of the first few repeated rows, each with that of the row it repeats."""
+    overlap: list[tuple[str, str]]
+    """The same for eval rows whose input is a training row's."""
+    work: Work
+
+
+def label_bars(preview: Preview) -> tuple[list[Bar], str]:
+    """The commonest and the rarest labels, and a sentence on their balance."""
+    split = preview.summary.train
+    counts = sorted(split.label_counts.items(), key=lambda item: -item[1])
+    if not counts:
+        return [], ""
+    (_, most), (_, least) = counts[0], counts[-1]
+    sentence = f"{counted(len(counts), 'label')}: the commonest is in {counted(most, 'row')}, the rarest in {least:,}."
+    if len(counts) > _COMMONEST_LABELS + _RAREST_LABELS:
+        counts = counts[:_COMMONEST_LABELS] + counts[-_RAREST_LABELS:]
+        sentence += f" These are the {_COMMONEST_LABELS} commonest and the {_RAREST_LABELS} rarest."
+    return [(name, count, f"{count:,} ({count / split.rows:.1%})") for name, count in counts], sentence
+
+
+def work_bars(work: Work) -> tuple[list[Bar], str]:
+    usual = work.computed[USUAL]
+    bars: list[Bar] = [
+        (name, tokens, f"{tokens:,}" + ("" if name == USUAL else f" ({_saving(tokens, usual)})"))
+        for name, tokens in work.computed.items()
+    ]
+    sentence = (
+        f"Tokens computed in {counted(work.steps, 'step')} of up to {counted(work.batch_size, 'row')}, against padding "
+        "each step to its longest example. `train` takes the fastest layout that the model gets right."
+    )
+    return bars, sentence
+
+
+def repeats(preview: Preview) -> list[tuple[str, list[str]]]:
+    """Sentences on duplicates and on overlap, each with some places to look at."""
+    summary = preview.summary
+    duplicates = f"Duplicates: {summary.train.duplicates:,} of {counted(summary.train.rows, 'row')}."
+    if summary.eval is None:
+        overlap = "Overlap: there is no eval file to compare with (--eval-data)."
+    else:
+        overlap = (
+            f"Overlap: {summary.overlap:,} of {counted(summary.eval.rows, 'eval row')} have a training row's input."
+        )
+    return [
+        (duplicates, [f"{place} repeats {first}" for place, first in preview.duplicates]),
+        (overlap, [f"{place} has the input of {first}" for place, first in preview.overlap]),
+    ]
+
+
+def _saving(tokens: int, usual: int) -> str:
+    return f"saves {1 - tokens / usual:.0%}" if tokens <= usual else f"adds {tokens / usual - 1:.0%}"

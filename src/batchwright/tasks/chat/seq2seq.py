@@ -1,0 +1,67 @@
+"""Conversations for an encoder-decoder model: each learned turn is an example, whose source is the turn's prompt."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from batchwright.data.records import Conversation, Piece, Record
+from batchwright.data.rows import BadRow, Place
+from batchwright.model_info import ModelInfo
+from batchwright.tasks.base import Encoded, TaskSettings
+from batchwright.tasks.chat.fitting import Fitter, no_room
+from batchwright.tasks.chat.losses import REASONING_LOST
+from batchwright.tasks.chat.marks import Marks
+from batchwright.tasks.chat.scripts import learned_turns
+from batchwright.tasks.chat.template import Refusal, Template, reasoning_of
+from batchwright.tasks.codec import Codec
+from batchwright.tasks.seq2seq import Seq2SeqTask
+
+
+class Seq2SeqChats:
+    def __init__(self, info: ModelInfo, settings: TaskSettings, template: Template) -> None:
+        self._limit = settings.max_length
+        self._pairs = Seq2SeqTask(info, replace(settings, max_length=None))
+        self.marks = Marks(info.tokenizer, template.source)
+        self.fitter = Fitter(template, self.marks, Codec(info.tokenizer), settings.max_length)
+        self.stop_token_ids = self._pairs.stop_token_ids
+        self.notices = ["Each assistant's turn is an example, with the turns before it as its source."]
+
+    def encode(self, conversations: Sequence[Conversation]) -> list[Encoded | Refusal]:
+        results: list[Encoded | Refusal] = []
+        for conversation in conversations:
+            try:
+                results.append(_merged([self._turn(conversation, index) for index in learned_turns(conversation)]))
+            except Refusal as refusal:
+                results.append(refusal)
+        return results
+
+    def prompt_limit(self, length: int, limit: int) -> int:
+        return limit
+
+    def _turn(self, conversation: Conversation, index: int) -> Encoded:
+        message = conversation.turns[index].message
+        if message.get("tool_calls"):
+            raise Refusal(
+                f"turn {index + 1} calls a tool, and a seq2seq model has no form for that",
+                "Choose a causal model, or leave such rows out with --bad-rows skip.",
+            )
+        source = self.fitter.whole(replace(conversation, turns=conversation.turns[:index]))
+        if self._limit is not None and len(source.ids) > self._limit:
+            source = self.fitter.within(source.conversation, self._limit)
+            if len(source.ids) > self._limit:
+                raise no_room(self._limit, len(source.ids))
+        inputs, answer = (Piece(source.text, None),), (Piece(message.get("content") or "", None),)
+        [pair] = self._pairs.encode([Record(Place("conversation", index + 1, "turn"), (inputs,), answer)])
+        if isinstance(pair, BadRow):
+            raise Refusal(f"in turn {index + 1}, {pair.problem}", pair.cure)
+        warnings = [*pair.warnings, *([REASONING_LOST] if reasoning_of(message) else [])]
+        example = replace(pair.examples[0], input_ids=source.ids)
+        return Encoded([example], [*source.cuts, *pair.cuts], pair.unknown, warnings)
+
+
+def _merged(turns: Sequence[Encoded]) -> Encoded:
+    return Encoded(
+        [turn.examples[0] for turn in turns],
+        [replace(cut, example=number) for number, turn in enumerate(turns) for cut in turn.cuts],
+        list(dict.fromkeys(found for turn in turns for found in turn.unknown)),
+        list(dict.fromkeys(warning for turn in turns for warning in turn.warnings)),
+    )
