@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from batchwright.data import names, profiles
+from batchwright.data import conversations, names, profiles
 from batchwright.data.guessing import Guesser, named
 from batchwright.data.meaning import Columns
 from batchwright.data.templates import Template
@@ -12,6 +12,7 @@ from batchwright.errors import BatchwrightError
 def recognise(guesser: Guesser) -> Columns | None:
     """None where the columns are plain ones."""
     _refuse_preferences(guesser)
+    _refuse_loose_messages(guesser)
     columns = _messages(guesser) or _instructions(guesser)
     if columns is None or not columns.conversational:
         return columns
@@ -19,24 +20,24 @@ def recognise(guesser: Guesser) -> Columns | None:
 
 
 def extras(guesser: Guesser, columns: Columns) -> dict[str, str]:
-    """The columns that add to a conversation. JSON rows may bring them at any point, so all are looked for."""
+    """The columns that add to a conversation."""
     table = guesser.table
     used = {names.plain(path) for text in (*columns.inputs, columns.target) if text for path in text.fields}
-    wanted = {"system": names.SYSTEM, "tools": names.TOOLS, "history": ("history",)}
-    found = {role: names.find(table.columns, *known) for role, known in wanted.items()}
+    found = {role: names.find(table.columns, *known) for role, known in names.EXTRAS.items()}
     return {role: column for role, column in found.items() if column and names.plain(column) not in used}
 
 
 def _refuse_preferences(guesser: Guesser) -> None:
-    if guesser.given_target is not None or guesser.given_inputs:
-        return
     table = guesser.table
+    if guesser.given_target is not None or not guesser.need_target:
+        return
+    asked_for = {names.plain(path) for template in guesser.given_inputs for path in template.fields}
     for pair in names.PREFERENCES:
         better, worse = (names.find(table.columns, name) for name in pair)
-        if better and worse:
+        if better and worse and pair[0] not in asked_for:
             prompt = named(guesser.columns, *names.MESSAGES, *names.INPUTS)
-            whole = prompt is None or _opens_with_a_prompt(guesser, better)
-            options = f"--input {better}" if whole or prompt is None else f"--input {prompt.path} --target {better}"
+            options = f"--input {prompt.path} --target {better}" if prompt else f"--task text --input {better}"
+            options = f"--input {better}" if _opens_with_a_prompt(guesser, better) else options
             raise BatchwrightError(
                 f"{table.name} is preference data: it ranks {better!r} above {worse!r}."
                 " Batchwright does supervised fine-tuning, not preference tuning such as DPO.",
@@ -51,9 +52,20 @@ def _refuse_preferences(guesser: Guesser) -> None:
         )
 
 
+def _refuse_loose_messages(guesser: Guesser) -> None:
+    """Left to detection, these would train a classifier of who is speaking."""
+    roles = {conversations.role_at([row.values], 0) for row in guesser.table.sample}
+    if roles >= {"user", "assistant"} and guesser.given_target is None and guesser.options.task != "text":
+        cure = 'Put each conversation in a row of its own: {"messages": [{"role": "user", "content": "…"}, …]}.'
+        raise BatchwrightError(f"{guesser.table.name} has one message in each row.", cure)
+
+
+def _roles(guesser: Guesser, column: str, position: int) -> set[str | None]:
+    return {conversations.role_at(value, position) for value in profiles.profile(guesser.table, column).values}
+
+
 def _opens_with_a_prompt(guesser: Guesser, column: str) -> bool:
-    roles = profiles.profile(guesser.table, f"{column}.0.role").values
-    return bool(roles) and roles[0] in ("system", "user")
+    return bool(_roles(guesser, column, 0) & {"system", "user"})
 
 
 def _messages(guesser: Guesser) -> Columns | None:
@@ -67,8 +79,10 @@ def _messages(guesser: Guesser) -> Columns | None:
         if target and target.field and _opens_with_a_prompt(guesser, target.field):
             return Columns(task="generate", form="messages", conversational=True, inputs=(target,))
         lists = [column for column in guesser.free() if column.kind == "messages"]
-        source = named(lists, *names.MESSAGES, *names.INPUTS) or named(guesser.free(), *names.MESSAGES[:2])
-        if source is None and not lists:
+        lists = [column for column in lists if not named([column], "history")]
+        source = named(lists, *names.MESSAGES, *names.INPUTS) or named(guesser.free(), "messages", "conversations")
+        labelled = guesser.options.task not in (None, "generate") or target or guesser.family == "encoder"
+        if not lists and (source is None or labelled):  # a column of plain text may be called messages too
             return None
         if source is None and len(lists) > 1:
             raise guesser.unsure("which column holds the conversation", [f"--input {found.path}" for found in lists])
@@ -81,8 +95,7 @@ def _messages(guesser: Guesser) -> Columns | None:
         raise BatchwrightError(
             f"The task {guesser.options.task} cannot read the conversations in {source.path!r}.", cure
         )
-    last = profiles.profile(guesser.table, f"{source.path}.-1.role").values
-    if target is None and (named([source], *names.INPUTS[:6]) or (last and "assistant" not in last)):
+    if target is None and (named([source], *names.INPUTS[:6]) or "assistant" not in _roles(guesser, source.path, -1)):
         answer = named(guesser.free(Template.of(source.path)), *names.ANSWERS)
         target = Template.of(answer.path) if answer else None
     inputs = (Template.of(source.path),)

@@ -24,6 +24,9 @@ _MOST_SPELLINGS = 20_000  # keeps memory flat when a target column holds numbers
 
 def choose_columns(table: Table, options: DataOptions, family: Family, *, need_target: bool = True) -> Columns:
     _require_rows(table)
+    if len(table.columns) > profiles.MOST_COLUMNS and not options.input:
+        cause = f"{table.name} has {len(table.columns):,} columns, too many to be a table of examples."
+        raise BatchwrightError(cause, "If it is one, name the columns with --input and --target.")
     if len(options.input) > 2:
         cure = 'Give one, or two for a sentence pair. A template joins more: --input "{a}\\n{b}\\n{c}".'
         raise BatchwrightError(f"--input is given {len(options.input)} times.", cure)
@@ -42,7 +45,7 @@ def _require_rows(table: Table) -> None:
         return
     first = next(iter(table), None)
     if isinstance(first, BadRow):
-        raise BatchwrightError(str(first), first.cure)
+        raise first.as_error()
     raise BatchwrightError(f"{table.name} has no rows.", "Give data with at least one row.")
 
 
@@ -58,7 +61,19 @@ def _plain_columns(guesser: Guesser) -> Columns:
     columns = Columns(task=task, inputs=guesser.inputs(task, target), target=target)
     if guesser.options.as_chat:
         return dataclasses.replace(columns, conversational=True, extras=chat_columns.extras(guesser, columns))
+    if task == "multilabel" and target is not None and (flags := _flag_names(guesser.table, target)):
+        return dataclasses.replace(columns, label_flags=True, label_names=flags)
     return _with_spelling(columns, guesser.table, spellings) if spellings else columns
+
+
+def _flag_names(table: Table, target: Template) -> tuple[str, ...]:
+    """The labels, where a row gives a 0 or a 1 for each of them."""
+    columns = [profiles.profile(table, path) for path in target.fields]
+    if len(columns) > 1:
+        return target.fields if all(column.holds_flags for column in columns) else ()
+    count = labels.flag_count(columns[0].values)
+    given = table.label_names.get(ANY_COLUMN, ())
+    return given if len(given) == count else tuple(map(str, range(count)))
 
 
 def _spellings(table: Table, target: Template) -> Counter[str]:

@@ -20,11 +20,12 @@ _ROLES = {
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text")
-_WEIGHT_KEYS = ("weight", "loss_weight", "train")
+_WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
 _READ_KEYS = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS, *_WEIGHT_KEYS, "tool_calls", "function_call"))
 
 
 def is_message(value: Any) -> bool:
+    value = unpacked(value)
     if not isinstance(value, dict):
         return False
     said = names.find(map(str, value), *_CONTENT_KEYS, "tool_calls", "function_call")
@@ -34,6 +35,12 @@ def is_message(value: Any) -> bool:
 def is_conversation(value: Any) -> bool:
     value = unpacked(value)
     return isinstance(value, list) and any(map(is_message, value[:3]))
+
+
+def role_at(value: Any, position: int) -> str | None:
+    """Of a conversation's first (0) or last (-1) message."""
+    message = unpacked(unpacked(value)[position]) if is_conversation(value) else None
+    return _ROLES.get(names.plain(str(_first(message, _ROLE_KEYS)))) if isinstance(message, dict) else None
 
 
 def turn(role: str, content: str) -> Turn:
@@ -58,7 +65,7 @@ def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
 
 
 def _read_turn(source: Any, learned: bool) -> Turn:
-    if not isinstance(source, dict):
+    if not isinstance(source, dict) and not isinstance(source := unpacked(source), dict):
         raise BadValue(f"expected a message, found {shown(source)}", "Give it a role and a content.")
     if len(source) == 2 and source.get("role") in ("user", "assistant", "system"):
         content = source.get("content")

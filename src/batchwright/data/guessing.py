@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from batchwright.data import names, profiles
 from batchwright.data.profiles import Profile
@@ -60,19 +60,34 @@ class Guesser:
         if self.given_target is not None or self.options.task == "text":
             return self.given_target
         path = self._tags() or self._target_by_name()
+        if path is None and self.need_target and (flags := self._flag_columns()):
+            return Template(tuple(part for path in flags for part in (Piece(",", None), path))[1:])
         if path is None and self.need_target:
             path = self._target_by_values()
             if path is not None:
                 self.notices.append(f"Column {path!r} is taken as the target, by its values. --target overrides that.")
         return None if path is None else Template.of(path)
 
+    def _flag_columns(self) -> list[str]:
+        """A column of zeros and ones for each label."""
+        marks = [column for column in self.free() if column.kind in ("category", "number")]
+        flags = [column.path for column in marks if column.holds_flags]
+        detected = self.options.task is None and not self._generates and 2 < len(flags) == len(marks)
+        return flags if len(flags) > 1 and (detected or self.options.task == "multilabel") else []
+
+    def _filled(self, columns: list[Profile]) -> list[Profile]:
+        """Without those that only a few rows use, such as remarks."""
+        return [column for column in columns if 2 * len(column.values) > len(self.table.sample)]
+
     def _words(self, target: Template | None = None) -> Profile | None:
         if self.given_inputs:
             given = profiles.profile(self.table, self.given_inputs[0].fields[0])
             return given if given.kind == "list" else None
         lists = [column for column in self.free(target) if column.kind == "list"]
-        of_text = [column for column in lists if all(isinstance(item, str) for item in unpacked(column.values[0]))]
-        variety = {column.path: len({str(w) for v in column.values for w in unpacked(v)}) for column in of_text}
+        of_text = [column for column in lists if all(isinstance(item, str) for item in _all_items(column))]
+        if self.table.headerless:  # CoNLL puts the words first, after at most their number
+            of_text = [column for column in of_text if not all(map(str.isdecimal, _all_items(column)))][:1]
+        variety = {column.path: len(set(_all_items(column))) for column in of_text}
         return named(lists, *names.WORDS) or max(of_text, key=lambda column: variety[column.path], default=None)
 
     def _aligned(self, words: Profile, path: str) -> bool:
@@ -86,6 +101,8 @@ class Guesser:
         if words is None:
             return None
         aligned = [column for column in self.free() if column.kind == "list" and self._aligned(words, column.path)]
+        if self.options.task is None and self.family != "encoder" and named(aligned, *names.ANSWERS):
+            return None
         tags = named(aligned, *names.TAGS)
         if tags is None and len(aligned) > 1 and not self.table.headerless:
             raise self.unsure("which column holds the tags", [f"--target {_typed(column)}" for column in aligned])
@@ -124,7 +141,7 @@ class Guesser:
         return path
 
     def _target_by_values(self) -> str | None:
-        free = [column for column in self.free() if 2 * len(column.values) > len(self.table.sample)]
+        free = self._filled(self.free())
         texts = [column for column in free if column.kind == "text"]
         marks = [column for column in free if column.kind in ("category", "number", "list")]
         others = [column for column in free if column.kind != "identifier"]
@@ -140,13 +157,12 @@ class Guesser:
             if not might_generate and not (learns_text and named(texts, *names.RUNNING_TEXT) and len(others) > 2):
                 return marks[0].path
         if len(others) == 2 and not self.given_inputs:
-            first, second = others
             if self.family == "encoder" or self.options.task not in (None, "generate"):
                 short, long = sorted(others, key=lambda column: column.mean_length)
                 if 2 * short.mean_length < long.mean_length and all(len(str(v).split()) < 3 for v in short.values):
                     return short.path
             elif self.table.headerless:
-                return second.path
+                return others[1].path
         whole = len(others) == 0 if self.given_inputs else len(texts) == 1 and not marks
         whole = whole or (len(self.table.columns) == 1 and len(self.columns) == 1)
         asks = not self.given_inputs and named(texts, "prompt", "question", "instruction", "input", "query")
@@ -159,10 +175,15 @@ class Guesser:
         if target is None:
             return "generate" if self._generates or (self.family == "causal" and not self.need_target) else "text"
         column = profiles.profile(self.table, target.fields[0])
-        if column.kind == "list" and (words := self._words(target)) and self._aligned(words, column.path):
+        is_answer = self.family != "encoder" and named([column], *names.ANSWERS[:-2]) is not None
+        words = self._words(target) if column.kind == "list" and not is_answer else None
+        if words and self._aligned(words, column.path):
             return "tag"
-        is_answer = named([column], *names.ANSWERS[:-2]) is not None
-        if self._generates or (self.family == "causal" and (is_answer or target.field is None)):
+        if self._generates:
+            return "generate"
+        if len(target.fields) > 1 and all(profiles.profile(self.table, path).holds_flags for path in target.fields):
+            return "multilabel"
+        if is_answer or (self.family == "causal" and target.field is None):
             return "generate"
         if column.kind == "list":
             return "multilabel"
@@ -177,11 +198,12 @@ class Guesser:
         free = self.free(target)
         if task == "tag" and (words := self._words(target) or named(free, *names.WORDS)):
             return (Template.of(words.path),)
-        texts = [column for column in free if column.kind == "text"]
+        texts = [column for column in self._filled(free) or free if column.kind == "text"]
         if task in ("classify", "multilabel", "regress") and (pair := _pair(texts, self.table.headerless)):
             return tuple(Template.of(column.path) for column in pair)
         wanted = (*names.RUNNING_TEXT, *names.INPUTS) if task == "text" else names.INPUTS
-        found = named(texts, *wanted) or named(free, *wanted[:-1])
+        found = named(free, *wanted[:-1]) if task == "generate" else None
+        found = found or named(texts, *wanted) or named(free, *wanted[:-1])
         candidates = texts or [column for column in free if column.kind != "identifier"] or free
         found = found or (candidates[0] if len(candidates) == 1 else None)
         if found is None:
@@ -205,7 +227,8 @@ class Guesser:
             return [f"--input {_typed(column)}" for column in texts] + (pair if self.family == "encoder" else [])
         targets = [column for column in free if column.kind != "text" or self.family != "encoder"]
         if self.given_inputs:
-            return [f"--target {_typed(column)}" for column in targets[:6]]
+            return [f"--target {_typed(column)}" for column in targets[:6]] + ["--task text"]
+        texts = [column for column in free if column in texts]
         pairs = [f"--input {_typed(a)} --target {_typed(b)}" for a in texts for b in targets if a is not b][:6]
         whole = [f"--task text --input {_typed(column)}" for column in texts[:1] if self.family != "seq2seq"]
         return pairs + whole
@@ -221,6 +244,10 @@ def _pair(texts: list[Profile], headerless: bool) -> tuple[Profile, Profile] | N
         if names.are_twins(first.name, second.name) and (i < j or not names.are_twins(second.name, first.name))
     ]
     return pairs[0] if len(pairs) == 1 else None
+
+
+def _all_items(column: Profile) -> list[Any]:
+    return [item for value in map(unpacked, column.values) if isinstance(value, list) for item in value]
 
 
 def _never_repeats(column: Profile) -> bool:

@@ -9,6 +9,7 @@ from batchwright.data import names
 from batchwright.data.values import BadValue, as_label, is_missing, readings, shown, unpacked
 from batchwright.options.data import TaskName
 
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
 
 
@@ -20,6 +21,33 @@ def several(value: Any, separator: str) -> list[str]:
     if isinstance(value, str):
         value = [label for part in value.split(separator) if (label := part.strip())]
     return list(dict.fromkeys(map(as_label, value if isinstance(value, list) else [value])))
+
+
+def flag_of(value: Any) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def is_set(value: Any) -> bool:
+    if (flag := flag_of(value)) is None:
+        raise BadValue(f"expected 0 or 1, found {shown(value)}", "Write 1 if the label applies, and 0 if not.")
+    return flag
+
+
+def flagged(value: Any, count: int) -> list[str]:
+    """The ids that a list such as [0, 1, 1] sets."""
+    flags = unpacked(value)
+    if not isinstance(flags, list) or len(flags) != count:
+        raise BadValue(f"expected a list of {count} zeros and ones, found {shown(value)}", "Give one for each label.")
+    return [str(position) for position, flag in enumerate(flags) if is_set(flag)]
+
+
+def flag_count(values: list[Any]) -> int:
+    """The length of the lists, if they are flags. Lists of ids would differ in length, or go beyond 1."""
+    lists = [found for found in map(unpacked, values) if isinstance(found, list)]
+    flags = [[flag_of(item) for item in found] for found in lists]
+    if len(set(map(len, flags))) != 1 or any(None in found for found in flags) or len(flags[0]) < 2:
+        return 0
+    return len(flags[0])
 
 
 def named(label: str, label_names: tuple[str, ...]) -> str:

@@ -3,9 +3,10 @@
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal, TypeVar
 
-from batchwright.data import conversations, labels, profiles
+from batchwright.data import conversations, labels, names, profiles
 from batchwright.data.records import Conversation, Piece, Record, Text, Turn, joined
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, reach
@@ -30,6 +31,8 @@ class Columns:
     label_names: tuple[str, ...] = ()
     """By id, where the data names its label ids. Records carry the names."""
     label_separator: str = ","
+    label_flags: bool = False
+    """Multilabel targets are a 0 or 1 for each label: in one list, or in a column each."""
     decimal_mark: str | None = None
     notices: tuple[str, ...] = field(default=(), compare=False)
 
@@ -88,8 +91,10 @@ class Columns:
 
     def _inputs(self, values: Values) -> tuple[Text, ...]:
         first = self.inputs[0].fill(values, "input")
-        if "input" in self.extras and (more := _read(values, self.extras["input"], _optional_text)):
-            first += (Piece("\n\n", None), Piece(more, self.extras["input"]))
+        if self.form == "instruction":
+            column = self.extras.get("input", "input")
+            if more := _read(values, column, _optional_text):
+                first += (Piece("\n\n", None), Piece(more, column))
         return (first, self.inputs[1].fill(values, "input")) if len(self.inputs) == 2 else (first,)
 
     def _answer(self, target: Template, values: Values) -> Text:
@@ -99,8 +104,12 @@ class Columns:
         return as_number(target_value(target, values), self.decimal_mark)
 
     def _labels(self, target: Template, values: Values) -> tuple[str, ...]:
+        if self.label_flags and target.field is None:
+            return tuple(path for path in target.fields if _read(values, path, labels.is_set))
         value = target_value(target, values)
-        if self.task == "classify":
+        if self.label_flags:
+            found = labels.flagged(value, len(self.label_names))
+        elif self.task == "classify":
             found = [as_label(value)]
         elif self.task == "multilabel":
             found = labels.several(value, self.label_separator)
@@ -127,23 +136,31 @@ class Columns:
         if need_target and not any(turn.learned for turn in turns):
             cure = "Add an assistant turn, or give one a weight of 1."
             raise BadValue("the conversation has no assistant turn to learn", cure, str(self.target or self.inputs[0]))
-        if not self.extras:
-            return Conversation(tuple(turns))
-        turns = _read(values, self.extras.get("history"), conversations.read_history) + turns
-        system = _read(values, self.extras.get("system"), _optional_text)
+        extras = self.extras | {role: name for name, role in self._usual_extras.items() if values.get(name)}
+        return self._with_extras(turns, values, extras) if extras else Conversation(tuple(turns))
+
+    @cached_property
+    def _usual_extras(self) -> dict[str, str]:
+        """Roles by column name. A late row, or the eval file, may bring a column that the first rows lacked."""
+        used = {names.plain(path) for text in (*self.inputs, self.target) if text for path in text.fields}
+        return {name: role for role, known in names.EXTRAS.items() for name in reversed(known) if name not in used}
+
+    def _with_extras(self, turns: list[Turn], values: Values, extras: dict[str, str]) -> Conversation:
+        turns = _read(values, extras.get("history"), conversations.read_history) + turns
+        system = _read(values, extras.get("system"), _optional_text)
         if system and turns[0].message != {"role": "system", "content": system}:
             if turns[0].message["role"] == "system":
                 problem = "the row has a system prompt here and another in its first turn"
-                raise BadValue(problem, "Keep one of them.", self.extras["system"])
+                raise BadValue(problem, "Keep one of them.", extras["system"])
             turns.insert(0, conversations.turn("system", system))
-        return Conversation(tuple(turns), _read(values, self.extras.get("tools"), conversations.read_tools))
+        return Conversation(tuple(turns), _read(values, extras.get("tools"), conversations.read_tools))
 
     def _given_turns(self, value: Any) -> list[Turn]:
         return conversations.read_turns(value, learned=self.target is None)
 
     def _answer_turns(self, target: Template, values: Values) -> list[Turn]:
         value = reach(values, target.field) if target.field else None
-        if conversations.is_message(value):
+        if isinstance(value, dict) and conversations.is_message(value):
             return conversations.read_turns([value])
         if isinstance(value, list) or (self.form == "messages" and conversations.is_conversation(value)):
             return conversations.read_turns(value)

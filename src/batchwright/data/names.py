@@ -28,7 +28,7 @@ PAIRS = (("premise", "hypothesis"), ("question", "sentence"), ("question", "pass
 
 MESSAGES = _names("messages conversations conversation chat dialogue dialog")
 SYSTEM = _names("system system_prompt system_message")
-TOOLS = _names("tools functions")
+EXTRAS = {"system": SYSTEM, "tools": _names("tools functions"), "history": _names("history")}
 PREFERENCES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -36,12 +36,20 @@ PREFERENCES = (
     ("preferred_output", "non_preferred_output"),
 )
 
+SPLITS = ("train", "eval", "validation", "test")
+_SPLIT_WORDS = {
+    **dict.fromkeys(("train", "training", "trainset"), "train"),
+    **dict.fromkeys(("eval", "evaluation"), "eval"),
+    **dict.fromkeys(("validation", "valid", "val", "dev", "devset", "testa"), "validation"),
+    **dict.fromkeys(("test", "testing", "testset", "testb"), "test"),
+}
+
 _KNOWN = frozenset((*INPUTS, *CONTEXTS, *ANSWERS, *LABELS, *SCORES, *WORDS, *TAGS, *MESSAGES, *SYSTEM, *sum(PAIRS, ())))
 
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().casefold())
+    return re.sub(r"[\s_-]+", "_", name.strip().lstrip("\ufeff").casefold())
 
 
 def find(columns: Iterable[str], *wanted: str) -> str | None:
@@ -61,7 +69,17 @@ def is_known(name: str) -> bool:
 def are_twins(first: str, second: str) -> bool:
     """Whether two names differ only in a counter, as sentence1 and sentence2 or text_a and text_b do."""
     stems = {re.sub(r"\d|(?<=_)[ab]$|_pair$", "", plain(name)) for name in (first, second)}
-    return len(stems) == 1 or (plain(first), plain(second)) in PAIRS
+    return (len(stems) == 1 and stems != {""}) or (plain(first), plain(second)) in PAIRS
+
+
+def split_named(name: str) -> str | None:
+    return _SPLIT_WORDS.get(name.strip().casefold())
+
+
+def split_in(name: str) -> str | None:
+    """The split that a word in a longer name stands for. The last counts: training_data_val is for validation."""
+    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
+    return next(filter(None, map(split_named, reversed(words))), None)
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from batchwright.data import conversations, names
+from batchwright.data import conversations, labels, names
 from batchwright.data.rows import Table
 from batchwright.data.templates import Template, column_of, reach
-from batchwright.data.values import is_blank, readings, shown, unpacked
+from batchwright.data.values import is_blank, looks_numeric, shown, unpacked
 from batchwright.errors import BatchwrightError
 
 Kind = Literal["text", "category", "number", "identifier", "list", "messages", "objects", "other"]
+MOST_COLUMNS = 1000
 _MOST_LISTED = 30
 
 
@@ -28,18 +29,22 @@ class Profile:
         return self.path.rpartition(".")[2]
 
     @property
+    def holds_flags(self) -> bool:
+        return all(labels.flag_of(value) is not None for value in self.values)
+
+    @property
     def mean_length(self) -> float:
         return sum(len(str(value)) for value in self.values) / len(self.values)
 
 
 def profile_table(table: Table) -> list[Profile]:
     """Objects are opened up, so that `translation.en` is a column too. Empty columns are left out."""
-    return [found for column in table.columns for found in _profiles(table, column, depth=3)]
+    return [found for column in table.columns[:MOST_COLUMNS] for found in _profiles(table, column, depth=3)]
 
 
 def _profiles(table: Table, path: str, depth: int) -> Iterator[Profile]:
     found = profile(table, path)
-    objects = [value for value in map(unpacked, found.values) if isinstance(value, dict)]
+    objects = [value for value in found.values if isinstance(value, dict)]
     if depth and 2 * len(objects) > len(found.values) and not conversations.is_message(objects[0]):
         for key in list(dict.fromkeys(key for value in objects for key in value))[:_MOST_LISTED]:
             yield from _profiles(table, f"{path}.{key}", depth - 1)
@@ -57,11 +62,13 @@ def profile(table: Table, path: str) -> Profile:
 
 
 def _shape(value: Any) -> Kind:
-    value = unpacked(value)
+    items = unpacked(value)
+    if conversations.is_conversation(items):
+        return "messages"
+    if isinstance(items, list) and not (items and isinstance(items[0], dict)):
+        return "list"
     if isinstance(value, list):
-        if conversations.is_conversation(value):
-            return "messages"
-        return "objects" if value and isinstance(value[0], dict) else "list"
+        return "objects"
     return "other" if isinstance(value, dict | bytes) else "text"
 
 
@@ -69,7 +76,7 @@ def _scalar_kind(path: str, texts: list[str]) -> Kind:
     distinct = set(texts)
     if names.is_identifier(path.rpartition(".")[2]):
         return "identifier"
-    numeric = {text for text in distinct if len(text) < 80 and (readings(text) or re.fullmatch(r"\d+(, ?\d+)+", text))}
+    numeric = {text for text in distinct if looks_numeric(text)}
     if sum(text in numeric for text in texts) >= 0.8 * len(texts):
         counts_rows = all(text.isdecimal() and len(text) < 20 for text in texts) and len(texts) == len(distinct) > 3
         return "identifier" if counts_rows and _evenly_spaced(list(map(int, texts))) else "number"

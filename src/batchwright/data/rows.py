@@ -1,26 +1,33 @@
 """Rows as read, before any column has a meaning."""
 
+import dataclasses
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
+from batchwright.errors import BatchwrightError
+
 SAMPLE_ROWS = 500
+UNSPLIT = ""
 ANY_COLUMN = ""
 
 
 @dataclass(frozen=True, slots=True)
 class Place:
-    """Where a user finds a row: a line of a text file, or a row of anything else. Both count from 1."""
+    """Where a user finds a row: a line of a text file, or a row of anything else. Both count from 1.
+
+    Inside nested data `number` is 0, and `unit` is the path.
+    """
 
     source: str
     number: int
     unit: str = "line"
 
     def __str__(self) -> str:
-        return f"{self.source}, {self.unit} {self.number}"
+        return f"{self.source}, {self.unit} {self.number}" if self.number else f"{self.source}, {self.unit}"
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,6 +46,10 @@ class BadRow(Exception):
     def __str__(self) -> str:
         column = f", column {self.column!r}" if self.column else ""
         return f"{self.place}{column}: {self.problem}"
+
+    def as_error(self) -> BatchwrightError:
+        """For a fault that cannot be skipped."""
+        return BatchwrightError(f"{self}.", self.cure)
 
 
 Rows = Iterator[Row | BadRow]
@@ -81,6 +92,33 @@ class Table:
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read, never of a path or a time."""
         return hashlib.sha256(repr((self.digest(), self.reading)).encode()).hexdigest()
+
+    def renamed(self, new_names: dict[str, str]) -> "Table":
+        return dataclasses.replace(
+            self,
+            read=partial(_renamed_rows, self, new_names),
+            reading=(*self.reading, new_names),
+            header=tuple(new_names.get(column, column) for column in self.header),
+        )
+
+    def lined_up_with(self, other: "Table") -> "Table":
+        """Where only one of two tables has a header, their columns are matched by position."""
+        if self.headerless == other.headerless or len(self.columns) != len(other.columns):
+            return self
+        notice = f"The columns of {self.name} are matched by position to those of {other.name}."
+        renamed = self.renamed(dict(zip(self.columns, other.columns, strict=True)))
+        return dataclasses.replace(renamed, notices=(*self.notices, notice))
+
+
+def _renamed_rows(table: Table, new_names: dict[str, str]) -> Rows:
+    for row in table:
+        if isinstance(row, Row):
+            row = Row({new_names.get(name, name): value for name, value in row.values.items()}, row.place)
+        yield row
+
+
+Parts = dict[str, Table]
+"""A source's tables by the name of their split, or one table under `UNSPLIT`."""
 
 
 @dataclass(frozen=True)

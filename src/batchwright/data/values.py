@@ -5,6 +5,7 @@ import datetime
 import json
 import math
 import re
+import warnings
 from decimal import Decimal
 from typing import Any
 
@@ -24,7 +25,9 @@ class TypedFloat(float):
         self.spelling = spelling
 
     def __str__(self) -> str:
-        return str(self.spelling)
+        return self.spelling
+
+    __repr__ = __str__
 
 
 def shown(value: Any, width: int = 60) -> str:
@@ -68,6 +71,9 @@ def _refuse_surrogates(text: str) -> None:
     try:
         text.encode()
     except UnicodeEncodeError as error:
+        if "\udc80" <= text[error.start] <= "\udcff":
+            problem = f"the byte {ord(text[error.start]) - 0xDC00:#x} is not valid in the file's encoding"
+            raise BadValue(problem, "Save the file as UTF-8, or name its encoding with --encoding.") from None
         problem = f"the text holds half of a character ({text[error.start]!a}), often an emoji cut in two"
         raise BadValue(problem, "Remove it.") from None
 
@@ -84,7 +90,7 @@ def as_label(value: Any) -> str:
 
 def unpacked(value: Any) -> Any:
     """The list or object that a cell spells in JSON or Python, as tables store them; else the value itself."""
-    if not isinstance(value, str) or value.lstrip()[:1] not in ("[", "{"):
+    if not isinstance(value, str) or value.lstrip()[:1] + value.rstrip()[-1:] not in ("[]", "{}"):
         return value
     try:
         return json.loads(value, strict=False)
@@ -93,7 +99,8 @@ def unpacked(value: Any) -> Any:
     if re.fullmatch(r"\[('[^'\\]*'\s+)+'[^'\\]*'\]", value):  # NumPy prints no commas, and Python would join these
         return re.findall(r"'([^']*)'", value)
     try:
-        parsed = ast.literal_eval(value.strip())
+        with warnings.catch_warnings(action="ignore"):  # text that is no Python makes the parser complain
+            parsed = ast.literal_eval(value.strip())
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
     return parsed if isinstance(parsed, list | dict) else value
@@ -112,6 +119,11 @@ def readings(text: str) -> dict[str, float]:
         if pattern.fullmatch(text) and re.match(r"[-+]?[.,]?\d", text):
             found[mark] = float(text.replace(grouping, "").replace(mark, "."))
     return found
+
+
+def looks_numeric(text: str) -> bool:
+    """A number, or a list of label ids."""
+    return len(text) < 80 and bool(readings(text) or re.fullmatch(r"\s*\d+([,;|] ?\d+)+\s*", text))
 
 
 def as_number(value: Any, decimal_mark: str | None) -> float:

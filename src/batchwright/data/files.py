@@ -1,0 +1,186 @@
+"""One file's bytes and text: compression and encoding, both told from the content."""
+
+import bz2
+import codecs
+import gzip
+import hashlib
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Literal, cast
+
+from batchwright.data import limits
+from batchwright.data.rows import Place, Table
+from batchwright.errors import BatchwrightError
+
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+_HEAD_CHARACTERS = 500_000
+_ENCODING_BYTES = 32_000_000
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reading:
+    """What the options say about how to read a file."""
+
+    records: str | None = None
+    subset: str | None = None
+    encoding: str | None = None
+    first_row: Literal["header", "data"] | None = None
+    by_line: bool = False
+    """Plain text is one row a line, not running text."""
+    expected: tuple[str, ...] = ()
+    """Columns that the options or the training file name, which help to find the header."""
+
+
+def suffix_of(path: Path) -> str:
+    return (Path(path.stem) if path.suffix.lower() in COMPRESSED_SUFFIXES else path).suffix.lower()
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: Path
+    reading: Reading
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    @property
+    def suffix(self) -> str:
+        return suffix_of(self.path)
+
+    @contextmanager
+    def binary(self) -> Iterator[IO[bytes]]:
+        try:
+            with self.path.open("rb") as raw, _decompressed(raw) as stream:
+                yield stream
+        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+            reason = getattr(error, "strerror", None) or error
+            cure = "Check that you may read it, and that it was saved or downloaded to its end."
+            raise BatchwrightError(f"{self.name} cannot be read: {reason}.", cure) from error
+
+    @contextmanager
+    def text(self, newline: str | None = None) -> Iterator[IO[str]]:
+        """A byte that the encoding lacks becomes a lone surrogate, which `values.as_text` reports with its row."""
+        encoding = "utf-8-sig" if self.encoding == "utf-8" else self.encoding
+        with self.binary() as stream:
+            try:
+                with io.TextIOWrapper(stream, encoding, "surrogateescape", newline) as text:
+                    yield text
+            except UnicodeError as error:
+                cure = "Save it again as UTF-8, or name its encoding with --encoding."
+                raise BatchwrightError(f"{self.name} is not valid {self.encoding}: {error}.", cure) from error
+
+    def lines(self, newline: str | None = None) -> Iterator[str]:
+        """Never holds more than one row's limit in memory."""
+        with self.text(newline) as text:
+            number = 0
+            while line := text.readline(limits.MOST_CHARACTERS + 1):
+                number += 1
+                if len(line) > limits.MOST_CHARACTERS:
+                    raise limits.too_large(Place(self.name, number)).as_error()
+                yield line
+
+    @cached_property
+    def magic(self) -> bytes:
+        with self.binary() as stream:
+            return stream.read(4096)
+
+    @cached_property
+    def head(self) -> str:
+        """The first lines, whole and with their own line ends."""
+        with self.text(newline="") as text:
+            head = text.read(_HEAD_CHARACTERS)
+        end = max(head.rfind("\n"), head.rfind("\r")) + 1
+        return head[:end] if len(head) == _HEAD_CHARACTERS and end else head
+
+    @cached_property
+    def head_lines(self) -> list[str]:
+        return re.split(r"\r\n|\n|\r", self.head, maxsplit=2000)[:2000]
+
+    @cached_property
+    def encoding(self) -> str:
+        if self.reading.encoding is not None:
+            return _known_encoding(self.reading.encoding)
+        for mark, encoding in _BYTE_ORDER_MARKS:
+            if self.magic.startswith(mark):
+                return encoding
+        even, odd = self.magic[::2].count(0), self.magic[1::2].count(0)
+        if max(even, odd) > max(len(self.magic) / 10, 10 * min(even, odd)):
+            return "utf-16-le" if odd > even else "utf-16-be"
+        with self.binary() as stream:
+            return _encoding_of(stream.read(_ENCODING_BYTES))
+
+    @property
+    def is_text(self) -> bool:
+        start = self.head[:4096]
+        return len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) <= max(len(start) / 50, 2)
+
+    def digest(self) -> str:
+        with self.path.open("rb") as raw:
+            return hashlib.file_digest(raw, "sha256").hexdigest()
+
+    def text_table(self, *, reading: tuple[Any, ...], notices: tuple[str, ...] = (), **fields: Any) -> Table:
+        if self.reading.encoding is None and not self.encoding.startswith("utf"):
+            guess = "Windows-1252" if self.encoding == "cp1252" else self.encoding
+            notices = (f"{self.name} is not UTF-8, and is read as {guess}. --encoding overrides that.", *notices)
+        return Table(name=self.name, digest=self.digest, reading=(self.encoding, *reading), notices=notices, **fields)
+
+
+def _decompressed(raw: io.BufferedReader) -> IO[bytes]:
+    magic = raw.peek(10)
+    stream: Any = raw
+    if magic.startswith(b"\x1f\x8b"):
+        stream = gzip.GzipFile(fileobj=raw)
+    elif re.match(rb"BZh\d1AY&SY", magic):
+        stream = bz2.BZ2File(raw)
+    elif magic.startswith(b"\xfd7zXZ"):
+        stream = lzma.LZMAFile(raw)  # noqa: SIM115 - the caller closes it
+    elif magic.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        stream = io.BufferedReader(pyarrow.CompressedInputStream(raw, "zstd"))
+    return cast(IO[bytes], stream)
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise BatchwrightError(f"--encoding cannot be {name!r}.", "Give one such as utf-8, cp1252 or gbk.") from None
+    return codecs.lookup(name).name
+
+
+def _encoding_of(content: bytes) -> str:
+    try:
+        codecs.getincrementaldecoder("utf-8")().decode(content, final=len(content) < _ENCODING_BYTES)
+        return "utf-8"
+    except UnicodeDecodeError:
+        pass
+    valid = content.decode("utf-8", "ignore")
+    if len(valid) - len(valid.encode("ascii", "ignore")) >= len(content) - len(valid.encode()):
+        return "utf-8"  # with a few damaged bytes: any other reading would garble every sound character
+    telling = b"\n".join([line for line in content.splitlines() if not line.isascii()][:2000])[:200_000]
+    runs = re.findall(rb"[\x80-\xff]+", telling)
+    # Western languages have a special letter here and there; other scripts have long runs of them.
+    if sum(len(run) for run in runs if len(run) > 3) > sum(map(len, runs)) / 2 or re.search(
+        rb"[\x81\x8d\x8f\x90]", telling
+    ):
+        from charset_normalizer import from_bytes
+
+        if (best := from_bytes(telling).best()) is not None:
+            return best.encoding
+    return "cp1252"

@@ -1,0 +1,192 @@
+"""Folders and globs: sort their files into splits, and join each split's files into one table.
+
+A file's split is the split word in its name or its folder's. What is left of the name, less any numbers, is its
+subset: train-001.csv and train-002.csv are shards of one table, while train.csv and old_train.csv are rivals.
+"""
+
+import dataclasses
+import json
+import re
+from collections import defaultdict
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+from batchwright.data import names
+from batchwright.data.files import DataFile, Reading, suffix_of
+from batchwright.data.formats import conll, delimited, json_file
+from batchwright.data.formats.registry import read_file
+from batchwright.data.rows import ANY_COLUMN, UNSPLIT, Parts, Table
+from batchwright.errors import BatchwrightError
+
+DATA_SUFFIXES = (
+    *(".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".txt", ".text", ".md"),
+    *json_file.SUFFIXES,
+    *delimited.SUFFIXES,
+    *conll.SUFFIXES,
+)
+_ABOUT_THE_DATA = re.compile(r"(readme|licen[sc]e|notice|citation|changelog|requirements|sample_submission)\b", re.I)
+_BOOKKEEPING = ("dataset_info.json", "dataset_infos.json", "dataset_dict.json", "state.json", "dataset-metadata.json")
+_LABEL_FILES = ("labels.txt", "classes.txt", "label_names.txt")
+_MODEL_FILES = ("tokenizer_config.json", "adapter_config.json", "batchwright.json")
+
+
+def read_folder(folder: Path, reading: Reading) -> Parts:
+    everything = _files_under(folder)
+    files = [path for path in everything if _is_data(path)]
+    if not files:
+        held = f" It holds: {_listed(everything, folder)}." if everything else ""
+        if any((folder / name).exists() for name in _MODEL_FILES):
+            raise BatchwrightError(f"{folder} holds a model or a tokenizer, not data.", "MODEL comes first, then DATA.")
+        raise BatchwrightError(f"{folder} holds no data files.{held}", "Give a folder with a train file, or one file.")
+    by_split = _one_subset(folder, _by_split(files, folder), reading.subset)
+    parts = _read_splits(folder, by_split, files, reading)
+    label_file = next((folder / name for name in _LABEL_FILES if (folder / name).is_file()), None)
+    return parts if label_file is None else {split: _with_labels(table, label_file) for split, table in parts.items()}
+
+
+def read_matches(root: Path, files: list[Path], reading: Reading) -> Parts:
+    """A glob's files are all wanted, so those of one split are joined whatever their names."""
+    files = [path for path in files if _is_data(path)] or files
+    return _read_splits(root, _by_split(sorted(files, key=_in_natural_order), root), files, reading)
+
+
+def _in_natural_order(path: Path) -> list[str]:
+    return [re.sub(r"\d+", lambda digits: digits[0].zfill(12), part) for part in path.parts]
+
+
+def _files_under(folder: Path) -> list[Path]:
+    """Leaves out hidden files, Excel's lock files, and the models that earlier runs saved beside the data."""
+    if (state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
+    try:
+        entries = sorted(folder.iterdir(), key=_in_natural_order)
+    except OSError as error:
+        raise BatchwrightError(f"{folder} cannot be read: {error.strerror}.", "Check that you may read it.") from error
+    if any(entry.name in _MODEL_FILES for entry in entries):
+        return [entry for entry in entries if entry.is_file() and names.split_in(entry.name) and _is_data(entry)]
+    shown = [entry for entry in entries if not entry.name.startswith((".", "~$", "__"))]
+    loops = [entry for entry in shown if entry.is_symlink() and folder.resolve().is_relative_to(entry.resolve())]
+    return [
+        path for entry in shown if entry not in loops for path in (_files_under(entry) if entry.is_dir() else [entry])
+    ]
+
+
+def _is_data(path: Path) -> bool:
+    if _ABOUT_THE_DATA.match(path.name) or path.name.lower() in (*_BOOKKEEPING, *_LABEL_FILES):
+        return False
+    suffix = suffix_of(path)
+    return suffix in DATA_SUFFIXES or names.split_named(suffix[1:] or path.name) is not None
+
+
+def _by_split(files: list[Path], root: Path) -> dict[str, list[Path]]:
+    by_split = defaultdict(list)
+    for path in files:
+        *folders, name = path.relative_to(root).parts
+        named = [*map(names.split_named, reversed(folders)), names.split_in(name), *map(names.split_in, folders)]
+        by_split[next(filter(None, named), UNSPLIT)].append(path)
+    unnamed = by_split.pop(UNSPLIT, [])
+    if unnamed and "train" not in by_split:
+        by_split["train" if by_split else UNSPLIT] = unnamed
+    return dict(by_split)
+
+
+def _subset_of(path: Path, root: Path) -> str:
+    """What is left of a path without its split, shard numbers and extensions."""
+    *folders, name = path.relative_to(root).parts
+    if any(map(names.split_named, folders)):  # whatever lies in train/ belongs together
+        name = ""
+    name = re.sub(r"-\d+-of-\d+.*", "", name.partition(".")[0])
+    words = [word for part in (*folders, name) for word in _words(part)]
+    stems = [word.rstrip("0123456789") for word in words]  # train2 is a shard, while v2 and 10k are not
+    plain = ("", "data", "part", "shard")
+    return "_".join(
+        w for w, stem in zip(words, stems, strict=True) if stem not in plain and not names.split_named(stem)
+    )
+
+
+def _words(name: str) -> list[str]:
+    return re.findall(
+        r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", re.sub(r"\((\d+)\)", r" copy\1", name)).casefold()
+    )
+
+
+def _one_subset(folder: Path, by_split: dict[str, list[Path]], wanted: str | None) -> dict[str, list[Path]]:
+    if UNSPLIT in by_split and wanted is None:
+        return by_split
+    leading = by_split.get("train") or next(iter(by_split.values()))
+    subsets = list(dict.fromkeys(_subset_of(path, folder) for path in leading))
+    chosen = "_".join(_words(wanted or "")) if wanted or len(subsets) > 1 else subsets[0]
+    if chosen not in subsets:
+        cause = f"{folder} has no subset {wanted!r}" if wanted else f"{folder} holds several sets of data"
+        choices = "".join(f"--subset {subset}, " for subset in subsets[:10] if subset)
+        raise BatchwrightError(
+            f"{cause}: {_listed(leading, folder)}.", f"Pass {choices}one file, or a glob to join files."
+        )
+    kept = {split: [path for path in paths if _subset_of(path, folder) == chosen] for split, paths in by_split.items()}
+    for split, paths in by_split.items():
+        if not kept[split] and len(subsets) == 1 and len({_subset_of(path, folder) for path in paths}) == 1:
+            kept[split] = paths  # train.csv goes with dev_questions.csv when neither has a rival
+    return {split: paths for split, paths in kept.items() if paths}
+
+
+def _read_splits(root: Path, by_split: dict[str, list[Path]], files: list[Path], reading: Reading) -> Parts:
+    used = set(chain.from_iterable(by_split.values()))
+    left = [path for path in files if path not in used]
+    notices = (f"In {root}, these files are not read: {_listed(left, root)}.",) if left else ()
+    reading = dataclasses.replace(reading, subset=None)
+    if list(by_split) == [UNSPLIT] and len(used) == 1:
+        parts = read_file(DataFile(used.pop(), reading))
+    else:
+        parts = {split: _joined(root, paths, reading) for split, paths in by_split.items()}
+    return {split: dataclasses.replace(table, notices=notices + table.notices) for split, table in parts.items()}
+
+
+def _joined(root: Path, paths: list[Path], reading: Reading) -> Table:
+    stems = defaultdict(list)
+    for path in paths:
+        stems[path.parent, path.name.rpartition(suffix_of(path) or path.name)[0] or path.name].append(path)
+    if twins := next((group for group in stems.values() if len(group) > 1), None):
+        raise BatchwrightError(
+            f"{_listed(twins, root)} in {root} look like the same rows twice.", "Pass one of the files."
+        )
+    first = _only_table(paths[0], reading)
+    if len(paths) == 1:
+        return first
+    reading = dataclasses.replace(reading, expected=first.columns)
+    tables = [first, *(_only_table(path, reading).lined_up_with(first) for path in paths[1:])]
+    for table in tables:
+        ours, theirs = ({names.plain(column) for column in each.columns} for each in (first, table))
+        if not (ours <= theirs or theirs <= ours):
+            here, there = ", ".join(first.columns), ", ".join(table.columns)
+            cause = f"{first.name} has the columns {here}, but {table.name} has {there}."
+            raise BatchwrightError(cause, "Pass one file, or a glob that matches files of one kind.")
+    said = dict.fromkeys(notice for table in tables for notice in table.notices)
+    return dataclasses.replace(
+        first,
+        name=f"{root} ({len(paths)} files)",
+        read=partial(chain.from_iterable, tables),  # type: ignore[arg-type]
+        digest=lambda: " ".join(table.fingerprint() for table in tables),
+        notices=(f"In {root}, these files are read as one: {_listed(paths, root)}.", *list(said)[:10]),
+        header=tuple(dict.fromkeys(column for table in tables for column in table.columns)),
+    )
+
+
+def _only_table(path: Path, reading: Reading) -> Table:
+    parts = read_file(DataFile(path, reading))
+    if len(parts) > 1:
+        raise BatchwrightError(f"{path} holds splits of its own: {', '.join(parts)}.", "Pass that file by itself.")
+    return next(iter(parts.values()))
+
+
+def _with_labels(table: Table, path: Path) -> Table:
+    """Line n of the file, counted from 0, names label id n."""
+    labels = tuple(line.strip() for line in DataFile(path, Reading()).lines() if line.strip())
+    notices = (*table.notices, f"Label ids, if the target holds them, take their names from {path}.")
+    label_names = {**table.label_names, ANY_COLUMN: labels}
+    return dataclasses.replace(table, label_names=label_names, reading=(*table.reading, labels), notices=notices)
+
+
+def _listed(paths: list[Path], root: Path) -> str:
+    more = f" and {len(paths) - 6} more" if len(paths) > 6 else ""
+    return ", ".join(path.relative_to(root).as_posix() for path in paths[:6]) + more

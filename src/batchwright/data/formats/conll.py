@@ -1,0 +1,95 @@
+"""CoNLL: a word a line with its tags beside it, and a blank line between sentences. A row is a sentence."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from functools import partial
+
+from batchwright.data import names
+from batchwright.data.files import DataFile
+from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows
+
+SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
+_SPAN_TAG = re.compile(r"O|[BIESLU](-\S+)?")
+_CONLL_U = ("id", "tokens", "lemma", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
+
+Line = tuple[int, list[str]]
+
+
+def _cells(line: str) -> list[str]:
+    if "\t" in line.strip(" \t"):
+        return [cell.strip(" ") for cell in line.rstrip(" \t").split("\t")]
+    return [cell for cell in line.strip("\t").split(" ") if cell]
+
+
+def _sentences(lines: Iterable[str], width: int | None = None) -> Iterator[list[Line]]:
+    sentence: list[Line] = []
+    for number, line in enumerate(lines, 1):
+        line = line.rstrip("\n")
+        if not line.strip() or line.startswith("-DOCSTART-"):
+            if sentence:
+                yield sentence
+            sentence = []
+            continue
+        cells = _cells(line)
+        is_comment = (
+            not sentence and line.startswith("# ") and "\t" not in line and (len(cells) != width or "=" in line)
+        )
+        if not is_comment:
+            sentence.append((number, cells))
+    if sentence:
+        yield sentence
+
+
+def _width(lines: list[list[str]]) -> int:
+    return Counter(map(len, lines)).most_common(1)[0][0]
+
+
+def recognises(file: DataFile) -> bool:
+    sentences = list(_sentences(file.head_lines))
+    lines = [cells for sentence in sentences for _, cells in sentence]
+    if not lines:
+        return False
+    width = _width(lines)
+    words = [cells for cells in lines if len(cells) == width and " " not in cells[0]]
+    if file.suffix in SUFFIXES:
+        return len(words) > len(lines) / 2 and (width > 1 or sum("," in cells[0] for cells in words) < len(words) / 2)
+    if width < 2 or len(words) < 0.9 * len(lines):
+        return False
+    if width == len(_CONLL_U) and len(sentences) > 1 and sentences[0][0][1][0] == "1":
+        return True
+    for tags in list(zip(*words, strict=True))[1:]:
+        spans = [tag for tag in tags if _SPAN_TAG.fullmatch(tag)]
+        if len(spans) >= 0.8 * len(tags) and any("-" in tag for tag in spans):
+            return True
+    in_sentences = len(sentences) > 2 and len(lines) >= 3 * len(sentences)
+    return in_sentences and all(cells[-1] == cells[-1].upper() and not cells[-1].isdecimal() for cells in words[1:])
+
+
+def read(file: DataFile) -> Parts:
+    lines = [cells for sentence in _sentences(file.head_lines) for _, cells in sentence]
+    width = _width(lines)
+    header = tuple(str(number) for number in range(1, width + 1))
+    titled = len(lines[0]) == width and names.find(lines[0], "word", "token", *names.WORDS) is not None
+    titled = titled and names.find(lines[0], *names.TAGS, "ner_tag", "pos") is not None
+    if titled:
+        header = tuple(lines[0])
+    elif width == len(_CONLL_U) and lines[0][0][:1] == "1":
+        header = _CONLL_U
+    rows = partial(_rows, file, header, titled)
+    return {UNSPLIT: file.text_table(read=rows, reading=("conll", header), header=header, headerless=header[0] == "1")}
+
+
+def _rows(file: DataFile, header: tuple[str, ...], titled: bool) -> Rows:
+    for sentence in _sentences(file.lines(), len(header)):
+        if titled:
+            sentence, titled = sentence[1:], False
+        if header == _CONLL_U:  # 1-2 and 1.1 repeat words that have lines of their own
+            sentence = [(number, cells) for number, cells in sentence if not re.fullmatch(r"\d+[-.]\d+", cells[0])]
+        odd = next(((number, cells) for number, cells in sentence if len(cells) != len(header)), None)
+        if odd is not None:
+            problem = f"the line has {len(odd[1])} columns where the others have {len(header)}"
+            yield BadRow(Place(file.name, odd[0]), problem, "Give each line one word and its tags.")
+        elif sentence:
+            columns = map(list, zip(*(cells for _, cells in sentence), strict=True))
+            yield Row(dict(zip(header, columns, strict=True)), Place(file.name, sentence[0][0]))

@@ -1,0 +1,164 @@
+"""CSV, TSV and their kin. Each separator is tried on the first lines, and the one that gives even rows wins."""
+
+import csv
+import dataclasses
+import io
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+
+from batchwright.data import limits
+from batchwright.data.files import DataFile
+from batchwright.data.formats.grid import LINES_TO_JUDGE, Grid, Line, filled, find_grid, known_names
+from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Rows
+
+SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
+_SEPARATORS = "\t;|,"  # on a tie the first wins, as text holds it least often
+_ONE_COLUMN = "\x1f"
+_SEPARATOR_LINE = re.compile(r'"?sep=(\\t|.)"?[,;\t]*[\r\n]', re.IGNORECASE)
+_LINES_FOR_QUOTING = 200_000
+
+
+@dataclass(frozen=True)
+class Dialect:
+    separator: str
+    quoted: bool = True
+    backslashes: bool = False
+    padded: bool = False
+
+
+def recognises(file: DataFile) -> bool:
+    return _dialect(file) is not None
+
+
+def read(file: DataFile) -> Parts:
+    dialect = _dialect(file)
+    assert dialect is not None
+    dialect = _with_padding(file, _with_quoting(file, dialect))
+    first = [line for line in islice(_lines(file, dialect), LINES_TO_JUDGE) if not isinstance(line, BadRow)]
+    grid = find_grid(first, file.name, file.reading)
+    table = file.text_table(
+        read=partial(_rows, file, dialect, grid),
+        reading=(dialect, grid.columns, grid.first_line),
+        notices=grid.notices,
+        header=grid.columns,
+        headerless=grid.header_cells is None,
+        decimal_comma=dialect.separator == ";",
+    )
+    return {UNSPLIT: table}
+
+
+def _rows(file: DataFile, dialect: Dialect, grid: Grid) -> Rows:
+    return grid.rows(_lines(file, dialect), file.name, "line")
+
+
+def _lines(file: DataFile, dialect: Dialect) -> Iterator[Line | BadRow]:
+    lines: Iterator[str] = file.lines(newline="")
+    ending = re.search(r"\r\n|\r|\n", file.head)
+    if ending and ending[0] != "\n":  # line breaks inside cells were converted along with those between rows
+        lines = (line.replace(ending[0], "\n") for line in lines)
+    return islice(_parse(lines, dialect, file.name), 1 if _SEPARATOR_LINE.match(file.head) else 0, None)
+
+
+def _parse(lines: Iterable[str], dialect: Dialect, source: str) -> Iterator[Line | BadRow]:
+    csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_CHARACTERS))
+    reader = csv.reader(
+        lines,
+        delimiter=dialect.separator,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        escapechar="\\" if dialect.backslashes else None,
+        skipinitialspace=dialect.padded,
+        strict=True,
+    )
+    start = 1
+    while True:
+        try:
+            for cells in reader:
+                yield start, cells
+                start = reader.line_num + 1
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise limits.too_large(Place(source, start)).as_error() from None
+            reach = f" (it takes in the lines up to {reader.line_num})" if reader.line_num > start else ""
+            cure = 'Close the quote. Inside a quoted value, write a double quote twice: "".'
+            yield BadRow(Place(source, start), f"a quoted value is not closed where its cell ends{reach}", cure)
+            start = reader.line_num + 1
+
+
+def _head_rows(file: DataFile, dialect: Dialect) -> list[list[str]]:
+    """A row with broken quotes has no cells."""
+    lines = islice(_parse(io.StringIO(file.head, newline=""), dialect, file.name), LINES_TO_JUDGE)
+    rows = [None if isinstance(line, BadRow) else line[1] for line in lines]
+    return [cells or [] for cells in rows if cells is None or filled(cells)]
+
+
+def _dialect(file: DataFile) -> Dialect | None:
+    if stated := _SEPARATOR_LINE.match(file.head):
+        return Dialect(stated[1].replace("\\t", "\t"))
+    candidates = [Dialect(separator) for separator in _SEPARATORS if separator in file.head]
+    candidates += [Dialect("\t", quoted=False)] if "\t" in file.head else []
+    candidates += [Dialect(separator, backslashes=True) for separator in ",;"] if '\\"' in file.head else []
+    scores = {dialect: _score(file, dialect) for dialect in candidates}
+    best = max(scores, key=scores.__getitem__, default=None)
+    score = scores[best] if best else 0
+    named_so = file.suffix in SUFFIXES
+    first = [file.head.lstrip().partition("\n")[0].partition("\r")[0].strip('"')]
+    one_name = known_names(first, file.reading) == 1
+    if score >= (1.25 if one_name else 0.45 if named_so else 0.85):
+        return best
+    return Dialect(_ONE_COLUMN) if named_so or (one_name and first[0].islower()) else None
+
+
+def _score(file: DataFile, dialect: Dialect) -> float:
+    """The share of rows that have the usual width, plus a half for a header that we know."""
+    rows = _head_rows(file, dialect)
+    widths = Counter(len(cells) for cells in reversed(rows) if len(filled(cells)) > 1)
+    if not widths:
+        return 0
+    width = widths.most_common(1)[0][0]
+    names = [known_names(cells, file.reading) if len(cells) > 1 else 0 for cells in rows[:20]]
+    has_header = any(
+        known > 1 or 0 < known >= len(filled(cells)) / 2 for known, cells in zip(names, rows, strict=False)
+    )
+    even = [cells for cells in rows if len(cells) == width]
+    title = min(rows.index(even[0]), 5, len(even) - 1)
+    score = len(even) / (len(rows) - title) - title / 100
+    if has_header:
+        return score + 0.5
+    later = [cell for cells in even for cell in cells[1:]]
+    # In prose a space follows each comma, and a wrong separator leaves the right one's quotes inside cells.
+    if dialect.separator != "\t" and sum(cell.startswith(" ") for cell in later) > len(later) / 2:
+        score -= 0.3
+    if file.suffix not in SUFFIXES and (len(even) < 2 or sum(not cells[0] for cells in even) > len(even) / 2):
+        score -= 0.3
+    return score - 0.3 * sum(any(re.search(r'[,;\t]"|"[,;\t]', cell) for cell in cells) for cells in even) / len(even)
+
+
+def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
+    """Many tab-separated files quote nothing, so that a quote at the start of a cell is only text."""
+    if dialect.separator not in ("\t", _ONE_COLUMN):
+        return dialect
+    quoted, literal = Dialect(dialect.separator), Dialect(dialect.separator, quoted=False)
+    widths = {}
+    for option in (quoted, literal):
+        lines = islice(_lines(file, option), _LINES_FOR_QUOTING)
+        widths[option] = Counter(-1 if isinstance(line, BadRow) else len(line[1]) for line in lines)
+        del widths[option][0]
+    faults = {
+        option: found.total() - max((n for w, n in found.items() if w > 0), default=0)
+        for option, found in widths.items()
+    }
+    swallows_rows = dialect.separator == "\t" and widths[quoted].total() < widths[literal].total()
+    return literal if faults[literal] < faults[quoted] or (swallows_rows and not faults[literal]) else quoted
+
+
+def _with_padding(file: DataFile, dialect: Dialect) -> Dialect:
+    """Typed by hand with a space after every separator."""
+    rows = [cells for cells in _head_rows(file, dialect) if len(cells) > 1]
+    padded = dataclasses.replace(dialect, padded=True)
+    spaced = [cells[1].startswith(" ") for cells in rows]
+    return padded if spaced and spaced[0] and sum(spaced) >= 0.9 * len(spaced) else dialect

@@ -1,0 +1,130 @@
+"""Rows of cells, as CSV files and sheets have them: find the title, the header and the columns' names.
+
+A row is the header if it holds names that we know or were given. Failing that, each cell of the first full row
+votes: a word above numbers, or a short name above sentences, speaks for a header; a number, a sentence, or a value
+that comes again in its column speaks for data.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from batchwright.data import names
+from batchwright.data.files import Reading
+from batchwright.data.rows import BadRow, Place, Row, Rows
+from batchwright.data.values import looks_numeric, shown
+
+Line = tuple[int, list[str]]
+LINES_TO_JUDGE = 500
+_MOST_TITLE_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Grid:
+    columns: tuple[str, ...]
+    first_line: int
+    """Of the data."""
+    header_cells: list[str] | None
+    notices: tuple[str, ...]
+
+    def rows(self, lines: Iterable[Line | BadRow], source: str, unit: str) -> Rows:
+        columns, width = self.columns, len(self.columns)
+        for line in lines:
+            if isinstance(line, BadRow):
+                if line.place.number >= self.first_line or self.header_cells is None:
+                    yield line
+                continue
+            number, cells = line
+            # Files that were joined end to end repeat their header.
+            if number < self.first_line or cells == self.header_cells or not any(map(str.strip, cells)):
+                continue
+            if len(cells) > width and filled(cells[width:]):
+                problem = f"the row has {len(cells)} cells, but the table has {width} columns"
+                cure = "Put double quotes around a value that holds the separator, or name the extra column."
+                yield BadRow(Place(source, number, unit), problem, cure)
+            else:
+                yield Row(dict(zip(columns, cells, strict=False)), Place(source, number, unit))
+
+
+def filled(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell.strip()]
+
+
+def known_names(cells: list[str], reading: Reading) -> int:
+    expected = [name for name in reading.expected if not name.isdecimal()]
+    return sum(len(cell) < 200 and (names.is_known(cell) or bool(names.find(expected, cell))) for cell in filled(cells))
+
+
+def find_grid(lines: list[Line], source: str, reading: Reading) -> Grid:
+    lines = [line for line in lines if filled(line[1])]
+    if not lines:
+        return Grid((), 1, None, ())
+    width = Counter(len(cells) for _, cells in reversed(lines)).most_common(1)[0][0]
+    start, is_header, doubt = _find_start([cells for _, cells in lines], width, reading)
+    number, cells = lines[start]
+    notices = [f"{source}: the lines above line {number} are skipped as a title: {shown(filled(lines[0][1])[0])}."]
+    notices = notices if start else []
+    if not is_header:
+        if reading.first_row is None:
+            notices.append(f"{source} has no header, so its columns are 1, 2, … --first-row header overrides that.")
+        return Grid(tuple(str(index) for index in range(1, width + 1)), number, None, tuple(notices))
+    columns = _column_names(cells, source, notices)
+    if doubt:
+        notices.append(f"{source}: {shown(cells)} is taken as the header. --first-row data overrides that.")
+    return Grid(columns, number + 1, cells, tuple(notices))
+
+
+def _find_start(rows: list[list[str]], width: int, reading: Reading) -> tuple[int, bool, bool]:
+    """The first row after any title, whether it is a header, and whether that is in doubt."""
+    if reading.first_row == "data":
+        return 0, False, False
+    usual = Counter(len(filled(cells)) for cells in reversed(rows)).most_common(1)[0][0]
+    top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
+    full = next((index for index, cells in top if len(filled(cells)) >= min(2, usual) and len(cells) >= usual), 0)
+    for index, cells in top:
+        known, count = known_names(cells, reading), len(filled(cells))
+        if known == 0 or (count < min(2, usual) and (cells[0].strip() or len(cells) < width)):
+            continue
+        if index <= full and (known > 1 or known == count):
+            return index, True, False
+        # Below rows that could be data, only a row of nothing but names is believed.
+        could_be_data = _votes(cells, rows[index + 1 :]) <= 0
+        if not could_be_data and known > 1 and _votes(rows[full], rows[full + 1 :]) < 4:
+            return index, True, False
+    votes = _votes(rows[full], rows[full + 1 :]) + 2 * known_names(rows[full], reading)
+    if reading.expected and all(name.isdecimal() for name in reading.expected):
+        votes -= 2
+    if votes >= 0 or reading.first_row == "header" or rows[full] == [str(index) for index in range(width)]:
+        return full, True, votes < 2 and reading.first_row is None
+    return next(index for index, cells in enumerate(rows) if len(cells) > 1 or width == 1), False, False
+
+
+def _votes(cells: list[str], below: list[list[str]]) -> int:
+    below = [row for row in below if row != cells]
+    columns = ([row[index] for row in below if index < len(row)] for index in range(len(cells)))
+    return sum(_vote(cell, filled(column)) for cell, column in zip(cells, columns, strict=True) if cell.strip())
+
+
+def _vote(cell: str, column: list[str]) -> int:
+    if looks_numeric(cell) or cell in column or len(cell) > 200 or cell.lstrip()[0] in "[{":
+        return -4
+    if column and sum(map(looks_numeric, column)) >= 0.9 * len(column):
+        return 3
+    words = len(cell.split())
+    if words > 4 or re.search(r"[.?!。？！;]\s*$", cell):
+        return -1
+    if len(column) >= 4 and len(set(column)) <= len(column) / 3:
+        return 1
+    return int(bool(column) and sum(len(value) > 2 * len(cell) for value in column) >= 0.8 * len(column))
+
+
+def _column_names(cells: list[str], source: str, notices: list[str]) -> tuple[str, ...]:
+    columns: list[str] = []
+    for position, cell in enumerate(cells, 1):
+        name = " ".join(cell.split()).lstrip("\ufeff") or str(position)
+        if name in columns:
+            notices.append(f"{source} has several columns named {name!r}; a later one is called '{name} ({position})'.")
+            name = f"{name} ({position})"
+        columns.append(name)
+    return tuple(columns)
