@@ -1,1 +1,1 @@
-"""One loop, its engines and its checkpoints."""
+"""One loop, its engines and its checkpoints: from prepared examples to a model folder."""

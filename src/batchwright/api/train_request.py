@@ -1,0 +1,113 @@
+"""What the user asked `train` for: options from every source, checked, and the command that says the same."""
+
+import dataclasses
+import os
+import re
+import shlex
+import subprocess
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from batchwright.errors import BatchwrightError
+from batchwright.options.config_file import with_config_file
+from batchwright.options.data import DataOptions
+from batchwright.options.declare import build, flag, refuse_unknown
+from batchwright.options.training import OutputOptions, ScaleOptions, TrainingOptions
+from batchwright.training.engines import zero_config
+from batchwright.training.journal import refuse_missing_trackers
+from batchwright.training.ranks import Ranks
+from batchwright.training.scale import choose_engine, count_processes, options_from_accelerate
+
+GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    model: Any
+    data: Any
+    given: dict[str, Any]
+    """The options that the call and its config file name."""
+    data_options: DataOptions
+    output: OutputOptions
+    training: TrainingOptions
+    scale: ScaleOptions
+    deepspeed_config: dict[str, Any] | None
+
+    @property
+    def folder(self) -> Path:
+        if self.output.output_dir:
+            return Path(self.output.output_dir).expanduser()
+        names = [Path(name).name for name in (_name(self.model), _name(self.data)) if name]
+        if _name(self.data):
+            names[-1] = names[-1].partition(".")[0]
+        return Path("runs") / (re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.") or "model")
+
+    def stored_data_options(self) -> dict[str, Any]:
+        options = {field.name: getattr(self.data_options, field.name) for field in dataclasses.fields(DataOptions)}
+        return options | {"input": list(options["input"]), "eval_data": _name(options["eval_data"])}
+
+    def command(self, *, resume: bool = False) -> str:
+        """A shell command, or a Python call where the model or the rows were objects in memory."""
+        options = {name: value for name, value in self.given.items() if name not in ("overwrite", "resume")}
+        options |= {"output_dir": str(self.folder)} | ({"resume": True} if resume else {})
+        objects = [self.model, self.data, options.get("eval_data", "")]
+        if not all(isinstance(value, str | os.PathLike) for value in objects):
+            arguments = [_literal("model", self.model), _literal("data", self.data)]
+            arguments += [f"{name}={_literal(name, value)}" for name, value in options.items()]
+            return f"batchwright.train({', '.join(arguments)})"
+        words = ["batchwright", "train", str(self.model), str(self.data)]
+        words += [word for name, value in options.items() for word in _flag_words(name, value)]
+        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+
+
+def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks) -> Request:
+    """The call wins over its config file, that over a DeepSpeed config, and that over `accelerate launch`."""
+    given = with_config_file({"model": model, "data": data, **options})
+    model, data = given.pop("model", None), given.pop("data", None)
+    refuse_unknown(given, GROUPS)
+    if model is None or data is None:
+        raise BatchwrightError(
+            f"There is no {'MODEL' if model is None else 'DATA'} to train with.",
+            "Run: batchwright train MODEL DATA, or give `model:` and `data:` in the --config file.",
+        )
+    launched = options_from_accelerate()
+    scale = build(ScaleOptions, launched | given)
+    config = zero_config.read_config(scale.deepspeed_config) if scale.deepspeed_config else None
+    fixed = zero_config.options_in(config, count_processes(scale.processes, ranks)) if config else {}
+    values = (
+        launched | fixed | {name: value for name, value in given.items() if (name, str(value)) != ("precision", "auto")}
+    )
+    output = build(OutputOptions, values)
+    refuse_missing_trackers(output.report_to)
+    return Request(
+        model=model,
+        data=data,
+        given=given,
+        data_options=build(DataOptions, values),
+        output=output,
+        training=build(TrainingOptions, values),
+        scale=choose_engine(build(ScaleOptions, values), ranks),
+        deepspeed_config=config,
+    )
+
+
+def _name(source: Any) -> str | None:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else None
+
+
+def _literal(name: str, value: Any) -> str:
+    if name in ("model", "data", "eval_data"):
+        return repr(_name(value)) if _name(value) else name
+    return repr(_name(value) or value)
+
+
+def _flag_words(name: str, value: Any) -> list[str]:
+    if value is False:
+        on_by_default = any(f.name == name and f.default is True for g in GROUPS for f in dataclasses.fields(g))
+        return [flag(f"no_{name}")] if on_by_default else []
+    if value is True:
+        return [flag(name)]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [word for item in items for word in (flag(name), str(item).replace("\n", "\\n"))]

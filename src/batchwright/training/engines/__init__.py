@@ -1,0 +1,1 @@
+"""Ways to hold a model, its gradients and its optimizer across processes, behind one interface."""

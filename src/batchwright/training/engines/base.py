@@ -1,0 +1,124 @@
+"""One device, and the interface that the other engines keep."""
+
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from math import isfinite
+from typing import Any
+
+import torch
+
+from batchwright.batching.layouts import MicroBatch
+from batchwright.modeling.loss import ModelWithLoss
+from batchwright.training.job import Job
+from batchwright.training.optimizer import build_optimizer
+from batchwright.training.ranks import Ranks
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class Engine:
+    lockstep = False
+    """Whether each forward pass is a collective, so that every rank must make the same number of them."""
+
+    def __init__(self, module: ModelWithLoss, new: Collection[str], job: Job, accelerator: Any, ranks: Ranks) -> None:
+        """`new` names the parameters of a new head."""
+        self.module, self.job, self.accelerator, self.ranks = module, job, accelerator, ranks
+        self.settings = job.settings
+        self.device: torch.device = accelerator.device
+        matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
+        self.wrapped: Any = self._wrap()
+        self.parameters = dict(module.model.named_parameters())
+        self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
+        self.optimizer = build_optimizer(self.trained, new, matrices, self.settings)
+
+    def _wrap(self) -> Any:
+        return self.accelerator.prepare_model(self.module)
+
+    def describe(self) -> str:
+        """Read from the running objects, never from the settings."""
+        return "one process"
+
+    def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
+        """`ModelWithLoss.forward`, through the engine and at the run's precision."""
+        with self._autocast():
+            return self.wrapped(batch.to(self.device), **options)  # type: ignore[no-any-return]
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        precision = self.settings.precision
+        return nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision])
+
+    def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:
+        """Add the gradient of weight x loss to this step's, and give the loss. `scale` is fp16's loss scale."""
+        loss = self.forward(batch)
+        self.accelerator.backward(loss * (weight * scale))
+        return loss.detach()
+
+    def update(self, rate_factor: float, scale: float) -> float:
+        """Clip, step and clear the gradients; give their norm. Where that is not finite, no weight changes."""
+        gradients = self._gradients()
+        norm = self._norm(gradients) / scale
+        if isfinite(norm):
+            limit = self.settings.max_grad_norm
+            factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
+            if factor != 1:
+                torch._foreach_mul_(gradients, factor)
+            self._set_rates(rate_factor)
+            self.optimizer.step()
+        self.clear_gradients()
+        return norm
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def _set_rates(self, rate_factor: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * rate_factor
+
+    def _gradients(self) -> list[torch.Tensor]:
+        """An unused parameter gets zeros, as it does under ZeRO, so that every engine treats it alike."""
+        gradients = []
+        for parameter in self.trained.values():
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            gradients.append(parameter.grad)
+        return gradients
+
+    def _norm(self, gradients: list[torch.Tensor]) -> float:
+        return torch.nn.utils.get_total_norm(gradients).item()
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        self.wrapped.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.wrapped.train()
+
+    def moments(self) -> list[str]:
+        """The names of the optimizer's tensors, such as "exp_avg". Its step count is not among them."""
+        states = self.optimizer.state.values()
+        return sorted({key for state in states for key, value in state.items() if getattr(value, "ndim", 0)})
+
+    def gather(self, name: str, moment: str | None = None) -> torch.Tensor | None:
+        """A whole parameter, or one of its moments if it has that one. All ranks must call it together."""
+        held = self._held(name, moment)
+        return None if held is None else held.detach()
+
+    def scatter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
+        """The reverse of `gather`. The optimizer must have stepped once, so that its moments exist."""
+        held = self._held(name, moment)
+        assert held is not None
+        held.detach().copy_(whole)
+
+    def _held(self, name: str, moment: str | None) -> torch.Tensor | None:
+        parameter = self.parameters[name]
+        return parameter if moment is None else self.optimizer.state[parameter].get(moment)
+
+    def set_step_count(self, steps: int) -> None:
+        for state in self.optimizer.state.values():
+            if "step" in state:
+                state["step"] = state["step"] * 0 + steps  # keeps a tensor's type and device
+
+    def close(self) -> None:
+        self.clear_gradients()

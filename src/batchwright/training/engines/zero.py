@@ -1,0 +1,90 @@
+"""DeepSpeed's ZeRO stages 1 to 3, with our own optimizer, learning rate and loss scale.
+
+It is started directly, because Accelerate's plugin falls back to DDP on CPU, swaps optimizers under offload, and
+changes how every later `from_pretrained` in the process behaves.
+"""
+
+import logging
+from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
+from math import inf
+from typing import Any
+
+import deepspeed
+import torch
+from deepspeed import utils as fragments
+
+from batchwright.batching.layouts import MicroBatch
+from batchwright.modeling.loss import ModelWithLoss
+from batchwright.training.engines.base import Engine
+from batchwright.training.engines.zero_config import build_config
+from batchwright.training.job import Job
+from batchwright.training.ranks import Ranks
+
+
+class ZeroEngine(Engine):
+    lockstep = True
+
+    def __init__(self, module: ModelWithLoss, new: Collection[str], job: Job, accelerator: Any, ranks: Ranks) -> None:
+        fragments.logger.setLevel(logging.ERROR)
+        # CPU ranks would otherwise compile an optional shared-memory kernel, for over a minute.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        self.config = build_config(job.settings, job.deepspeed_config)
+        super().__init__(module, new, job, accelerator, ranks)
+        self.wrapped, *_ = deepspeed.initialize(model=module, optimizer=self.optimizer, config=self.config)
+        assert self.wrapped.zero_optimization_stage() == self.settings.zero_stage
+        assert self.wrapped.zero_use_cpu_optimizer() == self.settings.offload
+        assert self.wrapped.dp_world_size == ranks.count
+
+    def _wrap(self) -> Any:
+        if self.settings.zero_stage == 3:  # shard tensor by tensor; `initialize` would move the whole model first
+            deepspeed.zero.Init(module=self.module, config_dict_or_path=self.config)
+        return self.module
+
+    def describe(self) -> str:
+        offload = " with offload" if self.wrapped.zero_use_cpu_optimizer() else ""
+        return (
+            f"DeepSpeed ZeRO-{self.wrapped.zero_optimization_stage()}{offload} "
+            f"on {self.wrapped.dp_world_size} processes"
+        )
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return nullcontext()  # DeepSpeed holds 16-bit weights beside its fp32 ones
+
+    def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:
+        if self.settings.precision == "fp16":
+            self.wrapped.optimizer.loss_scaler.cur_scale = scale
+        self.wrapped.set_gradient_accumulation_boundary(last)
+        loss = self.forward(batch)
+        self.wrapped.backward(loss * weight)
+        return loss.detach()
+
+    def update(self, rate_factor: float, scale: float) -> float:
+        self._set_rates(rate_factor)
+        self.wrapped.step()
+        norm = float(self.wrapped.get_global_grad_norm()) if self.wrapped.was_step_applied() else inf
+        return norm if norm >= 0 else inf  # some of its paths mark an overflow with -1
+
+    def gather(self, name: str, moment: str | None = None) -> torch.Tensor | None:
+        parameter = self.parameters[name]
+        if moment is not None:
+            return fragments.safe_get_full_optimizer_state(parameter, moment)  # type: ignore[no-any-return]
+        if parameter.requires_grad:
+            return fragments.safe_get_full_fp32_param(parameter)  # type: ignore[no-any-return]
+        with deepspeed.zero.GatheredParameters([parameter]):
+            return parameter.detach().clone()
+
+    def scatter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
+        parameter = self.parameters[name]
+        if moment is not None:
+            fragments.safe_set_full_optimizer_state(parameter, self._padded(whole), moment)
+            return
+        fragments.safe_set_full_fp32_param(parameter, self._padded(whole))
+        with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
+            parameter.detach().copy_(whole)
+
+    def _padded(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole
+
+    def close(self) -> None:
+        self.wrapped.destroy()

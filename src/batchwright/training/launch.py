@@ -1,0 +1,103 @@
+"""Start a run's processes on this machine, and watch them.
+
+The launcher pickles the job into a private folder, through which it also hears of progress, errors and the outcome.
+When one rank fails it kills the rest; when the launcher dies, each rank ends itself.
+"""
+
+import json
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import BinaryIO
+
+import torch
+
+from batchwright.errors import BatchwrightError
+from batchwright.training import worker
+from batchwright.training.job import Job, Observer, Stopped
+from batchwright.training.signals import StopRequest
+
+_POLL_SECONDS = 0.05
+
+
+def launch(job: Job, observer: Observer) -> Stopped | None:
+    stop = StopRequest()
+    with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name, stop.listening():
+        scratch = Path(name)
+        torch.save(job, scratch / worker.JOB)
+        (scratch / worker.EVENTS).touch()
+        processes: list[subprocess.Popen[bytes]] = []
+        try:
+            processes.extend(_start(rank, job.settings.processes, scratch) for rank in range(job.settings.processes))
+            _watch(processes, scratch, observer, stop)
+        finally:
+            for process in processes:
+                process.kill()
+            for process in processes:
+                process.wait()
+        stopped: Stopped | None = pickle.loads((scratch / worker.OUTCOME).read_bytes())
+    return stopped and replace(stopped, signal=stop.signal or stopped.signal)
+
+
+def _start(rank: int, count: int, scratch: Path) -> subprocess.Popen[bytes]:
+    defaults = {"OMP_NUM_THREADS": max(1, torch.get_num_threads() // count), "TORCH_CPP_LOG_LEVEL": "ERROR"}
+    loopback = {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}
+    own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
+    environment = defaults | dict.fromkeys(["GLOO_SOCKET_IFNAME"] * len(loopback), "".join(loopback))
+    environment |= os.environ | own | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    return subprocess.Popen(
+        [sys.executable, "-m", worker.__name__, str(scratch), str(os.getpid())],
+        env={name: str(value) for name, value in environment.items()},
+        stdin=subprocess.DEVNULL,
+    )
+
+
+def _watch(processes: list[subprocess.Popen[bytes]], scratch: Path, observer: Observer, stop: StopRequest) -> None:
+    training = False
+    with (scratch / worker.EVENTS).open("rb") as events:
+        while True:
+            codes = [process.poll() for process in processes]
+            training |= "began" in _relay(events, observer)
+            if any(codes):
+                raise _failure(codes, scratch)
+            if None not in codes:
+                return
+            if stop and not training:  # there is nothing to save yet
+                raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+            if stop:
+                (scratch / worker.STOP).touch()
+            time.sleep(_POLL_SECONDS)
+
+
+def _relay(events: BinaryIO, observer: Observer) -> list[str]:
+    """Pass on the events that are written in full, and give their names."""
+    names = []
+    while (line := events.readline()).endswith(b"\n"):
+        name, arguments = json.loads(line)
+        getattr(observer, name)(*arguments)
+        names.append(name)
+    events.seek(-len(line), os.SEEK_CUR)
+    return names
+
+
+def _failure(codes: list[int | None], scratch: Path) -> Exception:
+    """The first cause. A rank that dies takes the others' connections with it, and they fail too."""
+    rank, code = max(enumerate(codes), key=lambda item: (item[1] not in (None, 0, worker.FAILED), bool(item[1])))
+    reports = sorted(scratch.glob(f"{worker.FAILURE}*"))
+    if reports and code in (worker.FAILED, -signal.SIGABRT):
+        error: Exception = pickle.loads(reports[0].read_bytes())
+        return error
+    assert code is not None
+    how = f"was killed by {signal.Signals(-code).name}" if code < 0 else f"ended with exit code {code}"
+    return BatchwrightError(
+        f"Process {rank} {how}, so the others were stopped.",
+        "If the system ran out of memory, lower --micro-batch-tokens or --processes. --resume goes on from the newest "
+        "checkpoint.",
+    )

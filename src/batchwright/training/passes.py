@@ -1,0 +1,153 @@
+"""One training step or one evaluation, exact on any number of ranks.
+
+Every rank reads the step's examples, so each knows the number of supervised items without asking. It lays out its own
+share, and weighs every micro-batch's summed loss by ranks / items, because engines average over ranks. A rank with
+too few micro-batches makes up the number with fillers of weight 0. The host waits for the device once, at the update.
+"""
+
+import gc
+import hashlib
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from batchwright.batching.layouts import LayoutPlan, MicroBatch, filler, lay_out
+from batchwright.batching.ranks import share_among_ranks
+from batchwright.errors import BatchwrightError
+from batchwright.example import Example, supervised_items, token_count
+from batchwright.training.engines.base import Engine
+from batchwright.training.job import Observer
+from batchwright.training.optimizer import LossScale, rate_factor
+
+Result = TypeVar("Result")
+
+_EVAL_ROWS_PER_RANK = 128
+
+
+@dataclass
+class Passes:
+    engine: Engine
+    plan: LayoutPlan
+    observer: Observer
+    max_tokens: int
+    scale: LossScale | None
+
+    def __post_init__(self) -> None:
+        self.ranks, self.settings, self.data = self.engine.ranks, self.engine.settings, self.engine.job.data
+
+    def train(self, step: int, rows: Sequence[int]) -> dict[str, Any]:
+        """Learn from `rows`, and give the step's line of metrics."""
+        began = time.perf_counter()
+        examples = self.data.train.examples(rows)
+        factor = rate_factor(step, self.settings)
+        loss, norm, computed = self._attempt(step, examples, factor)
+        while self.scale and math.isfinite(loss) and not math.isfinite(norm) and self.scale.lower():
+            loss, norm, computed = self._attempt(step, examples, factor)
+        if not (math.isfinite(loss) and math.isfinite(norm)):
+            raise self._not_finite(step, rows, loss)
+        if self.scale:
+            self.scale.note_success()
+        return {
+            "step": step,
+            "loss": loss,
+            "learning_rate": self.settings.learning_rate * factor,
+            "grad_norm": norm,
+            "tokens": sum(token_count(example, self.plan.objective) for example in examples),
+            "computed_tokens": computed,
+            "seconds": round(time.perf_counter() - began, 6),
+        }
+
+    def evaluate(self) -> float:
+        """The loss per supervised item, over all held-out rows."""
+        store, chunk = self.data.eval, _EVAL_ROWS_PER_RANK * self.ranks.count
+        assert store is not None
+        total, items = 0.0, 0
+        with self.engine.evaluating():
+            for first in range(0, len(store), chunk):
+                examples = store.examples(range(first, min(first + chunk, len(store))))
+                total += self._within_memory(self._eval_loss, examples)
+                items += self._items(examples)
+        return self.ranks.sum([total])[0] / max(1, items)
+
+    def create_optimizer_state(self) -> None:
+        """An update of size 0, which leaves the engine with moments that a checkpoint can fill."""
+        self.engine.accumulate(filler(self.data.train.examples([0])[0], self.plan), 0.0, 1.0, last=True)
+        self.engine.update(0.0, 1.0)
+
+    def _attempt(self, step: int, examples: list[Example], factor: float) -> tuple[float, float, int]:
+        items, scale = max(1, self._items(examples)), self.scale.value if self.scale else 1.0
+
+        def backward(batches: list[MicroBatch], fillers: list[MicroBatch]) -> tuple[list[torch.Tensor], int]:
+            torch.manual_seed(_dropout_seed(self.settings.seed, step, self.ranks.rank))
+            weighted = [(batch, self.ranks.count / items) for batch in batches] + [(batch, 0.0) for batch in fillers]
+            losses = [
+                self.engine.accumulate(batch, weight, scale, last=number == len(weighted))
+                for number, (batch, weight) in enumerate(weighted, 1)
+            ]
+            return losses[: len(batches)], sum(batch.computed_tokens for batch in batches)
+
+        losses, computed = self._within_memory(backward, examples)
+        norm = self.engine.update(factor, scale)
+        loss, all_computed = self.ranks.sum([_total(losses), computed])
+        return loss / items, norm, int(all_computed)
+
+    def _eval_loss(self, batches: list[MicroBatch], fillers: list[MicroBatch]) -> float:
+        return _total([self.engine.forward(batch) for batch in batches + fillers][: len(batches)])
+
+    def _items(self, examples: list[Example]) -> int:
+        return sum(supervised_items(example, self.plan.objective) for example in examples)
+
+    def _my_batches(self, examples: list[Example]) -> tuple[list[MicroBatch], list[MicroBatch]]:
+        """This rank's micro-batches, and its fillers."""
+        if self.ranks.count == 1:
+            return lay_out(examples, self.plan, self.max_tokens), []
+        share = share_among_ranks(examples, self.plan, self.ranks.count)[self.ranks.rank]
+        batches = lay_out(share, self.plan, self.max_tokens) if share else []
+        needed = self.ranks.max(len(batches)) if self.engine.lockstep else 1
+        return batches, [filler(examples[0], self.plan) for _ in range(needed - len(batches))]
+
+    def _within_memory(
+        self, run: Callable[[list[MicroBatch], list[MicroBatch]], Result], examples: list[Example]
+    ) -> Result:
+        """A lone process that runs out of memory starts over with micro-batches of half the size."""
+        while True:
+            batches, fillers = self._my_batches(examples)
+            try:
+                return run(batches, fillers)
+            except (RuntimeError, MemoryError) as error:
+                at_the_floor = len(batches) == len(examples) or self.max_tokens == 1
+                if not is_out_of_memory(error) or self.settings.engine or at_the_floor:
+                    raise
+            # Outside the handler, where the traceback no longer holds the failed pass's tensors.
+            self.engine.clear_gradients()
+            gc.collect()
+            torch.cuda.empty_cache()
+            self.max_tokens = max(1, min(self.max_tokens, max(batch.computed_tokens for batch in batches)) // 2)
+            self.observer.notice(f"Out of memory: going on with micro-batches of {self.max_tokens:,} tokens.")
+
+    def _not_finite(self, step: int, rows: Sequence[int], loss: float) -> BatchwrightError:
+        what = f"The gradient of step {step} is not finite" if math.isfinite(loss) else f"Step {step}'s loss is {loss}"
+        places = "".join(f"\n  {self.data.train.place(row)}" for row in sorted(rows))
+        precision = ", use --precision bf16 or fp32" if self.scale else ""
+        return BatchwrightError(
+            f"{what}, so the run stopped and saved no model. The step's rows are:{places}",
+            f"Look at those rows{precision}, or lower --learning-rate from {self.settings.learning_rate:g}.",
+        )
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    signs = ("out of memory", "can't allocate memory", "not enough memory")  # MPS; CPU; CPU on Windows
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+
+
+def _total(losses: list[torch.Tensor]) -> float:
+    return sum(torch.stack(losses).tolist()) if losses else 0.0
+
+
+def _dropout_seed(seed: int, step: int, rank: int) -> int:
+    """A step's masks follow from its number, so a checkpoint needs no generator state."""
+    return int.from_bytes(hashlib.blake2b(f"{seed} {step} {rank}".encode(), digest_size=7).digest())

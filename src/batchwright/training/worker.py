@@ -1,0 +1,93 @@
+"""One rank that `launch` started: `python -m batchwright.training.worker SCRATCH LAUNCHER_PID`."""
+
+import json
+import os
+import pickle
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from batchwright.errors import BatchwrightError
+from batchwright.training.signals import StopRequest
+
+JOB, EVENTS, STOP, OUTCOME, FAILURE = "job", "events", "stop", "outcome", "failure-"
+FAILED = 70
+
+
+class _Relay:
+    """An observer that writes each call down for the launcher."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    def __getattr__(self, name: str) -> Callable[..., None]:
+        def write(*arguments: Any) -> None:
+            with self._path.open("a", encoding="utf-8") as events:
+                events.write(json.dumps([name, arguments]) + "\n")
+
+        return write
+
+
+def _run(scratch: Path) -> None:
+    import torch
+    from transformers.dynamic_module_utils import init_hf_modules
+
+    from batchwright.training.job import Unobserved
+    from batchwright.training.loop import fit
+    from batchwright.training.ranks import join
+
+    init_hf_modules()  # where a model's own classes are imported from, if the user trusted them
+    job = torch.load(scratch / JOB, map_location="cpu", weights_only=False)  # our launcher wrote it just now
+    ranks = join((scratch / "rendezvous").as_uri())
+    observer = _Relay(scratch / EVENTS) if ranks.is_main else Unobserved()
+    stopped = fit(job, ranks, observer, StopRequest(scratch / STOP))
+    if ranks.is_main:
+        (scratch / OUTCOME).write_bytes(pickle.dumps(stopped))
+    ranks.wait()
+
+
+def _report(error: BaseException, scratch: Path) -> None:
+    """Reports are named by the time, so that the launcher can show the first."""
+    if not isinstance(error, BatchwrightError):
+        error = RuntimeError(f"Process {os.environ['RANK']} failed:\n{''.join(traceback.format_exception(error))}")
+    partial = scratch / f"partial-{os.getpid()}"
+    partial.write_bytes(pickle.dumps(error))
+    partial.replace(scratch / f"{FAILURE}{time.time_ns()}-{os.getpid()}")
+
+
+def _end_with(launcher_pid: int, scratch: Path) -> None:
+    with suppress(psutil.Error):
+        launcher = psutil.Process(launcher_pid)
+        while launcher.is_running() and launcher.status() != psutil.STATUS_ZOMBIE:
+            time.sleep(0.1)
+    shutil.rmtree(scratch, ignore_errors=True)
+    os._exit(FAILED)
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher hears Ctrl-C too, and decides
+    os.dup2(2, 1)  # libraries chatter on standard output, which is for results
+    scratch, code = Path(sys.argv[1]), 0
+    threading.Thread(target=_end_with, args=(int(sys.argv[2]), scratch), daemon=True).start()
+    try:
+        _run(scratch)
+    except BaseException as error:
+        code = FAILED
+        with suppress(OSError):
+            _report(error, scratch)
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(code)  # a process group's destructor can wait for ranks that are gone
+
+
+if __name__ == "__main__":
+    main()
