@@ -1,8 +1,12 @@
 """Small runs of `train`, and the update that the plain model says they must make."""
 
+import io
 import json
 import random
+import signal
+from contextlib import redirect_stderr
 from pathlib import Path
+from unittest import mock
 
 import torch
 from safetensors.torch import load_file
@@ -112,3 +116,33 @@ def same_weights(first, second):
 def steps(folder, *keys):
     lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
     return [tuple(line.get(key) for key in keys) for line in lines] if keys else lines
+
+
+ENGINES = {
+    "ddp": {"engine": "ddp"},
+    "fsdp": {"engine": "fsdp"},
+    "zero1": {"zero_stage": 1},
+    "zero2": {"zero_stage": 2},
+    "zero3": {"zero_stage": 3},
+    "zero2-offload": {"zero_stage": 2, "offload": True},
+    "zero3-offload": {"zero_stage": 3, "offload": True},
+}
+
+
+def train(model, data, output, *, stop_after=None, **options):
+    """Gives the result, or None if it pressed Ctrl-C during step `stop_after`, and what the run printed."""
+    from batchwright.training.passes import Passes
+
+    one_step = Passes.train
+
+    def interrupted(passes, step, rows):
+        if step == stop_after and passes.ranks.rank == passes.ranks.count - 1:
+            signal.raise_signal(signal.SIGINT)
+        return one_step(passes, step, rows)
+
+    with mock.patch.object(Passes, "train", interrupted), redirect_stderr(io.StringIO()) as printed:
+        try:
+            return batchwright.train(model, data, output_dir=output, **options), printed.getvalue()
+        except (KeyboardInterrupt, SystemExit):
+            assert stop_after is not None
+            return None, printed.getvalue()

@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 
 from batchwright.errors import BatchwrightError
+from batchwright.modeling.cpu.allocator import keep_freed_memory
 from batchwright.modeling.loading import Loaded, enable_gradient_checkpointing, load_model
 from batchwright.modeling.lora import add_lora
 from batchwright.modeling.loss import ModelWithLoss
@@ -30,7 +31,8 @@ def running_engine(job: Job, ranks: Ranks, observer: Observer) -> Iterator[Engin
         module = ModelWithLoss(loaded.model, job.data.recipe.objective).train()
         engine = _engine_class(job.settings.engine)(module, new, job, accelerator, ranks)
         try:
-            yield engine
+            with keep_freed_memory() if engine.device.type == "cpu" else nullcontext():
+                yield engine
         finally:
             engine.close()
 

@@ -15,6 +15,7 @@ import torch
 from deepspeed import utils as fragments
 
 from batchwright.batching.layouts import MicroBatch
+from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.loss import ModelWithLoss
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.zero_config import build_config
@@ -29,7 +30,9 @@ class ZeroEngine(Engine):
         fragments.logger.setLevel(logging.ERROR)
         # CPU ranks would otherwise compile an optional shared-memory kernel, for over a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self.config = build_config(job.settings, job.deepspeed_config)
+        self.config = build_config(
+            job.settings, job.deepspeed_config, module.model.get_input_embeddings().weight.shape[1]
+        )
         super().__init__(module, new, job, accelerator, ranks)
         self.wrapped, *_ = deepspeed.initialize(model=module, optimizer=self.optimizer, config=self.config)
         assert self.wrapped.zero_optimization_stage() == self.settings.zero_stage
@@ -37,8 +40,14 @@ class ZeroEngine(Engine):
         assert self.wrapped.dp_world_size == ranks.count
 
     def _wrap(self) -> Any:
-        if self.settings.zero_stage == 3:  # shard tensor by tensor; `initialize` would move the whole model first
-            deepspeed.zero.Init(module=self.module, config_dict_or_path=self.config)
+        if self.settings.zero_stage != 3:
+            return self.module
+        # This shards tensor by tensor; `initialize` alone would first move the whole model to the device.
+        deepspeed.zero.Init(module=self.module, config_dict_or_path=self.config)
+        # The chunked loss leaves the projection by another way than its output, where DeepSpeed would look for it.
+        projection = without_adapter(self.module.model).get_output_embeddings()
+        for parameter in projection.parameters() if projection is not None else ():
+            deepspeed.zero.register_external_parameter(self.module, parameter)
         return self.module
 
     def describe(self) -> str:
@@ -62,7 +71,11 @@ class ZeroEngine(Engine):
     def update(self, rate_factor: float, scale: float) -> float:
         self._set_rates(rate_factor)
         self.wrapped.step()
-        norm = float(self.wrapped.get_global_grad_norm()) if self.wrapped.was_step_applied() else inf
+        if not self.wrapped.was_step_applied():
+            return inf
+        if self.wrapped.global_steps - self.wrapped.skipped_steps == 1:
+            self._link_moments()
+        norm = float(self.wrapped.get_global_grad_norm())
         return norm if norm >= 0 else inf  # some of its paths mark an overflow with -1
 
     def gather(self, name: str, moment: str | None = None) -> torch.Tensor | None:
@@ -76,15 +89,24 @@ class ZeroEngine(Engine):
 
     def scatter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
         parameter = self.parameters[name]
+        set_weight, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        value = whole
+        if self.settings.zero_stage == 3:  # its own "full" setters forget the padding of the last shard
+            set_weight, set_moment = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+            padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.count))
+            value = padded.chunk(self.ranks.count)[self.ranks.rank]
         if moment is not None:
-            fragments.safe_set_full_optimizer_state(parameter, self._padded(whole), moment)
+            set_moment(parameter, value, moment)
             return
-        fragments.safe_set_full_fp32_param(parameter, self._padded(whole))
+        set_weight(parameter, value)
         with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
             parameter.detach().copy_(whole)
 
-    def _padded(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole
+    def _link_moments(self) -> None:
+        """Stages 1 and 2 link moments to parameters after the first group's step, when other groups have none yet."""
+        if hasattr(self.wrapped.optimizer, "_hp_optimizer_states_linked"):
+            self.wrapped.optimizer._hp_optimizer_states_linked = False
+            self.wrapped.optimizer._lazy_init_hp_params_optimizer_state()
 
     def close(self) -> None:
         self.wrapped.destroy()

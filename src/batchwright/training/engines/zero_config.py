@@ -99,9 +99,11 @@ def _refuse_fatal(config: dict[str, Any], run: RunSettings) -> list[str]:
     return [f"{conflict.message} {conflict.fix}" for conflict in conflicts]
 
 
-def build_config(settings: Settings, user_config: dict[str, Any] | None) -> dict[str, Any]:
+def build_config(settings: Settings, user_config: dict[str, Any] | None, hidden_size: int) -> dict[str, Any]:
     config = {key: value for key, value in _without_auto(user_config or {}).items() if key not in _DONE_BY_THE_LOOP}
     zero = config.get("zero_optimization", {}) | {"stage": settings.zero_stage}
+    if settings.zero_stage == 3:  # norms and biases stay whole on every rank; every matrix is sharded
+        zero.setdefault("stage3_param_persistence_threshold", 10 * hidden_size)
     if settings.offload and value_at(zero, "offload_optimizer.device") not in ("cpu", "nvme"):
         zero["offload_optimizer"] = {"device": "cpu"}
         if settings.zero_stage == 3:
