@@ -19,6 +19,8 @@ def stacks(model: Any) -> tuple[Any, Any]:
     backbone = model.base_model
     if getattr(model.config, "is_encoder_decoder", False):
         return backbone.get_encoder(), backbone.get_decoder()
+    if backbone is model:  # Llama 4's text model goes by another name than its prefix
+        return next((child for child in model.children() if hasattr(child, "base_model")), model), None
     # OPT's head goes past the backbone, to the decoder inside it.
     return getattr(backbone, "decoder", backbone), None
 

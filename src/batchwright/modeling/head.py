@@ -44,9 +44,16 @@ class LogitRule:
         return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
 
 
+def is_linear(projection: Any) -> bool:
+    """Whether `weight` and `bias` are all there is to it. PEFT's trainable rows are merged into `weight` on reading."""
+    if type(projection).__name__ == "TrainableTokensWrapper":
+        projection = projection.token_adapter.get_base_layer()
+    return type(projection) is torch.nn.Linear
+
+
 def chunked_cross_entropy(hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule) -> Tensor:
     """The summed loss of `hidden` [N, hidden] against `targets` [N], through a linear `projection`."""
-    arguments = hidden, projection.weight, projection.bias, targets, rule, torch.is_grad_enabled()
+    arguments = hidden, projection.weight, getattr(projection, "bias", None), targets, rule, torch.is_grad_enabled()
     return torch.as_tensor(_ChunkedCrossEntropy.apply(*arguments))
 
 

@@ -45,6 +45,14 @@ def auto_class(objective: Objective) -> Any:
     return getattr(transformers, _AUTO_CLASSES[objective])
 
 
+def has_head(model: Any, objective: Objective) -> bool:
+    expected = auto_class(objective)._model_mapping.get(type(model.config), None)
+    if expected is not None and isinstance(model, expected):
+        return True
+    # Remote code and text-only variants are in no mapping.
+    return type(model).__name__.endswith(_AUTO_CLASSES[objective].removeprefix("AutoModel"))
+
+
 def config_for(info: ModelInfo, objective: Objective, labels: Sequence[str]) -> Any:
     config = copy.deepcopy(info.config)
     _name_labels(config, info, objective, labels)
@@ -90,7 +98,8 @@ def enable_gradient_checkpointing(model: Any) -> None:
             f"{type(inner).__name__} does not support gradient checkpointing.",
             "Leave --gradient-checkpointing out, and lower --micro-batch-tokens to save memory.",
         )
-    inner.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+    enable = getattr(inner, "activation_checkpointing_enable", None) or inner.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
 
 
 def _is_adapter(folder: str | Path) -> bool:
@@ -162,8 +171,7 @@ def _adopt(
     model: Any, info: ModelInfo, objective: Objective, labels: Sequence[str], dtype: torch.dtype, device: Any
 ) -> Loaded:
     inner = without_adapter(model)
-    expected = auto_class(objective)._model_mapping.get(type(inner.config), None)
-    if expected is not None and not isinstance(inner, expected):
+    if not has_head(inner, objective):
         raise BatchwrightError(
             f"The loaded model is a {type(inner).__name__}, which has no head for this task.",
             f"Load it with {_AUTO_CLASSES[objective]}, or pass its name instead.",

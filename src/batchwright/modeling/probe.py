@@ -18,9 +18,10 @@ from batchwright.batching.layouts import micro_batch
 from batchwright.batching.plan import LAYOUTS, Layout, LayoutPlan
 from batchwright.batching.savings import computed_tokens_by_layout
 from batchwright.example import Example, Objective
-from batchwright.modeling import limits
+from batchwright.model_info import family_of
+from batchwright.modeling import block_sparse, limits
 from batchwright.modeling.anatomy import without_adapter
-from batchwright.modeling.head import LogitRule
+from batchwright.modeling.head import LogitRule, is_linear
 from batchwright.modeling.loss import (
     TOKEN_OBJECTIVES,
     VOCABULARY_OBJECTIVES,
@@ -69,7 +70,8 @@ def choose_layout(
     with _undisturbed(module):
         trial = _Trial(module, call or module, agree or bool, _samples(examples, module.objective), plan, precision)
         plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested), notices)
-        module.shortcuts = _exact_shortcuts(trial, plan, notices)
+        shortcuts = _exact_shortcuts(trial, plan, notices)
+        module.shortcuts = _with_block_sparse(trial, plan, shortcuts, longest)
     return Verdict(plan, tuple(notices))
 
 
@@ -86,7 +88,7 @@ def _candidates(
         and len({len(e.input_ids) for e in examples}) == 1
     ):
         return ("padded",)
-    return LAYOUTS if limits.family_of(module.model.config) == "causal" else LAYOUTS[1:]
+    return LAYOUTS if family_of(module.model.config) == "causal" else LAYOUTS[1:]
 
 
 def _first_exact_layout(
@@ -118,12 +120,22 @@ def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, notices: list[str]) -> S
                 accepted = candidate
     if plan.objective not in VOCABULARY_OBJECTIVES:
         return accepted
-    linear = type(without_adapter(trial.module.model).get_output_embeddings()) is torch.nn.Linear
+    linear = is_linear(without_adapter(trial.module.model).get_output_embeddings())
     if accepted.select and linear and trial.mismatch(plan, chunked := replace(accepted, chunk=True)) is None:
         return chunked
     where = "the supervised positions of a micro-batch" if accepted.select else "every position"
     notices.append(f"This model's head cannot run in chunks, so logits for {where} are held at once.")
     return accepted
+
+
+def _with_block_sparse(trial: "_Trial", plan: LayoutPlan, shortcuts: Shortcuts, longest: int) -> Shortcuts:
+    if plan.layout == "padded":
+        return shortcuts
+    config = trial.module.model.config.get_text_config()
+    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    sparse = replace(shortcuts, block_sparse=True)
+    usable = trial.agree(block_sparse.worth_trying(next(trial.module.parameters()).device, longest, head_size))
+    return sparse if usable and trial.mismatch(plan, sparse) is None else shortcuts
 
 
 class _Trial:
@@ -136,7 +148,7 @@ class _Trial:
         plan: LayoutPlan,
         precision: str,
     ) -> None:
-        self.module, self._call, self._agree, self._samples = module, call, agree, samples
+        self.module, self._call, self.agree, self._samples = module, call, agree, samples
         self._tolerance = _tolerance(module, precision)
         self._expected = self._run(replace(plan, alone_above=0), Shortcuts())
 
@@ -148,7 +160,7 @@ class _Trial:
             raise
         except Exception as error:  # an architecture that nobody foresaw can fail in any way
             reason = f"the model failed in it ({type(error).__name__}: {str(error).strip().splitlines()[:1]})"
-        return None if self._agree(reason is None) else reason or "it did not match on another process"
+        return None if self.agree(reason is None) else reason or "it did not match on another process"
 
     def _run(self, plan: LayoutPlan, shortcuts: Shortcuts) -> Inspection:
         self.module.shortcuts = replace(shortcuts, tile_tokens=_PROBE_TILE_TOKENS)

@@ -12,10 +12,11 @@ from torch import Tensor
 from batchwright.batching.stream import Indices, Stream
 from batchwright.model_info import first_position
 from batchwright.modeling.anatomy import blocks, on_device
-from batchwright.modeling.attention import Scope, attend_over
+from batchwright.modeling.attention import attend_over
+from batchwright.modeling.masks import Scope
 from batchwright.modeling.patching import Patches
 
-_PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
+PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +38,10 @@ class Pass:
 def named_arguments(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     names = list(inspect.signature(type(stack).forward).parameters)[1:]
     return dict(zip(names, args, strict=False)) | kwargs
+
+
+def takes_position_ids(stack: Any) -> bool:
+    return "position_ids" in inspect.signature(type(stack).forward).parameters
 
 
 def default_positions(stack: Any, tokens: Tensor) -> Tensor:
@@ -93,10 +98,10 @@ def _packed_inputs(
     stack: Any, inputs: dict[str, Any], tokens: Tensor, stream: Stream, memory: Stream | None
 ) -> dict[str, Any]:
     packed = dict(inputs)
-    if packed.get("position_ids") is None and "position_ids" in inspect.signature(type(stack).forward).parameters:
+    if packed.get("position_ids") is None and takes_position_ids(stack):
         packed["position_ids"] = default_positions(stack, tokens)
     source = on_device(stream.source, tokens.device)
-    for name in _PER_TOKEN:
+    for name in PER_TOKEN:
         if (value := packed.get(name)) is not None:
             packed[name] = _rows(value.expand(len(tokens), *value.shape[1:]), source)
     # With no mask at all, transformers would read each jump in the positions as the start of a sequence.
@@ -118,7 +123,7 @@ def _number_positions_by_example(patches: Patches, stack: Any, stream: Stream, d
     def bias_by_distance(compute: Callable[..., Tensor], *_: Any, **__: Any) -> Tensor:
         return compute(1, 2 * longest - 1, past_seen_tokens=longest - 1)
 
-    if hasattr(stack, "embed_positions") and "position_ids" not in inspect.signature(type(stack).forward).parameters:
+    if hasattr(stack, "embed_positions") and not takes_position_ids(stack):
         patches.wrap(stack.embed_positions, "forward", embed_depth)
     for module in stack.modules():
         if vars(module).get("has_relative_attention_bias"):

@@ -58,3 +58,13 @@ class Linear(torch.autograd.Function):
             product(rows.T, inputs.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )
+
+
+def batched_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.mT` for [N, H, …, …], outside autograd."""
+    if not suits_onednn(left[0, 0], right[0, 0]):
+        return left @ right.mT
+    parts = [
+        product(a, b) for lefts, rights in zip(left, right, strict=True) for a, b in zip(lefts, rights, strict=True)
+    ]
+    return torch.stack(parts).unflatten(0, left.shape[:2])
