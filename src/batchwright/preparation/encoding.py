@@ -1,6 +1,8 @@
 """One table through its task and into an Arrow file, a batch at a time, so that memory stays flat."""
 
+import contextlib
 import dataclasses
+import gc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -22,6 +24,18 @@ from batchwright.tasks.base import Encoded, Task, TaskSettings
 
 Progress = Callable[[int], None]
 """Is told how many of the table's rows are done."""
+
+
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """A batch's many small objects would make Python search the whole heap for cycles, over and over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,6 +75,7 @@ class Job:
             raise _unseen_labels(unseen, first_places[unseen[0]], known)
         return self.recipe
 
+    @_without_collector()
     def _attempt(self, recipe: Recipe, file: BinaryIO) -> TaskSettings | None:
         """Write the file, or stop at rows that call for other settings and give those."""
         task = recipe.task(self.info)
@@ -78,6 +93,8 @@ class Job:
                 lines = arrow_file.to_batch(rows, recipe.objective)
                 _check_vocabulary(lines, self.info, recipe)
                 writer.write(lines)
+            del batch, records, rows
+            gc.collect(0)
             if self.on_progress is not None:
                 self.on_progress(done)
         writer.finish(

@@ -25,7 +25,8 @@ class BadRows:
 
     def meet(self, bad: BadRow) -> None:
         if not self.skip:
-            raise BatchwrightError(str(bad), f"{bad.cure} Or pass --bad-rows skip to leave such rows out.".lstrip())
+            other = "" if "--bad-rows" in bad.cure else " Or pass --bad-rows skip to leave such rows out."
+            raise BatchwrightError(str(bad), bad.cure + other)
         self.count += 1
         if len(self.listed) < _MOST_LISTED:
             self.listed.append(str(bad))

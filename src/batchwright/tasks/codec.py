@@ -5,17 +5,17 @@ the tracking of offsets. A tokenizer written in Python works too, more slowly an
 """
 
 import json
-import re
 import unicodedata
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from batchwright.tasks.base import Part, Unknown
+from batchwright.tasks.word_cache import Encode, WordCache, splits_at_spaces
 
 Offsets = list[tuple[int, int]]
 
-_UNUSUAL = re.compile(r"[^\n -~]")
+_USUAL = b"\n" + bytes(range(ord(" "), ord("~") + 1))
 
 
 class Codec:
@@ -31,14 +31,14 @@ class Codec:
 
     def ids(self, texts: Sequence[str]) -> list[list[int]]:
         if self._backend is not None:
-            return _fast_ids(self._backend, texts)
+            return self._encode(texts)
         batch = {self.argument: list(texts)}
         return self.tokenizer(**batch, add_special_tokens=False, verbose=False)["input_ids"] if texts else []
 
     def continuation_ids(self, texts: Sequence[str]) -> list[list[int]]:
         """For text that follows other text: without the space that SentencePiece puts at a start."""
         if self._backend is not None:
-            return _fast_ids(self._continuation_backend, texts)
+            return self._encode_continuation(texts)
         anchor, *anchored = self.ids(["\n", *("\n" + text for text in texts)])
         return [
             ids[len(anchor) :] if ids[: len(anchor)] == anchor else self.ids([text])[0]
@@ -61,7 +61,7 @@ class Codec:
             typed = text.count(self.tokenizer.unk_token)
             if ids.count(self._unknown_id) > typed:
                 return [Unknown(part, self._lost_among(text.replace(self.tokenizer.unk_token, "")))]
-        elif self.is_exact and _UNUSUAL.search(text) and (dropped := self._lost_among(text)):
+        elif self.is_exact and (odd := _unusual(text)) and (dropped := self._lost_among(odd)):
             # A byte-level vocabulary that lacks some bytes drops them without a trace.
             return [Unknown(part, dropped)]
         return []
@@ -74,26 +74,35 @@ class Codec:
 
     def _lost_among(self, text: str) -> str:
         characters = set(text)
-        new = list(characters - self._lost.keys())
-        for character, ids in zip(new, self.ids(new), strict=True):
+        for character in characters.difference(self._lost):
+            (ids,) = self.ids([character])
             self._lost[character] = self._unknown_id in ids or (
                 self.is_exact and _plain(self.decode(ids)) != _plain(character)
             )
         return "".join(sorted(character for character in characters if self._lost[character]))
 
     @cached_property
-    def _continuation_backend(self) -> Any:
+    def _encode(self) -> Encode:
+        return _encoder(self._backend)
+
+    @cached_property
+    def _encode_continuation(self) -> Encode:
         from tokenizers import Tokenizer
 
         assert self._backend is not None
         if not self.tokenizer.convert_ids_to_tokens(self.ids(["a"])[0][0]).startswith(("▁", "Ġ")):
-            return self._backend
+            return self._encode
         description = json.loads(self._backend.to_str())
         for stage in ("normalizer", "pre_tokenizer"):
             description[stage] = _without_leading_space(description[stage])
         edited = Tokenizer.from_str(json.dumps(description))
         # A tokenizer that throws white space away marks every word's start itself, and must go on doing so.
-        return edited if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._backend
+        return _encoder(edited) if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._encode
+
+
+def _encoder(backend: Any) -> Encode:
+    encode = partial(_fast_ids, backend)
+    return WordCache(encode) if splits_at_spaces(backend) else encode
 
 
 def _fast_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
@@ -121,6 +130,11 @@ def _without_leading_space(stage: dict[str, Any] | None) -> dict[str, Any] | Non
 
 def _even_offsets(characters: int, tokens: int) -> Offsets:
     return [(characters * i // tokens, characters * (i + 1) // tokens) for i in range(tokens)]
+
+
+def _unusual(text: str) -> str:
+    """What is not plain ASCII."""
+    return text.encode().translate(None, _USUAL).decode()
 
 
 def _plain(text: str) -> str:

@@ -1,0 +1,112 @@
+"""Models as encoding sees them (a config and a tokenizer), and records to give their tasks."""
+
+import functools
+
+import transformers
+from hypothesis import strategies as st
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+from batchwright.data.records import Piece, Record
+from batchwright.data.rows import Place
+from batchwright.example import IGNORE
+from batchwright.model_info import ModelInfo, family_of, position_limit
+from batchwright.options.data import DataOptions
+from batchwright.options.declare import build
+from batchwright.preparation.prepare import prepare_data
+from batchwright.tasks.base import TaskSettings
+from batchwright.tasks.registry import build_task, objective_of
+from support import tiny
+
+CAUSAL_KINDS = ["llama", "no-bos", "sentencepiece", "old-sentencepiece", "python"]
+
+_FRAGMENTS = [*tiny.WORDS[:12], " ", " ", " ", "  ", "\n", "\t", ":", "'s", "12", "é", "漢字", "😀", "{x}", "\r\n"]
+texts = st.lists(st.sampled_from(_FRAGMENTS), min_size=1, max_size=25).map("".join).filter(str.strip)
+
+
+@functools.cache
+def model_info(kind):
+    """`t5`, `bert`, or one of CAUSAL_KINDS."""
+    config = {"t5": transformers.T5Config, "bert": transformers.BertConfig}.get(kind, transformers.LlamaConfig)
+    size = {} if kind == "t5" else {"max_position_embeddings": 512}
+    return info_of(config(vocab_size=512, **size), new_tokenizer(kind))
+
+
+def info_of(config, tokenizer):
+    limit = position_limit(config)
+    return ModelInfo(name="tiny", config=config, tokenizer=tokenizer, family=family_of(config), hard_limit=limit)
+
+
+def new_tokenizer(kind):
+    if kind == "python":
+        return transformers.ByT5Tokenizer(extra_ids=0)
+    if kind.endswith("sentencepiece"):
+        return _sentencepiece(old=kind.startswith("old"))
+    tokenizer = tiny.tokenizer("llama" if kind == "no-bos" else kind)
+    if kind == "no-bos":
+        tokenizer.backend_tokenizer.post_processor = processors.ByteLevel()
+    return tokenizer
+
+
+def _sentencepiece(old):
+    """Like Llama 2's: it adds a space of its own at a text's start, in one of two ways."""
+    merges = list(dict.fromkeys((f"▁{word[:i]}", word[i]) for word in tiny.WORDS[:12] for i in range(len(word))))
+    pieces = ["<unk>", "<s>", "</s>", "▁", *"abcdefghijklmnopqrstuvwxyz", *map("".join, merges)]
+    pieces += [f"<0x{byte:02X}>" for byte in range(256)]
+    vocabulary = {piece: index for index, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, merges, unk_token="<unk>", byte_fallback=True))
+    if old:
+        backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    else:
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    backend.decoder = decoders.Sequence(steps)
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    special = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
+
+
+def task_for(model, name, **settings):
+    info = model_info(model) if isinstance(model, str) else model
+    return build_task(name, info, TaskSettings(objective=objective_of(name, info), **settings))
+
+
+def field(value):
+    return Piece(value, "column")
+
+
+def words(value):
+    """A template's own."""
+    return Piece(value, None)
+
+
+def record(*inputs, answer=None, **fields):
+    """Each input is a column's value, or a list of pieces."""
+    inputs = tuple((field(text),) if isinstance(text, str) else tuple(text) for text in inputs)
+    return Record(Place("rows", 1), inputs, answer and (Piece(answer, "answer"),), **fields)
+
+
+def encode(task, *inputs, **fields):
+    (encoded,) = task.encode([record(*inputs, **fields)])
+    return encoded
+
+
+def decode(model, ids, **options):
+    info = model_info(model) if isinstance(model, str) else model
+    return info.tokenizer.decode(ids, clean_up_tokenization_spaces=False, **options)
+
+
+def sides(example):
+    """A causal example's context and learned ids."""
+    learned = [label for label in example.labels if label != IGNORE]
+    context = example.input_ids[: -len(learned)]
+    assert example.labels == [IGNORE] * len(context) + example.input_ids[len(context) :]
+    return context, learned
+
+
+def prepared(model, data, *, recipe=None, hold_out=True, **options):
+    info = model_info(model) if isinstance(model, str) else model
+    return prepare_data(info, data, build(DataOptions, options), recipe=recipe, hold_out=hold_out)
+
+
+def questions(count):
+    return [{"prompt": f"question {number}:", "completion": f"answer {number}"} for number in range(count)]
