@@ -74,7 +74,10 @@ def bars(rows: Sequence[tuple[str, float, str]]) -> Markup:
     """Each row is a name, a size, and the words to print beside its bar."""
     largest = max((size for _, size, _ in rows), default=0) or 1
     row = Markup('<div>{}</div><div class="track"><div style="width:{:.1f}%"></div></div><div class="value">{}</div>')
-    body = joined(row.format(text(name), 100 * size / largest, text(words)) for name, size, words in rows)
+    breakable = Markup("_<wbr>")
+    body = joined(
+        row.format(text(name).replace("_", breakable), 100 * size / largest, text(words)) for name, size, words in rows
+    )
     return Markup('<div class="bars">{}</div>').format(body)
 
 

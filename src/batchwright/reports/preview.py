@@ -68,7 +68,7 @@ def work_bars(work: Work) -> tuple[list[Bar], str]:
     ]
     sentence = (
         f"Tokens computed in {counted(work.steps, 'step')} of up to {counted(work.batch_size, 'row')}, against padding "
-        "each step to its longest example. `train` takes the fastest layout that the model gets right."
+        "each step to its longest example. Training takes the fastest layout that the model gets right."
     )
     return bars, sentence
 

@@ -20,11 +20,11 @@ def preview_page(preview: Preview) -> str:
         f"What {preview.model} will see and learn from {preview.data}.",
         _figures(preview),
         page.section("What was understood", *understood),
+        *_examples(preview),
         *histograms,
-        page.section("Work by layout", charts.bars(work), about_work.replace("`", ""), half=True),
+        page.section("Work by layout", charts.bars(work), about_work, half=True),
         *_labels(preview),
         _repeats(preview),
-        *_examples(preview),
     )
 
 

@@ -9,7 +9,7 @@ template's own words survive and the prompt is still the template's. The least c
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import cache, lru_cache
 
 from batchwright.data.records import Conversation, Turn
 from batchwright.tasks.base import Cut
@@ -49,7 +49,8 @@ class Fitter:
         """The prompt in `limit` tokens, or as near to that as cutting can bring it."""
         turns = conversation.turns
 
-        def without(dropped: Sequence[int]) -> Fitted:
+        @cache
+        def without(dropped: tuple[int, ...]) -> Fitted:
             gone = set(dropped)
             return self._prompt(replace(conversation, turns=tuple(t for i, t in enumerate(turns) if i not in gone)))
 
@@ -117,14 +118,14 @@ def _first_to_fit(count: int, attempt: Callable[[int], Fitted], limit: int) -> i
     return bisect_left(range(count - 1), True, key=lambda n: len(attempt(n).ids) <= limit)
 
 
-def _droppable(turns: Sequence[Turn]) -> list[list[int]]:
+def _droppable(turns: Sequence[Turn]) -> list[tuple[int, ...]]:
     """Ever larger sets of turns that can go, starting with none."""
     roles = [turn.message["role"] for turn in turns]
     questions = [i for i, role in enumerate(roles) if role == "user"]
     last_question = questions[-1] if questions else -1
     calls = [i for i in range(last_question + 2, len(roles)) if roles[i - 1 : i + 1] == ["tool", "assistant"]]
     return [
-        [i for i in range(start) if roles[i] not in ("system", "developer") and i != last_question]
+        tuple(i for i in range(start) if roles[i] not in ("system", "developer") and i != last_question)
         for start in (0, *questions, *calls)
     ]
 
