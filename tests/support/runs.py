@@ -1,148 +1,76 @@
-"""Small runs of `train`, and the update that the plain model says they must make."""
+"""Tiny finished runs, trained once for the tests of what comes after training."""
 
-import io
+import functools
 import json
 import random
-import signal
-from contextlib import redirect_stderr
 from pathlib import Path
-from unittest import mock
-
-import torch
-from safetensors.torch import load_file
 
 import batchwright
-from batchwright.batching.steps import Steps
-from batchwright.example import Example
-from batchwright.model_info import describe_model
-from batchwright.modeling.loading import load_model
-from support import oracle, tiny
-
-OBJECTIVES = {"llama": "causal", "t5": "seq2seq", "bert": "classify"}
-LABELS = ("bad", "good", "odd")
-# A large rate, so that rounding the weights does not hide an error in the update.
-RATE = 100.0
-PLAIN_SGD = {"optimizer": "sgd", "learning_rate": RATE, "schedule": "constant", "warmup": 0, "weight_decay": 0}
-ONE_STEP = PLAIN_SGD | {"max_steps": 1, "max_grad_norm": 0, "eval_fraction": 0}
+from support.tiny import WORDS
 
 
-def rows(kind, count=12, seed=0):
-    """Rows of very different lengths, half of which begin alike."""
-    rng = random.Random(seed)
-
-    def words(most):
-        return " ".join(rng.choices(tiny.WORDS, k=rng.randint(1, most)))
-
-    prefix = words(12)
-    texts = [f"{prefix if i % 2 else ''} {words(20)} {i}".strip() for i in range(count)]
-    if kind == "bert":
-        return [{"text": text, "label": LABELS[i % 3]} for i, text in enumerate(texts)]
-    return [{"prompt": f"{text}?", "completion": f" {words(6)}"} for text in texts]
+def sentence(index, words=None):
+    draw = random.Random(index)
+    return " ".join(draw.choices(WORDS, k=words or draw.randint(3, 9)))
 
 
-def write_rows(path, table):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in table), encoding="utf-8")
-    return str(path)
+def _mood(index):
+    return "good" if index % 2 else "bad"
 
 
-def save_model(folder, kind, *, lora=False, **overrides):
-    """A tiny model with the head that `rows` needs. With `lora`, an adapter on it whose B matrices are not zero."""
-    import transformers
-
-    model = tiny.model(kind, **overrides)
-    if kind == "bert":
-        model.config.id2label = dict(enumerate(LABELS))
-        model = transformers.BertForSequenceClassification(model.config)
-    base = Path(folder) / "base" if lora else Path(folder)
-    model.save_pretrained(base)
-    tiny.tokenizer(kind).save_pretrained(base)
-    if not lora:
-        return str(base)
-    from batchwright.modeling.lora import add_lora
-
-    adapted = add_lora(_load(base, kind), OBJECTIVES[kind], 4).model
-    for name, parameter in adapted.named_parameters():
-        if "lora_B" in name:
-            torch.nn.init.normal_(parameter, std=0.05)
-    adapted.save_pretrained(Path(folder) / "adapter")
-    tiny.tokenizer(kind).save_pretrained(Path(folder) / "adapter")
-    return str(Path(folder) / "adapter")
+def _tagged(index):
+    words = [*sentence(index).split(), "river", "city"]
+    return {"tokens": words, "tags": ["O"] * (len(words) - 2) + ["B-LOC", "I-LOC"]}
 
 
-def _load(folder, kind):
-    return load_model(
-        str(folder), describe_model(str(folder)), OBJECTIVES[kind], labels=LABELS if kind == "bert" else ()
-    )
+def _chat(index):
+    turns = [("user", sentence(index)), ("assistant", _mood(index))]
+    return {"messages": [{"role": role, "content": content} for role, content in turns]}
 
 
-def trained_vector(folder, kind):
-    return torch.cat([p.detach().flatten() for p in _load(folder, kind).model.parameters() if p.requires_grad])
-
-
-def examples(model, data):
-    return [Example(row["input_ids"], row["labels"]) for row in batchwright.prepare(model, data)]
-
-
-def plain_update(model, data, kind, *, batch_size, steps=1, max_grad_norm=0, rate=RATE):
-    """What SGD does to the trained weights, one example at a time."""
-    plain, encoded = _load(model, kind).model, examples(model, data)
-    trained = [parameter for parameter in plain.parameters() if parameter.requires_grad]
-    order, update = Steps(len(encoded), batch_size, 0), 0
-    for step in range(1, steps + 1):
-        gradient = oracle.one_at_a_time_gradient(plain, [encoded[i] for i in order.rows_of(step)], OBJECTIVES[kind])
-        if max_grad_norm:
-            assert gradient.norm() > max_grad_norm, "clipping would go untested"
-            gradient = gradient * max_grad_norm / (gradient.norm() + 1e-6)
-        update = update - rate * gradient
-        for parameter, part in zip(trained, gradient.split([p.numel() for p in trained]), strict=True):
-            parameter.data -= rate * part.view_as(parameter)
-    return update
-
-
-def update_error(model, output, kind, expected):
-    return oracle.relative_error(trained_vector(output, kind) - trained_vector(model, kind), expected)
-
-
-def weights(folder):
-    (file,) = Path(folder).glob("*.safetensors")
-    return load_file(file)
-
-
-def same_weights(first, second):
-    first, second = weights(first), weights(second)
-    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
-
-
-def steps(folder, *keys):
-    lines = [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-    return [tuple(line.get(key) for key in keys) for line in lines] if keys else lines
-
-
-ENGINES = {
-    "ddp": {"engine": "ddp"},
-    "fsdp": {"engine": "fsdp"},
-    "zero1": {"zero_stage": 1},
-    "zero2": {"zero_stage": 2},
-    "zero3": {"zero_stage": 3},
-    "zero2-offload": {"zero_stage": 2, "offload": True},
-    "zero3-offload": {"zero_stage": 3, "offload": True},
+# name: (model, row by index, options)
+JOBS = {
+    "causal": (
+        "llama",
+        lambda i: {"q": sentence(i), "a": f"{_mood(i)} card"},
+        {"input": "what is {q}\nanswer: ", "target": "a"},
+    ),
+    "seq2seq": ("t5", lambda i: {"q": sentence(i), "a": f"{_mood(i)} card"}, {"input": "summary: {q}", "target": "a"}),
+    "chat_lora": ("llama", _chat, {"lora": 4}),
+    "classify": ("bert", lambda i: {"text": f"{_mood(i)} {sentence(i)}", "label": _mood(i)}, {}),
+    "pair_lora": (
+        "bert",
+        lambda i: {"premise": sentence(i), "hypothesis": sentence(-i - 99), "label": _mood(i)},
+        {"lora": 4},
+    ),
+    "multilabel": ("bert", lambda i: {"text": sentence(i), "labels": [_mood(i), "card"][: 1 + i % 3]}, {}),
+    "regress": ("bert", lambda i: {"text": sentence(i), "score": i / 7}, {}),
+    "tag": ("bert", _tagged, {}),
+    "masked": ("bert", lambda i: {"text": sentence(i, 12)}, {"task": "text"}),
 }
 
 
-def train(model, data, output, *, stop_after=None, **options):
-    """Gives the result, or None if it pressed Ctrl-C during step `stop_after`, and what the run printed."""
-    from batchwright.training.passes import Passes
+def rows(name, count=12, first=100):
+    return [JOBS[name][1](index) for index in range(first, first + count)]
 
-    one_step = Passes.train
 
-    def interrupted(passes, step, rows):
-        if step == stop_after and passes.ranks.rank == passes.ranks.count - 1:
-            signal.raise_signal(signal.SIGINT)
-        return one_step(passes, step, rows)
+def write_lines(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines), encoding="utf-8")
+    return path
 
-    with mock.patch.object(Passes, "train", interrupted), redirect_stderr(io.StringIO()) as printed:
-        try:
-            return batchwright.train(model, data, output_dir=output, **options), printed.getvalue()
-        except (KeyboardInterrupt, SystemExit):
-            assert stop_after is not None
-            return None, printed.getvalue()
+
+def read_lines(path):
+    return [json.loads(line) for line in path.read_text(encoding="utf-8").splitlines()]
+
+
+@functools.cache
+def trained(name, tiny_folder):
+    """The run's folder, which no test may write to. Beside it, `data` holds its train and eval files."""
+    kind, _, options = JOBS[name]
+    root = Path(tiny_folder(kind)).parent / "runs" / name
+    write_lines(root / "data" / "train.jsonl", rows(name, 32, first=0))
+    write_lines(root / "data" / "eval.jsonl", rows(name))
+    steps = 25 if name in ("causal", "seq2seq", "classify") else 4
+    settings = {"max_steps": steps, "batch_size": 8, "learning_rate": 1e-2, "output_dir": root / "run"}
+    return batchwright.train(tiny_folder(kind), root / "data", **settings, **options).output_dir

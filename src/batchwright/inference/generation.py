@@ -1,0 +1,186 @@
+"""Greedy answers for many prompts, each the one that the prompt would get alone.
+
+Prompts that start alike form a family, whose common prefix is computed once. A family is batched by length, and rows
+leave their batch as they finish. Before the first batch, a probe compares that route with the plain model on a few
+short prompts. If they differ, the prefix is given up, and then batching: rows go one by one through `generate`.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import cached_property, partial
+from itertools import takewhile
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from batchwright.inference.batches import Budget, Ids, Notify, by_length, distance, halving, tolerance
+from batchwright.inference.caches import Prefix
+from batchwright.inference.decoding import CausalDecoding, Decoding, Seq2SeqDecoding, compute_prefix
+from batchwright.model_info import position_limit
+from batchwright.modeling.limits import length_that_changes_positions
+from batchwright.modeling.patching import Patches
+
+Route = Literal["shared", "batched", "alone"]
+
+_SHORTEST_PREFIX = 8
+_FAMILY_TOKENS, _FAMILY_ROWS = 48, 8
+_FINISHED_SHARE = 0.2  # dropping rows copies the cache, so it waits until it pays
+
+
+class Generator:
+    def __init__(
+        self, model: Any, stops: Collection[int], budget: Budget, notify: Notify, *, probe_ids: Ids, start: Ids | None
+    ) -> None:
+        """`start` is what a seq2seq model's decoder is fed first. `probe_ids` are 16 tokens of ordinary text."""
+        self._model, self._stops, self._budget, self._notify = model, frozenset(stops), budget, notify
+        self._probe_ids, self._start = probe_ids, start
+        self._positions = position_limit(model.config)
+        self._alone_above = length_that_changes_positions(model)
+        self._prefix: Prefix | None = None
+
+    def answers(self, prompts: Sequence[Ids], most: int, on_rows: Callable[[int], None]) -> list[Ids]:
+        """Each has at most `most` tokens, and ends with its stop token if it reached one."""
+        answers: dict[int, Ids] = {}
+        for batch, run in self._batches(prompts, most):
+            answers.update(zip(batch, halving(run, batch), strict=True))
+            on_rows(len(batch))
+        return [answers[row] for row in range(len(prompts))]
+
+    def _batches(
+        self, prompts: Sequence[Ids], most: int
+    ) -> Iterator[tuple[list[int], Callable[[list[int]], list[Ids]]]]:
+        limits = [self._limit(prompt, most) for prompt in prompts]
+
+        def alone(batch: list[int]) -> list[Ids]:
+            return [self._generate(prompts[row], limits[row]) for row in batch]
+
+        def together(prefix: Prefix | None, batch: list[int]) -> list[Ids]:
+            return self._greedy(self._begin([prompts[row] for row in batch], prefix), [limits[row] for row in batch])
+
+        route = self.route if len(prompts) > 1 else "alone"
+        longest = 0 if route == "alone" else self._alone_above or math.inf
+        rows = [row for row, prompt in enumerate(prompts) if len(prompt) + limits[row] <= longest]
+        yield from (([row], alone) for row in sorted(set(range(len(prompts))) - set(rows)))
+        for family in _families(prompts, rows) if route == "shared" else [rows]:
+            prefix = self._common_prefix([prompts[row] for row in family]) if route == "shared" else None
+            lengths = [len(prompts[row]) for row in family]
+            for batch in by_length(lengths, self._budget.rows, self._cache_tokens, growth=most):
+                yield [family[index] for index in batch], partial(together, prefix)
+
+    def _limit(self, prompt: Ids, most: int) -> int:
+        """The last token is never fed, so it needs no position."""
+        return most if self._positions is None else min(most, self._positions + 1 - len(self._start or prompt))
+
+    @cached_property
+    def _cache_tokens(self) -> int:
+        config = self._model.config.get_text_config(decoder=True)
+        heads = getattr(config, "num_attention_heads", 1)
+        width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) / heads
+        token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * self._model.dtype.itemsize
+        return min(int(self._budget.cache_bytes / token_bytes), 12 * self._budget.pass_tokens)
+
+    def _common_prefix(self, prompts: Sequence[Ids]) -> Prefix | None:
+        # What the first and the last in dictionary order share, all do. Each row keeps a token to feed.
+        pairs = zip(min(prompts)[:-1], max(prompts)[: min(map(len, prompts)) - 1], strict=False)
+        ids = [token for token, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        if len(prompts) < 2 or len(ids) < _SHORTEST_PREFIX:
+            return None
+        if self._prefix is None or self._prefix.ids != ids:
+            self._prefix = compute_prefix(self._model, ids)
+        if not self._prefix.is_whole:
+            self._notify("The prompts' common start is longer than the model's window, so each row computes it anew.")
+        return self._prefix if self._prefix.is_whole else None
+
+    def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None) -> Decoding:
+        if self._start is None:
+            return CausalDecoding(self._model, prompts, prefix)
+        return Seq2SeqDecoding(self._model, prompts, self._start, self._budget.pass_tokens)
+
+    def _greedy(self, decoding: Decoding, limits: Sequence[int]) -> list[Ids]:
+        answers: list[Ids] = [[] for _ in limits]
+        rows, running = list(range(len(limits))), set(range(len(limits)))
+        while True:
+            tokens = decoding.logits.argmax(-1)
+            for row, token in zip(rows, tokens.tolist(), strict=True):
+                if row in running:
+                    answers[row].append(token)
+                    if token in self._stops or len(answers[row]) == limits[row]:
+                        running.remove(row)
+            if not running:
+                return answers
+            fed = max(len(answers[row]) for row in running)
+            # A finished row must not idle on past the model's last position.
+            if len(running) <= (1 - _FINISHED_SHARE) * len(rows) or any(limits[row] <= fed for row in rows):
+                kept = torch.tensor([slot for slot, row in enumerate(rows) if row in running], device=tokens.device)
+                decoding.keep(kept)
+                rows, tokens = [row for row in rows if row in running], tokens[kept]
+            decoding.advance(tokens)
+
+    def _generate(self, prompt: Ids, limit: int) -> Ids:
+        stops, device = sorted(self._stops), self._model.device
+        config = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=stops, pad_token_id=stops[0])
+        ids = torch.tensor([prompt], device=device)
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+        if self._start is not None:
+            config.decoder_start_token_id = self._start[0]
+            inputs["decoder_input_ids"] = torch.tensor([self._start], device=device)
+        # `generate` fills every unset option from the model's own: a repetition penalty, beams, a least length.
+        patches = Patches(self._model)
+        patches.set(self._model, "generation_config", config)
+        with patches.applied():
+            sequence = self._model.generate(**inputs, generation_config=config)[0]
+        return list(sequence[len(self._start or prompt) :].tolist())
+
+    @cached_property
+    def route(self) -> Route:
+        """The fastest one that gives the plain model's logits."""
+        if getattr(self._model.config.get_text_config(), "attn_temperature_tuning", False):
+            reason: str | None = "it scales attention by the place in the batch"
+        elif self._start is None and self._mismatch(share=True) is None:
+            return "shared"
+        else:
+            reason = self._mismatch(share=False)
+        if reason is not None:
+            self._notify(f"This model answers one row at a time: {reason}.")
+        return "batched" if reason is None else "alone"
+
+    def _mismatch(self, *, share: bool) -> str | None:
+        ids = self._probe_ids
+        prompts, following = [ids[:12], ids[:4] + ids[12:13], ids[:4] + ids[13:16]], ids[5:7]
+        try:
+            prefix = compute_prefix(self._model, ids[:4]) if share else None
+            if prefix is not None and not prefix.is_whole:
+                return "its cache cannot be shared"
+            decoding = self._begin(prompts, prefix)
+            first, device = decoding.logits, decoding.logits.device
+            decoding.advance(torch.full((3,), following[0], device=device))
+            decoding.keep(torch.tensor([1, 2], device=device))
+            decoding.advance(torch.full((2,), following[1], device=device))
+            expected = torch.stack([self._plain_logits(prompt, following) for prompt in prompts])
+            error = distance(torch.cat([first, decoding.logits]), torch.cat([expected[:, 0], expected[1:, 2]]))
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as failure:  # an architecture that nobody foresaw can fail in any way
+            return f"it failed on a batch ({type(failure).__name__})"
+        return None if error <= tolerance(self._model) else f"in a batch its logits differ by {error:.1e}"
+
+    def _plain_logits(self, prompt: Ids, following: Ids) -> Tensor:
+        """[3, V] after the prompt and after each following token, with no cache and no padding."""
+        inputs = {"input_ids": prompt + following}
+        if self._start is not None:
+            inputs = {"input_ids": prompt, "decoder_input_ids": self._start + following}
+        tensors = {name: torch.tensor([ids], device=self._model.device) for name, ids in inputs.items()}
+        return torch.as_tensor(self._model(**tensors, use_cache=False).logits[0, -3:])
+
+
+def _families(prompts: Sequence[Ids], rows: Sequence[int]) -> list[list[int]]:
+    """Rows that share a long start, such as one database's schema. Those with few relatives are pooled."""
+    by_start: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for row in rows:
+        by_start[tuple(prompts[row][:_FAMILY_TOKENS])].append(row)
+    large = [family for family in by_start.values() if len(family) >= _FAMILY_ROWS]
+    pooled = [row for family in by_start.values() if len(family) < _FAMILY_ROWS for row in family]
+    return [*large, pooled] if pooled else large

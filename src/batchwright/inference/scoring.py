@@ -1,0 +1,157 @@
+"""How good a model is on some records: its loss, its task's metrics, and what a report shows of them."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchwright.batching.layouts import LayoutPlan, lay_out
+from batchwright.data.records import Record
+from batchwright.data.rows import BadRow
+from batchwright.errors import BatchwrightError
+from batchwright.example import Example, supervised_items
+from batchwright.inference.batches import evaluating
+from batchwright.inference.predictor import Prediction, Predictor
+from batchwright.inference.rows import windows
+from batchwright.modeling.loss import VOCABULARY_OBJECTIVES, ModelWithLoss
+from batchwright.modeling.probe import choose_layout
+from batchwright.preparation.reading import BadRows
+from batchwright.tasks import metrics
+from batchwright.tasks.base import Encoded
+from batchwright.tasks.metrics import Metrics, UserMetric
+
+SAMPLES = 8
+_LOSS_EXAMPLES = 128
+
+
+@dataclass
+class Scores:
+    metrics: Metrics = field(default_factory=dict)
+    rows: int = 0
+    samples: list[Prediction] = field(default_factory=list)
+    """The first rows."""
+    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """How often a label was taken for another."""
+    notices: list[str] = field(default_factory=list)
+
+
+def score(
+    predictor: Predictor,
+    records: Iterable[Record | BadRow],
+    bad_rows: BadRows,
+    *,
+    with_loss: bool,
+    metric: UserMetric | None = None,
+    on_rows: Callable[[int], None] = lambda _: None,
+) -> Scores:
+    """Of each row, only its prediction and its reference are kept."""
+    loss, tally = _Loss(predictor), _Tally()
+    for window in windows(records):
+        good = _without_bad(window, bad_rows)
+        if with_loss and good:
+            good = loss.add(good, bad_rows)
+        if predictor.recipe.columns.task == "text":
+            tally.rows += len(good)
+            on_rows(len(good))
+        elif good:
+            tally.add(_without_bad(predictor.predict(good, on_rows), bad_rows))
+    if not tally.rows:
+        raise BatchwrightError("\n  ".join(["No row can be scored.", *bad_rows.listed[:5]]), "Mend the rows.")
+    scores = tally.scores(predictor, metric)
+    scores.metrics = loss.metrics() | scores.metrics
+    scores.notices += loss.findings()
+    return scores
+
+
+def _without_bad(items: Sequence[Any], bad_rows: BadRows) -> list[Any]:
+    for item in items:
+        if isinstance(item, BadRow):
+            bad_rows.meet(item)
+    return [item for item in items if not isinstance(item, BadRow)]
+
+
+class _Loss:
+    """The loss per supervised item, as training computes it."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self._predictor, self._objective = predictor, predictor.recipe.objective
+        self._module = ModelWithLoss(predictor.model, self._objective)
+        self._plan: LayoutPlan | None = None
+        self._total, self._items, self._cut_answers, self._unknown = 0.0, 0, 0, 0
+
+    def add(self, records: Sequence[Record], bad_rows: BadRows) -> list[Record]:
+        """Gives the records that could be used."""
+        results = self._predictor.task.encode(records)
+        encoded: list[Encoded] = _without_bad(results, bad_rows)
+        self._cut_answers += sum(any(cut.part == "answer" for cut in row.cuts) for row in encoded)
+        self._unknown += sum(any(lost.part == "answer" for lost in row.unknown) for row in encoded)
+        examples = [example for row in encoded for example in row.examples]
+        for start in range(0, len(examples), _LOSS_EXAMPLES):
+            self._add_examples(examples[start : start + _LOSS_EXAMPLES])
+        return [record for record, result in zip(records, results, strict=True) if not isinstance(result, BadRow)]
+
+    def _add_examples(self, examples: Sequence[Example]) -> None:
+        with evaluating(self._module):
+            if self._plan is None:
+                self._plan = choose_layout(self._module, examples, "auto", longest=0).plan
+            batches = lay_out(examples, self._plan, self._predictor.budget.pass_tokens)
+            self._total += sum(float(self._module(batch)) for batch in batches)
+        self._items += sum(supervised_items(example, self._objective) for example in examples)
+
+    def metrics(self) -> Metrics:
+        if not self._items:
+            return {}
+        loss = self._total / self._items
+        found = {"loss": metrics.finite(loss)}
+        if self._objective in VOCABULARY_OBJECTIVES:
+            found["perplexity"] = math.exp(loss) if loss < 700 else None
+        return found
+
+    def findings(self) -> list[str]:
+        sentences = {
+            "References that are cut for the loss, though not for the other metrics": self._cut_answers,
+            "References with characters that the tokenizer cannot write": self._unknown,
+        }
+        return [f"{sentence}: {count:,}." for sentence, count in sentences.items() if count]
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self.rows = 0
+        self._samples: list[Prediction] = []
+        self._values: list[Any] = []
+        self._references: list[Any] = []
+        self._stopped: list[bool] = []
+
+    def add(self, predictions: Sequence[Prediction]) -> None:
+        self.rows += len(predictions)
+        self._samples += predictions[: SAMPLES - len(self._samples)]
+        compared = [prediction for prediction in predictions if prediction.reference is not None]
+        self._values += [prediction.value for prediction in compared]
+        self._references += [prediction.reference for prediction in compared]
+        self._stopped += [p.fields["prediction_stopped"] for p in predictions if "prediction_stopped" in p.fields]
+
+    def scores(self, predictor: Predictor, metric: UserMetric | None) -> Scores:
+        recipe, scores = predictor.recipe, Scores(rows=self.rows, samples=self._samples)
+        if self._values:
+            scores.metrics, scores.notices = metrics.compute(
+                recipe.objective, self._values, self._references, recipe.labels
+            )
+            scores.confusions = self._confusions(recipe.objective)
+        if self._stopped:
+            scores.metrics["stopped"] = sum(self._stopped) / len(self._stopped)
+        if self._values and metric is not None:
+            scores.metrics |= metrics.compute_own(metric, self._values, self._references)
+        if self._samples and (unanswered := self.rows - len(self._values)):
+            scores.notices.append(f"Conversations that end with no answer to compare with: {unanswered:,}.")
+        scores.notices += predictor.findings()
+        return scores
+
+    def _confusions(self, objective: str) -> Counter[tuple[str, str]]:
+        pairs: Iterable[Any] = zip(self._references, self._values, strict=True)
+        if objective == "tag":
+            pairs = (pair for row in pairs for pair in zip(*row, strict=True))
+        elif objective != "classify":
+            return Counter()
+        return Counter((wanted, found) for wanted, found in pairs if found not in (wanted, None))

@@ -1,0 +1,163 @@
+"""Each task's metrics, computed by the reference packages.
+
+Shares, ROUGE and correlations run to 1; BLEU and chrF to 100, as sacreBLEU reports them. A metric that is undefined for
+the rows is None, and one whose package is absent is named in a notice.
+"""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from batchwright.errors import BatchwrightError, require
+from batchwright.example import Objective
+from batchwright.tasks.spans import in_bioes, marks_entities
+
+Values = Sequence[Any]
+Metrics = dict[str, float | None]
+UserMetric = Callable[[list[Any], list[Any]], Any]
+"""Takes predictions and references. Gives a number, or numbers by name."""
+_Scorer = Callable[[Values, Values], Metrics]
+
+_ROUGES = ("rouge1", "rouge2", "rougeL")
+_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese, Chinese
+
+
+def compute(
+    objective: Objective, predictions: Values, references: Values, labels: Sequence[str] = ()
+) -> tuple[Metrics, list[str]]:
+    """The metrics, and what there is to say about missing ones."""
+    metrics: Metrics = {}
+    notices = []
+    for scorer in _scorers(objective, labels):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # they announce the undefined values that become None
+                metrics |= scorer(predictions, references)
+        except BatchwrightError as absent:
+            notices.append(f"{absent.cause} It is left out. {absent.cure}")
+    return {name: finite(value) for name, value in metrics.items()}, notices
+
+
+def compute_own(metric: UserMetric, predictions: Values, references: Values) -> Metrics:
+    result = metric(list(predictions), list(references))
+    name = getattr(metric, "__name__", "")
+    named = result if isinstance(result, Mapping) else {name if name.isidentifier() else "metric": result}
+    try:
+        return {str(name): finite(value) for name, value in named.items()}
+    except (TypeError, ValueError) as error:
+        raise BatchwrightError(
+            f"The metric function returned {result!r:.200}.", "Return a number, or a dict of numbers."
+        ) from error
+
+
+def require_function(metric: object) -> None:
+    if metric is not None and not callable(metric):
+        raise BatchwrightError(f"metric cannot be {metric!r}.", "Give a function of predictions and references.")
+
+
+def finite(value: Any) -> float | None:
+    """JSON has no NaN."""
+    return float(value) if value is not None and math.isfinite(value) else None
+
+
+def _scorers(objective: Objective, labels: Sequence[str]) -> list[_Scorer]:
+    if objective == "tag":
+        return [_words, _entities] if marks_entities(labels) else [_parts_of_speech]
+    by_objective: dict[Objective, list[_Scorer]] = {
+        "classify": [_classes],
+        "multilabel": [_label_sets],
+        "regress": [_errors, _correlations],
+    }
+    return by_objective.get(objective, [_exact_match, _rouge, _translation])
+
+
+def _exact_match(predictions: Values, references: Values) -> Metrics:
+    return {"exact_match": fmean(a.strip() == b.strip() for a, b in zip(predictions, references, strict=True))}
+
+
+class _AnyScript:
+    """rouge-score keeps only a-z and 0-9, so it would give every Greek or Chinese answer 0."""
+
+    def tokenize(self, text: str) -> list[str]:
+        return re.findall(rf"[{_UNSPACED}]|[^\s!-/:-@\[-`{{-~\u2000-\u206f\u3000-\u303f{_UNSPACED}]+", text.lower())
+
+
+def _rouge(predictions: Values, references: Values) -> Metrics:
+    module = require("rouge_score.rouge_scorer", package="rouge-score", purpose="ROUGE")
+    stemming = require("rouge_score.tokenizers", package="rouge-score", purpose="ROUGE").DefaultTokenizer(True)
+    latin = _share_of_letters(references, "a-zA-Z") >= 0.5
+    scorer = module.RougeScorer(list(_ROUGES), tokenizer=stemming if latin else _AnyScript())
+    scores = [scorer.score(reference, answer) for answer, reference in zip(predictions, references, strict=True)]
+    return {name: fmean(score[name].fmeasure for score in scores) for name in _ROUGES}
+
+
+def _translation(predictions: Values, references: Values) -> Metrics:
+    sacrebleu = require("sacrebleu", package="sacrebleu", purpose="Scoring chrF and BLEU")
+    words = "char" if _share_of_letters(references, _UNSPACED) >= 0.5 else "13a"
+    return {
+        "chrf": sacrebleu.corpus_chrf(predictions, [references]).score,
+        "bleu": sacrebleu.corpus_bleu(predictions, [references], tokenize=words, force=True).score,
+    }
+
+
+def _share_of_letters(texts: Values, alphabet: str) -> float:
+    letters = "".join(filter(str.isalpha, "".join(texts[:1000])))
+    return len(re.findall(f"[{alphabet}]", letters)) / len(letters) if letters else float(alphabet != _UNSPACED)
+
+
+def _sklearn(module: str = "metrics") -> Any:
+    return require(f"sklearn.{module}", package="scikit-learn", purpose="Scoring accuracy, F1 and errors")
+
+
+def _classes(predictions: Values, references: Values) -> Metrics:
+    return {
+        "accuracy": _sklearn().accuracy_score(references, predictions),
+        "f1": _sklearn().f1_score(references, predictions, average="macro", zero_division=0),
+    }
+
+
+def _label_sets(predictions: Values, references: Values) -> Metrics:
+    names = sorted({name for row in (*predictions, *references) for name in row})
+    # With fewer than two columns scikit-learn would take absence for a class, so two empty ones are added.
+    binarizer = _sklearn("preprocessing").MultiLabelBinarizer(classes=[*names, 0, 1])
+    found, wanted = binarizer.fit_transform(predictions), binarizer.transform(references)
+    f1 = {
+        name: _sklearn().f1_score(wanted, found, labels=range(len(names)), average=average, zero_division=0)
+        for name, average in (("f1", "macro"), ("micro_f1", "micro"))
+        if names
+    }
+    return {"accuracy": _sklearn().accuracy_score(wanted, found), **f1}
+
+
+def _errors(predictions: Values, references: Values) -> Metrics:
+    if not all(map(math.isfinite, predictions)):
+        return {"rmse": None}
+    return {"rmse": _sklearn().root_mean_squared_error(references, predictions)}
+
+
+def _correlations(predictions: Values, references: Values) -> Metrics:
+    stats = require("scipy.stats", package="scipy", purpose="Scoring correlations")
+    if len(predictions) < 2:
+        return {"pearson": None, "spearman": None}
+    return {
+        "pearson": stats.pearsonr(predictions, references).statistic,
+        "spearman": stats.spearmanr(predictions, references).statistic,
+    }
+
+
+def _parts_of_speech(predictions: Values, references: Values) -> Metrics:
+    """A word that was cut has no tag, and counts as wrong."""
+    return _classes([tag or "" for row in predictions for tag in row], [tag for row in references for tag in row])
+
+
+def _words(predictions: Values, references: Values) -> Metrics:
+    return {"accuracy": _parts_of_speech(predictions, references)["accuracy"]}
+
+
+def _entities(predictions: Values, references: Values) -> Metrics:
+    seqeval = require("seqeval.metrics", package="seqeval", purpose="Entity F1")
+    wanted, found = ([[in_bioes(tag) for tag in row] for row in side] for side in (references, predictions))
+    names = ("f1", "precision", "recall")
+    return {name: getattr(seqeval, f"{name}_score")(wanted, found, zero_division=0) for name in names}

@@ -1,0 +1,172 @@
+import csv
+import json
+
+import pytest
+import torch
+import transformers
+
+import batchwright
+from batchwright import BatchwrightError
+from batchwright.inference import rows as row_windows
+from batchwright.inference.generation import Generator
+from support import tiny
+from support.runs import read_lines, rows, trained, write_lines
+
+
+def predictions(*arguments, **options):
+    return [row["prediction"] for row in batchwright.predict(*arguments, **options)]
+
+
+@pytest.mark.parametrize("name", ["causal", "seq2seq", "chat_lora"])
+def test_the_prompt_is_token_for_token_the_one_trained_on(name, tiny_folder, monkeypatch):
+    from support.runs import JOBS
+
+    run, fed = trained(name, tiny_folder), []
+    monkeypatch.setattr(Generator, "answers", lambda _, prompts, *__: fed.extend(prompts) or [[1]] * len(prompts))
+    batchwright.predict(run, rows(name))
+    kind, _, options = JOBS[name]
+    examples = batchwright.prepare(tiny_folder(kind), rows(name), **{k: v for k, v in options.items() if k != "lora"})
+    ends = [row["labels"].count(-100) or None for row in examples]
+    assert fed == [row["input_ids"][:end] for row, end in zip(examples, ends, strict=True)]
+
+
+@pytest.mark.parametrize(
+    ("name", "loader", "prompt"),
+    [("causal", "AutoModelForCausalLM", "what is {q}\nanswer:"), ("seq2seq", "AutoModelForSeq2SeqLM", "summary: {q}")],
+)
+def test_answers_equal_those_of_plain_transformers(name, loader, prompt, tiny_folder):
+    run, questions = trained(name, tiny_folder), [{"q": row["q"]} for row in rows(name)]
+    model = getattr(transformers, loader).from_pretrained(run)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(run)
+    expected = []
+    for question in questions:
+        inputs = tokenizer(prompt.format(**question), return_tensors="pt")
+        ids = model.generate(**inputs)[0, inputs.input_ids.shape[1] if name == "causal" else 0 :]
+        answer = tokenizer.decode(ids, skip_special_tokens=True).strip()
+        expected.append(question | {"prediction": answer, "prediction_stopped": True})
+    assert batchwright.predict(run, questions) == expected
+    assert all(row["prediction"].endswith("card") for row in expected)
+
+
+def test_a_classifier_gives_the_names_and_scores_that_the_pipeline_gives(tiny_folder, monkeypatch):
+    monkeypatch.setattr(row_windows, "WINDOW_ROWS", 5)
+    run, texts = trained("classify", tiny_folder), [row["text"] for row in rows("classify")]
+    expected = transformers.pipeline("text-classification", str(run))(texts)
+    found = batchwright.predict(run, [{"text": text} for text in texts])
+    assert [(row["text"], row["prediction"]) for row in found] == [
+        (t, e["label"]) for t, e in zip(texts, expected, strict=True)
+    ]
+    assert [row["prediction_score"] for row in found] == pytest.approx([e["score"] for e in expected], abs=1e-5)
+    assert sum(found[0]["prediction_scores"].values()) == pytest.approx(1, abs=1e-5)
+
+
+def test_rows_are_streamed_a_window_at_a_time(tiny_folder, monkeypatch):
+    from batchwright.api.predict import stream
+    from batchwright.inference.predictor import Predictor
+
+    monkeypatch.setattr(row_windows, "WINDOW_ROWS", 5)
+    run, sizes, predict = trained("classify", tiny_folder), [], Predictor.predict
+    monkeypatch.setattr(
+        Predictor, "predict", lambda p, records, on: sizes.append(len(records)) or predict(p, records, on)
+    )
+    lines = iter(stream(run, rows("classify"), None, None, {}))
+    next(lines)
+    assert sizes == [5]
+    assert (len(list(lines)), sizes) == (11, [5, 5, 2])
+
+
+def test_a_tagger_gives_spans_and_a_tag_for_each_word(tiny_folder):
+    (row,) = batchwright.predict(trained("tag", tiny_folder), text="the river city")
+    assert len(row["prediction_tags"]) == 3
+    assert all(
+        span["text"] == " ".join(["the", "river", "city"][span["start"] : span["end"]]) for span in row["prediction"]
+    )
+
+
+def test_numbers_label_sets_pairs_and_masks_are_predicted(tiny_folder):
+    assert isinstance(predictions(trained("regress", tiny_folder), text="the city")[0], float)
+    (row,) = batchwright.predict(trained("multilabel", tiny_folder), text="the city")
+    assert set(row["prediction"]) == {name for name, score in row["prediction_scores"].items() if score > 0.5}
+    assert predictions(trained("pair_lora", tiny_folder), text=["the city", "a river"])[0] in ("good", "bad")
+    assert len(predictions(trained("masked", tiny_folder), text="the [MASK] of [MASK]")[0]) == 2
+    with pytest.raises(BatchwrightError, match="no gap to fill"):
+        batchwright.predict(trained("masked", tiny_folder), text="the city")
+    with pytest.raises(BatchwrightError, match="premise, hypothesis"):
+        batchwright.predict(trained("pair_lora", tiny_folder), text="the city")
+
+
+def test_a_chat_model_takes_text_and_conversations_in_another_spelling(tiny_folder):
+    run = trained("chat_lora", tiny_folder)
+    share_gpt = [{"conversations": [{"from": "human", "value": "the city"}]}]
+    assert predictions(run, share_gpt, max_target_length=4) == predictions(run, text="the city", max_target_length=4)
+
+
+def test_any_model_serves_as_a_baseline_and_a_loaded_one_is_left_as_found(tiny_folder, capsys):
+    model, data = tiny.model("llama").train(), [{"prompt": "the city"}, {"prompt": "what is a river"}]
+    from_folder = predictions(tiny_folder("llama"), data, max_target_length=3)
+    assert predictions(model, data, tokenizer=tiny.tokenizer("llama"), max_target_length=3) == from_folder
+    assert model.training
+    assert "2 of 2 answers did not stop by themselves within 3 tokens" in capsys.readouterr().err
+
+
+def test_a_model_with_no_head_is_refused(tiny_folder):
+    with pytest.raises(BatchwrightError, match="no trained head"):
+        batchwright.predict(tiny_folder("bert"), text="the city", task="classify")
+
+
+def test_a_model_that_padding_disturbs_reads_rows_alone(capsys):
+    torch.manual_seed(0)
+    config = transformers.FNetConfig(vocab_size=384, hidden_size=16, intermediate_size=16, num_hidden_layers=1)
+    model, data = transformers.FNetForSequenceClassification(config), [{"text": "the city"}, {"text": "a b c d e"}]
+    together = batchwright.predict(model, data, tokenizer=tiny.tokenizer("bert"))
+    assert together == batchwright.predict(model, data, tokenizer=tiny.tokenizer("bert"), batch_size=1)
+    assert "padding changes its result" in capsys.readouterr().err
+
+
+def test_the_command_prints_one_answer_or_json_lines(tiny_folder, run_cli):
+    run = trained("classify", tiny_folder)
+    assert run_cli("predict", run, "--text", "good card")[:2] == (0, predictions(run, text="good card")[0] + "\n")
+    code, out, err = run_cli("predict", run, run.parent / "data")
+    assert [json.loads(line)["text"] for line in out.splitlines()] == [row["text"] for row in rows("classify")]
+    assert "held-out split" in err
+    assert len(run_cli("predict", run, run.parent / "data", "--split", "train")[1].splitlines()) == 32
+    assert (code, run_cli("predict", run)[0]) == (0, 2)
+
+
+def test_a_missing_column_names_what_the_run_read(tiny_folder):
+    run = trained("classify", tiny_folder)
+    with pytest.raises(BatchwrightError, match="trained on input: text"):
+        batchwright.predict(run, [{"body": "good card"}])
+    assert predictions(run, [{"body": "good card"}], input="body") == predictions(run, text="good card")
+
+
+def test_a_bad_row_stops_the_command_or_keeps_its_line(tiny_folder, tmp_path):
+    run, output = trained("classify", tiny_folder), tmp_path / "out.jsonl"
+    data = write_lines(tmp_path / "rows.jsonl", [{"text": "good"}, {"text": " "}, {"text": "bad"}])
+    with pytest.raises(BatchwrightError, match="line 2"):
+        batchwright.predict(run, data, output=output)
+    assert not output.exists()
+    batchwright.predict(run, data, output=output, bad_rows="skip")
+    assert [row["prediction"] is None for row in read_lines(output)] == [False, True, False]
+
+
+def test_the_input_is_never_replaced_unasked(tiny_folder, tmp_path):
+    run, data = trained("classify", tiny_folder), write_lines(tmp_path / "d" / "eval.jsonl", rows("classify", 2))
+    for source in (data, data.parent, tmp_path / "d" / "*.jsonl"):
+        with pytest.raises(BatchwrightError, match="also the input"):
+            batchwright.predict(run, source, output=tmp_path / "d" / ".." / "d" / "eval.jsonl")
+    assert read_lines(data) == rows("classify", 2)
+    for _ in range(2):
+        batchwright.predict(run, data, output=data, overwrite=True)
+    assert [row["earlier_prediction"] for row in read_lines(data)] == [row["prediction"] for row in read_lines(data)]
+
+
+def test_in_csv_a_formula_stays_text_and_late_fields_get_a_column(tiny_folder, tmp_path):
+    texts = ["=1+1", "+cmd", "-2+3", "@SUM(A1)", " =A1", "-1.5", 'é, "a"\nb']
+    data = [{"text": text} for text in texts[:-1]] + [{"text": texts[-1], "=late": 1}]
+    batchwright.predict(trained("classify", tiny_folder), data, output=tmp_path / "out.csv")
+    with (tmp_path / "out.csv").open(encoding="utf-8-sig", newline="") as file:
+        written = list(csv.DictReader(file))
+    assert [row["text"] for row in written] == [f"'{text}" for text in texts[:5]] + texts[5:]
+    assert written[-1]["'=late"] == "1"
+    assert set(json.loads(written[0]["prediction_scores"])) == {"good", "bad"}
