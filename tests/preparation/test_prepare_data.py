@@ -134,10 +134,10 @@ def test_the_shown_example_marks_what_is_learned(kind, task, learned):
 
 
 def test_default_lengths_cut_only_what_the_model_cannot_take():
-    rows = [{"prompt": "what" + " the" * count + " ", "completion": "river"} for count in (500, 600, 1100)]
-    assert prepared("llama", rows).train.lengths().tolist()[1:] == [512, 512]
+    rows = [{"prompt": "7" * count + "\n", "completion": "7"} for count in (508, 600, 1100)]
+    assert prepared("llama", rows).train.lengths().tolist() == [512, 512, 512]
     assert prepared("llama", rows).summary.train.cuts["input"].rows == 2
-    assert prepared("t5", rows).train.lengths().tolist() == [502, 602, 1024]
+    assert prepared("t5", rows).train.lengths().tolist() == [510, 602, 1024]
     assert prepared("t5", rows, max_length=2000).train.longest == 1102
 
 

@@ -152,7 +152,7 @@ def _keys(
     asked = [_question(row.record, objective) or ids for row, ids in zip(rows, inputs, strict=True)]
     return {
         "input_key": _hashes(asked),
-        "row_key": _hashes(b"%b|%b" % pair for pair in zip(inputs, labels, strict=True)),
+        "row_key": _hashes(map(b"|".join, zip(inputs, labels, strict=True))),
     }
 
 

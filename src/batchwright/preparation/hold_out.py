@@ -34,7 +34,7 @@ def choose_held_out(store: ExampleStore, size: int, seed: int) -> np.ndarray:
         for start, end in pairwise(edges):
             if end - start <= room and labels.take(order[start:end]):
                 held[order[start:end]] = True
-                room -= end - start
+                room -= int(end - start)
                 if room == 0 or one_only:
                     break
         if held.any() or size == 0:
@@ -47,7 +47,8 @@ class _LabelStock:
 
     def __init__(self, store: ExampleStore) -> None:
         nothing = np.empty(0, dtype=np.int64)
-        rows, self._ids = store.label_ids() if has_labels(store.facts["settings"]["objective"]) else (nothing, nothing)
+        rows, ids = store.label_ids() if has_labels(store.facts["settings"]["objective"]) else (nothing, nothing)
+        self._ids: np.ndarray = ids
         self._edges = np.searchsorted(rows, np.arange(len(store) + 1))
         self._left = np.bincount(self._ids)
 
@@ -64,7 +65,7 @@ class _LabelStock:
 
 def _scrambled(keys: np.ndarray, seed: int) -> np.ndarray:
     """SplitMix64's mixing step. It is one-to-one, so different inputs stay different."""
-    mixed = keys + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
+    mixed: np.ndarray = keys + np.uint64(seed * 0x9E3779B97F4A7C15 % 2**64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
     return mixed

@@ -155,9 +155,7 @@ def _hold_out(
     size = held_out_size(len(store), options.eval_fraction)
     held = choose_held_out(store, size, options.seed)
     if not held.any():
-        reason = (
-            f"{len(store)} is too few rows" if size == 0 else "the rows share their inputs or have labels of their own"
-        )
+        reason = "there are too few" if size == 0 else "the rows share their inputs or have labels of their own"
         notices.append(f"No rows are held out for evaluation: {reason}. Pass --eval-data to give some.")
         return store, None
     if held.sum() != size:

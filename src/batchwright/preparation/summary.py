@@ -104,8 +104,8 @@ def findings(store: ExampleStore, name: str, settings: TaskSettings) -> list[str
         where = f"{unknown.rows:,} of the {len(store):,} {'answers' if part == 'answer' else 'inputs'} in {name}"
         effect = "write" if part == "answer" else "read"
         sentences.append(
-            f"The tokenizer has no token for {_shown(unknown.characters)}, which {where} hold. "
-            f"The model cannot {effect} what is unknown to it; if that matters, choose another."
+            f"The model cannot {effect} some characters of {where}. "
+            f"They become the unknown token or are dropped: {_shown(unknown.characters)}"
         )
     return [*sentences, *store.facts["warnings"], *_skipped(store.facts, name)]
 
@@ -146,7 +146,7 @@ def _shown(characters: str) -> str:
         return "some whole words"
     shown = [item if item.isprintable() else f"U+{ord(item):04X}" for item in characters[:_MOST_CHARACTERS]]
     rest = len(characters) - len(shown)
-    return " ".join(shown) + (f" and {rest:,} more characters" if rest else " ").rstrip()
+    return " ".join(shown) + (f" and {rest:,} more" if rest else "")
 
 
 def _skipped(facts: dict[str, Any], name: str) -> list[str]:

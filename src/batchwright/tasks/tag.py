@@ -11,7 +11,7 @@ from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.example import IGNORE, Example
 from batchwright.model_info import ModelInfo
-from batchwright.tasks.base import Cut, Encoded, Prompt, Task, TaskSettings, Unknown
+from batchwright.tasks.base import Cut, Encoded, Prompt, Task, TaskSettings
 from batchwright.tasks.codec import Codec
 from batchwright.tasks.frame import Frame
 from batchwright.tasks.inputs import no_room
@@ -71,5 +71,5 @@ class TagTask(Task):
         for start, tag in zip(prompt.word_starts or (), tags, strict=True):
             if start is not None:
                 labels[start] = tag
-        unknown: list[Unknown] = self._codec.unknown("input", " ".join(record.words or ()), prompt.input_ids)
+        unknown = self._codec.unknown("input", " ".join(record.words or ()), prompt.input_ids)
         return Encoded([Example(prompt.input_ids, labels)], prompt.cuts, unknown, [] if all(words) else [_WORD_LOST])
