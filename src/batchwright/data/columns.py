@@ -114,8 +114,8 @@ def _with_spelling(columns: Columns, table: Table, spellings: Counter[str]) -> C
         if mark is None and table.decimal_comma and not any("." in text for text in spellings):
             mark = ","
         said = mark == "," and any("," in text for text in spellings)
-        notices = (f"Commas in column {str(columns.target)!r} are read as decimal marks.",) if said else ()
-        return dataclasses.replace(columns, decimal_mark=mark, notices=notices)
+        notice = f"Commas in column {str(columns.target)!r} are read as decimal marks."
+        return dataclasses.replace(columns, decimal_mark=mark, notices=(notice,) if said else ())
     separator = labels.separator_of(spellings)
     found = list(spellings)
     if columns.task == "multilabel":

@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwright.data import names
 from batchwright.data.records import Turn
-from batchwright.data.values import BadValue, as_text, is_blank, kind_of, shown, unpacked
+from batchwright.data.values import BadValue, as_text, flag_of, is_blank, kind_of, shown, unpacked
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -61,7 +61,21 @@ def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
             turns.append(_read_turn(message, learned))
         except BadValue as bad:
             raise BadValue(f"turn {number}: {bad.problem}", bad.cure) from None
+    _name_results(turns)
     return turns
+
+
+def _name_results(turns: list[Turn]) -> None:
+    """Some templates print the name of the tool that answered, which most files give only in the call."""
+    waiting: list[dict[str, Any]] = []
+    for message in (turn.message for turn in turns):
+        if "tool_calls" in message:
+            waiting = list(message["tool_calls"])
+        elif waiting and message["role"] == "tool":
+            same_id = (call for call in waiting if call.get("id") == message.get("tool_call_id"))
+            call = next(same_id, waiting[0])
+            message.setdefault("name", call["function"]["name"])
+            waiting.remove(call)
 
 
 def _read_turn(source: Any, learned: bool) -> Turn:
@@ -137,11 +151,11 @@ def _weight(source: dict[str, Any], role: str) -> bool:
     weight = _first(source, _WEIGHT_KEYS)
     if weight is None:
         return role == "assistant"
-    if weight not in (0, 1):
+    if (learned := flag_of(weight)) is None:
         raise BadValue(f"the weight is {shown(weight)}, but a turn is learned fully or not at all", "Use 0 or 1.")
-    if weight and role != "assistant":
+    if learned and role != "assistant":
         raise BadValue(f"a {role} turn has weight 1, but only the assistant's turns are learned", "Set it to 0.")
-    return bool(weight)
+    return learned
 
 
 def _listed(value: Any) -> list[Any]:

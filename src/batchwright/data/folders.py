@@ -165,7 +165,7 @@ def _joined(root: Path, paths: list[Path], reading: Reading) -> Table:
     return dataclasses.replace(
         first,
         name=f"{root} ({len(paths)} files)",
-        read=partial(chain.from_iterable, tables),  # type: ignore[arg-type]
+        read=partial(chain.from_iterable, tables),
         digest=lambda: " ".join(table.fingerprint() for table in tables),
         notices=(f"In {root}, these files are read as one: {_listed(paths, root)}.", *list(said)[:10]),
         header=tuple(dict.fromkeys(column for table in tables for column in table.columns)),

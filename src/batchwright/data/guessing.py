@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import permutations
 from typing import Any, Literal
 
 from batchwright.data import names, profiles
@@ -83,7 +84,7 @@ class Guesser:
         if self.given_inputs:
             given = profiles.profile(self.table, self.given_inputs[0].fields[0])
             return given if given.kind == "list" else None
-        lists = [column for column in self.free(target) if column.kind == "list"]
+        lists = [column for column in self.free(target) if column.kind == "list" and not _lists_answers(column)]
         of_text = [column for column in lists if all(isinstance(item, str) for item in _all_items(column))]
         if self.table.headerless:  # CoNLL puts the words first, after at most their number
             of_text = [column for column in of_text if not all(map(str.isdecimal, _all_items(column)))][:1]
@@ -120,14 +121,17 @@ class Guesser:
         if not self.given_inputs and named(free, "question") is None:  # a query is an answer only to a question
             wanted = tuple(name for name in wanted if name != "query")
         found = named(free, *wanted)
-        inside = named([column for column in free if column.path.lower().startswith(("answer.", "answers."))], "text")
+        inside = named(list(filter(_lists_answers, free)), "text")
         if found is None and inside is None:
-            # A column that is there but empty is still the target: its rows are then reported one by one.
-            taken = {column.path.partition(".")[0] for column in self.columns}
-            return names.find([name for name in self.table.columns if name not in taken], *wanted)
+            return self._empty_column(*wanted)
         found = found or inside
         assert found is not None
         return self._first_answer(found) if found is inside or named([found], *names.ANSWERS[:-2]) else found.path
+
+    def _empty_column(self, *wanted: str) -> str | None:
+        """A column that has the right name and no values is still the one meant; its rows are then reported."""
+        taken = {column.path.partition(".")[0] for column in self.columns}
+        return names.find([name for name in self.table.columns if name not in taken], *wanted)
 
     def _first_answer(self, column: Profile) -> str:
         """Question-answering sets list every accepted answer."""
@@ -135,7 +139,7 @@ class Guesser:
         stored_as_list = any(isinstance(value, list) for value in column.values)
         if path is None or not stored_as_list or self.family == "encoder":
             return column.path
-        if not names.plain(column.path).startswith("answers") or not profiles.profile(self.table, path).values:
+        if not _lists_answers(column) or not profiles.profile(self.table, path).values:
             return column.path
         self.notices.append(f"Of each row's answers the first is learned: {{{path}}}.")
         return path
@@ -149,12 +153,11 @@ class Guesser:
             raise self.unsure("which column is the target")
         if self.given_inputs and len(others) == 1:
             return others[0].path
-        if len(marks) > 1:  # numbers that never repeat are more likely ids than scores
-            marks = [column for column in marks if not _never_repeats(column)] or marks
+        marks = [column for column in marks if _could_be_a_target(column)] or marks
         learns_text = self.options.task is None and self.family == "causal"
         if len(marks) == 1 and (texts or self.given_inputs):
             might_generate = len(texts) > 1 and marks[0].kind != "number" and (learns_text or self._generates)
-            if not might_generate and not (learns_text and named(texts, *names.RUNNING_TEXT) and len(others) > 2):
+            if not might_generate and not (learns_text and named(texts, *names.RUNNING_TEXT)):
                 return marks[0].path
         if len(others) == 2 and not self.given_inputs:
             if self.family == "encoder" or self.options.task not in (None, "generate"):
@@ -187,10 +190,12 @@ class Guesser:
             return "generate"
         if column.kind == "list":
             return "multilabel"
-        if column.kind in ("category", "number") or named([column], *names.LABELS, *names.SCORES):
+        words_each = sum(len(str(value).split()) for value in column.values) / max(len(column.values), 1)
+        repeats = len(set(map(str, column.values))) <= len(column.values) / 2
+        if named([column], *names.LABELS, *names.SCORES) and (self.family == "encoder" or repeats or words_each < 4):
             return None
-        is_short = all(len(str(value).split()) < 4 for value in column.values)
-        return None if self.family == "encoder" and is_short else "generate"
+        is_mark = column.kind in ("category", "number") or (self.family == "encoder" and (repeats or words_each < 3))
+        return None if is_mark else "generate"
 
     def inputs(self, task: TaskName, target: Template | None) -> tuple[Template, ...]:
         if self.given_inputs:
@@ -206,6 +211,8 @@ class Guesser:
         found = found or named(texts, *wanted) or named(free, *wanted[:-1])
         candidates = texts or [column for column in free if column.kind != "identifier"] or free
         found = found or (candidates[0] if len(candidates) == 1 else None)
+        if found is None and (empty := self._empty_column(*wanted)):
+            return (Template.of(empty),)
         if found is None:
             raise self.unsure("which column is the input", target=target)
         context = named([column for column in free if column is not found], *names.CONTEXTS)
@@ -239,20 +246,26 @@ def _pair(texts: list[Profile], headerless: bool) -> tuple[Profile, Profile] | N
         return (texts[0], texts[1]) if len(texts) == 2 else None
     pairs = [
         (first, second)
-        for i, first in enumerate(texts)
-        for j, second in enumerate(texts)
-        if names.are_twins(first.name, second.name) and (i < j or not names.are_twins(second.name, first.name))
+        for first, second in permutations(texts, 2)
+        if names.are_twins(first.name, second.name)
+        and (names.plain(first.name) < names.plain(second.name) or not names.are_twins(second.name, first.name))
     ]
     return pairs[0] if len(pairs) == 1 else None
+
+
+def _lists_answers(column: Profile) -> bool:
+    return names.plain(column.path).partition(".")[0] == "answers"
 
 
 def _all_items(column: Profile) -> list[Any]:
     return [item for value in map(unpacked, column.values) if isinstance(value, list) for item in value]
 
 
-def _never_repeats(column: Profile) -> bool:
+def _could_be_a_target(column: Profile) -> bool:
+    """Long numbers that never repeat are ids, and a value that never changes teaches nothing."""
     texts = [str(value) for value in column.values]
-    return len(set(texts)) == len(texts) and all(text.isdecimal() and len(text) > 3 for text in texts)
+    distinct = len(set(texts))
+    return distinct > 1 and not (distinct == len(texts) and all(text.isdecimal() and len(text) > 3 for text in texts))
 
 
 def _typed(column: Profile) -> str:

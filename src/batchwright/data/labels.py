@@ -6,10 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from batchwright.data import names
-from batchwright.data.values import BadValue, as_label, is_missing, readings, shown, unpacked
+from batchwright.data.values import BadValue, as_label, flag_of, is_missing, readings, shown, unpacked
 from batchwright.options.data import TaskName
 
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
 
 
@@ -21,10 +20,6 @@ def several(value: Any, separator: str) -> list[str]:
     if isinstance(value, str):
         value = [label for part in value.split(separator) if (label := part.strip())]
     return list(dict.fromkeys(map(as_label, value if isinstance(value, list) else [value])))
-
-
-def flag_of(value: Any) -> bool | None:
-    return _FLAGS.get(str(value).strip().lower())
 
 
 def is_set(value: Any) -> bool:

@@ -52,7 +52,7 @@ class Columns:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Columns":
-        restored = {
+        restored: dict[str, Any] = {
             "inputs": tuple(map(Template.from_json, stored["inputs"])),
             "target": stored["target"] and Template.from_json(stored["target"]),
             "label_names": tuple(stored["label_names"]),

@@ -4,6 +4,7 @@ import difflib
 import re
 from collections.abc import Iterable
 from functools import lru_cache
+from itertools import product
 
 
 def _names(text: str) -> tuple[str, ...]:
@@ -24,7 +25,11 @@ LABELS = _names("label labels category categories class classes intent sentiment
 SCORES = _names("score similarity similarity_score relatedness rating price value")
 WORDS = _names("tokens words")
 TAGS = _names("ner_tags ner tags labels tag label")
-PAIRS = (("premise", "hypothesis"), ("question", "sentence"), ("question", "passage"), ("query", "passage"))
+PAIRS = (
+    ("premise", "hypothesis"),
+    ("claim", "evidence"),
+    *product(("question", "query", "prompt"), ("sentence", "passage", "context", "document", "answer", "response")),
+)
 
 MESSAGES = _names("messages conversations conversation chat dialogue dialog")
 SYSTEM = _names("system system_prompt system_message")

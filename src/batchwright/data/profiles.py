@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from batchwright.data import conversations, labels, names
+from batchwright.data import conversations, names
 from batchwright.data.rows import Table
 from batchwright.data.templates import Template, column_of, reach
-from batchwright.data.values import is_blank, looks_numeric, shown, unpacked
+from batchwright.data.values import flag_of, is_blank, looks_numeric, shown, unpacked
 from batchwright.errors import BatchwrightError
 
 Kind = Literal["text", "category", "number", "identifier", "list", "messages", "objects", "other"]
@@ -30,7 +30,7 @@ class Profile:
 
     @property
     def holds_flags(self) -> bool:
-        return all(labels.flag_of(value) is not None for value in self.values)
+        return all(flag_of(value) is not None for value in self.values)
 
     @property
     def mean_length(self) -> float:

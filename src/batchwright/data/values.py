@@ -88,6 +88,12 @@ def as_label(value: Any) -> str:
     return as_text(value)
 
 
+def flag_of(value: Any) -> bool | None:
+    """None for anything but a spelling of 0, 1, false or true."""
+    spelled = re.fullmatch(r"(1(?:\.0*)?|true)|0(?:\.0*)?|false", str(value).strip().lower())
+    return None if spelled is None else spelled[1] is not None
+
+
 def unpacked(value: Any) -> Any:
     """The list or object that a cell spells in JSON or Python, as tables store them; else the value itself."""
     if not isinstance(value, str) or value.lstrip()[:1] + value.rstrip()[-1:] not in ("[]", "{}"):
@@ -137,8 +143,8 @@ def as_number(value: Any, decimal_mark: str | None) -> float:
             problem = f"{value!r} could be {found[',']:g} or {found['.']:g}"
             raise BadValue(problem, "Write the column with a decimal point and no thousands separator.")
         number = found.get(decimal_mark or ".", next(iter(found.values()), math.nan))
-    elif isinstance(value, int | float | Decimal) and abs(value) < 1e300:
-        number = float(value)
+    elif isinstance(value, int | float | Decimal):
+        number = float(Decimal(value))  # an int too large for a float becomes infinite
     if not math.isfinite(number):
         raise BadValue(f"expected a number, found {shown(value)}", "Write a plain, finite number, with no unit.")
     return number

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 
 from batchwright.data import limits
 from batchwright.data.files import DataFile
@@ -43,7 +43,7 @@ def read(file: DataFile) -> Parts:
     table = file.text_table(
         read=partial(_rows, file, dialect, grid),
         reading=(dialect, grid.columns, grid.first_line),
-        notices=grid.notices,
+        notices=grid.notices + (() if dialect.quoted else (f"{file.name}: double quotes are read as plain text.",)),
         header=grid.columns,
         headerless=grid.header_cells is None,
         decimal_comma=dialect.separator == ";",
@@ -143,22 +143,33 @@ def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
     if dialect.separator not in ("\t", _ONE_COLUMN):
         return dialect
     quoted, literal = Dialect(dialect.separator), Dialect(dialect.separator, quoted=False)
-    widths = {}
-    for option in (quoted, literal):
-        lines = islice(_lines(file, option), _LINES_FOR_QUOTING)
-        widths[option] = Counter(-1 if isinstance(line, BadRow) else len(line[1]) for line in lines)
-        del widths[option][0]
-    faults = {
-        option: found.total() - max((n for w, n in found.items() if w > 0), default=0)
-        for option, found in widths.items()
-    }
-    swallows_rows = dialect.separator == "\t" and widths[quoted].total() < widths[literal].total()
-    return literal if faults[literal] < faults[quoted] or (swallows_rows and not faults[literal]) else quoted
+    (quoted_faults, swallows_rows), (literal_faults, _) = _survey(file, quoted), _survey(file, literal)
+    quotes_everything = file.head.startswith('"') and '"\t"' in file.head_lines[0]
+    if literal_faults < quoted_faults or (swallows_rows and not literal_faults and not quotes_everything):
+        return literal
+    return quoted
+
+
+def _survey(file: DataFile, dialect: Dialect) -> tuple[int, bool]:
+    """How many rows below any title are broken or of an odd width, and whether a cell looks like several rows."""
+    widths, swallows_rows = [], False
+    for line in islice(_lines(file, dialect), _LINES_FOR_QUOTING):
+        if isinstance(line, BadRow):
+            widths.append(0)
+        elif filled(cells := line[1]):
+            widths.append(len(cells))
+            swallows_rows = swallows_rows or any(
+                cell.count("\t") >= len(cells) - 1 > 0 for cell in cells if "\n" in cell
+            )
+    if dialect.separator != _ONE_COLUMN:
+        widths = list(dropwhile(lambda width: width == 1, widths))
+    return len(widths) - max(Counter(filter(None, widths)).values(), default=0), swallows_rows
 
 
 def _with_padding(file: DataFile, dialect: Dialect) -> Dialect:
     """Typed by hand with a space after every separator."""
     rows = [cells for cells in _head_rows(file, dialect) if len(cells) > 1]
     padded = dataclasses.replace(dialect, padded=True)
-    spaced = [cells[1].startswith(" ") for cells in rows]
-    return padded if spaced and spaced[0] and sum(spaced) >= 0.9 * len(spaced) else dialect
+    spaced = [all(cell.startswith(" ") for cell in cells[1:]) for cells in rows[:1]]
+    spaced += [any(cell.startswith(" ") for cell in cells[1:]) for cells in rows[1:]]
+    return padded if spaced and spaced[0] and 2 * sum(spaced) > len(spaced) else dialect

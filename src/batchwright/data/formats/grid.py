@@ -39,6 +39,8 @@ class Grid:
             # Files that were joined end to end repeat their header.
             if number < self.first_line or cells == self.header_cells or not any(map(str.strip, cells)):
                 continue
+            if len(cells) == 1 < width and cells[0] == "```":  # the end of an answer pasted from a chat
+                continue
             if len(cells) > width and filled(cells[width:]):
                 problem = f"the row has {len(cells)} cells, but the table has {width} columns"
                 cure = "Put double quotes around a value that holds the separator, or name the extra column."
@@ -62,6 +64,8 @@ def find_grid(lines: list[Line], source: str, reading: Reading) -> Grid:
         return Grid((), 1, None, ())
     width = Counter(len(cells) for _, cells in reversed(lines)).most_common(1)[0][0]
     start, is_header, doubt = _find_start([cells for _, cells in lines], width, reading)
+    if not is_header and reading.first_row is None:
+        start = _title_length(lines, width)
     number, cells = lines[start]
     notices = [f"{source}: the lines above line {number} are skipped as a title: {shown(filled(lines[0][1])[0])}."]
     notices = notices if start else []
@@ -86,18 +90,29 @@ def _find_start(rows: list[list[str]], width: int, reading: Reading) -> tuple[in
         known, count = known_names(cells, reading), len(filled(cells))
         if known == 0 or (count < min(2, usual) and (cells[0].strip() or len(cells) < width)):
             continue
+        below = rows[index + 1] if index + 1 < len(rows) else []
+        if len(filled(below)) > count and known_names(below, reading) > known:
+            continue  # headings over groups of columns
         if index <= full and (known > 1 or known == count):
             return index, True, False
-        # Below rows that could be data, only a row of nothing but names is believed.
-        could_be_data = _votes(cells, rows[index + 1 :]) <= 0
-        if not could_be_data and known > 1 and _votes(rows[full], rows[full + 1 :]) < 4:
+        # Below rows that could be data, it takes several names that do not come again.
+        if known > 1 and _votes(cells, rows[index + 1 :]) + known > 0:
             return index, True, False
     votes = _votes(rows[full], rows[full + 1 :]) + 2 * known_names(rows[full], reading)
     if reading.expected and all(name.isdecimal() for name in reading.expected):
         votes -= 2
     if votes >= 0 or reading.first_row == "header" or rows[full] == [str(index) for index in range(width)]:
         return full, True, votes < 2 and reading.first_row is None
-    return next(index for index, cells in enumerate(rows) if len(cells) > 1 or width == 1), False, False
+    return 0, False, False
+
+
+def _title_length(lines: list[Line], width: int) -> int:
+    """With no header to end it, a title is lone cells with no separators, or with a blank row below them."""
+    lone = next((index for index, (_, cells) in enumerate(lines) if filled(cells[1:])), 0)
+    if lone == 0 or lone > _MOST_TITLE_ROWS or width == 1:
+        return 0
+    set_apart = lines[lone][0] > lines[lone - 1][0] + 1 and "\n" not in lines[lone - 1][1][0]
+    return lone if set_apart or all(len(cells) == 1 for _, cells in lines[:lone]) else 0
 
 
 def _votes(cells: list[str], below: list[list[str]]) -> int:

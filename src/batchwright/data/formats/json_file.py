@@ -9,7 +9,7 @@ from typing import Any
 
 from batchwright.data import conversations, limits, names, nesting, objects
 from batchwright.data.files import DataFile
-from batchwright.data.formats.json_scanner import DECODER, Scanner, broken, too_deep
+from batchwright.data.formats.json_scanner import DECODER, REMARK, Scanner, broken, too_deep
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows, Table
 from batchwright.errors import BatchwrightError
 
@@ -22,15 +22,25 @@ Path = tuple[str, ...]
 
 
 def recognises(file: DataFile) -> bool:
-    head = file.head.lstrip()
-    if file.suffix in SUFFIXES and head[0] in "[{":
+    lines = _first_lines(file)
+    if not lines or (file.suffix in SUFFIXES and any(line[0] in "[{" for line in lines[:5])):
+        return bool(lines)
+    if 2 * sum(line[0] in "[{" and _parses(line) for line in lines) >= len(lines):
         return True
-    if _OPENING.match(head[:2000]):
-        first = head.partition("\n")[0].rstrip()
-        return not re.search(r"[\]}][\t,;|][^\s\[{\"]?[^\]}]+$", first[-200:]) or len(first) > 200 or first[-1] in "[{,"
-    lines = [line for line in file.head_lines[:50] if line.strip()]
-    whole = [line for line in lines if line.lstrip()[0] in "[{" and _parses(line)]
-    return 2 * len(whole) >= len(lines) or (head[0] == "[" and _parses(head))
+    # A table with no header may have JSON in its first cell.
+    return bool(_OPENING.match("\n".join(lines[:3])[:2000])) and not _starts_a_table_row(lines[0])
+
+
+def _first_lines(file: DataFile) -> list[str]:
+    lines = (line.strip() for line in file.head_lines[:50])
+    return [line for line in lines if line and not REMARK.match(line)]
+
+
+def _starts_a_table_row(line: str) -> bool:
+    try:
+        return bool(re.match(r"[\t,;|]\s*[^\s\[{]", line[DECODER.raw_decode(line)[1] :]))
+    except (ValueError, RecursionError):
+        return False
 
 
 def read(file: DataFile) -> Parts:
@@ -57,7 +67,7 @@ def _parses(line: str) -> bool:
 
 
 def _is_one_a_line(file: DataFile) -> bool:
-    lines = [line.strip() for line in file.head_lines[:50] if line.strip()]
+    lines = _first_lines(file)
     if len(lines) < 2 or _parses(lines[0]):
         return len(lines) >= 2
     opens_a_document = lines[0][0] == "[" or lines[0][-1] in "[{"
@@ -90,7 +100,8 @@ def _lines(file: DataFile) -> Rows:
                 else:
                     yield nesting.as_row(value, place)
         except json.JSONDecodeError as error:
-            yield broken(place, error.msg, line, error.pos)
+            if not REMARK.match(line):
+                yield broken(place, error.msg, line, error.pos)
         except ValueError:
             yield broken(place, "a number is too long", line, 0)
         except RecursionError:
@@ -121,6 +132,13 @@ def _outline(scanner: Scanner, depth: int) -> Any:
     return [item for index, (item, _) in enumerate(scanner.items()) if index == 0 or not isinstance(item, dict)]
 
 
+def _whole(scanner: Scanner, depth: int) -> Any:
+    """In pieces, as the limit on size is for a row and not for a column."""
+    if scanner.peek() == "{" and depth < 2:
+        return {key: _whole(scanner, depth + 1) for key in scanner.keys()}  # noqa: SIM118 - not a dict
+    return [item for item, _ in scanner.items()] if scanner.peek() == "[" else scanner.value()[0]
+
+
 def _lists(outline: Any, path: Path = ()) -> Iterator[Path]:
     """Where an object holds lists of rows."""
     if isinstance(outline, dict):
@@ -144,7 +162,7 @@ def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
         if not objects.holds_a_table(outline):
             return _unwrapped(file, _values)
         with file.text() as stream:
-            table = objects.table_of(DECODER.decode(stream.read()), file.name, file.reading)
+            table = objects.table_of(_whole(Scanner(stream, file.name), 0), file.name, file.reading)
         return {UNSPLIT: file.text_table(read=table.read, reading=("json", *table.reading), header=table.header)}
     splits = {split: path for path in paths if (split := names.split_in(path[-1]))}
     if len(splits) == len(paths):

@@ -11,6 +11,8 @@ from batchwright.data.values import TypedFloat
 
 DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
+REMARK = re.compile(r"(?://|```).*")
+"""Comment lines, and the fence around an answer pasted from a chat."""
 _CHUNK = 1 << 20
 
 
@@ -42,12 +44,16 @@ class Scanner:
 
     def peek(self) -> str:
         """The next character that is not white space, or "" at the end."""
-        while (found := _NOT_SPACE.search(self._text, self._position)) is None:
-            self._position = len(self._text)
-            if not self._read_more():
-                return ""
-        self._position = found.start()
-        return found[0]
+        while True:
+            found = _NOT_SPACE.search(self._text, self._position)
+            self._position = found.start() if found else len(self._text)
+            if found and found[0] not in "/`":
+                return found[0]
+            if self._text.find("\n", self._position) < 0 and self._read_more():
+                continue
+            if (remark := REMARK.match(self._text, self._position)) is None:
+                return found[0] if found else ""
+            self._position = remark.end()
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character

@@ -1,0 +1,85 @@
+"""Plain text and CoNLL, and files that are neither."""
+
+import gzip
+
+import pytest
+
+from batchwright.data.formats import plain_text
+from batchwright.data.rows import BadRow
+from batchwright.errors import BatchwrightError
+from support.reading import examples, table, values, write
+
+STORY = "It was late, and dark.\nNobody came, so we left.\n\n[Later] The end, at last.\n"
+
+
+def test_prose_with_commas_is_one_running_text(tmp_path):
+    assert examples(write(tmp_path / "a.txt", STORY.replace("\n", "\r\n"))) == [(STORY, None)]
+
+
+def test_a_long_text_streams_in_stretches_that_end_at_paragraphs(tmp_path, monkeypatch):
+    monkeypatch.setattr(plain_text, "_ROW_CHARACTERS", 70)
+    rows = list(table(write(tmp_path / "a.txt", STORY)))
+    assert [(row.place.number, row.values["text"]) for row in rows] == [(1, STORY[:49]), (4, STORY[49:])]
+
+
+def test_a_task_that_needs_rows_gets_one_a_line(tmp_path):
+    rows = values(table(write(tmp_path / "a.txt", STORY), task="classify"))
+    assert [row["text"] for row in rows] == [line for line in STORY.splitlines() if line]
+
+
+def test_conll_learns_its_last_column_and_skips_document_marks(tmp_path):
+    text = "-DOCSTART- -X- -X- O\n\n# id = 1\nEU NNP B-NP B-ORG\nsays VBZ B-VP O\n\nNo DT B-NP O\n"
+    path = write(tmp_path / "a.txt", text)
+    assert examples(path, "encoder") == [(("EU", "says"), ("B-ORG", "O")), (("No",), ("O",))]
+    assert examples(path, "encoder", target="2")[0] == (("EU", "says"), ("NNP", "VBZ"))
+
+
+def test_conll_u_learns_parts_of_speech(tmp_path):
+    rest = "\t_" * 6
+    text = f"# text = Vámonos\n1-2\tVámonos\t_\t_{rest}\n1\tVamos\tir\tVERB{rest}\n2\tnos\tyo\tPRON{rest}\n"
+    assert examples(write(tmp_path / "a.conllu", text), "encoder") == [(("Vamos", "nos"), ("VERB", "PRON"))]
+
+
+def test_a_word_without_a_tag_is_named_by_its_line(tmp_path):
+    path = write(tmp_path / "a.conll", "Rome\tB-LOC\n\nin\tO\nParis\nnow\tO\n")
+    assert values(table(path))[1].startswith(f"{path}, line 4: the line has 1 columns")
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (b"", "is empty"),
+        (b" \n\n", "is empty"),
+        (b"text,label\n", "has no rows"),
+        (b"[]", "has no rows"),
+        (b"SQLite format 3\0", "SQLite database"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"\n<!DOCTYPE html>\n", "web page"),
+        (bytes(range(256)), "binary file"),
+        (b"PAR1 and no more", "damaged Parquet"),
+        (b"PK\x03\x04 and no more", "damaged workbook"),
+        (gzip.compress(b"text,label\n" * 99)[:-9], "cannot be read"),
+    ],
+)
+def test_a_file_that_holds_no_rows_is_refused_for_what_it_is(tmp_path, content, message):
+    with pytest.raises(BatchwrightError, match=message):
+        examples(write(tmp_path / "a.csv", content))
+
+
+def test_one_damaged_byte_spoils_one_row_and_not_the_encoding(tmp_path):
+    path = write(tmp_path / "a.csv", "prompt,completion\nça,été\n".encode() + b"x,\xe9\n")
+    assert examples(path, max_rows=1) == [("ça", "été")]
+    with pytest.raises(BadRow, match="line 3, column 'completion': the byte 0xe9"):
+        examples(path)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "text"),
+    [
+        ("cp1251", "Сегодня хорошая погода и мы идём гулять в парк"),
+        ("gbk", "今天天气很好我们一起去公园散步然后回家吃饭"),
+    ],
+)
+def test_other_scripts_are_not_read_as_windows_1252(tmp_path, encoding, text):
+    path = write(tmp_path / "a.csv", ("prompt,completion\n" + f"{text},{text}\n" * 5).encode(encoding))
+    assert examples(path)[0] == examples(path, encoding=encoding)[0] == (text, text)

@@ -1,0 +1,59 @@
+import json
+import tracemalloc
+
+import pytest
+
+from batchwright.data import limits
+from batchwright.data.formats import json_scanner
+from batchwright.errors import BatchwrightError
+from support.reading import table, values, write
+
+ROW = '{"prompt": "a", "completion": "b"}'
+
+
+def nested(levels):
+    return f'{{"prompt": {"[" * (levels - 1)}1{"]" * (levels - 1)}}}'
+
+
+@pytest.mark.parametrize("levels", [limits.MOST_LEVELS + 1, 100_000])
+def test_a_row_nested_too_deep_is_refused(tmp_path, levels):
+    rows = values(table(write(tmp_path / "a.jsonl", f"{nested(limits.MOST_LEVELS)}\n{nested(levels)}\n")))
+    assert isinstance(rows[0], dict) and "line 2: the row is nested deeper" in rows[1]
+    with pytest.raises(BatchwrightError, match="nested deeper"):
+        values(table(write(tmp_path / "a.json", f"[\n{ROW},\n{nested(levels)}]")))
+
+
+def test_a_python_row_that_holds_itself_is_refused():
+    row = {"prompt": "a"}
+    row["more"] = row
+    assert "nested deeper" in values(table([row]))[0]
+
+
+@pytest.mark.parametrize(
+    "form", ['{0}\n{{"prompt": "{1}"}}\n', '[{0},\n{{"prompt": "{1}"}}]', "prompt,completion\n{1},b\n"]
+)
+def test_a_row_that_is_too_large_is_refused_with_its_line(tmp_path, form):
+    path = write(tmp_path / "a", form.format(ROW, "x" * limits.MOST_CHARACTERS))
+    with pytest.raises(BatchwrightError, match="line 2: the row is larger than the limit of 16,000,000"):
+        values(table(path))
+
+
+def test_a_python_row_that_is_too_large_is_refused():
+    assert "larger than the limit" in values(table([{"text": "x" * limits.MOST_CHARACTERS}]))[0]
+
+
+@pytest.mark.parametrize("form", ["jsonl", "wrapped", "csv"])
+def test_reading_holds_a_small_part_of_the_file_in_memory(tmp_path, monkeypatch, form):
+    monkeypatch.setattr(json_scanner, "_CHUNK", 10_000)
+    rows = [{"prompt": "word " * 200, "completion": "b"}] * 3000
+    content = {
+        "jsonl": "\n".join(map(json.dumps, rows)),
+        "wrapped": json.dumps({"data": rows}),
+        "csv": "prompt,completion\n" + "".join(f"{row['prompt']},b\n" for row in rows),
+    }[form]
+    opened = table(write(tmp_path / "a", content))
+    tracemalloc.start()
+    count = sum(1 for _ in opened)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert count == 3000 and peak < len(content) / 10

@@ -1,0 +1,51 @@
+"""Short ways to ask the data package what it read."""
+
+from batchwright.data.columns import choose_columns
+from batchwright.data.records import joined
+from batchwright.data.rows import BadRow
+from batchwright.data.sources import open_splits
+from batchwright.options.data import DataOptions
+from batchwright.options.declare import build
+
+
+def write(path, content):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def splits(data, **options):
+    return open_splits(data, build(DataOptions, options))
+
+
+def table(data, **options):
+    return splits(data, **options).main
+
+
+def values(rows):
+    """Each row's values, or the text of its fault."""
+    return [str(row) if isinstance(row, BadRow) else row.values for row in rows]
+
+
+def columns(data, family="causal", need_target=True, **options):
+    return choose_columns(table(data, **options), build(DataOptions, options), family, need_target=need_target)
+
+
+def records(data, family="causal", need_target=True, **options):
+    meaning = columns(data, family, need_target, **options)
+    found = []
+    for row in table(data, **options):
+        if isinstance(row, BadRow):
+            raise row
+        found.append(meaning.record(row, need_target=need_target))
+    return found
+
+
+def brief(record):
+    """(inputs…, target) as plain values."""
+    target = joined(record.answer) if record.answer else record.labels if record.number is None else record.number
+    return (*map(joined, record.inputs), target) if record.words is None else (record.words, target)
+
+
+def examples(data, family="causal", **options):
+    return [brief(record) for record in records(data, family, **options)]
