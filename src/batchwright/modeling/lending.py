@@ -192,9 +192,8 @@ class _Lender:
                 sums.append((chunked_cross_entropy(hidden[read], projection, labels[read], LogitRule.of(model)), read))
             with self._kernels(projection, hidden.device).applied():
                 logits = plain(hidden.flatten(0, 1)[on_device(stream.source, hidden.device)])
-            return logits.index_select(0, on_device(stream.slots.clip(min=0).ravel(), hidden.device)).unflatten(
-                0, stream.slots.shape
-            )
+            slots = on_device(stream.slots.clip(min=0).ravel(), hidden.device)
+            return logits.index_select(0, slots).view(*stream.slots.shape, -1)
 
         def loss_function(*args: Any, **kwargs: Any) -> Any:
             if not sums:

@@ -112,11 +112,11 @@ def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, notices: list[str]) -> S
     wanted = ["kernels", "skip_last_mlp"]
     if plan.objective in TOKEN_OBJECTIVES:
         wanted.append("select")
-    accepted = Shortcuts(**dict.fromkeys(wanted, True))  # type: ignore[arg-type]
+    accepted = Shortcuts(**dict.fromkeys(wanted, True))
     if trial.mismatch(plan, accepted) is not None:
         accepted = Shortcuts()
         for name in wanted:
-            if trial.mismatch(plan, candidate := replace(accepted, **{name: True})) is None:  # type: ignore[arg-type]
+            if trial.mismatch(plan, candidate := replace(accepted, **{name: True})) is None:
                 accepted = candidate
     if plan.objective not in VOCABULARY_OBJECTIVES:
         return accepted

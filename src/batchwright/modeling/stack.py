@@ -134,7 +134,7 @@ def _skip_last_mlp(patches: Patches, stack: Any, needed: Tensor, poison: bool) -
     def only_needed(mlp: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         result = mlp(_rows(states, needed)).squeeze(0)
         everywhere = result.new_full((states.shape[0] * states.shape[1], result.shape[-1]), torch.nan if poison else 0)
-        return everywhere.index_copy(0, needed, result).unflatten(0, states.shape[:2])
+        return everywhere.index_copy(0, needed, result).view(*states.shape[:2], -1)
 
     for last in blocks(stack)[-1:]:
         if hasattr(last, "feed_forward_chunk"):

@@ -103,7 +103,7 @@ def _bias(mask: StreamMask, stack: TileStack, by_distance: Tensor) -> Tensor:
     """[N or 1, H, Q, K] from a relative bias [1, H, 1, 2 * longest - 1]."""
     table, length = by_distance[0, :, 0].contiguous(), stack.queries.shape[1]
     if stack.whole:
-        return _Toeplitz.apply(table[:, mask.longest - length : mask.longest + length - 1])[None]  # type: ignore[no-any-return]
+        return torch.unsqueeze(_Toeplitz.apply(table[:, mask.longest - length : mask.longest + length - 1]), 0)
     distance = mask.keys.depth[stack.keys][:, None, :] - mask.queries.depth[stack.queries][:, :, None]
     index = on_device(distance + mask.longest - 1, mask.device)
     return table.index_select(1, index.flatten()).view(-1, *index.shape).transpose(0, 1)

@@ -14,8 +14,8 @@ from batchwright.modeling.cpu.layers import fuse_layers
 from batchwright.modeling.cpu.products import Linear, prefers_onednn, suits_onednn
 from batchwright.modeling.patching import Patches
 
-# With fewer queries than this, as in generation, the stock kernel's single call wins.
-_FEWEST_QUERIES = 64
+# With fewer queries than this, torch's fused kernel wins wherever it applies.
+_FEWEST_QUERIES = 320
 
 
 def use_cpu_kernels(patches: Patches, model: torch.nn.Module, device: torch.device) -> None:

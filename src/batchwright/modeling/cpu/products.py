@@ -63,8 +63,8 @@ class Linear(torch.autograd.Function):
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.mT` for [N, H, …, …], outside autograd."""
     if not suits_onednn(left[0, 0], right[0, 0]):
-        return left @ right.mT
+        return torch.matmul(left, right.mT)
     parts = [
         product(a, b) for lefts, rights in zip(left, right, strict=True) for a, b in zip(lefts, rights, strict=True)
     ]
-    return torch.stack(parts).unflatten(0, left.shape[:2])
+    return torch.stack(parts).view(*left.shape[:3], -1)
