@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+
+.PHONY: demo test test-slow test-old lint bench
+
+demo: .venv/.installed
+	$(BIN)/batchwright demo
+
+test: .venv/.installed-dev
+	$(PYTEST)
+
+# The whole engine matrix, the kill test and the checker's scripts.
+test-slow: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -m slow
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports
+	$(BIN)/mypy
+
+# make bench DATA=folder ARGS="--only geoquery"
+bench: .venv/.installed-dev
+	$(BIN)/python benchmarks/speed/run.py $(if $(DATA),--data $(DATA)) $(ARGS)
+
+# torch goes in first, so that no other package chooses a different build of it.
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) torch
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.installed-dev: .venv/.installed
+	$(INSTALL) --editable ".[dev]"
+	touch $@
