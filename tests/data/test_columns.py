@@ -205,3 +205,22 @@ def test_rows_to_predict_need_no_target_but_do_need_the_inputs():
         trained.for_table(table({"body": TEXTS}))
     with pytest.raises(BatchwrightError, match="not clear which column is the target"):
         columns({"prompt": TEXTS})
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ({"text": TEXTS, "label": [[0.2, 0.5]] * 6}, "holds lists of numbers"),
+        ({"input_ids": [[1, 2]], "labels": [[1, 2]]}, "already tokenized"),
+        ([{str(number): number for number in range(1001)}], "1,001 columns"),
+        ([{}], "has no rows"),
+    ],
+)
+def test_a_table_that_fits_no_task_is_refused_for_what_it_is(data, message):
+    with pytest.raises(BatchwrightError, match=message):
+        columns(data, "encoder")
+
+
+def test_short_answers_are_not_taken_for_ids(tmp_path):
+    path = write(tmp_path / "a.csv", "What is 2+2?,4\nWhat is 3+3?,6\nName a cat.,Tom\n")
+    assert examples(path)[2] == ("Name a cat.", "Tom")

@@ -24,9 +24,8 @@ _MOST_SPELLINGS = 20_000  # keeps memory flat when a target column holds numbers
 
 def choose_columns(table: Table, options: DataOptions, family: Family, *, need_target: bool = True) -> Columns:
     _require_rows(table)
-    if len(table.columns) > profiles.MOST_COLUMNS and not options.input:
-        cause = f"{table.name} has {len(table.columns):,} columns, too many to be a table of examples."
-        raise BatchwrightError(cause, "If it is one, name the columns with --input and --target.")
+    if not options.input:
+        _refuse_other_tables(table)
     if len(options.input) > 2:
         cure = 'Give one, or two for a sentence pair. A template joins more: --input "{a}\\n{b}\\n{c}".'
         raise BatchwrightError(f"--input is given {len(options.input)} times.", cure)
@@ -41,12 +40,21 @@ def choose_columns(table: Table, options: DataOptions, family: Family, *, need_t
 
 
 def _require_rows(table: Table) -> None:
-    if table.sample:
+    if table.sample and table.columns:
         return
     first = next(iter(table), None)
     if isinstance(first, BadRow):
         raise first.as_error()
     raise BatchwrightError(f"{table.name} has no rows.", "Give data with at least one row.")
+
+
+def _refuse_other_tables(table: Table) -> None:
+    if len(table.columns) > profiles.MOST_COLUMNS:
+        cause = f"{table.name} has {len(table.columns):,} columns, too many to be a table of examples."
+        raise BatchwrightError(cause, "If it is one, name the columns with --input and --target.")
+    if names.find(table.columns, "input_ids"):
+        cure = "Give the text that it was made from; if a column still holds that, name it with --input."
+        raise BatchwrightError(f"{table.name} is already tokenized.", cure)
 
 
 def _plain_columns(guesser: Guesser) -> Columns:
@@ -61,6 +69,9 @@ def _plain_columns(guesser: Guesser) -> Columns:
     columns = Columns(task=task, inputs=guesser.inputs(task, target), target=target)
     if guesser.options.as_chat:
         return dataclasses.replace(columns, conversational=True, extras=chat_columns.extras(guesser, columns))
+    if task == "multilabel" and guesser.options.task is None and labels.are_fractions(spellings):
+        cure = f'One number is learned for each row. Choose it, as in --target "{{{target}.0}}".'
+        raise BatchwrightError(f"In {guesser.table.name}, column {str(target)!r} holds lists of numbers.", cure)
     if task == "multilabel" and target is not None and (flags := _flag_names(guesser.table, target)):
         return dataclasses.replace(columns, label_flags=True, label_names=flags)
     return _with_spelling(columns, guesser.table, spellings) if spellings else columns

@@ -22,6 +22,7 @@ from batchwright.errors import BatchwrightError
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _HEAD_CHARACTERS = 500_000
 _ENCODING_BYTES = 32_000_000
+_WESTERN_PUNCTUATION = "‘’“”…–—•«»\u00a0".encode("cp1252")
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -174,13 +175,16 @@ def _encoding_of(content: bytes) -> str:
     if len(valid) - len(valid.encode("ascii", "ignore")) >= len(content) - len(valid.encode()):
         return "utf-8"  # with a few damaged bytes: any other reading would garble every sound character
     telling = b"\n".join([line for line in content.splitlines() if not line.isascii()][:2000])[:200_000]
-    runs = re.findall(rb"[\x80-\xff]+", telling)
-    # Western languages have a special letter here and there; other scripts have long runs of them.
-    if sum(len(run) for run in runs if len(run) > 3) > sum(map(len, runs)) / 2 or re.search(
-        rb"[\x81\x8d\x8f\x90]", telling
-    ):
+    if _looks_like_another_script(telling):
         from charset_normalizer import from_bytes
 
         if (best := from_bytes(telling).best()) is not None:
             return best.encoding
     return "cp1252"
+
+
+def _looks_like_another_script(content: bytes) -> bool:
+    """Western text has a special letter here and there. Other scripts have long runs, or bytes that it never uses."""
+    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", content.translate(None, _WESTERN_PUNCTUATION))]
+    unused = len(re.findall(rb"[\x81\x8d\x8f\x90\x9d]", content))
+    return sum(run for run in runs if run > 3) > sum(runs) / 2 or unused > sum(runs) / 20

@@ -53,6 +53,10 @@ def named(label: str, label_names: tuple[str, ...]) -> str:
     return label_names[int(label)]
 
 
+def are_fractions(spellings: Counter[str]) -> bool:
+    return 2 * sum(bool(re.fullmatch(r"-?\d+\.\d+", text)) for text in spellings) > len(spellings)
+
+
 def separator_of(spellings: Iterable[str]) -> str:
     counts = Counter(mark for text in spellings for mark in ",;|" if mark in text)
     return counts.most_common(1)[0][0] if counts else ","

@@ -84,7 +84,7 @@ def _scalar_kind(path: str, texts: list[str]) -> Kind:
         words = sum(len(text.split()) for text in distinct) / len(distinct)
         if words <= 3 and sum(text.endswith(tuple(".?!。？！")) for text in distinct) <= len(distinct) / 2:
             return "category"
-    codes = [text for text in distinct if re.fullmatch(r"[\w:/.#@?=&%+-]+", text, re.ASCII)]
+    codes = [text for text in distinct if re.fullmatch(r"[\w:/.#@?=&%+-]{5,}", text, re.ASCII)]
     if len(codes) == len(distinct) and sum(bool(re.search(r"\d|://", code)) for code in codes) >= len(codes) / 2:
         return "identifier"
     return "text"

@@ -83,3 +83,8 @@ def test_one_damaged_byte_spoils_one_row_and_not_the_encoding(tmp_path):
 def test_other_scripts_are_not_read_as_windows_1252(tmp_path, encoding, text):
     path = write(tmp_path / "a.csv", ("prompt,completion\n" + f"{text},{text}\n" * 5).encode(encoding))
     assert examples(path)[0] == examples(path, encoding=encoding)[0] == (text, text)
+
+
+def test_a_run_of_curly_punctuation_is_still_windows_1252(tmp_path):
+    path = write(tmp_path / "a.csv", "prompt,completion\n“…”…’,é\n".encode("cp1252"))
+    assert examples(path) == [("“…”…’", "é")]

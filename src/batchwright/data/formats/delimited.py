@@ -142,10 +142,12 @@ def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
     """Many tab-separated files quote nothing, so that a quote at the start of a cell is only text."""
     if dialect.separator not in ("\t", _ONE_COLUMN):
         return dialect
+    if not any(line.startswith('"') or '\t"' in line for line in islice(file.lines(), _LINES_FOR_QUOTING)):
+        return Dialect(dialect.separator)
     quoted, literal = Dialect(dialect.separator), Dialect(dialect.separator, quoted=False)
     (quoted_faults, swallows_rows), (literal_faults, _) = _survey(file, quoted), _survey(file, literal)
-    quotes_everything = file.head.startswith('"') and '"\t"' in file.head_lines[0]
-    if literal_faults < quoted_faults or (swallows_rows and not literal_faults and not quotes_everything):
+    follows_csv_rules = '""' in file.head or '"\t"' in file.head_lines[0]
+    if literal_faults < quoted_faults or (swallows_rows and not literal_faults and not follows_csv_rules):
         return literal
     return quoted
 

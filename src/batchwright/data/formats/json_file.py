@@ -25,7 +25,8 @@ def recognises(file: DataFile) -> bool:
     lines = _first_lines(file)
     if not lines or (file.suffix in SUFFIXES and any(line[0] in "[{" for line in lines[:5])):
         return bool(lines)
-    if 2 * sum(line[0] in "[{" and _parses(line) for line in lines) >= len(lines):
+    openings = '[{"' if file.suffix in SUFFIXES else "[{"
+    if 2 * sum(line[0] in openings and _parses(line) for line in lines) >= len(lines):
         return True
     # A table with no header may have JSON in its first cell.
     return bool(_OPENING.match("\n".join(lines[:3])[:2000])) and not _starts_a_table_row(lines[0])
