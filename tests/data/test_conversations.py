@@ -177,3 +177,17 @@ def test_answers_marked_wanted_or_unwanted_are_preference_data():
 def test_one_message_a_row_is_not_taken_for_classes():
     with pytest.raises(BatchwrightError, match="one message in each row"):
         columns([HI, HELLO, HI, HELLO])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"messages": [HI, said("assistant", "", function_call={"name": "f", "arguments": '{"a": "\\ud800"}'})]},
+        {"messages": [HI, HELLO | {"reasoning_content": "\ud800"}]},
+        {"messages": [HI, HELLO, said("tool", {"a": "\ud800"})]},
+        {"messages": [HI, HELLO], "tools": [TOOL | {"description": "\ud800"}]},
+    ],
+)
+def test_half_a_character_anywhere_in_a_conversation_is_a_bad_row(row):
+    with pytest.raises(BadRow, match="half of a character"):
+        records([row])

@@ -90,10 +90,17 @@ def _read_turn(source: Any, learned: bool) -> Turn:
     # Arrow gives every message the keys of all the others, as nulls.
     source = {names.plain(str(key)): value for key, value in source.items() if value is not None}
     message = _message(source)
+    if len(message) > 2:
+        _as_json(message)
     learned = _weight(source, message["role"]) and learned
     if is_blank(message["content"]) and "tool_calls" not in message and (learned or message["role"] == "user"):
         raise BadValue(f"the {message['role']}'s message is empty", "Fill it in, or remove the exchange.")
     return Turn(message, learned)
+
+
+def _as_json(value: Any) -> str:
+    """Also the check that every string inside is sound text."""
+    return as_text(json.dumps(value, ensure_ascii=False, default=str))
 
 
 def _first(source: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -112,7 +119,7 @@ def _message(source: dict[str, Any]) -> dict[str, Any]:
     if speaker in _CALLING_ROLES:
         calls += _listed(content)
     elif message["role"] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+        message["content"] = _as_json(content)
     elif isinstance(content, list):
         calls += _add_parts(message, content)
     elif content is not None:
@@ -184,6 +191,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
 
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
     functions = [_function(tool, "a tool") for tool in _listed(value)]
+    _as_json(functions)
     return [
         {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
         for function in functions
