@@ -31,7 +31,7 @@ def evaluate(
         raise BatchwrightError("The task text has no predictions to give a metric function.", "Drop metric=.")
     bad_rows = BadRows(opened.options.bad_rows == "skip")
     count = rows.count_rows(table, recipe.columns, need_target=True, skip=bad_rows.skip)
-    loaded = opened.load(recipe)
+    loaded = opened.load(recipe.objective, recipe.labels)
     if loaded.new_parameters:
         opened.notify(f"{opened.info.name} has no trained head for this task, so its scores are those of chance.")
     records = (record for _, record in rows.read(table, recipe.columns, need_target=True))

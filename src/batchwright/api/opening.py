@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,11 @@ import torch
 from batchwright.data.rows import Table
 from batchwright.data.sources import open_splits
 from batchwright.errors import BatchwrightError
+from batchwright.example import Objective
 from batchwright.inference.batches import Budget
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.recipes import find_record, head_task, recipe_for
-from batchwright.model_info import ModelInfo, describe_model
+from batchwright.model_info import ModelInfo, adapter_base, describe_model
 from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.loading import Loaded, auto_class, load_model
 from batchwright.modeling.size import measure
@@ -48,7 +49,7 @@ class Opened:
         if idle := [name for name in TRAINING_ONLY if values.get(name) is not None]:
             raise BatchwrightError(f"{flag(idle[0])} is for training.", "Give the rows as DATA, or choose a --split.")
         options = build(DataOptions, values)
-        info = describe_model(model, tokenizer, trust_remote_code=options.trust_remote_code)
+        info = describe_model(model, tokenizer or _base_tokenizer(model), trust_remote_code=options.trust_remote_code)
         source = model
         if not isinstance(model, str | Path):
             config = copy.deepcopy(info.config)
@@ -95,10 +96,10 @@ class Opened:
             self.notify(sentence)
         return recipe
 
-    def load(self, recipe: Recipe) -> Loaded:
+    def load(self, objective: Objective, labels: Sequence[str]) -> Loaded:
         """A loaded model is used as it is, on its own device and in its own precision."""
         if not isinstance(self.model, str | Path):
-            _require_head(self.model, recipe)
+            _require_head(self.model, objective)
             return Loaded(self.model, [], ())
         machine = hardware.detect(distributed=False)
         four_bit = self.speed.four_bit
@@ -109,13 +110,24 @@ class Opened:
             return load_model(
                 self.model,
                 self.info,
-                recipe.objective,
-                labels=recipe.labels,
-                dtype=_DTYPES[self._precision(recipe, machine)],
+                objective,
+                labels=labels,
+                dtype=_DTYPES[self._precision(objective, labels, machine)],
                 four_bit=four_bit,
                 device=torch.device(machine.device),
                 trust_remote_code=self.options.trust_remote_code,
             )
+
+    def load_trained(self, objective: Objective, labels: Sequence[str]) -> Any:
+        loaded = self.load(objective, labels)
+        if loaded.new_parameters:
+            raise self.no_head()
+        return loaded.model
+
+    def no_head(self) -> BatchwrightError:
+        return BatchwrightError(
+            f"{self.info.name} has no trained head for this task.", "Train it first, or choose another --task."
+        )
 
     def predictor(self, model: Any, recipe: Recipe, most_tokens: int | None = None) -> Predictor:
         machine = hardware.detect(distributed=False)
@@ -136,10 +148,10 @@ class Opened:
         names = ("records", "subset", "encoding", "first_row") if self.is_training_data(data) else ("records",)
         return dataclasses.replace(options, **{name: stored.get(name) for name in names if not getattr(options, name)})
 
-    def _precision(self, recipe: Recipe, machine: hardware.Hardware) -> str:
+    def _precision(self, objective: Objective, labels: Sequence[str], machine: hardware.Hardware) -> str:
         if self.speed.precision != "auto":
             return hardware.choose_precision(self.speed.precision, machine, self.info.config)
-        size = measure(self.info, recipe.objective, recipe.labels, trust_remote_code=self.options.trust_remote_code)
+        size = measure(self.info, objective, labels, trust_remote_code=self.options.trust_remote_code)
         if 4 * size.parameters <= _WEIGHTS_SHARE * machine.device_memory:
             return "fp32"
         half = "fp16" if hardware.choose_precision("auto", machine, self.info.config) == "fp16" else "bf16"
@@ -147,11 +159,17 @@ class Opened:
         return half
 
 
-def _require_head(model: Any, recipe: Recipe) -> None:
-    inner, wanted = without_adapter(model), auto_class(recipe.objective)
+def _base_tokenizer(model: Any) -> str | None:
+    """Other tools save an adapter without its tokenizer."""
+    is_folder = isinstance(model, str | Path) and Path(model).is_dir()
+    return adapter_base(str(model)) if is_folder and not any(Path(model).glob("tokenizer*")) else None
+
+
+def _require_head(model: Any, objective: Objective) -> None:
+    inner, wanted = without_adapter(model), auto_class(objective)
     expected = wanted._model_mapping.get(type(inner.config), None)
     if expected is not None and not isinstance(inner, expected):
         raise BatchwrightError(
-            f"The loaded model is a {type(inner).__name__}, which has no head for the task {recipe.columns.task}.",
+            f"The loaded model is a {type(inner).__name__}, which has no head for this task.",
             f"Load it with {wanted.__name__}, or set task=.",
         )

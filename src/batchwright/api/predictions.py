@@ -14,7 +14,7 @@ from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.recipes import rows_of_text
 from batchwright.inference.writing import Line
 from batchwright.preparation.reading import BadRows
-from batchwright.preparation.recipe import Recipe, has_labels
+from batchwright.preparation.recipe import has_labels
 from batchwright.reports.scores import row_progress
 
 _ADDED = {
@@ -38,6 +38,8 @@ class Predictions:
             data = _one_row(opened, [text] if isinstance(text, str) else list(text))
         self._table = opened.table(data, by_line=True)
         self._recipe = recipe = opened.recipe(self._table, need_target=False)
+        if has_labels(recipe.objective) and not recipe.labels:
+            raise opened.no_head()
         self._bad_rows = BadRows(opened.options.bad_rows == "skip")
         self._count = rows.count_rows(self._table, recipe.columns, need_target=False, skip=self._bad_rows.skip)
         self._added = ("prediction", *_ADDED.get(recipe.objective, ("prediction_stopped",)))
@@ -48,7 +50,8 @@ class Predictions:
         return [*own, *self._added]
 
     def __iter__(self) -> Iterator[Line]:
-        predictor = self.opened.predictor(_trained_model(self.opened, self._recipe), self._recipe)
+        model = self.opened.load_trained(self._recipe.objective, self._recipe.labels)
+        predictor = self.opened.predictor(model, self._recipe)
         with row_progress("Predicting", self._count) as on_rows:
             for window in rows.windows(rows.read(self._table, self._recipe.columns, need_target=False)):
                 yield from self._lines(predictor, window, on_rows)
@@ -79,16 +82,6 @@ class Predictions:
                 self.opened.notify(f"The rows' own {name!r} is kept as {kept!r}.")
             values[kept] = value
         return values
-
-
-def _trained_model(opened: Opened, recipe: Recipe) -> Any:
-    loaded = None if has_labels(recipe.objective) and not recipe.labels else opened.load(recipe)
-    if loaded is None or loaded.new_parameters:
-        raise BatchwrightError(
-            f"{opened.info.name} has no trained head for the task {recipe.columns.task}.",
-            "Train it first, or choose another --task.",
-        )
-    return loaded.model
 
 
 def _one_row(opened: Opened, texts: list[str]) -> list[Line]:

@@ -14,13 +14,14 @@ from batchwright.errors import BatchwrightError
 from batchwright.options.config_file import with_config_file
 from batchwright.options.data import DataOptions
 from batchwright.options.declare import build, flag, refuse_unknown
+from batchwright.options.inference import ResultOptions
 from batchwright.options.training import OutputOptions, ScaleOptions, TrainingOptions
 from batchwright.training.engines import zero_config
 from batchwright.training.journal import refuse_missing_trackers
 from batchwright.training.ranks import Ranks
 from batchwright.training.scale import choose_engine, count_processes, options_from_accelerate
 
-GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions)
+GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions, ResultOptions)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +34,7 @@ class Request:
     output: OutputOptions
     training: TrainingOptions
     scale: ScaleOptions
+    results: ResultOptions
     deepspeed_config: dict[str, Any] | None
 
     @property
@@ -89,6 +91,7 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
         output=output,
         training=build(TrainingOptions, values),
         scale=choose_engine(build(ScaleOptions, values), ranks),
+        results=build(ResultOptions, values),
         deepspeed_config=config,
     )
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from batchwright.api.train_request import Request, read_request
+from batchwright.api.wrap_up import WrapUp
 from batchwright.errors import BatchwrightError
 from batchwright.model_info import ModelInfo, describe_model
 from batchwright.preparation.prepare import Prepared, prepare_data
@@ -26,7 +27,7 @@ from batchwright.training.signals import StopRequest
 from batchwright.training.versions import library_versions
 
 
-def carry_out(model: Any, data: Any, tokenizer: Any, options: dict[str, Any]) -> tuple[Path, RunRecord]:
+def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[str, Any]) -> tuple[Path, RunRecord]:
     ranks = join() if launched_from_outside() else Ranks()
     request = read_request(model, data, options, ranks)
     with ExitStack() as held:
@@ -36,23 +37,25 @@ def carry_out(model: Any, data: Any, tokenizer: Any, options: dict[str, Any]) ->
         plan, record = ranks.from_main(lambda: _plan(request, info, prepared, earlier, ranks))
         if not ranks.all(prepared.fingerprint == record.fingerprint):
             raise BatchwrightError("The machines of this run read different data.", "Give each the same files.")
-        if earlier is None or not earlier.finished:
-            job = Job(
-                model=request.model,
-                info=info,
-                data=Data(prepared.train, prepared.eval, prepared.recipe),
-                settings=plan.settings,
-                record=record,
-                folder=request.folder,
-                checkpoint=earlier.checkpoint if earlier else None,
-                deepspeed_config=request.deepspeed_config,
-                trust_remote_code=request.data_options.trust_remote_code,
-            )
-            if stopped := _run(job, ranks):
-                _leave(stopped, request, ranks)
+        job = Job(
+            model=request.model,
+            info=info,
+            data=Data(prepared.train, prepared.eval, prepared.recipe),
+            settings=plan.settings,
+            record=record,
+            folder=request.folder,
+            checkpoint=earlier.checkpoint if earlier else None,
+            deepspeed_config=request.deepspeed_config,
+            trust_remote_code=request.data_options.trust_remote_code,
+        )
+        wrap_up = WrapUp(job, prepared, request.results, metric, trains=earlier is None or not earlier.finished)
+        ranks.from_main(wrap_up.begin)
+        if wrap_up.trains and (stopped := _run(job, ranks)):
+            _leave(stopped, request, ranks)
         final = ranks.from_main(lambda: read_record(request.folder))
-    assert final is not None
-    return request.folder, final
+        assert final is not None
+        # The other ranks go ahead, since scoring or an upload may outlast a collective's timeout.
+        return request.folder, wrap_up.finish(final) if ranks.is_main else final
 
 
 def _understand(

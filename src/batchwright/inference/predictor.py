@@ -26,7 +26,7 @@ from batchwright.tasks.codec import Codec
 from batchwright.tasks.frame import Frame
 
 _UNTRAINED_ANSWER_TOKENS, _LEAST_ANSWER_TOKENS = 256, 64
-_PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
+PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
 _CONTEXT_TOKENS = 4
 # Blank lines and one separating space go; the indentation of code stays.
 _LEADING_SPACE = re.compile(r"\A(?:\s*\n)?(?: (?=\S))?")
@@ -152,7 +152,7 @@ class Predictor:
 
     @cached_property
     def _generator(self) -> Generator:
-        probe_ids = list(islice(cycle(Codec(self._info.tokenizer).ids([_PROBE_TEXT])[0]), 16))
+        probe_ids = list(islice(cycle(Codec(self._info.tokenizer).ids([PROBE_TEXT])[0]), 16))
         start = self._decoder_start() if self.recipe.objective == "seq2seq" else None
         return Generator(self._inner, self._stops, self.budget, self.notify, probe_ids=probe_ids, start=start)
 

@@ -33,3 +33,14 @@ class ResultOptions(HubOptions):
     metric_rows: int | None = option(
         None, "Held-out rows to score before and after; 0 means none. Default: as many as cost little.", at_least=0
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Export"""
+
+    overwrite: bool = option(False, "Replace the model that OUT holds.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "Of the saved weights. Default: fp32 if it fits."
+    )
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")

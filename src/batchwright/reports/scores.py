@@ -35,8 +35,8 @@ def print_metrics(metrics: Mapping[str, Any]) -> None:
 
 
 def print_scores(metrics: Mapping[str, Any]) -> None:
-    """A run's metrics, before and after."""
-    if rows := before_and_after(metrics):
+    """A run's task metrics, before and after."""
+    if rows := [row for row in before_and_after(metrics) if row[0] != "eval_loss"]:
         _print_rows([("held out", "before", "after"), *rows])
 
 

@@ -1,0 +1,98 @@
+"""XSum with the stock `Seq2SeqTrainer`, under the settings of one of our runs, and both models' ROUGE.
+
+    python benchmarks/quality/stock_seq2seq.py DATA_FOLDER RUN_FOLDER
+
+The stock side has its own tokenization, collator, sampler, loss and optimizer. Both models, and the one they began
+with, are scored by `batchwright.evaluate` with the same greedy decoding. This compares quality, not speed: to spare
+CPU time the stock side takes rows one at a time, which avoids padding, and borrows our CPU kernels.
+"""
+
+import argparse
+import json
+import sys
+import tempfile
+from contextlib import redirect_stdout
+from pathlib import Path
+
+import transformers
+
+import batchwright
+from batchwright.inference.batches import fast_kernels
+from batchwright.inference.predictor import answer_limit
+from batchwright.preparation.recipe import Recipe
+from batchwright.run_folder import read_record
+
+PROMPT = "summarize: {document}"
+
+
+def train_stock(record, rows, rows_at_once, folder):
+    settings, lengths = record.settings, record.recipe["settings"]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(record.model)
+    model = transformers.AutoModelForSeq2SeqLM.from_pretrained(record.model)
+
+    def encode(row):
+        source = tokenizer(PROMPT.format(**row), truncation=True, max_length=lengths["max_length"])
+        target = tokenizer(text_target=row["summary"], truncation=True, max_length=lengths["max_target_length"])
+        return {**source, "labels": target["input_ids"]}
+
+    arguments = transformers.Seq2SeqTrainingArguments(
+        folder,
+        per_device_train_batch_size=rows_at_once,
+        gradient_accumulation_steps=settings["batch_size"] // rows_at_once,
+        lr_scheduler_type=settings["schedule"].replace("constant", "constant_with_warmup"),
+        warmup_steps=settings["warmup"],
+        save_strategy="no",
+        logging_steps=10,
+        disable_tqdm=True,
+        **{name: settings[name] for name in ("max_steps", "learning_rate", "weight_decay", "max_grad_norm", "seed")},
+    )
+    trainer = transformers.Seq2SeqTrainer(
+        model,
+        arguments,
+        train_dataset=list(map(encode, rows)),
+        data_collator=transformers.DataCollatorForSeq2Seq(tokenizer, model),
+        processing_class=tokenizer,
+    )
+    with fast_kernels(model):
+        trainer.train()
+    trainer.save_model()
+
+
+def _refuse_unlike(record, rows, rows_at_once):
+    settings = record.settings
+    conditions = {
+        f"--input {PROMPT!r}": record.data_options["input"] == [PROMPT],
+        "all of train.jsonl": record.summary["train"]["rows"] == len(rows),
+        "full fine-tuning with AdamW": settings["optimizer"] == "adamw" and not settings["lora"],
+        "a batch size that --rows-at-once divides": settings["batch_size"] % rows_at_once == 0,
+    }
+    if unmet := [condition for condition, met in conditions.items() if not met]:
+        raise SystemExit(f"For a fair comparison the run needs {'; '.join(unmet)}.")
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("run", type=Path)
+    parser.add_argument("--rows-at-once", type=int, default=1, help="the stock side's micro-batch")
+    options = parser.parse_args(arguments)
+    record = read_record(options.run)
+    with (options.data / "train.jsonl").open(encoding="utf-8") as file:
+        rows = [json.loads(line) for line in file]
+    _refuse_unlike(record, rows, options.rows_at_once)
+
+    recipe = Recipe.from_json(record.recipe)
+    how = {"input": PROMPT, "target": "summary", "max_length": recipe.settings.max_length}
+    how["max_target_length"] = answer_limit(recipe)
+    with tempfile.TemporaryDirectory() as stock, redirect_stdout(sys.stderr):
+        train_stock(record, rows, options.rows_at_once, stock)
+        models = {"before": record.model, "batchwright": options.run, "stock": stock}
+        scores = {
+            name: batchwright.evaluate(model, options.data / "eval.jsonl", **how) for name, model in models.items()
+        }
+    settings = {name: record.settings[name] for name in ("max_steps", "batch_size", "learning_rate", "warmup")}
+    print(json.dumps({"settings": settings, **scores}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
