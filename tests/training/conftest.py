@@ -2,14 +2,14 @@ import functools
 
 import pytest
 
-from support import runs
+from support import training
 from support.cluster import Cluster
 
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """`model(kind, lora=False, **config)`: a tiny model's folder. Do not write to it."""
-    return functools.cache(lambda kind, **how: runs.save_model(tmp_path_factory.mktemp(kind), kind, **how))
+    return functools.cache(lambda kind, **how: training.save_model(tmp_path_factory.mktemp(kind), kind, **how))
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,7 @@ def data(tmp_path_factory):
 
     @functools.cache
     def file(kind, count=12, seed=0):
-        return runs.write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", runs.rows(kind, count, seed))
+        return training.write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", training.rows(kind, count, seed))
 
     return file
 

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from batchwright import BatchwrightError
-from support import oracle, runs
-from support.runs import ENGINES
+from support import oracle, training
+from support.training import ENGINES
 
 RUNNING = {
     "ddp": "DDP",
@@ -33,112 +33,117 @@ QUICK = {
 }
 MATRIX = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in itertools.product(ENGINES, (2, 3), runs.OBJECTIVES, (False, True), (False, True))
+    for case in itertools.product(ENGINES, (2, 3), training.OBJECTIVES, (False, True), (False, True))
 ]
-SLOW_BUT = lambda *quick: [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]  # noqa: E731
 
-plain_update = functools.cache(runs.plain_update)
+plain_update = functools.cache(training.plain_update)
+
+
+def every_engine(*quick):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]
 
 
 @pytest.mark.parametrize(("engine", "processes", "kind", "clip", "lora"), MATRIX)
 def test_a_step_is_the_plain_models(cluster, model, data, out, engine, processes, kind, clip, lora):
     base, rows, limit = model(kind, lora=lora), data(kind), CLIP * clip
-    rate = runs.RATE / CLIP if clip else runs.RATE
-    options = runs.ONE_STEP | ENGINES[engine] | {"max_grad_norm": limit, "learning_rate": rate}
+    rate = training.RATE / CLIP if clip else training.RATE
+    options = training.ONE_STEP | ENGINES[engine] | {"max_grad_norm": limit, "learning_rate": rate}
     (_, printed), *_ = cluster(processes).call(
-        runs.train, base, rows, out, batch_size=8, micro_batch_tokens=48, **options
+        training.train, base, rows, out, batch_size=8, micro_batch_tokens=48, **options
     )
 
     expected = plain_update(base, rows, kind, batch_size=8, max_grad_norm=limit, rate=rate)
-    assert runs.update_error(base, out, kind, expected) < 1e-5
+    assert training.update_error(base, out, kind, expected) < 1e-5
     assert RUNNING[engine] in printed and f"on {processes} processes" in printed
     assert ("Layout   shared" if kind == "llama" else "Layout   packed") in printed
 
 
-@pytest.mark.parametrize("engine", SLOW_BUT("ddp", "zero2"))
+@pytest.mark.parametrize("engine", every_engine("ddp", "zero2"))
 def test_a_last_step_that_leaves_ranks_empty_and_the_evaluation_are_exact(cluster, model, data, tmp_path, engine):
     base, rows = model("llama", tie_word_embeddings=True), data("llama", 6)
-    options = runs.PLAIN_SGD | {"learning_rate": 2.0, "max_grad_norm": 0, "batch_size": 5, "epochs": 1}
+    options = training.PLAIN_SGD | {"learning_rate": 2.0, "max_grad_norm": 0, "batch_size": 5, "epochs": 1}
     options |= {"eval_data": data("llama", 2, seed=1), "micro_batch_tokens": 32}
-    alone, _ = runs.train(base, rows, tmp_path / "alone", **options)
-    results = cluster(3).call(runs.train, base, rows, tmp_path / "three", **options | ENGINES[engine])
+    alone, _ = training.train(base, rows, tmp_path / "alone", **options)
+    results = cluster(3).call(training.train, base, rows, tmp_path / "three", **options | ENGINES[engine])
 
     expected = plain_update(base, rows, "llama", batch_size=5, steps=2, rate=2.0)
-    assert runs.update_error(base, tmp_path / "three", "llama", expected) < 1e-5
+    assert training.update_error(base, tmp_path / "three", "llama", expected) < 1e-5
     for name in ("eval_loss_before", "eval_loss", "train_loss", "tokens"):
         assert [result.metrics[name] for result, _ in results] == [pytest.approx(alone.metrics[name], rel=1e-5)] * 3
-    assert runs.steps(tmp_path / "three", "grad_norm") == [
-        pytest.approx(norm, rel=1e-5) for norm in runs.steps(tmp_path / "alone", "grad_norm")
+    assert training.steps(tmp_path / "three", "grad_norm") == [
+        pytest.approx(norm, rel=1e-5) for norm in training.steps(tmp_path / "alone", "grad_norm")
     ]
 
 
-@pytest.mark.parametrize("engine", SLOW_BUT("fsdp"))
+@pytest.mark.parametrize("engine", every_engine("fsdp"))
 def test_a_new_head_and_new_adapters_start_alike_and_checkpointing_changes_nothing(
     cluster, tiny_folder, data, tmp_path, engine
 ):
-    options = runs.ONE_STEP | {"lora": 4, "batch_size": 8}
-    runs.train(tiny_folder("bert"), data("bert"), tmp_path / "alone", **options)
+    options = training.ONE_STEP | {"lora": 4, "batch_size": 8}
+    training.train(tiny_folder("bert"), data("bert"), tmp_path / "alone", **options)
     options |= ENGINES[engine] | {"gradient_checkpointing": True}
-    cluster(2).call(runs.train, tiny_folder("bert"), data("bert"), tmp_path / "two", **options)
-    found, expected = (runs.trained_vector(tmp_path / name, "bert") for name in ("two", "alone"))
+    cluster(2).call(training.train, tiny_folder("bert"), data("bert"), tmp_path / "two", **options)
+    found, expected = (training.trained_vector(tmp_path / name, "bert") for name in ("two", "alone"))
     assert oracle.relative_error(found, expected) < 1e-5
 
 
 @pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("engine", SLOW_BUT("fsdp", "zero3"))
+@pytest.mark.parametrize("engine", every_engine("fsdp", "zero3"))
 def test_half_precision_stays_close_and_saves_fp32(cluster, model, data, out, engine, precision, lora):
     base, rows = model("llama", lora=lora), data("llama")
-    cluster(2).call(runs.train, base, rows, out, batch_size=8, precision=precision, **runs.ONE_STEP | ENGINES[engine])
-    assert runs.update_error(base, out, "llama", plain_update(base, rows, "llama", batch_size=8)) < 0.05
-    assert {tensor.dtype for tensor in runs.weights(out).values()} == {torch.float32}
+    cluster(2).call(
+        training.train, base, rows, out, batch_size=8, precision=precision, **training.ONE_STEP | ENGINES[engine]
+    )
+    assert training.update_error(base, out, "llama", plain_update(base, rows, "llama", batch_size=8)) < 0.05
+    assert {tensor.dtype for tensor in training.weights(out).values()} == {torch.float32}
     assert lora or json.loads((out / "config.json").read_bytes())["dtype"] == "float32"
 
 
 @pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.slow), 3])
-@pytest.mark.parametrize("engine", SLOW_BUT("fsdp", "zero3"))
+@pytest.mark.parametrize("engine", every_engine("fsdp", "zero3"))
 def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, data, tmp_path, engine, processes):
-    run = functools.partial(cluster(processes).call, runs.train, model("t5", dropout_rate=0.1), data("t5"))
+    run = functools.partial(cluster(processes).call, training.train, model("t5", dropout_rate=0.1), data("t5"))
     options = ENGINES[engine] | {"max_steps": 4, "batch_size": 5, "eval_fraction": 0, "micro_batch_tokens": 48}
     run(tmp_path / "unbroken", **options)
     assert [result for result, _ in run(tmp_path / "broken", stop_after=2, **options)] == [None] * processes
     (_, printed), *_ = run(tmp_path / "broken", resume=True, **options)
 
     assert "Going on after step 2" in printed
-    assert runs.same_weights(tmp_path / "broken", tmp_path / "unbroken")
-    assert runs.steps(tmp_path / "broken", "step", "loss") == runs.steps(tmp_path / "unbroken", "step", "loss")
+    assert training.same_weights(tmp_path / "broken", tmp_path / "unbroken")
+    assert training.steps(tmp_path / "broken", "step", "loss") == training.steps(tmp_path / "unbroken", "step", "loss")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("precision", "lora"), [("bf16", None), ("fp16", None), ("bf16", 4)])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_half_precision_resumes_to_the_same_bits(cluster, model, data, tmp_path, engine, precision, lora):
-    run = functools.partial(cluster(2).call, runs.train, model("llama"), data("llama"))
+    run = functools.partial(cluster(2).call, training.train, model("llama"), data("llama"))
     options = ENGINES[engine] | {"max_steps": 3, "eval_fraction": 0, "precision": precision, "lora": lora}
     run(tmp_path / "unbroken", **options)
     run(tmp_path / "broken", stop_after=1, **options)
     run(tmp_path / "broken", resume=True, **options)
-    assert runs.same_weights(tmp_path / "broken", tmp_path / "unbroken")
+    assert training.same_weights(tmp_path / "broken", tmp_path / "unbroken")
 
 
 def test_a_run_moves_between_engines_and_process_counts(cluster, model, data, tmp_path):
     base, rows, moved = model("llama"), data("llama"), tmp_path / "moved"
     options = {"max_steps": 6, "batch_size": 5, "eval_fraction": 0, "learning_rate": 1e-2}
-    runs.train(base, rows, tmp_path / "alone", **options)
+    training.train(base, rows, tmp_path / "alone", **options)
 
-    runs.train(base, rows, moved, stop_after=1, **options)
+    training.train(base, rows, moved, stop_after=1, **options)
     for step, (processes, engine) in enumerate([(2, "zero2"), (3, "fsdp"), (2, "zero3"), (3, "ddp")], 2):
         cluster(processes).call(
-            runs.train, base, rows, moved, resume=True, stop_after=step, **options | ENGINES[engine]
+            training.train, base, rows, moved, resume=True, stop_after=step, **options | ENGINES[engine]
         )
-    runs.train(base, rows, moved, resume=True, layout="padded", micro_batch_tokens=40, **options)
+    training.train(base, rows, moved, resume=True, layout="padded", micro_batch_tokens=40, **options)
 
-    assert runs.steps(moved, "step", "tokens") == runs.steps(tmp_path / "alone", "step", "tokens")
-    assert runs.steps(moved, "loss") == [
-        pytest.approx(loss, rel=1e-5) for loss in runs.steps(tmp_path / "alone", "loss")
+    assert training.steps(moved, "step", "tokens") == training.steps(tmp_path / "alone", "step", "tokens")
+    assert training.steps(moved, "loss") == [
+        pytest.approx(loss, rel=1e-5) for loss in training.steps(tmp_path / "alone", "loss")
     ]
-    found, expected = (runs.trained_vector(folder, "llama") for folder in (moved, tmp_path / "alone"))
-    start = runs.trained_vector(base, "llama")
+    found, expected = (training.trained_vector(folder, "llama") for folder in (moved, tmp_path / "alone"))
+    start = training.trained_vector(base, "llama")
     assert (found - expected).norm() / (expected - start).norm() < 1e-4  # Adam magnifies rounding in tiny gradients
 
 
@@ -146,9 +151,14 @@ def test_a_mistake_that_the_main_rank_finds_reaches_every_rank(cluster, model, d
     out.mkdir()
     (out / "config.json").write_text("{}")
     with pytest.raises(BatchwrightError, match="already holds config"):
-        cluster(2).call(runs.train, model("llama"), data("llama"), out)
+        cluster(2).call(training.train, model("llama"), data("llama"), out)
 
 
 def test_the_launchers_process_count_cannot_be_contradicted(cluster, model, data, out):
     with pytest.raises(BatchwrightError, match="--processes is 4, but the launcher started 2"):
-        cluster(2).call(runs.train, model("llama"), data("llama"), out, processes=4)
+        cluster(2).call(training.train, model("llama"), data("llama"), out, processes=4)
+
+
+def test_rows_are_encoded_once_however_many_ranks_there_are(cluster, model, data, out):
+    rows = data("llama", seed=77)  # no other test has put these in the cache
+    assert cluster(3).call(training.count_encodings, model("llama"), rows, out, max_steps=1) == [1, 0, 0]

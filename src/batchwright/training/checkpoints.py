@@ -51,8 +51,10 @@ class Checkpoint:
         """None where its state cannot be read."""
         try:
             state = json.loads((path / _STATE).read_bytes())
+            if state.pop("checksum") != _own_checksum(state):
+                return None
             return cls(path, Progress(**state["progress"]), RunRecord.from_json(state["run"]), state["checksums"])
-        except (OSError, ValueError, TypeError, KeyError):
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return None
 
     def is_whole(self) -> bool:
@@ -114,7 +116,7 @@ def write(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]], progress: P
             flush_to_disk(file)
             checksums[file.name] = _checksum(file)
         state = {"format": 1, "progress": dataclasses.asdict(progress), "checksums": checksums, "run": record.to_json()}
-        write_atomically(partial / _STATE, json.dumps(state))
+        write_atomically(partial / _STATE, json.dumps(state | {"checksum": _own_checksum(state)}))
         partial.rename(path_of(folder, progress.step))
     finally:
         shutil.rmtree(partial, ignore_errors=True)
@@ -154,6 +156,10 @@ def _in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str,
             group, size = {}, 0
     if group:
         yield group
+
+
+def _own_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state).encode())
 
 
 def _checksum(file: Path) -> int:

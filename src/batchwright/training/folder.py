@@ -9,6 +9,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,8 @@ _LOADED_WITH_WEIGHTS = (
     "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
 )  # fmt: skip
-_WRITTEN_BY_A_RUN = (RECORD, RUNNING, STEP_LOG, "README.md", "report.html")
+_PAGES = ("README.md", "report.html")
+_WRITTEN_BY_A_RUN = (RECORD, RUNNING, STEP_LOG, *_PAGES)
 
 
 @contextmanager
@@ -77,9 +79,10 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def occupants(folder: Path) -> list[str]:
-    """What a new run would replace."""
-    paths = _matching(folder, _WEIGHTS + _LOADED_WITH_WEIGHTS + _WRITTEN_BY_A_RUN)
-    return [path.name for path in paths] + ([f"{checkpoints.FOLDER}/"] if checkpoints.list_all(folder) else [])
+    """What a new run would replace. A run that ended before its first checkpoint left nothing worth keeping."""
+    names = [path.name for path in _matching(folder, _WEIGHTS + _LOADED_WITH_WEIGHTS + _WRITTEN_BY_A_RUN)]
+    names += [f"{checkpoints.FOLDER}/"] if checkpoints.list_all(folder) else []
+    return [] if names in ([RUNNING], [RUNNING, STEP_LOG]) else names
 
 
 def finished_record(folder: Path) -> RunRecord | None:
@@ -131,9 +134,19 @@ def publish(folder: Path, write_model: Callable[[Path], None], record: RunRecord
             path.unlink(missing_ok=True)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
+    _set_aside_foreign_pages(folder)
     flush_to_disk(folder / STEP_LOG)
     write_record(folder, dataclasses.replace(record, files=names))
     (folder / RUNNING).unlink()
+
+
+def _set_aside_foreign_pages(folder: Path) -> None:
+    """A README that no run wrote may be somebody's work, so it becomes README.old-1.md."""
+    if (folder / RECORD).exists():
+        return
+    for page in _matching(folder, _PAGES):
+        names = (page.with_stem(f"{page.stem}.old-{number}") for number in count(1))
+        page.rename(next(name for name in names if not name.exists()))
 
 
 def _old_model(folder: Path) -> list[Path]:

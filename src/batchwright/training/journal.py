@@ -53,7 +53,7 @@ class Journal:
         def publish() -> None:
             record = dataclasses.replace(self._record(), metrics=self._final_metrics())
             folder.publish(self.folder, lambda staging: write_model(self.engine, weights, staging), record)
-            if self.engine.settings.save_every is None:  # nobody asked for them, and they are thrice the model's size
+            if not self.engine.settings.save_every:  # nobody asked for them, and they are thrice the model's size
                 checkpoints.remove_after(self.folder, 0)
                 with suppress(OSError):
                     (self.folder / checkpoints.FOLDER).rmdir()

@@ -31,7 +31,7 @@ def launch(job: Job, observer: Observer) -> Stopped | None:
     stop = StopRequest()
     with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name, stop.listening():
         scratch = Path(name)
-        torch.save(job, scratch / worker.JOB)
+        _write_job(job, scratch / worker.JOB)
         (scratch / worker.EVENTS).touch()
         processes: list[subprocess.Popen[bytes]] = []
         try:
@@ -46,12 +46,22 @@ def launch(job: Job, observer: Observer) -> Stopped | None:
     return stopped and replace(stopped, signal=stop.signal or stopped.signal)
 
 
+def _write_job(job: Job, path: Path) -> None:
+    try:
+        torch.save(job, path)
+    except (pickle.PicklingError, AttributeError, TypeError) as error:
+        raise BatchwrightError(
+            f"The loaded model or tokenizer cannot be sent to other processes: {error}",
+            "Pass its name or folder instead, or processes=1.",
+        ) from error
+
+
 def _start(rank: int, count: int, scratch: Path) -> subprocess.Popen[bytes]:
     defaults = {"OMP_NUM_THREADS": max(1, torch.get_num_threads() // count), "TORCH_CPP_LOG_LEVEL": "ERROR"}
-    loopback = {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}
+    for loopback in {name for _, name in socket.if_nameindex()} & {"lo", "lo0"}:
+        defaults["GLOO_SOCKET_IFNAME"] = loopback  # ranks of one machine have no reason to listen on its network
     own = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    environment = defaults | dict.fromkeys(["GLOO_SOCKET_IFNAME"] * len(loopback), "".join(loopback))
-    environment |= os.environ | own | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    environment = defaults | dict(os.environ) | own | {"PYTHONPATH": os.pathsep.join(sys.path)}
     return subprocess.Popen(
         [sys.executable, "-m", worker.__name__, str(scratch), str(os.getpid())],
         env={name: str(value) for name, value in environment.items()},

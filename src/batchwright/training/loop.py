@@ -31,7 +31,7 @@ def fit(job: Job, ranks: Ranks, observer: Observer, stop: StopRequest) -> Stoppe
     with _out_of_memory_explained(settings), running_engine(job, ranks, observer) as engine:
         passes = _probed_passes(engine, steps, observer)
         progress = _starting_point(passes)
-        with Journal(passes, progress) as journal, stop.listening():
+        with Journal(passes, progress) as journal, stop.listening(announce=ranks.is_main):
             observer.began(progress.step, passes.plan.layout, engine.describe())
             saved_at = time.monotonic()
             while not _is_done(progress, settings):

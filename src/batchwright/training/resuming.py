@@ -30,13 +30,15 @@ def earlier_run(folder: Path, options: OutputOptions) -> Earlier | None:
     """The run to go on from, or None to start one. Refuses to replace anything unasked."""
     if options.resume and options.overwrite:
         raise BatchwrightError("--resume and --overwrite contradict each other.", "Give one of them.")
+    if not (found := occupants(folder)):
+        return None
     if options.resume:
         if finished := finished_record(folder):
             return Earlier(finished, finished=True)
         checkpoint, damaged = checkpoints.newest_whole(folder)
         if record := checkpoint.record if checkpoint else read_record(folder, RUNNING):
             return Earlier(record, checkpoint=checkpoint and checkpoint.path, damaged=tuple(damaged))
-    if (found := occupants(folder)) and not options.overwrite:
+    if not options.overwrite:
         resumable = "" if options.resume else "--resume to go on with its run, "
         raise BatchwrightError(
             f"{folder} already holds {', '.join(found[:4])}{' and more' if found[4:] else ''}"

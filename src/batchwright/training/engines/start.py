@@ -23,6 +23,8 @@ from batchwright.training.ranks import Ranks
 @contextmanager
 def running_engine(job: Job, ranks: Ranks, observer: Observer) -> Iterator[Engine]:
     with _accelerator(job) as accelerator:
+        if job.settings.engine == "deepspeed" and accelerator.device.type == "cpu":
+            os.environ.setdefault("DS_ACCELERATOR", "cpu")  # it would look for a GPU by itself
         loaded = _load(job, accelerator.device)
         for notice in loaded.notices:
             observer.notice(notice)
@@ -35,6 +37,7 @@ def running_engine(job: Job, ranks: Ranks, observer: Observer) -> Iterator[Engin
                 yield engine
         finally:
             engine.close()
+            module.eval()  # a loaded model goes back to its owner ready for use
 
 
 def _engine_class(name: str | None) -> type[Engine]:

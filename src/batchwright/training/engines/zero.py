@@ -15,6 +15,7 @@ import torch
 from deepspeed import utils as fragments
 
 from batchwright.batching.layouts import MicroBatch
+from batchwright.errors import BatchwrightError
 from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.loss import ModelWithLoss
 from batchwright.training.engines.base import Engine
@@ -27,6 +28,8 @@ class ZeroEngine(Engine):
     lockstep = True
 
     def __init__(self, module: ModelWithLoss, new: Collection[str], job: Job, accelerator: Any, ranks: Ranks) -> None:
+        if job.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+            raise BatchwrightError("DeepSpeed has no fp16 on this device.", "Use --precision bf16 or fp32.")
         fragments.logger.setLevel(logging.ERROR)
         # CPU ranks would otherwise compile an optional shared-memory kernel, for over a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False

@@ -1,0 +1,92 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from batchwright import BatchwrightError
+from batchwright.options.training import ScaleOptions
+from batchwright.training import hardware
+from batchwright.training.ranks import Ranks
+from batchwright.training.scale import choose_engine
+
+GIB = 2**30
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """`cards(7, 8)`: pretend to see GPUs of these generations."""
+
+    def pretend(*generations):
+        properties = [SimpleNamespace(name="card", major=major, total_memory=16 * GIB) for major in generations]
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(generations))
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: len(generations))
+        monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
+
+    return pretend
+
+
+def precision(requested="auto", model_type="llama"):
+    return hardware.choose_precision(
+        requested, hardware.detect(distributed=True), SimpleNamespace(model_type=model_type)
+    )
+
+
+@pytest.mark.parametrize(
+    ("generations", "model_type", "expected"),
+    [
+        ((), "llama", "fp32"),
+        ((6,), "llama", "fp32"),
+        ((7,), "llama", "fp16"),
+        ((7,), "t5", "fp32"),
+        ((7,), "gemma3_text", "fp32"),
+        ((8,), "t5", "bf16"),
+        ((9, 7), "llama", "fp16"),
+    ],
+)
+def test_auto_precision_follows_the_oldest_card(cards, generations, model_type, expected):
+    cards(*generations)
+    assert precision(model_type=model_type) == expected
+
+
+def test_bf16_is_refused_on_a_card_that_would_emulate_it(cards):
+    cards(7)
+    with pytest.raises(BatchwrightError, match="no native bf16"):
+        precision("bf16")
+
+
+def test_an_apple_gpu_is_used_by_one_process_in_fp32(cards, monkeypatch):
+    cards()
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    monkeypatch.setattr(torch.mps, "recommended_max_memory", lambda: GIB)
+    found = hardware.detect(distributed=False)
+    assert (found.device, hardware.choose_precision("auto", found, None)) == ("mps", "fp32")
+    assert hardware.detect(distributed=True).device == "cpu"
+
+
+def test_every_visible_gpu_gets_a_process_by_default(cards):
+    cards(8, 8, 8)
+    chosen = choose_engine(ScaleOptions(), Ranks())
+    assert (chosen.processes, chosen.engine) == (3, "ddp")
+    assert choose_engine(ScaleOptions(processes=1), Ranks()).engine is None
+    with pytest.raises(BatchwrightError, match="4 processes on this machine, but only 3"):
+        choose_engine(ScaleOptions(processes=4), Ranks())
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "expected"),
+    [
+        ("0::/a/b", {"a/b/memory.max": "max", "a/memory.max": "900", "a/memory.stat": "anon 200\nfile 600"}, [700]),
+        ("0::/", {"memory.max": "500\n"}, [500]),
+        (
+            "3:cpu:/x\n4:memory:/docker/1",
+            {"memory/memory.limit_in_bytes": "800", "memory/memory.stat": "total_rss 50"},
+            [750],
+        ),
+        ("", {}, []),
+    ],
+)
+def test_container_limits_are_found_at_every_level(tmp_path, membership, files, expected):
+    for name, text in (files | {"membership": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert hardware.cgroup_headroom(tmp_path, tmp_path / "membership") == expected

@@ -1,0 +1,93 @@
+"""The folder works in plain transformers and PEFT."""
+
+import json
+import os
+
+import peft
+import torch
+import transformers
+
+from support import tiny, training
+
+FAST = {"learning_rate": 1e-2, "eval_fraction": 0}
+PAIRS = [{"prompt": "the capital?", "completion": " a city"}, {"prompt": "how many?", "completion": " count it"}]
+
+
+def test_a_causal_model_gives_its_answer_and_stops_by_itself(model, out):
+    training.train(model("llama"), PAIRS, out, max_steps=40, **FAST)
+    tokenizer, trained = (
+        kind.from_pretrained(out) for kind in (transformers.AutoTokenizer, transformers.AutoModelForCausalLM)
+    )
+    for row in PAIRS:
+        generated = trained.generate(**tokenizer(row["prompt"], return_tensors="pt"))
+        assert tokenizer.decode(generated[0]) == f"<s>{row['prompt']}{row['completion']}</s>"
+    assert tokenizer.get_vocab() == tiny.tokenizer("llama").get_vocab()
+
+
+def test_settings_that_suited_the_old_task_are_not_inherited(tmp_path, out):
+    base = tmp_path / "base"
+    training.save_model(base, "t5", task_specific_params={"summarization": {"prefix": "summarize: ", "min_length": 30}})
+    # Transformers would refuse to save a temperature without sampling, but hub models have them.
+    inherited = json.loads((base / "generation_config.json").read_bytes())
+    inherited |= {
+        "num_beams": 4,
+        "min_length": 30,
+        "no_repeat_ngram_size": 3,
+        "temperature": 0.6,
+        "_from_model_config": False,
+    }
+    (base / "generation_config.json").write_text(json.dumps(inherited))
+    training.train(str(base), PAIRS, out, max_steps=1, **FAST)
+
+    saved = json.loads((out / "generation_config.json").read_bytes())
+    del saved["transformers_version"]
+    assert saved == {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0, "max_new_tokens": 64}
+    assert not json.loads((out / "config.json").read_bytes()).get("task_specific_params")
+
+
+def test_a_chat_template_is_saved_with_the_token_that_ends_its_turns(tmp_path, out):
+    base, tokenizer = tmp_path / "base", tiny.tokenizer("llama")
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<end>"]})
+    tiny.model("llama").save_pretrained(base)
+    tokenizer.save_pretrained(base)
+    template = "{% for m in messages %}{{ m.role }}\n{{ m.content }}<end>{% endfor %}"
+    template += "{{ 'assistant\n' if add_generation_prompt }}"
+    (tmp_path / "chat.jinja").write_text(template)
+    training.train(
+        str(base), PAIRS, out, as_chat=True, chat_template=tmp_path / "chat.jinja", lora=4, max_steps=1, **FAST
+    )
+
+    assert transformers.AutoTokenizer.from_pretrained(out).chat_template == template
+    stops = transformers.GenerationConfig.from_pretrained(out).eos_token_id
+    assert tokenizer.convert_tokens_to_ids("<end>") in torch.tensor(stops)
+    assert isinstance(peft.AutoPeftModelForCausalLM.from_pretrained(out), peft.PeftModel)
+
+
+def test_a_classifier_answers_with_label_names(tiny_folder, out):
+    rows = [{"text": "good money", "label": "happy"}, {"text": "bad card", "label": "sad"}]
+    training.train(tiny_folder("bert"), rows, out, max_steps=30, **FAST)
+    classify = transformers.pipeline("text-classification", str(out))
+    assert [classify(row["text"])[0]["label"] for row in rows] == ["happy", "sad"]
+
+
+def test_an_adapter_holds_its_new_head_and_finds_its_base_from_anywhere(tiny_folder, data, out, tmp_path, monkeypatch):
+    monkeypatch.chdir(os.path.dirname(tiny_folder("bert")))  # noqa: PTH120
+    result, _ = training.train(
+        "bert", data("bert"), out, lora=4, max_steps=5, learning_rate=1e-2, eval_data=data("bert")
+    )
+    monkeypatch.chdir(tmp_path)
+
+    adapted = peft.AutoPeftModelForSequenceClassification.from_pretrained(out, num_labels=3).eval()
+    losses = [
+        adapted(torch.tensor([example.input_ids]), labels=torch.tensor([example.labels])).loss
+        for example in training.examples(tiny_folder("bert"), data("bert"))
+    ]
+    assert abs(torch.stack(losses).mean() - result.metrics["eval_loss"]) < 1e-5
+    assert not (out / "config.json").exists()
+
+
+def test_tied_weights_stay_tied(model, data, out):
+    training.train(model("llama", tie_word_embeddings=True), data("llama"), out, max_steps=1, **FAST)
+    trained = transformers.AutoModelForCausalLM.from_pretrained(out)
+    assert trained.lm_head.weight is trained.model.embed_tokens.weight
+    assert "lm_head.weight" not in training.weights(out)

@@ -1,0 +1,181 @@
+import errno
+import os
+import shutil
+import signal
+
+import pytest
+
+import batchwright
+from batchwright import BatchwrightError
+from batchwright.training import checkpoints, loop, memory
+from batchwright.training.passes import Passes
+from support import training
+
+RUN = {"max_steps": 6, "batch_size": 5, "eval_fraction": 0}
+
+
+@pytest.fixture(scope="module")
+def base(model):
+    return model("llama", attention_dropout=0.2)
+
+
+@pytest.fixture(scope="module")
+def unbroken(base, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("unbroken")
+    training.train(base, data("llama"), folder, **RUN)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def _stopped(base, data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("stopped")
+    training.train(base, data("llama"), folder, save_every=1, stop_after=4, **RUN)
+    return folder
+
+
+@pytest.fixture
+def stopped(_stopped, out):
+    """A run that was stopped after step 4, with checkpoints of steps 3 and 4."""
+    return shutil.copytree(_stopped, out)
+
+
+def assert_same_run(folder, unbroken):
+    assert training.same_weights(folder, unbroken)
+    assert training.steps(folder, "step", "loss", "learning_rate") == training.steps(
+        unbroken, "step", "loss", "learning_rate"
+    )
+
+
+def saved_steps(folder):
+    return sorted(path.name for path in (folder / "checkpoints").iterdir())
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"optimizer": "adafactor"}, {"optimizer": "sgd"}, {"lora": 4}, {"precision": "fp16"}], ids=str
+)
+def test_a_resumed_run_ends_on_the_same_bits(base, data, tmp_path, options):
+    training.train(base, data("llama"), tmp_path / "unbroken", **RUN | options)
+    training.train(base, data("llama"), tmp_path / "broken", stop_after=2, **RUN | options)
+    _, printed = training.train(base, data("llama"), tmp_path / "broken", resume=True, **RUN | options)
+    assert "Going on after step 2" in printed
+    assert_same_run(tmp_path / "broken", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize(("number", "ending"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_finishes_the_step_saves_and_prints_a_command_that_resumes(
+    base, data, out, unbroken, number, ending, monkeypatch, capsys, run_cli
+):
+    one_step, handler = Passes.train, signal.getsignal(number)
+    with monkeypatch.context() as patch, pytest.raises(ending):
+        patch.setattr(Passes, "train", lambda *args: signal.raise_signal(number) or one_step(*args))
+        batchwright.train(base, data("llama"), output_dir=out, overwrite=True, **RUN)
+    assert saved_steps(out) == ["step-000001"] and signal.getsignal(number) == handler
+
+    program, *arguments = capsys.readouterr().err.splitlines()[-1].split()
+    assert (program, run_cli(*arguments)[0]) == ("batchwright", 0)
+    assert_same_run(out, unbroken)
+
+
+def test_only_the_newest_checkpoints_are_kept_and_none_holds_a_pickle(stopped):
+    assert saved_steps(stopped) == ["step-000003", "step-000004"]
+    assert {path.suffix for path in stopped.glob("checkpoints/*/*")} == {".safetensors", ".json"}
+
+
+def test_checkpoints_follow_the_clock_by_default_and_go_when_the_run_is_done(base, data, out, monkeypatch):
+    monkeypatch.setattr(loop, "SECONDS_BETWEEN_CHECKPOINTS", 0)
+    training.train(base, data("llama"), out, stop_after=3, **RUN)
+    assert saved_steps(out) == ["step-000002", "step-000003"]
+    training.train(base, data("llama"), out, resume=True, **RUN)
+    assert not (out / "checkpoints").exists()
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-9] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("damage", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 100)])
+@pytest.mark.parametrize("name", ["tensors-00001.safetensors", "state.json"])
+def test_a_torn_checkpoint_gives_way_to_the_one_before(base, data, stopped, unbroken, damage, name):
+    damage(stopped / "checkpoints" / "step-000004" / name)
+    with (stopped / "metrics.jsonl").open("a") as log:
+        log.write('{"step": 5, "lo')
+    _, printed = training.train(base, data("llama"), stopped, resume=True, save_every=1, **RUN)
+    assert "step-000004 is damaged" in printed and "Going on after step 3" in printed
+    assert_same_run(stopped, unbroken)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_usable(base, data, stopped, unbroken, monkeypatch):
+    def fill_the_disk(tensors, file):
+        file.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(BatchwrightError, match=r"(?s)No space left.*--resume"):
+        patch.setattr(checkpoints, "save_file", fill_the_disk)
+        training.train(base, data("llama"), stopped, resume=True, save_every=1, keep_checkpoints=1, **RUN)
+    assert saved_steps(stopped) == ["step-000003", "step-000004"]
+    training.train(base, data("llama"), stopped, resume=True, **RUN)
+    assert_same_run(stopped, unbroken)
+
+
+def test_a_checkpoint_may_span_many_files(base, data, out, unbroken, monkeypatch):
+    monkeypatch.setattr(checkpoints, "_BYTES_PER_FILE", 100_000)
+    training.train(base, data("llama"), out, stop_after=2, **RUN)
+    assert len(list(out.glob("checkpoints/*/*.safetensors"))) > 2
+    training.train(base, data("llama"), out, resume=True, **RUN)
+    assert_same_run(out, unbroken)
+
+
+def test_resume_starts_a_run_where_there_is_none_and_leaves_a_finished_one_alone(base, data, out, unbroken):
+    first, _ = training.train(base, data("llama"), out, resume=True, **RUN)
+    assert_same_run(out, unbroken)
+    written = {path: path.stat().st_mtime_ns for path in out.iterdir()}
+    again, printed = training.train(base, data("llama"), out, resume=True, **RUN)
+    assert "nothing to resume" in printed and again.metrics == first.metrics
+    assert {path: path.stat().st_mtime_ns for path in out.iterdir()} == written
+
+
+def test_automatic_choices_are_reused(base, data, stopped, unbroken, monkeypatch):
+    monkeypatch.setitem(memory.MOST_MICRO_BATCH_TOKENS, "cpu", 64)
+    monkeypatch.setattr("batchwright.training.defaults._rates", lambda given, *_: (given.learning_rate or 1.0,) * 2)
+    result, _ = training.train(base, data("llama"), stopped, resume=True, eval_fraction=0)
+    assert result.settings["micro_batch_tokens"] > 64
+    assert_same_run(stopped, unbroken)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"learning_rate": 0.5}, "--learning-rate was 0.0005, and is now 0.5"),
+        ({"batch_size": 4}, "--batch-size was 5, and is now 4"),
+        ({"max_steps": 7}, "--max-steps. was 6, and is now 7"),
+        ({"max_steps": None, "epochs": 1}, "--epochs.* was 6, and is now 3"),
+        ({"seed": 1}, "--seed was 0, and is now 1"),
+        ({"lora": 2}, "--lora was not set, and is now 2"),
+        ({"precision": "bf16"}, "--precision was 'fp32', and is now 'bf16'"),
+        ({"optimizer": "sgd"}, "--optimizer was 'adamw'"),
+        ({"max_length": 20}, "--max-length was not set, and is now 20"),
+        ({"eval_fraction": 0.25}, "The data was 12 rows .* is now 9 rows"),
+    ],
+)
+def test_a_change_that_alters_the_result_is_refused_by_name(base, data, stopped, change, named):
+    with pytest.raises(BatchwrightError, match=named):
+        training.train(base, data("llama"), stopped, resume=True, **RUN | change)
+    assert saved_steps(stopped) == ["step-000003", "step-000004"]
+
+
+def test_other_rows_or_other_weights_are_refused_but_moved_ones_are_not(base, data, stopped, unbroken, tmp_path):
+    with pytest.raises(BatchwrightError, match="data differs in its content or its order"):
+        training.train(base, training.rows("llama")[::-1], stopped, resume=True, **RUN)
+    with pytest.raises(BatchwrightError, match="The model was"):
+        training.train(
+            training.save_model(tmp_path / "other", "llama", seed=1, attention_dropout=0.2),
+            data("llama"),
+            stopped,
+            resume=True,
+            **RUN,
+        )
+    moved = shutil.copytree(base, tmp_path / "moved"), shutil.copy(data("llama"), tmp_path / "moved.jsonl")
+    training.train(*moved, stopped, resume=True, **RUN)
+    assert_same_run(stopped, unbroken)
