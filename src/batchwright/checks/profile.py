@@ -1,0 +1,130 @@
+"""What the rules need to know about a model and its tokenizer."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from transformers import PreTrainedModel
+
+from batchwright.errors import BatchwrightError
+from batchwright.model_info import family_of, position_limit
+
+Kind = Literal["causal", "seq2seq", "masked", "tag", "classify", "other"]
+IGNORE = -100
+
+_HEADS: dict[str, Kind] = {
+    "ForSequenceClassification": "classify",
+    "ForTokenClassification": "tag",
+    "ForMaskedLM": "masked",
+    "ForCausalLM": "causal",
+    "LMHeadModel": "causal",
+    "ForConditionalGeneration": "causal",
+    "EncoderDecoderModel": "causal",
+}
+
+
+def unwrapped(model: Any) -> Any:
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def is_stock(model: Any) -> bool:
+    """A text model whose forward pass comes from transformers, with or without PEFT around it."""
+    base = unwrapped(model)
+    if not isinstance(base, PreTrainedModel) or base.main_input_name != "input_ids":
+        return False
+    return bool(type(base).forward.__module__.startswith("transformers"))
+
+
+@contextmanager
+def evaluating(model: Any) -> Iterator[None]:
+    """Dropout off and no gradients; every module gets its own mode back."""
+    modes = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+class Profile:
+    def __init__(self, model: Any, tokenizer: Any) -> None:
+        self.model, self.tokenizer = model, tokenizer
+        self.base = unwrapped(model)
+        self.config = self.base.config
+        self.text_config = self.config.get_text_config()
+        self.name = type(self.base).__name__
+        self.kind = self._kind()
+        self.vocabulary = int(getattr(self.base.get_input_embeddings(), "num_embeddings", self.text_config.vocab_size))
+        self.limit = position_limit(self.config)
+        self.pad, self.eos, self.unknown = (self._token(role) for role in ("pad", "eos", "unk"))
+        self.bos = self._token("cls") if self._token("bos") is None else self._token("bos")
+
+    def _kind(self) -> Kind:
+        names = [cls.__name__ for cls in type(self.base).__mro__]
+        kind = next((kind for name in names for head, kind in _HEADS.items() if name.endswith(head)), "other")
+        return "seq2seq" if kind == "causal" and getattr(self.config, "is_encoder_decoder", False) else kind
+
+    def _token(self, role: str) -> int | None:
+        value = getattr(self.text_config if self.tokenizer is None else self.tokenizer, f"{role}_token_id", None)
+        return value if isinstance(value, int) else None
+
+    @cached_property
+    def language_kind(self) -> Kind:
+        """What a loss over the vocabulary means for this model."""
+        with suppress(BatchwrightError):
+            family = family_of(self.config)
+            return "masked" if family == "encoder" else family
+        return "other"
+
+    @cached_property
+    def classes(self) -> int | None:
+        if self.kind in ("classify", "tag"):
+            return int(self.config.num_labels)
+        return None if self.kind == "other" else getattr(self.base.get_output_embeddings(), "out_features", None)
+
+    @cached_property
+    def specials(self) -> list[int]:
+        added = getattr(self.tokenizer, "added_tokens_decoder", {})
+        marked = {number for number, token in added.items() if token.special}
+        return sorted(marked | set(getattr(self.tokenizer, "all_special_ids", ())))
+
+    @cached_property
+    def enders(self) -> list[int]:
+        """Tokens that end an answer: EOS, and a chat template's end of turn."""
+        stops = getattr(getattr(self.base, "generation_config", None), "eos_token_id", None)
+        found = {self.eos, self._token("sep"), *(stops if isinstance(stops, list) else ())}
+        for number in self.specials:
+            token = str(self.tokenizer.convert_ids_to_tokens(number)).lower()
+            if any(word in token for word in ("im_end", "eot", "end_of_turn", "<|end|>", "endoftext", "<turn|>")):
+                found.add(None if number == self.pad != self.eos else number)
+        return sorted(number for number in found if number is not None)
+
+    @cached_property
+    def adds_bos(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.encode("a")[:1] == [self.bos]
+
+    @cached_property
+    def shifts_labels(self) -> bool:
+        """Most causal models shift the labels themselves; the decoder halves of BART and its kin do not."""
+        return not hasattr(self.config, "decoder_layers") and self.config.model_type != "xlnet"
+
+    @property
+    def device(self) -> Any:
+        return self.base.get_input_embeddings().weight.device
+
+    @cached_property
+    def tolerance(self) -> float:
+        """The relative change that rounding alone can make."""
+        return 1e-4 if self.base.dtype in (torch.float32, torch.float64) else 4e-2
+
+    def decode(self, ids: list[int]) -> str:
+        if self.tokenizer is None or not all(0 <= number < len(self.tokenizer) for number in ids):
+            return " " + " ".join(map(str, ids))
+        return str(self.tokenizer.decode(ids))
+
+    def token(self, number: int | None) -> str:
+        return "none" if number is None else self.decode([number]).strip()

@@ -1,0 +1,185 @@
+"""Leave the disk as it was found.
+
+A write to a file that was already there goes to a private copy, which later reads see too; deleting or renaming such a
+file is held back. New files are made for real, because the script may read them again, and are removed at the end.
+Downloads and caches are left alone.
+"""
+
+import builtins
+import io
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import constants
+
+from batchwright.checks.patching import Patches, changed
+from batchwright.checks.places import frames, here, is_users
+from batchwright.checks.subject import Subject
+
+_CACHE_KEEPERS = (
+    "huggingface_hub.", "filelock", "datasets.builder", "datasets.download", "datasets.load", "datasets.fingerprint",
+    "evaluate.", "nltk.", "importlib", "_frozen_importlib", "multiprocess", "torch._inductor", "torch.hub", "matplotlib.font",
+)  # fmt: skip
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+Original = Callable[..., Any]
+
+
+class FileGuard:
+    def __init__(self, subject: Subject) -> None:
+        self._subject = subject
+        self._new: dict[Path, None] = {}
+        self._copies: dict[Path, Path] = {}
+        self._deleted: set[Path] = set()
+        self._busy = False
+        self._process = os.getpid()
+        caches = (constants.HF_HOME, constants.HF_HUB_CACHE, Path.home() / ".cache", sys.prefix, "/dev", "/proc")
+        self._exempt = [Path(os.path.realpath(folder)) for folder in caches]
+
+    def install(self, patches: Patches) -> None:
+        self._scratch = Path(
+            os.path.realpath(patches.enter_context(tempfile.TemporaryDirectory(prefix="batchwright-")))
+        )
+        self._exempt.append(self._scratch)
+        patches.callback(self._remove_new_files)
+        for owner in (builtins, io):
+            patches.wrap(owner, "open", self._open)
+        patches.wrap(os, "open", self._os_open)
+        patches.wrap(os, "mkdir", self._mkdir)
+        patches.wrap(os, "truncate", partial(self._write, 0, "path"))
+        for owner, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
+            patches.wrap(owner, name, self._delete)
+        for name in ("rename", "replace"):
+            patches.wrap(os, name, self._rename)
+        # These write from compiled code, which `open` does not see.
+        patches.wrap(torch, "save", partial(self._write, 1, "f"))
+        for module, name, position, keyword in (
+            ("safetensors.torch", "serialize_file", 1, "filename"),
+            ("pyarrow.parquet", "write_table", 1, "where"),
+        ):
+            write = partial(self._write, position, keyword)
+            patches.when_imported(module, partial(patches.wrap, name=name, around=write))
+
+    def save_folder(self, original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        """For `save_pretrained`: save elsewhere, then copy each file through the guard."""
+        folder = self._guarded(args[0] if args else kwargs.get("save_directory"))
+        if folder is None:
+            return original(owner, *args, **kwargs)
+        kwargs.pop("save_directory", None)
+        staging = Path(tempfile.mkdtemp(dir=self._scratch))
+        result = original(owner, str(staging), *args[1:], **kwargs)
+        for file in (path for path in staging.rglob("*") if path.is_file()):
+            (folder / file.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(file, folder / file.relative_to(staging))
+        return result
+
+    def _guarded(self, name: Any, *, follow: bool = True) -> Path | None:
+        if self._busy or not isinstance(name, str | bytes | os.PathLike):
+            return None
+        given = Path(os.fsdecode(name))
+        if any(given.is_relative_to(folder) for folder in ("/dev", "/proc")) or given.name.lower() == "nul":
+            return None
+        path = Path(os.path.realpath(given) if follow else Path(os.path.realpath(given.parent), given.name))
+        if any(path.is_relative_to(folder) and not Path.cwd().is_relative_to(folder) for folder in self._exempt):
+            return None
+        for frame in frames():
+            if is_users(frame.f_code.co_filename):
+                break
+            if frame.f_globals.get("__name__", "").startswith(_CACHE_KEEPERS):
+                return None
+        return path
+
+    def _is_old(self, path: Path) -> bool:
+        return os.path.lexists(path) and not any(one in self._new for one in (path, *path.parents))
+
+    def _hold_back(self, action: str, path: Path) -> None:
+        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
+        self._subject.held_back(f"{action} {shown}" + (f" ({place})." if (place := here()) else "."))
+
+    def _target(self, name: Any, *, keep: bool) -> Any:
+        """Where a write to `name` goes. With `keep`, the private copy starts with the file's content."""
+        path = self._guarded(name)
+        if path is None or (os.path.lexists(path) and not path.is_file()):
+            return name
+        if not self._is_old(path):
+            self._new[path] = None
+            return name
+        if path not in self._copies:
+            self._hold_back("Changing" if keep else "Overwriting", path)
+            self._copies[path] = self._scratch / f"{len(self._copies)}-{path.name}"
+            if keep and not self._was_deleted(path):
+                with changed(self, "_busy", True):
+                    shutil.copyfile(path, self._copies[path])
+        return str(self._copies[path])
+
+    def _current(self, name: Any) -> Any:
+        path = self._guarded(name) if self._copies else None
+        return str(self._copies[path]) if path in self._copies and path is not None else name
+
+    def _was_deleted(self, path: Path) -> bool:
+        return any(one in self._deleted for one in (path, *path.parents))
+
+    def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        if not set(mode) & set("wax+") or kwargs.get("opener"):
+            return original(self._current(file), mode, *args, **kwargs)
+        if "x" in mode and (path := self._guarded(file)) and not self._was_deleted(path) and path.exists():
+            return original(file, mode, *args, **kwargs)  # fails, as it would have
+        return original(self._target(file, keep=not set(mode) & set("wx")), mode, *args, **kwargs)
+
+    def _os_open(self, original: Original, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+        if flags & _WRITING and kwargs.get("dir_fd") is None:
+            path = self._target(path, keep=not flags & os.O_TRUNC)
+        return original(path, flags, *args, **kwargs)
+
+    def _write(self, position: int, keyword: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+        if len(args) > position:
+            args = (*args[:position], self._target(args[position], keep=not position), *args[position + 1 :])
+        elif keyword in kwargs:
+            kwargs[keyword] = self._target(kwargs[keyword], keep=not position)
+        return original(*args, **kwargs)
+
+    def _mkdir(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+        folder = self._guarded(path)
+        if folder is not None and self._is_old(folder) and self._was_deleted(folder):
+            return
+        original(path, *args, **kwargs)
+        if folder is not None:
+            self._new[folder] = None
+
+    def _delete(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+        target = self._guarded(path, follow=False) if kwargs.get("dir_fd") is None else None
+        if target is not None and self._is_old(target):
+            self._hold_back("Deleting", target)
+            self._deleted.add(target)
+            return
+        with changed(self, "_busy", True):
+            original(path, *args, **kwargs)
+
+    def _rename(self, original: Original, src: Any, dst: Any, **kwargs: Any) -> None:
+        source, target = self._guarded(src, follow=False), self._guarded(dst, follow=False)
+        if source is not None and self._is_old(source):
+            self._hold_back("Moving", source)
+            self._deleted.add(source)
+            if source.is_file():
+                shutil.copyfile(source, dst)
+        elif target is not None and self._is_old(target):
+            if target.is_file():
+                shutil.copyfile(src, dst)
+            self._hold_back("Overwriting", target)
+        else:
+            original(src, dst, **kwargs)
+            if target is not None:
+                self._new |= dict.fromkeys([target, *target.rglob("*")])
+
+    def _remove_new_files(self) -> None:
+        """Only what the script was seen to make: another process may have written to the same folders."""
+        for path in sorted(self._new, key=lambda path: -len(path.parts)) if os.getpid() == self._process else ():
+            with suppress(OSError):
+                path.rmdir() if path.is_dir() else path.unlink()

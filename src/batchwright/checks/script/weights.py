@@ -1,0 +1,124 @@
+"""Load models without what needs a GPU; with --no-weights, build a shrunken one from the config instead."""
+
+import copy
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedModel
+
+from batchwright.checks.patching import Patches
+from batchwright.checks.places import here
+from batchwright.checks.subject import Subject
+
+_PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan")
+_QUANTIZATION = ("quantization_config", "load_in_4bit", "load_in_8bit")
+_INNER_SIZES = (
+    "intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size", "intermediate_size_mlp", "d_ff",
+    "n_inner", "ffn_dim", "ffn_hidden_size", "encoder_ffn_dim", "decoder_ffn_dim", "hidden_dim",
+)  # fmt: skip
+_HEAD_COUNTS = ("num_attention_heads", "num_key_value_heads", "num_kv_heads", "decoder_attention_heads")
+_INNER_SIZE = 64
+_WIDEST_KEPT = 1024
+"""Scripts for models of BERT's size often spell out the width in a head of their own."""
+
+
+def substitute_loading(patches: Patches, subject: Subject) -> None:
+    def from_pretrained(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+        name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
+        quantized = _without_gpu_options(subject, kwargs)
+        if subject.options.no_weights:
+            model = _shrunken(cls, name, args[1:], kwargs)
+            subject.substituted(f"A shrunken {cls.__name__} with random weights stood in for {name}.")
+        else:
+            model = original(cls, *args, **kwargs)
+        subject.asked.setdefault("checkpoints", []).append(str(name))
+        if quantized and isinstance(model, PreTrainedModel):
+            model.enable_input_require_grads()  # as PEFT would do for a model that it sees to be quantized
+        return model
+
+    def built(original: Callable[..., Any], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+        if _is_gpu_attention(subject, getattr(config, "_attn_implementation", None)):
+            config._attn_implementation = "eager"
+        subject.places["model"] = here() or subject.places.get("model")
+        original(model, config, *args, **kwargs)
+
+    def from_config(original: Callable[..., Any], cls: Any, config: Any, **kwargs: Any) -> Any:
+        _without_gpu_options(subject, kwargs)
+        return original(cls, config, **kwargs)
+
+    patches.wrap(PreTrainedModel, "from_pretrained", from_pretrained)
+    patches.wrap(PreTrainedModel, "_from_config", from_config)
+    patches.wrap(PreTrainedModel, "__init__", built)
+    patches.set(transformers.BitsAndBytesConfig, "post_init", lambda config: None)  # it looks for bitsandbytes
+    if subject.options.no_weights:
+        patches.when_imported("peft", lambda peft: _fresh_adapters(patches, peft))
+
+
+def _is_gpu_attention(subject: Subject, name: Any) -> bool:
+    if not (isinstance(name, str) and ("flash" in name or "flex" in name)):
+        return False
+    subject.asked["attention"] = name
+    subject.substituted(f"Ordinary attention stood in for {name}.")
+    return True
+
+
+def _without_gpu_options(subject: Subject, kwargs: dict[str, Any]) -> bool:
+    """Whether the model was to be quantized."""
+    placement = {name: kwargs.pop(name, None) for name in _PLACEMENT}["device_map"]
+    if placement not in (None, "cpu"):
+        subject.asked["device_map"] = isinstance(placement, str) and not placement.startswith("cuda")
+        subject.substituted(f"The CPU stood in for device_map={placement!r}.")
+    if _is_gpu_attention(subject, kwargs.get("attn_implementation")):
+        kwargs["attn_implementation"] = None
+    if kwargs.pop("use_flash_attention_2", False):
+        _is_gpu_attention(subject, "flash_attention_2")
+    quantized = any([kwargs.pop(name, None) for name in _QUANTIZATION])  # noqa: C419 (every name must go)
+    if quantized:
+        subject.asked["quantized"] = True
+        subject.substituted("Unquantized weights stood in for 4-bit or 8-bit loading.")
+    return quantized
+
+
+def _shrunken(cls: Any, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
+    config = copy.deepcopy(kwargs.pop("config", None))
+    if not isinstance(config, transformers.PretrainedConfig):
+        config = cls.config_class.from_pretrained(config or name, **kwargs)
+    vars(config).pop("quantization_config", None)
+    config.name_or_path = str(name)
+    _shrink(config)
+    model = cls(config, *args).to(dtype if isinstance(dtype, torch.dtype) else torch.float32)
+    return model.eval()
+
+
+def _shrink(config: Any) -> None:
+    """The vocabulary, the positions, the depth and the size of a head stay, since scripts and rules depend on them."""
+    for part in vars(config).values():
+        if isinstance(part, transformers.PretrainedConfig):
+            _shrink(part)
+    for name in _INNER_SIZES:
+        if isinstance(vars(config).get(name), int):
+            setattr(config, name, min(getattr(config, name), _INNER_SIZE))
+    width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 0)
+    if not (isinstance(heads, int) and heads > 2 and width > _WIDEST_KEPT):
+        return
+    config.hidden_size = width // heads * 2
+    for name in _HEAD_COUNTS:
+        if isinstance(getattr(config, name, None), int):
+            setattr(config, name, min(getattr(config, name), 2))
+    if getattr(config, "word_embed_proj_dim", None) == width:
+        config.word_embed_proj_dim = config.hidden_size
+
+
+def _fresh_adapters(patches: Patches, peft: ModuleType) -> None:
+    """A saved adapter does not fit the shrunken model."""
+
+    def from_pretrained(original: Any, cls: Any, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+        config = peft.PeftConfig.from_pretrained(model_id)
+        config.inference_mode = not kwargs.get("is_trainable", False)
+        return peft.get_peft_model(model, config)
+
+    patches.wrap(peft.PeftModel, "from_pretrained", from_pretrained)
