@@ -1,6 +1,8 @@
 """The promise: a step's gradient is the plain model's, one example at a time."""
 
+import re
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -98,3 +100,10 @@ def test_a_filler_reaches_every_weight_and_adds_nothing(model_type):
     module(filler(examples[0], choose_layout(module, examples, "auto", longest=200).plan)).backward()
     assert all(parameter.grad is not None for parameter in module.parameters())
     assert not gradient(module.model).any()
+
+
+def test_the_docs_name_the_layout_of_every_tested_architecture():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    rows = re.findall(r"^\| `(shared|packed|padded)` \| (`[^|]+) \|[^|]+\|$", page, flags=re.MULTILINE)
+    documented = {name: layout for layout, names in rows for name in re.findall("`(.+?)`", names)}
+    assert documented == {name: layout for name, (_, layout, _) in ARCHITECTURES.items()}
