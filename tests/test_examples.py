@@ -19,9 +19,8 @@ CNN = [{"article": sentence(i, 700), "highlights": sentence(i)} for i in range(2
 def run_config(config, kind, rows, tmp_path, run_cli):
     tiny.model(kind, max_position_embeddings=1024).save_pretrained(tmp_path / "model")
     tiny.tokenizer(kind).save_pretrained(tmp_path / "model")
-    for subset in ("2.0.0", "3.0.0") if "subset" in yaml.safe_load(config.read_bytes()) else ("",):
-        write_lines(tmp_path / "data" / subset / "train.jsonl", rows)
-    short = ["--max-steps", 2, "--metric-rows", 0, "--output-dir", tmp_path / "run"]
+    write_lines(tmp_path / "data" / "local" / "train.jsonl", rows)
+    short = ["--subset", "local", "--max-steps", 2, "--metric-rows", 0, "--output-dir", tmp_path / "run"]
     code, _, err = run_cli("train", tmp_path / "model", tmp_path / "data", "--config", config, *short)
     assert code == 0, err
     record = read_record(tmp_path / "run")

@@ -2,7 +2,7 @@
 
     python benchmarks/quality/execution_accuracy.py DATA_FOLDER PREDICTIONS.jsonl
 
-Queries may only read, and each has a time limit. Row order never counts. `execution_accuracy` compares sets of rows, and
+Queries may only read, and each has a time limit. Row order never counts. `execution_accuracy` compares sets of rows;
 `counting_repeats` also asks that each row comes as often as in the reference's result.
 """
 

@@ -10,7 +10,7 @@ from batchwright import BatchwrightError
 from batchwright.inference import rows as row_windows
 from batchwright.inference.generation import Generator
 from support import tiny
-from support.runs import read_lines, rows, trained, write_lines
+from support.runs import JOBS, read_lines, rows, trained, write_lines
 
 
 def predictions(*arguments, **options):
@@ -19,8 +19,6 @@ def predictions(*arguments, **options):
 
 @pytest.mark.parametrize("name", ["causal", "seq2seq", "chat_lora"])
 def test_the_prompt_is_token_for_token_the_one_trained_on(name, tiny_folder, monkeypatch):
-    from support.runs import JOBS
-
     run, fed = trained(name, tiny_folder), []
     monkeypatch.setattr(Generator, "answers", lambda _, prompts, *__: fed.extend(prompts) or [[1]] * len(prompts))
     batchwright.predict(run, rows(name))
@@ -138,6 +136,17 @@ def test_a_missing_column_names_what_the_run_read(tiny_folder):
     with pytest.raises(BatchwrightError, match="trained on input: text"):
         batchwright.predict(run, [{"body": "good card"}])
     assert predictions(run, [{"body": "good card"}], input="body") == predictions(run, text="good card")
+
+
+def test_another_column_or_a_text_file_fills_the_template_of_the_run(tiny_folder, tmp_path, capsys):
+    run = trained("causal", tiny_folder)
+    (tmp_path / "questions.txt").write_text("the city\na river\n", encoding="utf-8")
+    assert len(batchwright.predict(run, tmp_path / "questions.txt")) == 2
+    batchwright.predict(run, [{"question": "the city"}], input="question")
+    said = capsys.readouterr().err
+    assert "what is {text}" in said and "what is {question}" in said and "replaces the template" not in said
+    batchwright.predict(run, [{"question": "the city"}], input="{question}")
+    assert "replaces the template" in capsys.readouterr().err
 
 
 def test_a_bad_row_stops_the_command_or_keeps_its_line(tiny_folder, tmp_path):

@@ -38,6 +38,15 @@ def test_scores_before_and_after_are_those_that_evaluate_gives(tiny_folder, tmp_
     assert read_record(tmp_path).metrics == metrics
 
 
+def test_a_model_that_cannot_be_scored_still_gets_its_report(tiny_folder, tmp_path, monkeypatch):
+    def exhausted(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("batchwright.api.wrap_up.score", exhausted)
+    batchwright.train(tiny_folder("bert"), rows("classify", 20), max_steps=1, output_dir=tmp_path)
+    assert "Scoring the trained model failed (MemoryError" in report(tmp_path)
+
+
 def test_the_rows_scored_by_default_grow_with_the_run():
     data = [{"prompt": sentence(i, 30), "completion": sentence(-i)} for i in range(400)]
     split = prepared("llama", data, eval_fraction=0.5)

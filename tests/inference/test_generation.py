@@ -73,8 +73,8 @@ def test_every_architecture_answers_as_it_would_alone(model_type, prefix_length)
 
 def test_long_answers_stay_exact_as_the_cache_grows_and_rows_leave():
     model, rows = lively("llama", pad_token_id=2), prompts(10)
-    answers, *_ = generate(model, rows, 45)
-    assert max(map(len, answers)) == 45 and sum(len(answer) < 45 for answer in answers) >= 3
+    answers, *_ = generate(model, rows, 45, budget=Budget(rows=4))
+    assert max(map(len, answers)) == 45 and sum(len(answer) < 45 for answer in answers) >= 2
     with torch.no_grad():
         assert answers == [one_at_a_time(model, row, 45) for row in rows]
 

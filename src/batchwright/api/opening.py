@@ -85,6 +85,8 @@ class Opened:
         if splits.eval is not None and options.split is None:
             table = splits.eval
             self.notify(f"Reading the held-out split, {table.name}. --split chooses another.")
+        elif options.split is None and self.is_training_data(data):
+            self.notify("The model was trained on these rows, so they say little about new ones.")
         for sentence in table.notices:
             self.notify(sentence)
         return table
@@ -146,7 +148,8 @@ class Opened:
     def _with_stored_reading(self, data: Any, options: DataOptions) -> DataOptions:
         stored = self.record.data_options if self.record else {}
         names = ("records", "subset", "encoding", "first_row") if self.is_training_data(data) else ("records",)
-        return dataclasses.replace(options, **{name: stored.get(name) for name in names if not getattr(options, name)})
+        inherited: dict[str, Any] = {name: stored.get(name) for name in names if not getattr(options, name)}
+        return dataclasses.replace(options, **inherited)
 
     def _precision(self, objective: Objective, labels: Sequence[str], machine: hardware.Hardware) -> str:
         if self.speed.precision != "auto":

@@ -13,7 +13,7 @@ import torch
 from batchwright.api.opening import Opened
 from batchwright.errors import BatchwrightError
 from batchwright.inference import hub
-from batchwright.inference.sampling import Sample, choose_sample
+from batchwright.inference.sampling import Sample, choose_sample, padding_factor
 from batchwright.inference.scoring import Scores, score
 from batchwright.options.data import DataOptions
 from batchwright.options.inference import InferenceOptions, ResultOptions
@@ -42,6 +42,8 @@ class WrapUp:
         require_function(metric)
         self._job, self._prepared, self._options, self._metric = job, prepared, options, metric
         self.trains = trains
+        settings = job.settings
+        self._steps = {"steps": settings.max_steps, "batch_size": settings.batch_size, "seed": settings.seed}
         self._repository: str | None = None
         self._notices: list[str] = []
         self._before: Scores | None = None
@@ -51,6 +53,8 @@ class WrapUp:
     def begin(self) -> None:
         """The starting model is scored now only if training is about to overwrite it."""
         self._repository = hub.open_repository(self._options)
+        if self._repository and self._job.settings.lora and Path(self._job.info.name).is_dir():
+            print_notice("The adapter names a local folder as its base. To share a whole model, use `export`.")
         if self._metric is not None and self._sample is None:
             raise BatchwrightError("This run scores no rows for metric= to judge.", "Hold some out, or drop it.")
         if self.trains and self._job.checkpoint is None and not self._start_survives and self._starts_with_a_head():
@@ -97,9 +101,7 @@ class WrapUp:
         if settings.shards_weights and rows is None:
             self._say("Only the loss is scored, since the model may not fit on one device. See --metric-rows.")
             return None
-        return choose_sample(
-            self._prepared, rows=rows, steps=settings.max_steps, batch_size=settings.batch_size, seed=settings.seed
-        )
+        return choose_sample(self._prepared, rows=rows, **self._steps)
 
     def _score(self, model: Any, doing: str) -> Scores | None:
         if self._sample is None:
@@ -116,11 +118,12 @@ class WrapUp:
             with row_progress(doing, len(self._sample.records)) as on_rows:
                 records, bad_rows = self._sample.records, BadRows(skip=True)
                 return score(predictor, records, bad_rows, with_loss=False, metric=self._metric, on_rows=on_rows)
-        except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
+        except Exception as error:  # a model that cannot be scored must not cost the run its report
+            if self._metric is not None and not is_out_of_memory(error):
                 raise
-        self._say(f"{doing} ran out of memory. Run `batchwright evaluate` with a lower --precision.")
-        return None
+            reason = next(iter(str(error).splitlines()), "")
+            self._say(f"{doing} failed ({type(error).__name__}: {reason}). Try `batchwright evaluate`.")
+            return None
 
     def _explain(self, after: Scores) -> None:
         held_out = len(self._prepared.eval or ())
@@ -139,7 +142,8 @@ class WrapUp:
     def _write(self, record: RunRecord, after: Scores | None) -> None:
         folder = self._job.folder
         write_record(folder, record)
-        page = run_page(record, read_steps(folder), self._before, after, self._notices)
+        padding = padding_factor(self._prepared, **self._steps)
+        page = run_page(record, read_steps(folder), self._before, after, self._notices, padding)
         write_atomically(folder / REPORT, page)
         write_atomically(folder / "README.md", model_card(record, self._repository or folder.resolve().name))
 

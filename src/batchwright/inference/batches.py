@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from batchwright.modeling.cpu.allocator import keep_freed_memory
 from batchwright.modeling.cpu.dispatch import use_cpu_kernels
 from batchwright.modeling.patching import Patches
 
@@ -100,5 +101,7 @@ def evaluating(model: Any) -> Iterator[None]:
 def fast_kernels(model: Any) -> Iterator[None]:
     patches = Patches(model)
     use_cpu_kernels(patches, model, model.device)
+    if model.device.type == "cpu":
+        patches.enter(keep_freed_memory)
     with patches.applied():
         yield

@@ -18,7 +18,7 @@ class _GrowingLayer(DynamicLayer):  # type: ignore[misc]
     values: Tensor
 
     def __init__(self, layer: Any) -> None:
-        vars(self).update(vars(layer))
+        self.__dict__.update(vars(layer))
         self._buffers = [layer.keys, layer.values]
 
     def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

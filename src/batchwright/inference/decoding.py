@@ -53,7 +53,7 @@ class CausalDecoding(Decoding):
     def _feed(self, ids: Tensor) -> None:
         mask = self._per_row["mask"]
         inputs = {"input_ids": ids, "attention_mask": mask}
-        if "position_ids" in _arguments(type(self._model)):
+        if "position_ids" in _arguments(self._model.__class__):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         self._run(**inputs)
 
@@ -78,7 +78,7 @@ def compute_prefix(model: Any, ids: Ids) -> Prefix:
 
 
 def _forward(model: Any, held: Any, **inputs: Any) -> tuple[Tensor, Any]:
-    arguments = _arguments(type(model))
+    arguments = _arguments(model.__class__)
     name = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
     if "logits_to_keep" in arguments:
         inputs["logits_to_keep"] = 1

@@ -38,7 +38,7 @@ def push(folder: Path, files: Sequence[str], repository: str) -> str:
     with _explained(repository, cure + repository):
         api = HfApi()
         stale = [name for name in api.list_repo_files(repository) if any(fnmatch(name, kind) for kind in _WEIGHTS)]
-        operations = [
+        operations: list[CommitOperationAdd | CommitOperationDelete] = [
             *(CommitOperationDelete(name) for name in stale if name not in contents),
             *(CommitOperationAdd(name, content) for name, content in contents.items()),
         ]

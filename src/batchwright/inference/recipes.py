@@ -9,6 +9,7 @@ from typing import Any
 from batchwright.data.columns import Columns, choose_columns
 from batchwright.data.records import Record
 from batchwright.data.rows import Table
+from batchwright.data.templates import Template
 from batchwright.errors import BatchwrightError
 from batchwright.inference import rows
 from batchwright.model_info import ModelInfo
@@ -48,6 +49,7 @@ def recipe_for(
 ) -> Recipe:
     if stored is None or options.task not in (None, stored.columns.task):
         return _from_rows(info, table, options, need_target)
+    options = dataclasses.replace(options, input=_inputs(stored.columns, table, options.input))
     columns = _columns(info, stored, table, options, need_target)
     recipe = dataclasses.replace(stored, columns=columns)
     if options.chat_template is not None or columns.conversational != stored.columns.conversational:
@@ -55,13 +57,15 @@ def recipe_for(
         planned = plan_recipe(info, table, given, need_target=need_target)
         recipe = dataclasses.replace(recipe, stop_token_ids=planned.stop_token_ids)
         recipe = recipe.with_settings(chat_template=planned.chat_template)
-    for name in ("max_length", "max_target_length"):
-        if (length := getattr(options, name)) is not None:
-            recipe = recipe.with_settings(**{name: min(length, info.hard_limit or length)})
-    return recipe
+    if options.max_length and info.hard_limit and options.max_length > info.hard_limit:
+        raise BatchwrightError(
+            f"--max-length is past the last position of {info.name}.", f"Give at most {info.hard_limit}."
+        )
+    lengths = {name: getattr(options, name) for name in ("max_length", "max_target_length")}
+    return recipe.with_settings(**{name: length for name, length in lengths.items() if length})
 
 
-def rows_of_text(texts: Sequence[str], templates: Sequence[Any], *, as_messages: bool) -> list[dict[str, Any]]:
+def rows_of_text(texts: Sequence[str], templates: Sequence[Template], *, as_messages: bool) -> list[dict[str, Any]]:
     """One row, in which each text fills one of the templates' fields."""
     fields = list(dict.fromkeys(path for template in templates for path in template.fields))
     if len(texts) != len(fields):
@@ -96,6 +100,22 @@ def _from_rows(info: ModelInfo, table: Table, options: DataOptions, need_target:
     return recipe
 
 
+def _inputs(stored: Columns, table: Table, given: tuple[str, ...]) -> tuple[str, ...]:
+    """A bare column, or the lines of a text file, fill the one field of the run's template and keep its words."""
+    template, *more = stored.inputs
+    if more or len(set(template.fields)) > 1:
+        return given
+    if not given and table.columns == ("text",) and not _has_columns(stored, table):
+        given = table.columns
+    if len(given) != 1 or "{" in given[0]:
+        return given
+    return (str(Template(tuple(given[0] if isinstance(part, str) else part for part in template.parts))),)
+
+
+def _words(columns: Columns) -> list[str]:
+    return [part.text for template in columns.inputs for part in template.parts if not isinstance(part, str)]
+
+
 def _columns(info: ModelInfo, recipe: Recipe, table: Table, options: DataOptions, need_target: bool) -> Columns:
     """The stored meaning, but for what belongs to a file: its way of writing chats, numbers and lists of labels."""
     stored = recipe.columns
@@ -107,7 +127,7 @@ def _columns(info: ModelInfo, recipe: Recipe, table: Table, options: DataOptions
             return stored
     found = choose_columns(table, _with_columns(options, stored), info.family, need_target=need_target)
     notices = found.notices
-    if options.input and found.inputs != stored.inputs and any(text.field is None for text in stored.inputs):
+    if _words(stored) and _words(found) != _words(stored):
         notices += (f"--input replaces the template that the model was trained with ({stored.describe()}).",)
     # Labels that were trained as bare ids stay ids, even where this file names them.
     names = found.label_names if set(found.label_names) & set(recipe.labels) else stored.label_names
@@ -149,6 +169,6 @@ def _with_columns(options: DataOptions, columns: Columns) -> DataOptions:
         options,
         task=columns.task,
         input=options.input or named_inputs,
-        target=options.target or (columns.target and str(columns.target)),
+        target=options.target or (str(columns.target) if columns.target else None),
         as_chat=options.as_chat or columns.conversational,
     )

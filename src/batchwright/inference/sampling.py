@@ -8,7 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from batchwright.batching.grouping import computed_tokens
+from batchwright.batching.plan import LayoutPlan
 from batchwright.batching.savings import computed_tokens_by_layout
+from batchwright.batching.steps import Steps
 from batchwright.data.records import Record
 from batchwright.example import token_count
 from batchwright.inference.predictor import answer_limit
@@ -19,7 +22,8 @@ SHARE_OF_TRAINING = 0.08
 _TRAINING_PASS = 3
 # A generated token costs more than a token of a prompt, and each step of a batch reads all the weights.
 _GENERATED_TOKEN, _DECODING_STEP = 3, 40
-_MOST_ROWS, _SHORT_ANSWER = 5000, 48
+_MOST_ROWS, _FEWEST_LABELLED, _SHORT_ANSWER = 5000, 200, 48
+_SAMPLED_STEPS = 20
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,14 @@ def choose_sample(prepared: Prepared, *, rows: int | None, steps: int, batch_siz
     return Sample([found[number] for number in chosen if number in found], most)
 
 
+def padding_factor(prepared: Prepared, *, steps: int, batch_size: int, seed: int) -> float:
+    """The tokens of the first steps as single padded batches, over those of their examples."""
+    order, objective = Steps(len(prepared.train), batch_size, seed), prepared.recipe.objective
+    batches = [prepared.train.examples(order.rows_of(step + 1)) for step in range(min(steps, _SAMPLED_STEPS))]
+    padded = sum(computed_tokens(batch, LayoutPlan(layout="padded", objective=objective)) for batch in batches)
+    return padded / sum(token_count(example, objective) for batch in batches for example in batch)
+
+
 def _affordable(prepared: Prepared, steps: int, batch_size: int, most: int | None) -> tuple[int, int | None]:
     store, objective = prepared.eval, prepared.recipe.objective
     assert store is not None
@@ -51,13 +63,12 @@ def _affordable(prepared: Prepared, steps: int, batch_size: int, most: int | Non
     trained = prepared.train.tokens / len(prepared.train) * batch_size * steps
     allowance = SHARE_OF_TRAINING * _TRAINING_PASS * unshared * trained
     per_row = 2 * unshared * store.tokens / len(store)
-    if most is not None:
-        answers = store.supervised()
-        most = min(most, max(_SHORT_ANSWER, 2 * int(np.percentile(answers, 90))))
-        # Before training, a model may ramble to the limit.
-        per_row += _GENERATED_TOKEN * (most + answers.mean())
-        allowance -= 2 * _DECODING_STEP * most
-    rows = int(allowance / per_row)
+    if most is None:
+        return min(max(int(allowance / per_row), _FEWEST_LABELLED), _MOST_ROWS), None
+    answers = store.supervised()
+    most = min(most, max(_SHORT_ANSWER, 2 * int(np.percentile(answers, 90))))
+    per_row += _GENERATED_TOKEN * (most + answers.mean())  # before training, a model may ramble to the limit
+    rows = int((allowance - 2 * _DECODING_STEP * most) / per_row)
     if rows < SAMPLES:  # a very short run still shows a few answers
-        return SAMPLES, most and min(most, _SHORT_ANSWER)
+        return SAMPLES, min(most, _SHORT_ANSWER)
     return min(rows, _MOST_ROWS), most

@@ -1,6 +1,6 @@
 """report.html: did the model get better, on what, and at what cost."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import TYPE_CHECKING, Any
 
@@ -24,16 +24,22 @@ _SAMPLE = Markup('<div class="sample"><pre tabindex="0">\n{}</pre>{}</div>')
 
 
 def run_page(
-    record: RunRecord, steps: Steps, before: "Scores | None", after: "Scores | None", notices: Sequence[str]
+    record: RunRecord,
+    steps: Steps,
+    before: "Scores | None",
+    after: "Scores | None",
+    notices: Sequence[str],
+    padding_factor: float,
 ) -> str:
+    """`padding_factor`: how many times the examples' tokens a step would hold, padded to its longest row."""
     sections = [
         _headlines(record),
         page.section("Loss", charts.lines(_losses(record, steps), "step", "loss"), half=True),
         _metrics(record, notices),
-        *([_samples(before, after)] if after and after.samples else []),
         *([_confusions(after)] if after and after.confusions else []),
+        *([_samples(before, after)] if after and after.samples else []),
         _data(record.summary),
-        _work(record),
+        _work(record, padding_factor),
         _repeat(record),
     ]
     data = f" on {short_name(record.data)}" if record.data else ""
@@ -50,7 +56,7 @@ def short_name(name: str) -> str:
 def _headlines(record: RunRecord) -> Markup:
     metrics = record.metrics
     figures = {
-        name.replace("_", " "): f"{_brief(metrics[f'{name}_before'])} → {_brief(metrics[name])}"
+        name.replace("_", " "): f"{_brief(metrics[f'{name}_before'])}→{_brief(metrics[name])}"
         if f"{name}_before" in metrics
         else _brief(metrics[name])
         for name in _HEADLINES
@@ -131,7 +137,7 @@ def _confusions(after: "Scores") -> Markup:
 
 def _data(summary: Mapping[str, Any]) -> Markup:
     sides = {name: summary[key] for name, key in (("Training", "train"), ("Held out", "eval")) if summary[key]}
-    counts = {
+    counts: dict[str, Callable[[Any], int]] = {
         "Rows": lambda side: side["rows"],
         "Tokens": lambda side: side["tokens"],
         "Longest example": lambda side: side["longest"],
@@ -139,22 +145,25 @@ def _data(summary: Mapping[str, Any]) -> Markup:
         "Answers cut": lambda side: side["cuts"].get("answer", {"rows": 0})["rows"],
         "Rows skipped": lambda side: side["skipped"],
     }
+    if summary["task"] != "generate":
+        del counts["Answers cut"]
     rows = [(name, *(f"{count(side):,}" for side in sides.values())) for name, count in counts.items()]
     table = page.table(("", *sides), rows)
     return page.section("What was cut or skipped", table, page.notes(summary["notices"]), half=True)
 
 
-def _work(record: RunRecord) -> Markup:
-    metrics = record.metrics
-    tokens, computed = metrics["tokens"], metrics["computed_tokens"]
-    bars = charts.bars([("In the examples", tokens, f"{tokens:,}"), ("Computed", computed, f"{computed:,}")])
-    effect = "computed no padding"
-    if computed < tokens:
-        effect = f"saved {1 - computed / tokens:.0%} of the tokens, and all padding"
-    elif computed > tokens:
-        effect = f"added {computed / tokens - 1:.1%} of padding"
-    speed = f"{counted(round(tokens / max(metrics['seconds'], 1e-9)), 'token')} of examples a second."
-    return page.section("Work saved", bars, f"The {record.settings['layout']} layout {effect}. {speed}", half=True)
+def _work(record: RunRecord, padding_factor: float) -> Markup:
+    tokens, computed, seconds = (record.metrics[name] for name in ("tokens", "computed_tokens", "seconds"))
+    padded = round(tokens * padding_factor)
+    sizes = {"Padded batches": padded, "In the examples": tokens, "Computed": computed}
+    return page.section(
+        "Work saved",
+        charts.bars([(name, size, f"{size:,}") for name, size in sizes.items()]),
+        f"The {record.settings['layout']} layout computed {computed / padded:.0%} of the tokens that padding each "
+        "step to its longest row would have (estimated from the first steps).",
+        f"Training took in {counted(round(tokens / max(seconds, 1e-9)), 'token')} a second.",
+        half=True,
+    )
 
 
 def _repeat(record: RunRecord) -> Markup:
