@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from batchwright.batching.layouts import lay_out
 from batchwright.batching.plan import LAYOUTS, LayoutPlan
-from batchwright.batching.savings import computed_tokens_by_layout
+from batchwright.batching.savings import computed_tokens_by_layout, economical_micro_batch
 from batchwright.example import IGNORE, Example
 from support.strategies import causal_steps
 
@@ -45,3 +45,11 @@ def test_examples_past_a_length_limit_get_a_micro_batch_each():
 def test_one_long_example_does_not_make_short_ones_pay_for_padding():
     examples = [Example([1] * n, [1] * n) for n in (900, 10, 10, 12)]
     assert computed_tokens_by_layout(examples, "causal", 10_000) == {"padded": 936, "packed": 932, "shared": 899}
+
+
+def test_micro_batches_are_halved_unless_a_long_prefix_would_be_computed_again():
+    def step(prefix, own):
+        return [Example(ids := [1] * prefix + [2 + row] * own, ids) for row in range(16)]
+
+    assert economical_micro_batch(step(1, 250), "causal", 2048) == 1024
+    assert economical_micro_batch(step(600, 60), "causal", 2048) == 2048

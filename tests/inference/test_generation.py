@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from batchwright.inference.batches import Budget, by_length, evaluating, halving
+from batchwright.inference.batches import Budget, by_length, halving
 from batchwright.inference.generation import Generator
+from batchwright.modeling.patching import evaluating
 from support.architectures import ARCHITECTURES, build
 
 STOPS = [2, 7, 11, 13]

@@ -13,7 +13,7 @@ from batchwright.batching.plan import LayoutPlan
 from batchwright.example import IGNORE, Example, Objective, token_count
 
 # One more forward and backward pass costs about as much as this many tokens.
-PASS_COST = 96
+PASS_COST = 64
 
 
 def group_examples(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[list[Example]]:
@@ -72,7 +72,7 @@ def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -
         source, target = _lengths(example, plan.objective)
         target_width = max(target_width, target)
         padding += source_width - source
-        if groups and padding <= 2 * PASS_COST and (len(groups[-1]) + 1) * (source_width + target_width) <= max_tokens:
+        if groups and padding <= 3 * PASS_COST and (len(groups[-1]) + 1) * (source_width + target_width) <= max_tokens:
             groups[-1].append(example)
         else:
             groups.append([example])

@@ -85,19 +85,6 @@ def tolerance(model: Any) -> float:
 
 
 @contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """No dropout and no gradients. Each layer's mode is put back, since the model may be the caller's."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-@contextmanager
 def fast_kernels(model: Any) -> Iterator[None]:
     patches = Patches(model)
     use_cpu_kernels(patches, model, model.device)

@@ -11,11 +11,12 @@ from transformers import GenerationConfig
 
 from batchwright.errors import BatchwrightError
 from batchwright.example import Objective
-from batchwright.inference.batches import Ids, distance, evaluating
+from batchwright.inference.batches import Ids, distance
 from batchwright.inference.predictor import PROBE_TEXT
 from batchwright.model_info import ModelInfo
 from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.loading import auto_class
+from batchwright.modeling.patching import evaluating
 from batchwright.tasks.codec import Codec
 from batchwright.tasks.frame import Frame
 

@@ -15,11 +15,12 @@ from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError
 from batchwright.inference import labelling
-from batchwright.inference.batches import Budget, Ids, Notify, evaluating, fast_kernels
+from batchwright.inference.batches import Budget, Ids, Notify, fast_kernels
 from batchwright.inference.generation import Generator
 from batchwright.inference.labelling import Fields, Labeller
 from batchwright.model_info import ModelInfo
 from batchwright.modeling.anatomy import without_adapter
+from batchwright.modeling.patching import evaluating
 from batchwright.preparation.recipe import Recipe
 from batchwright.tasks.base import Prompt
 from batchwright.tasks.codec import Codec

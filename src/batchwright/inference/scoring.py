@@ -11,10 +11,10 @@ from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example, supervised_items
-from batchwright.inference.batches import evaluating
 from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.rows import windows
 from batchwright.modeling.loss import VOCABULARY_OBJECTIVES, ModelWithLoss
+from batchwright.modeling.patching import evaluating
 from batchwright.modeling.probe import choose_layout
 from batchwright.preparation.reading import BadRows
 from batchwright.tasks import metrics

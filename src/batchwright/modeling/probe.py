@@ -5,8 +5,7 @@ untouched model one at a time. Each layout and each shortcut must then reproduce
 dropout off, through the one copy of the model, so it also works once an engine has sharded the weights.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from typing import Any, Literal
@@ -30,6 +29,7 @@ from batchwright.modeling.loss import (
     Shortcuts,
     ramp,
 )
+from batchwright.modeling.patching import evaluating
 
 _TOLERANCE = {"fp32": 1e-4, "fp16": 2e-2, "bf16": 8e-2}
 # Small enough that the probe's examples fill every kind of tile.
@@ -67,27 +67,24 @@ def choose_layout(
     pad_id = pad_id if pad_id is not None and pad_id >= 0 else 0
     plan = LayoutPlan(layout="padded", objective=module.objective, pad_id=pad_id, alone_above=alone_above)
 
-    with _undisturbed(module):
+    with evaluating(module), torch.random.fork_rng(devices=[]):
         trial = _Trial(module, call or module, agree or bool, _samples(examples, module.objective), plan, precision)
-        plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested), notices)
+        plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested, longest), notices)
         shortcuts = _exact_shortcuts(trial, plan, notices)
         module.shortcuts = _with_block_sparse(trial, plan, shortcuts, longest)
     return Verdict(plan, tuple(notices))
 
 
 def _candidates(
-    module: ModelWithLoss, examples: Sequence[Example], requested: Layout | Literal["auto"]
+    module: ModelWithLoss, examples: Sequence[Example], requested: Layout | Literal["auto"], longest: int
 ) -> tuple[Layout, ...]:
     if requested != "auto":
         return LAYOUTS[LAYOUTS.index(requested) :]
-    cost = computed_tokens_by_layout(examples, module.objective, max_tokens=2**31)
-    # Examples of one length, such as blocks of text, have no padding to lose and would only pay for the gathering.
-    if (
-        len(examples) > 1
-        and min(cost.values()) > 0.99 * cost["padded"]
-        and len({len(e.input_ids) for e in examples}) == 1
-    ):
-        return ("padded",)
+    # Examples that all have the greatest length, such as blocks of text, have no padding to lose.
+    if len(examples) > 1 and all(len(example.input_ids) == longest for example in examples):
+        cost = computed_tokens_by_layout(examples, module.objective, max_tokens=2**31)
+        if min(cost.values()) > 0.99 * cost["padded"]:
+            return ("padded",)
     return LAYOUTS if family_of(module.model.config) == "causal" else LAYOUTS[1:]
 
 
@@ -211,16 +208,3 @@ def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]
         types = None if first.token_type_ids is None else [0] * (len(ids) - 2) + first.token_type_ids[-1:] * 2
         samples.append(Example(ids, labels, types))
     return samples
-
-
-@contextmanager
-def _undisturbed(module: ModelWithLoss) -> Iterator[None]:
-    """Dropout off and no gradients, with each layer's mode and the random state put back afterwards."""
-    modes = [(child, child.training) for child in module.modules()]
-    module.eval()
-    try:
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for child, training in modes:
-            child.training = training
