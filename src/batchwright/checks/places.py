@@ -31,7 +31,8 @@ class Place(NamedTuple):
 
 @cache
 def is_users(file: str) -> bool:
-    libraries = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep)
+    folders = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), Path(__file__).parents[1])
+    libraries = tuple(f"{folder}{os.sep}" for folder in folders)
     installed = {"site-packages", "dist-packages", "transformers_modules"} & set(Path(file).parts)
     generated = file.startswith("<") and not file.startswith("<ipython")
     return not (installed or generated or file.startswith(libraries))

@@ -61,6 +61,8 @@ class Profile:
         self.vocabulary = int(getattr(self.base.get_input_embeddings(), "num_embeddings", self.text_config.vocab_size))
         self.limit = position_limit(self.config)
         self.pad, self.eos, self.unknown = (self._token(role) for role in ("pad", "eos", "unk"))
+        self.model_pad = getattr(self.text_config, "pad_token_id", None)
+        """Before Trainer aligns it with the tokenizer's."""
         self.bos = self._token("cls") if self._token("bos") is None else self._token("bos")
 
     def _kind(self) -> Kind:

@@ -66,9 +66,10 @@ class Subject:
 
     @property
     def encoding_tokenizer(self) -> Any:
-        """The tokenizer that encoded most of the text."""
+        """The Trainer's, if it encoded any text; else the one that encoded most."""
         busiest = max(self.tokenizer_calls.values(), key=lambda calls: calls.count, default=None)
-        candidates = [busiest and busiest.tokenizer, self.tokenizer, *reversed(self.tokenizers)]
+        used = [calls.tokenizer for calls in self.tokenizer_calls.values() if calls.tokenizer is self.tokenizer]
+        candidates = [*used, busiest and busiest.tokenizer, self.tokenizer, *reversed(self.tokenizers)]
         return next((candidate for candidate in candidates if candidate is not None), None)
 
     def place(self, role: str) -> str:

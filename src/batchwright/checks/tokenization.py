@@ -106,7 +106,7 @@ def watch_maps(patches: Patches, subject: Subject) -> None:
 
         if "input_ids" not in result.column_names:
             return result
-        subject.rows_were_merged |= len(result) < len(source)
+        subject.rows_were_merged |= len(result) < 0.7 * len(source)  # a few rows fewer is a filter
         new_columns = set(result.column_names) - set(source.column_names)
         if texts_seen() == before and "input_ids" in new_columns and (result.cache_files or kwargs.get("num_proc")):
             with suppress(Exception):

@@ -1,6 +1,7 @@
 """Apply every rule to a subject whose rows have been read, and put the report together."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 from batchwright.checks.catalogue import rules
@@ -15,13 +16,25 @@ from batchwright.checks.subject import Subject
 def apply_rules(subject: Subject) -> None:
     """To be called while the script's objects and temporary files still exist."""
     for rule_of_run in RUN_RULES:
-        subject.findings += rule_of_run(subject)
+        with _survived(subject, rule_of_run.__name__):
+            subject.findings += list(rule_of_run(subject))
     for ledger in subject.ledgers:
         for rule in SPLIT_RULES:
-            subject.findings += [with_tried_fix(finding, subject, ledger) for finding in rule(subject, ledger)]
+            with _survived(subject, rule.__name__):
+                subject.findings += [with_tried_fix(finding, subject, ledger) for finding in rule(subject, ledger)]
         _note_coverage(subject, ledger)
     if subject.profile and subject.profile.tokenizer is None:
         subject.not_covered("No tokenizer was found: special tokens are taken from the model's config.")
+
+
+@contextmanager
+def _survived(subject: Subject, name: str) -> Iterator[None]:
+    """One rule's failure must not cost the findings of the others, nor pass for a clean result."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"(in the checker's own rule {name}; please report this)")
+        subject.other_crashes.append(error)
 
 
 def _note_coverage(subject: Subject, ledger: Ledger) -> None:

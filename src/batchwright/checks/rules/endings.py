@@ -28,6 +28,7 @@ def measure(sheet: Sheet) -> dict[str, Array]:
     ends = (counted & among(sheet.labels, enders)).any(1) | np.isin(last_label, closers)
     facts |= {"learned": count, "ends": ends, "no end": (count > 0) & ~ends, "last label": last_label}
     if sheet.kind == "causal":
+        facts["opening"] = sheet.at(sheet.ids, sheet.start + sheet.profile.adds_bos)
         follows_answer = sheet.is_ender[:, 1:] & sheet.learned[:, :-1] & sheet.real[:, 1:]
         facts["end masked"] = facts["no end"] & (follows_answer.any(1) | _ended_before(sheet, facts["no end"]))
         facts["prompted"] = (count > 0) & (sheet.first(sheet.learned) > sheet.start + 1)
@@ -40,7 +41,8 @@ def _ended_before(sheet: Sheet, asked: Array) -> Array:
     for row in np.flatnonzero(asked & sheet.at(sheet.is_ender, sheet.end + 1)):
         view, index = sheet.origins[row]
         before = view.before(index)
-        found[row] = before is not None and len(before["input_ids"]) == sheet.real[row].sum() + 1
+        if before is not None and before.get("attention_mask", [1])[-1]:
+            found[row] = len(before["input_ids"]) == sheet.real[row].sum() + 1
     return found
 
 
@@ -52,6 +54,8 @@ def _doubles(sheet: Sheet) -> dict[str, Array]:
         "two starts": sheet.at(is_bos, start) & sheet.at(is_bos, start + 1) & (end > start + 1),
         "two ends": among(last, profile.enders) & (last == sheet.at(sheet.ids, end - 1)) & (end > start + 1),
     }
+    if profile.pad in profile.enders:  # with no mask, the second may be a single pad token
+        facts["two ends"] &= sheet.per_view([view.mask is not None for view in sheet.views])
     if sheet.kind == "seq2seq":
         stop = sheet.last(sheet.learned)
         twice = (sheet.at(sheet.labels, stop) == profile.eos) & (sheet.at(sheet.labels, stop - 1) == profile.eos)
@@ -65,17 +69,25 @@ def _doubles(sheet: Sheet) -> dict[str, Array]:
     return facts
 
 
-def is_running_text(ledger: Ledger) -> bool:
-    """Blocks of one length, learned whole. Each `map` batch may leave one short block."""
+def is_in_blocks(ledger: Ledger) -> bool:
+    """Rows of one length that begin anywhere. Each `map` batch may leave one short block.
+
+    Examples from one template may be of one length too, but they all open with the same token.
+    """
     lengths = ledger["length"]
     short = (lengths < lengths.max() - 1).sum()
-    return not ledger["prompted"].any() and bool(short <= max(1, 0.1 * len(lengths)))
+    templated = len(np.unique(ledger["opening"])) == 1
+    return not templated and len(lengths) > 2 and bool(short <= max(1, 0.1 * len(lengths)))
+
+
+def _is_running_text(ledger: Ledger) -> bool:
+    return (is_in_blocks(ledger) or len(ledger) <= 2) and not ledger["prompted"].any()
 
 
 def _has_answers(ledger: Ledger, profile: Profile) -> bool:
     view, index = ledger.samples["row"]
     text = profile.decode(view.ids[index].tolist())
-    return ledger.kind == "seq2seq" or ledger.share("prompted") > 0.5 or wording.has_answer_cue(text)
+    return ledger.kind == "seq2seq" or ledger.share("prompted") > 0.5 or wording.answer_cues(text) > 0
 
 
 def eos_not_learned(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
@@ -90,7 +102,7 @@ def eos_not_learned(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
         yield ledger.finding(
             "eos-not-learned", error_if(ledger.share(fact) > 0.1), fact, message, _MASK_FIX, collator=True
         )
-    elif ledger.kind == "causal" and is_running_text(ledger):
+    elif ledger.kind == "causal" and _is_running_text(ledger):
         return
     elif not ledger["ends"].any():
         message = f"No row ends with {eos}, {consequence}"
@@ -129,7 +141,8 @@ def duplicate_special_token(subject: Subject, ledger: Ledger) -> Iterator[Findin
     }
     for fact, message in messages.items():
         # A template's fault is in most rows; a stray one is an accident of the text.
-        if ledger.share(fact) > 0.5 and not (fact == "inner start" and is_running_text(ledger)):
+        common = ledger.share(fact) > (0.1 if fact == "two starts" else 0.5)
+        if common and not (fact == "inner start" and _is_running_text(ledger)):
             yield ledger.finding("duplicate-special-token", "error", fact, message, fix)
             return
 

@@ -104,7 +104,7 @@ def _overwritten(sheet: Sheet) -> Array:
         if own is None or (isinstance(own[1], list) and own[0] == own[1]):
             continue
         ids, labels = np.asarray(own[0]), np.asarray(own[1])
-        if ids.ndim == labels.ndim == 1:
+        if ids.ndim == labels.ndim == 1 and sheet.real[row].sum() <= len(ids):  # not joined by the collator
             text = ~among(ids, [sheet.profile.pad, sheet.profile.bos, *sheet.profile.enders])
             found[row] = len(ids) != len(labels) or ((ids != labels) & text)[1:].any()
     return found

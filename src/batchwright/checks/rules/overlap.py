@@ -23,7 +23,11 @@ def measure(sheet: Sheet) -> dict[str, Array]:
     if sheet.kind == "seq2seq":
         targets = sheet.learned & ~sheet.label_padding
         texts = [text + row[kept].tobytes() for text, row, kept in zip(texts, sheet.labels, targets, strict=True)]
-    return {"digest": np.array([crc32(text) << 32 | adler32(text) for text in texts], dtype=np.uint64)}
+    return {"digest": np.array([digest(text) for text in texts], dtype=np.uint64)}
+
+
+def digest(tokens: bytes) -> int:
+    return crc32(tokens) << 32 | adler32(tokens)
 
 
 def eval_leak(subject: Subject) -> Iterator[Finding]:

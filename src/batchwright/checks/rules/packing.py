@@ -10,14 +10,14 @@ import torch
 from batchwright.checks.findings import Finding, error_if
 from batchwright.checks.profile import Profile
 from batchwright.checks.rules import experiments, wording
-from batchwright.checks.rules.endings import is_running_text
+from batchwright.checks.rules.endings import is_in_blocks
 from batchwright.checks.scanning.ledger import Ledger
 from batchwright.checks.scanning.sheets import Sheet
 from batchwright.checks.scanning.views import Array, View
 from batchwright.checks.subject import Subject
 
 _SHORTEST_EXAMPLE = 4
-_SPEAKS_OF_PACKING = re.compile(r"(?<![a-z])pack(s|ed|ing)?(?![a-z])(?!\s*=\s*False)", re.IGNORECASE)
+_PACKS_BY_HAND = re.compile(r"(def|class) (\w+_)?pack(s|ed|er|ing)?(?![a-z])|\bpack(s|ed)\w*\.append", re.IGNORECASE)
 _SPEAKS_OF_DIALOGUE = re.compile(r"(?<![a-z])(turns?|dialog\w*|conversations?|chats?|messages)(?![a-z])", re.IGNORECASE)
 _FIX = """# Give each example a row of its own, or mark the boundaries and pass no attention_mask:
 collator = DataCollatorWithFlattening()  # restarts position_ids for each example
@@ -43,7 +43,7 @@ def packing_leak(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
     view, index = ledger.samples["several"]
     text = profile.decode(view.ids[index].tolist())
     marked = bool(ledger["restarts"].any())
-    exchanges = bool(ledger["prompted"].any()) or wording.has_answer_cue(text)
+    exchanges = bool(ledger["prompted"].any()) or wording.answer_cues(text) > 1
     if not (marked or (exchanges and _are_separate(subject, ledger, text))):
         return
     if marked and "flash" in subject.asked.get("attention", "") and (view.mask is None or view.mask.all()):
@@ -61,11 +61,11 @@ def packing_leak(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
 
 def _are_separate(subject: Subject, ledger: Ledger, text: str) -> bool:
     """The turns of one conversation also follow each other behind end tokens, and are meant to see each other."""
-    if ledger["merged"].any() or subject.rows_were_merged:
+    if ledger["merged"].any() or subject.rows_were_merged or is_in_blocks(ledger) or wording.system_turns(text) > 1:
         return True
     if wording.has_roles(text) or _SPEAKS_OF_DIALOGUE.search(subject.source):
-        return _SPEAKS_OF_PACKING.search(subject.source) is not None
-    return is_running_text(ledger) or ledger.share("several") > 0.5
+        return _PACKS_BY_HAND.search(subject.source) is not None
+    return ledger.share("several") > 0.5
 
 
 def _change_behind(view: View, index: int, boundary: int, profile: Profile) -> float:

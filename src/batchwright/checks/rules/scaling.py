@@ -40,7 +40,8 @@ def precision_conflicts(subject: Subject) -> Iterator[Finding]:
             message = "fp16 training needs float32 weights to update; on a GPU the gradient scaler refuses these."
             fix = "for parameter in model.parameters():\n    if parameter.requires_grad:\n"
             fix += "        parameter.data = parameter.data.float()"
-            yield Finding("precision-conflict", "error", message, f"trainable weights: {halves.pop()}", location, fix)
+            severity = error_if(subject.options.processes)
+            yield Finding("precision-conflict", severity, message, f"trainable weights: {halves.pop()}", location, fix)
 
 
 def uses_data_parallel(subject: Subject) -> bool:
@@ -51,13 +52,20 @@ def uses_data_parallel(subject: Subject) -> bool:
 
 
 def values_that_cannot_be_split(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    if "row" not in ledger.samples or not uses_data_parallel(subject):
+    dispatched = ledger.split.streams and ledger.split.for_trainer and subject.asked.get("dispatches", False)
+    if "row" not in ledger.samples or not (dispatched or uses_data_parallel(subject)):
         return
     inputs, several = ledger.samples["row"][0].inputs, (subject.options.processes or 1) > 1
     tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+    if ledger.split.for_trainer:  # what it would pass to several GPUs is asked of the Trainer itself
+        tensors.pop("num_items_in_batch", None)
     scalars = [name for name, value in tensors.items() if not value.ndim]
     uneven = [name for name, value in tensors.items() if value.ndim and len(value) != len(inputs["input_ids"])]
-    if scalars or (uneven and several):
+    if scalars and dispatched:
+        message = f"{scalars[0]} in the batch is a scalar, and Accelerate joins and splits a stream's batches by rows."
+        fix = 'TrainingArguments(..., accelerator_config={"dispatch_batches": False})'
+        yield Finding("scalar-in-batch", "error", message, f"{scalars[0]} has the shape ()", ledger.location(True), fix)
+    elif scalars or (uneven and several):
         name = (scalars or uneven)[0]
         outcome = "cannot split it" if scalars else "would give each GPU a piece of it"
         message = f"{name} in the batch has no row dimension, so on several GPUs DataParallel {outcome}."

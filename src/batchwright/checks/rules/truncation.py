@@ -1,5 +1,6 @@
 """Truncation that takes the cue off a prompt: the words, such as "Summary:", that tell the model to answer."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 
@@ -41,8 +42,14 @@ def cue_lost_at_the_limit(subject: Subject, ledger: Ledger) -> Iterator[Finding]
         message = f"Prompts are cut at {lengths.max()} tokens, which takes off the cue that all the others end with."
         decode = ledger.profile.decode
         evidence = f"{ledger.rows_with(cut)}\nthey end in {decode([int(ends[cut][0])])!r}, not in {decode([cue])!r}"
-        sure = cut.sum() > 1 and cut.mean() >= _ERROR_SHARE
+        sure = cut.sum() > 1 and cut.mean() >= _ERROR_SHARE and _is_a_limit(int(lengths.max()), subject, ledger)
         yield Finding("prompt-truncated", error_if(sure), message, evidence, ledger.location(), _FIX)
+
+
+def _is_a_limit(length: int, subject: Subject, ledger: Ledger) -> bool:
+    """The greatest length may also be a mere accident of the data."""
+    named = {int(number) for number in re.findall(r"\b\d{1,6}\b", subject.source)}
+    return length == ledger["length"].max() or bool(named & {length - 1, length, length + 1, length + 2})
 
 
 def cue_cut_by_the_tokenizer(subject: Subject) -> Iterator[Finding]:
@@ -63,6 +70,8 @@ def cue_cut_by_the_tokenizer(subject: Subject) -> Iterator[Finding]:
             )
             sure = len(losses) / len(cuts) > 0.9 and len(cuts) > len(calls.texts)
             sure |= len(losses) >= _ERROR_SHARE * calls.count
+            prompted = any(ledger["prompted"].any() or ledger.kind == "seq2seq" for ledger in subject.ledgers)
+            sure &= prompted or wording.answer_cues(rest) > 0 or rest.rstrip().endswith(tuple(lost))
             sure &= subject.profile is None or subject.profile.kind in ("causal", "seq2seq")
             yield Finding("prompt-truncated", error_if(sure), message, evidence, str(place or ""), _FIX)
 

@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 from batchwright.checks.findings import Finding, Severity, error_if
 from batchwright.checks.profile import Profile
+from batchwright.checks.rules.overlap import digest
 from batchwright.checks.scanning.ledger import Ledger
 from batchwright.checks.scanning.sheets import Sheet
 from batchwright.checks.scanning.views import Array
@@ -39,7 +40,7 @@ def unknown_tokens(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
         fact, sure = "unknown taught", ledger.share("unknown taught") >= 0.1
         message = f"The answers hold characters that the tokenizer lacks, so the model learns to write {token}."
     else:
-        fact, sure = "unknown read", False
+        fact, sure = "unknown read", share >= 0.02 and ledger.share("unknown read") >= 0.5
         message = f"{share:.1%} of the input tokens are {token}: the tokenizer lacks some of the text's characters."
     lost = _lost_characters(subject, profile)
     fix = f"tokenizer.add_tokens({lost or '[...]'})\nmodel.resize_token_embeddings(len(tokenizer))"
@@ -59,8 +60,8 @@ def tokenizer_mismatch(subject: Subject) -> Iterator[Finding]:
     profile = subject.profile
     if profile is None or profile.tokenizer is None:
         return
-    fault = _other_than_the_trainers(subject, profile) or _other_than_the_checkpoints(subject, profile)
-    if fault:
+    tests = (_other_than_the_trainers, _two_in_the_data, _other_than_the_checkpoints)
+    if fault := next(filter(None, (test(subject, profile) for test in tests)), None):
         severity, message, evidence = fault
         source = repr(profile.config.name_or_path) if profile.config.name_or_path else "model_name"
         fix = f"tokenizer = AutoTokenizer.from_pretrained({source})  # one name for the model and its tokenizer"
@@ -73,6 +74,16 @@ def _other_than_the_trainers(subject: Subject, profile: Profile) -> tuple[Severi
     return "error", "The text is encoded by one tokenizer, but padded and saved with another.", difference
 
 
+def _two_in_the_data(subject: Subject, profile: Profile) -> tuple[Severity, str, str] | None:
+    """A second tokenizer may only count words or serve a teacher, so look for its output among the rows."""
+    for place, calls in list(subject.tokenizer_calls.items()):
+        if calls.texts and (difference := _difference(calls.tokenizer, profile.tokenizer)):
+            encoded = [digest(np.array(calls.tokenizer.encode(text)).tobytes()) for text in calls.texts[:20]]
+            if any(np.isin(np.array(encoded, dtype=np.uint64), ledger["digest"]).any() for ledger in subject.ledgers):
+                return "error", f"Some rows were encoded by another tokenizer than the rest ({place}).", difference
+    return None
+
+
 def _other_than_the_checkpoints(subject: Subject, profile: Profile) -> tuple[Severity, str, str] | None:
     tokenizer, name = profile.tokenizer, profile.config.name_or_path
     fitted = profile.vocabulary == len(tokenizer)
@@ -82,14 +93,18 @@ def _other_than_the_checkpoints(subject: Subject, profile: Profile) -> tuple[Sev
     if name and (pretrained or not fitted) and (own := _tokenizer_of(name)) is not None:
         message = f"The tokenizer ({tokenizer.name_or_path}) is not that of the model ({name}): ids mean other tokens."
         return ("error", message, difference) if (difference := _difference(tokenizer, own)) else None
-    pad = getattr(profile.text_config, "pad_token_id", None)
+    pad = profile.model_pad
     sizes = f"the tokenizer has {len(tokenizer):,} tokens, the model {profile.vocabulary:,} embeddings"
     message = "The tokenizer does not look like the one that this model was made for."
     if tokenizer.vocab_size > profile.vocabulary:
         return "error", message, sizes
     if profile.vocabulary - len(tokenizer) > _SPARE_EMBEDDINGS:
         differs = pad is not None and profile.pad is not None and pad != profile.pad
-        return error_if(differs), message, sizes + f"; their pad ids are {profile.pad} and {pad}" * differs
+        return (
+            error_if(differs and tokenizer.name_or_path),
+            message,
+            sizes + f"; their pad ids are {profile.pad} and {pad}" * differs,
+        )
     return None
 
 

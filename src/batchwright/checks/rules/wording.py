@@ -11,8 +11,12 @@ _ROLE = re.compile(r"\b(user|human|assistant|system)\b\s?[:\n<|]|\[/?INST\]", re
 _CUE = re.compile(r"(?:#+ )?\b[A-Za-z]+:|\[/INST\]|TL;DR|<\|?\w+\|?>\s?(?:assistant|model)\b|<\|assistant\|>")
 
 
-def has_answer_cue(text: str) -> bool:
-    return _ANSWER_CUE.search(text) is not None
+def answer_cues(text: str) -> int:
+    return len(_ANSWER_CUE.findall(text))
+
+
+def system_turns(text: str) -> int:
+    return sum(role.lower() == "system" for role in _ROLE.findall(text)) + text.count("<<SYS>>")
 
 
 def has_roles(text: str) -> bool:

@@ -39,6 +39,8 @@ def fetch(split: Split, subject: Subject) -> Iterator[Fetched]:
             fetched = collate(source, numbers, rows, subject)
             if mended is not None:
                 fetched.troubles.append(_columns_for_rows(split.dataset))
+                if fetched.batch is None and salvage.holds_text(rows[0]):
+                    fetched.troubles.append(not_tokenized(rows[0]))
             done = numbers[-1] + 1
             yield fetched
     except Exception as error:
@@ -58,7 +60,15 @@ def collate(split: Split, numbers: list[int], rows: list[Any], subject: Subject)
     if split.for_trainer and not (isinstance(batch, Mapping) and batch):
         fetched.troubles = list(_faults_of_form(split, rows))
         fetched.batch = _attempt(_padder(subject), rows) if fetched.troubles else batch
+    elif split.for_trainer and isinstance(rows[0], Mapping) and "labels" not in batch:
+        fetched.troubles = list(_empty_labels(rows))  # the default collator drops them all if the first is None
     return fetched
+
+
+def _empty_labels(rows: list[Any]) -> Iterator[Trouble]:
+    if empty := [index for index, row in enumerate(rows) if salvage.fields_of(row).get("labels", 0) is None]:
+        fix = 'dataset = dataset.filter(lambda row: row["label"] is not None)'
+        yield Trouble("missing-labels", "Some rows have None for a label.", fix, only=empty)
 
 
 def _padder(subject: Subject) -> Callable[[Any], Any]:
@@ -119,9 +129,7 @@ def _faults_of_form(split: Split, rows: list[Any]) -> Iterator[Trouble]:
         message = f"The labels are text, such as {str(labels[texts[0]])[:40]!r}; the model needs numbers."
         if "input_ids" in first and stock:
             yield Trouble("label-type-mismatch", message, LABEL_NAMES_FIX, only=texts)
-    elif "labels" in first and (empty := [index for index, label in enumerate(labels) if label is None]):
-        fix = 'dataset = dataset.filter(lambda row: row["label"] is not None)'
-        yield Trouble("missing-labels", "Some rows have None for a label.", fix, only=empty)
+    yield from _empty_labels(rows)
 
 
 def _has_tokens(fields: dict[str, Any]) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 import pyarrow as pa
@@ -118,4 +118,4 @@ def _to_lists(column: Any) -> list[Any]:
     if array.null_count or array.values.null_count:
         return list(array.to_pylist())
     values, offsets = array.values.to_numpy(), array.offsets.to_pylist()
-    return [values[start:end].tolist() for start, end in zip(offsets, offsets[1:], strict=False)]
+    return [values[start:end].tolist() for start, end in pairwise(offsets)]

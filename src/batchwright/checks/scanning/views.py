@@ -126,11 +126,12 @@ def _kind_of_loss(profile: Profile, classes: int, per_row: int, width: int) -> K
 
 def _take_next_tokens(view: View, targets: Array) -> None:
     """Each position has the next token for its target, so a row's last token may be among the targets only."""
-    rows, width = targets.shape
+    width = targets.shape[1]
     view.labels = np.pad(targets, ((0, 0), (1, 0)), constant_values=IGNORE)
     view.ids = np.pad(view.ids, ((0, 0), (0, 1)), mode="edge")
     mask = None if view.mask is None else np.pad(view.mask, ((0, 0), (0, 1)))
-    for row in range(rows):
+    unshifted = ((targets == view.ids[:, :-1]) | (targets == IGNORE)).all(1)
+    for row in np.flatnonzero(~unshifted):
         learned = np.flatnonzero(view.labels[row] != IGNORE)
         last = learned[-1] if len(learned) else 0
         rest = view.ids[row, last:]

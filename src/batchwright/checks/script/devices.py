@@ -23,7 +23,8 @@ _INSISTS_ON_CUDA = re.compile(
 _READS_RANK = re.compile(r"""environ\[["'](LOCAL_RANK|RANK|WORLD_SIZE)["']\](?!\s*=[^=])""")
 _GPU_ANSWERS: dict[str, Any] = {
     "set_device": None, "synchronize": None, "reset_peak_memory_stats": None, "current_device": 0,
-    "get_device_name": "CPU", "get_device_capability": (8, 0), "is_bf16_supported": True, "mem_get_info": (1 << 36, 1 << 36),
+    "get_device_name": "CPU", "get_device_capability": (8, 0), "is_bf16_supported": True,
+    "mem_get_info": (1 << 36, 1 << 36),
     "get_device_properties": SimpleNamespace(name="CPU", total_memory=1 << 36, major=8, minor=0),
     "memory_allocated": 0, "max_memory_allocated": 0, "memory_reserved": 0, "max_memory_reserved": 0,
 }  # fmt: skip

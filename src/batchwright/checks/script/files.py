@@ -26,7 +26,8 @@ from batchwright.checks.subject import Subject
 
 _CACHE_KEEPERS = (
     "huggingface_hub.", "filelock", "datasets.builder", "datasets.download", "datasets.load", "datasets.fingerprint",
-    "evaluate.", "nltk.", "importlib", "_frozen_importlib", "multiprocess", "torch._inductor", "torch.hub", "matplotlib.font",
+    "evaluate.", "nltk.", "importlib", "_frozen_importlib", "multiprocess", "torch._inductor", "torch.hub",
+    "matplotlib.font",
 )  # fmt: skip
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 Original = Callable[..., Any]
@@ -49,8 +50,8 @@ class FileGuard:
         )
         self._exempt.append(self._scratch)
         patches.callback(self._remove_new_files)
-        for owner in (builtins, io):
-            patches.wrap(owner, "open", self._open)
+        patches.wrap(io, "open", self._open)
+        patches.set(builtins, "open", io.open)
         patches.wrap(os, "open", self._os_open)
         patches.wrap(os, "mkdir", self._mkdir)
         patches.wrap(os, "truncate", partial(self._write, 0, "path"))
@@ -135,7 +136,8 @@ class FileGuard:
 
     def _os_open(self, original: Original, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         if flags & _WRITING and kwargs.get("dir_fd") is None:
-            path = self._target(path, keep=not flags & os.O_TRUNC)
+            given, path = path, self._target(path, keep=not flags & os.O_TRUNC)
+            flags |= os.O_CREAT if path is not given else 0
         return original(path, flags, *args, **kwargs)
 
     def _write(self, position: int, keyword: str, original: Original, *args: Any, **kwargs: Any) -> Any:

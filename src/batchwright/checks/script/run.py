@@ -43,7 +43,12 @@ def check_script(path: Path, arguments: Sequence[str], options: Options) -> Repo
     subject = Subject(options, files=[piece.name for piece in pieces], source="\n".join(piece.text for piece in pieces))
     with Patches() as patches:
         _become_main(patches, path, arguments)
-        failure = _Run(subject, patches).through(pieces)
+        failure = None
+        try:
+            failure = _Run(subject, patches).through(pieces)
+        except Exception as error:
+            error.add_note("(in the checker itself; please report this)")
+            subject.other_crashes.append(error)
     return report_of(subject, failure)
 
 

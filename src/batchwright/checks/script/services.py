@@ -14,8 +14,9 @@ from batchwright.checks.patching import Patches
 from batchwright.checks.subject import Subject
 
 _HUB_WRITES = (
-    "create_repo", "create_commit", "create_branch", "create_tag", "upload_file", "upload_folder", "upload_large_folder",
-    "delete_file", "delete_folder", "delete_repo", "login", "notebook_login", "interpreter_login",
+    "create_repo", "create_commit", "create_branch", "create_tag", "upload_file", "upload_folder",
+    "upload_large_folder", "delete_file", "delete_folder", "delete_repo", "login", "notebook_login",
+    "interpreter_login",
 )  # fmt: skip
 _RUN_CALLS = ("init", "login", "log", "watch", "finish", "save", "define_metric", "log_artifact", "alert")
 _TRACKERS = {

@@ -58,6 +58,15 @@ def plain_view(subject: Subject, fetched: Fetched) -> View | None:
     return view_of(subject.profile, named_batch(fetched.batch)) if subject.profile else None
 
 
+def stray_text(fetched: Fetched, error: BaseException) -> Trouble | None:
+    """A loop that moves every value of a batch to the device trips over a list of strings."""
+    columns = [name for name, value in named_batch(fetched.batch).items() if holds_text(value)]
+    if not (columns and isinstance(error, AttributeError) and isinstance(error.obj, list | tuple)):
+        return None
+    message = f"The batch still holds the text of {', '.join(columns)}, which the loop takes for a tensor."
+    return Trouble("unexpected-column", message, f"dataset = dataset.remove_columns({columns})")
+
+
 def is_safe(subject: Subject, ledger: Ledger) -> bool:
     """An index out of range on a GPU would end the user's process, not raise."""
     on_cpu = subject.profile is None or subject.profile.device.type == "cpu"
@@ -73,6 +82,13 @@ def unusable(fetched: Fetched, split: Split) -> Trouble | None:
         return _LISTS
     tokens = any(getattr(value, "ndim", 0) > 1 for value in batch.values())
     return not_tokenized(row) if holds_text(row) and not tokens and "input_ids" not in batch else None
+
+
+def lacks_labels(ledger: Ledger) -> bool:
+    """Rows whose labels the collator choked on do have labels."""
+    if not len(ledger) or ledger.kind == "other" or {"label-type-mismatch", "missing-labels"} & set(ledger.troubles):
+        return False
+    return not ledger["labelled"].any() and ledger.samples["row"][0].target is None
 
 
 def report_missing_labels(subject: Subject, ledger: Ledger, *, severe: bool = True) -> None:

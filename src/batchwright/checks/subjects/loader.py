@@ -27,7 +27,7 @@ def examine_loader(subject: Subject, model: Any, loader: Any) -> None:
         if split.batch_size != 1:
             common.lend_pad_id(subject, profile, patches)
         ledger = common.scan_split(subject, split, partial(_look, subject, first), as_given=True)
-        if len(ledger) and profile.kind != "other" and ledger.samples["row"][0].target is None:
+        if common.lacks_labels(ledger):
             common.report_missing_labels(subject, ledger, severe=False)
         elif first and common.is_safe(subject, ledger):
             _try_training(subject, model, first)

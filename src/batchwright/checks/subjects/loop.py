@@ -76,6 +76,15 @@ class LoopWatch:
 
     def _follow(self, split: Split) -> Iterator[Any]:
         current = Pass(split, fetch(split, self._subject))
+        try:
+            yield from self._batches(current)
+        finally:
+            current.closed = True
+        if current is self._training:
+            self.finish(complete=True)
+        current.current = None
+
+    def _batches(self, current: Pass) -> Iterator[Any]:
         for count in range(2 if self._steps and self._training else 1 << 62):  # other loaders are read at the end
             with untraced(), changed(self.spy, "paused", True):
                 fetched = next(current.batches, None)
@@ -85,8 +94,6 @@ class LoopWatch:
             if fetched.error is not None and (fetched.batch is None or not (fetched.troubles or count)):
                 raise fetched.error
             yield fetched.batch
-        if current is self._training:
-            self.finish(complete=True)
 
     def _forward(self, model: Any) -> None:
         subject = self._subject
@@ -101,10 +108,10 @@ class LoopWatch:
             self._evaluated(*self.spy.take())
 
     def _evaluated(self, call: Call | None, losses: list[Loss]) -> None:
-        """A pass that no backward followed. Where the loop makes its own batches, these are all that is seen of eval."""
-        if call and self._steps and self._training is None and (view := self._view(call, losses)):
-            if not self._repeats.seen("eval", view):
-                self._scanner("eval", None).add(None, view)
+        """A pass that no backward followed. Where the loop cuts its own batches, eval is seen only here."""
+        view = self._view(call, losses) if call and self._steps and self._training is None else None
+        if view and not self._repeats.seen("eval", view):
+            self._scanner("eval", None).add(None, view)
 
     def _backward(self) -> None:
         with untraced():
@@ -148,7 +155,8 @@ class LoopWatch:
 
     def _restart(self) -> None:
         """A backward pass outside any loop was a trial of the user's own."""
-        self._training, self._names = self._latest, variable_names()
+        self._training = None if self._latest is None or self._latest.closed else self._latest
+        self._names = variable_names()
         self._subject.places["training"] = here()
         self._subject.ledgers.clear()
         self._scanners, self._steps, self._repeats = {}, 0, Repeats()
@@ -178,7 +186,7 @@ class LoopWatch:
         frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
         names = variable_names([scope for frame in frames for scope in (frame.f_locals, frame.f_globals)] or [{}])
         self._names = names | self._names
-        if not self._steps:
+        if not self._steps and self._latest and self._latest.current:
             self._training = self._latest
         with changed(self.spy, "paused", True):
             self._explain(error)
@@ -192,9 +200,9 @@ class LoopWatch:
         scanner = self._scanner("train", self._training)
         fetched = self._training.current if self._training else None
         view = self._view(call, losses) if call and not (self._steps and not call.learning) else None
-        trouble = common.unusable(fetched, scanner.ledger.split) if fetched and not view else None
-        if fetched and trouble and not fetched.troubles:
-            fetched.troubles.append(trouble)
+        if fetched and not (view or fetched.troubles):
+            trouble = common.unusable(fetched, scanner.ledger.split) or common.stray_text(fetched, error)
+            fetched.troubles += [trouble] if trouble else []
         if fetched or view:
             scanner.add(fetched, view)
             scanner.flush()
@@ -231,6 +239,8 @@ class LoopWatch:
         for split in self._loaders.others(self._training.split if self._training else None, self._names):
             ledger = common.scan_split(subject, split, self._routed, as_given=self._routes.takes_ids_as_given)
             self._routes.try_forward(subject, ledger)
+        if subject.step_crashes and common.lacks_labels(train.ledger):
+            common.report_missing_labels(subject, train.ledger)
         if self._real_steps:
             subject.covered(
                 f"Forward and backward passes of your loop on {self._real_steps} batch(es), with no optimizer step."

@@ -27,6 +27,7 @@ class Pass:
     split: Split
     batches: Iterator[Fetched]
     current: Fetched | None = None
+    closed: bool = False
 
 
 class Loaders:

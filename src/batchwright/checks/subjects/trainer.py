@@ -25,7 +25,7 @@ from batchwright.checks.subjects.trainer_step import Stepper
 from batchwright.checks.verdict import apply_rules
 from batchwright.deepspeed_config import RunSettings
 
-_TRIAL_TOKENS = 2048
+_TRIAL_TOKENS = 512
 
 
 def examine_trainer(subject: Subject, trainer: Any) -> None:
@@ -43,7 +43,7 @@ def examine_trainer(subject: Subject, trainer: Any) -> None:
         if subject.ledgers:
             _try_training(subject, trainer, stepper, batches[0] or _first_batch(subject))
         for ledger, chosen in zip(subject.ledgers[1:], batches[1:], strict=True):
-            if len(ledger) and not ledger["labelled"].any() and subject.ledgers[0]["labelled"].any():
+            if common.lacks_labels(ledger) and subject.ledgers[0]["labelled"].any():
                 common.report_missing_labels(subject, ledger, severe=trainer.args.eval_strategy != "no")
             elif common.is_safe(subject, ledger):
                 try_evaluation(subject, trainer, ledger, [_small(subject, ledger, one) for one in chosen])
@@ -76,6 +76,7 @@ def _as_in_training(subject: Subject, trainer: Any, patches: Patches) -> None:
     patches.set(trainer.callback_handler, "callbacks", [])
     patches.set(trainer.accelerator, "prepare", lambda *things, **_: things[0] if len(things) == 1 else things)
     patches.set(trainer.accelerator, "prepare_model", lambda model, **_: model)
+    subject.asked["dispatches"] = trainer.accelerator.dispatch_batches is not False
     base = unwrapped(model)
     if args.gradient_checkpointing and not getattr(base, "is_gradient_checkpointing", True):
         with suppress(ValueError):  # an architecture without it
@@ -137,9 +138,8 @@ def _try_training(subject: Subject, trainer: Any, stepper: Stepper, chosen: Sequ
         subject.covered(f"Forward and backward passes on {len(losses)} batch(es), with no optimizer step.")
     else:
         subject.not_covered("A whole forward and backward pass: none could be made.")
-    if subject.step_crashes and len(ledger) and ledger.kind != "other" and not ledger["labelled"].any():
-        if ledger.samples["row"][0].target is None:
-            common.report_missing_labels(subject, ledger)
+    if subject.step_crashes and common.lacks_labels(ledger):
+        common.report_missing_labels(subject, ledger)
     if losses or subject.step_crashes:
         judge_gradients(subject, trainer.model, stepper.optimizers, cut_off=stepper.spy.cut_off)
     if losses and not subject.step_crashes:

@@ -19,8 +19,9 @@ labels = np.where(labels != -100, labels, tokenizer.pad_token_id)"""
 
 def try_evaluation(subject: Subject, trainer: Any, ledger: Ledger, batches: list[Any]) -> None:
     name = ledger.split.name
-    if not batches or subject.step_crashes:
-        subject.not_covered(f"A pass over {name} batches, and compute_metrics: other faults came first.")
+    skipped = f"A pass over {name} batches, and compute_metrics: other faults came first."
+    if not batches:
+        subject.not_covered(skipped)
         return
     failures: list[Exception] = []
     with Patches() as patches:
@@ -35,6 +36,7 @@ def try_evaluation(subject: Subject, trainer: Any, ledger: Ledger, batches: list
             metrics = evaluate()
         except Exception as error:
             subject.step_crashes.append(error)
+            subject.not_covered(skipped)
             return
         measured = trainer.compute_metrics is not None and not trainer.args.batch_eval_metrics
         subject.covered(f"Evaluation{' with compute_metrics' * measured} on {len(batches)} {name} batch(es).")

@@ -1,0 +1,58 @@
+import json
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def _visible_devices_restored(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+def test_errors_exit_1_with_the_report_on_standard_output_and_in_json(run_cli, write_script, workspace):
+    script = write_script("import sys\nprint('mine', sys.argv[1:])\nrows[3]['labels'] = 7")
+    code, out, err = run_cli("check", "--json", "report.json", script, "--json", "--help")
+    assert code == 1
+    assert out.startswith("error: label-out-of-range  train.py:")
+    assert "mine ['--json', '--help']" in err
+    assert "Checking train rows" in err
+    (finding,) = json.loads((workspace / "report.json").read_text(encoding="utf-8"))["findings"]
+    assert list(finding) == ["rule", "severity", "message", "evidence", "location", "fix"]
+
+
+def test_a_sound_script_exits_0_and_says_what_was_covered(run_cli, write_script):
+    code, out, _ = run_cli("check", write_script(""))
+    assert code == 0
+    assert "All 24 train rows, through DataCollatorWithPadding." in out
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "told"),
+    [("train.py", "def (", "SyntaxError"), ("train.ipynb", "{", "Cannot read"), ("other.py", None, "no file")],
+)
+def test_what_cannot_be_checked_exits_2(name, text, told, run_cli, workspace):
+    if text is not None:
+        (workspace / name).write_text(text, encoding="utf-8")
+    code, out, err = run_cli("check", name)
+    assert code == 2
+    assert told in out + err
+
+
+def test_the_help_says_that_the_script_is_executed(run_cli):
+    text = " ".join(run_cli("check", "--help")[1].split())
+    assert "executes the script" in text
+    assert "no sandbox" in text
+
+
+@pytest.mark.parametrize("question", ["ragged-batch", "RuntimeError: stack expects each tensor to be equal size"])
+def test_explain_takes_a_rule_or_an_error(question, run_cli):
+    code, out, _ = run_cli("explain", question)
+    assert code == 0
+    assert out.startswith("ragged-batch")
+    assert "DataCollatorWithPadding(tokenizer)" in out
+    assert "DataCollatorForSeq2Seq(tokenizer, model=model)" in out
+
+
+def test_explain_suggests_the_nearest_rule(run_cli):
+    code, _, err = run_cli("explain", "raged-batch")
+    assert code == 2
+    assert "Did you mean ragged-batch?" in err

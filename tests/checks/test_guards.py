@@ -1,0 +1,115 @@
+"""A check runs the script, and must leave no trace of it."""
+
+import json
+import sys
+
+import pytest
+
+
+def snapshot(folder):
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*") if path.name != "train.py"}
+
+
+@pytest.fixture
+def earlier_run(workspace):
+    (workspace / "out" / "checkpoint-9").mkdir(parents=True)
+    for name in ("config.json", "model.safetensors", "tokenizer.json", "log.txt", "state.pt", "checkpoint-9/weights"):
+        (workspace / "out" / name).write_text("precious", encoding="utf-8")
+    return snapshot(workspace)
+
+
+@pytest.mark.parametrize(
+    ("code", "held_back"),
+    [
+        ("shutil.rmtree('out'); os.makedirs('out')", "Deleting out"),
+        ("Path('out/log.txt').unlink()", "Deleting out"),
+        ("open('out/log.txt', 'w').write('x')", "Overwriting out"),
+        ("Path('out/log.txt').write_text('x'); assert Path('out/log.txt').read_text() == 'x'", "Overwriting out"),
+        ("print('!', file=open('out/log.txt', 'a'), flush=True); assert '!' in open('out/log.txt').read()", "Changing"),
+        ("os.close(os.open('out/log.txt', os.O_WRONLY | os.O_TRUNC))", "Overwriting out"),
+        ("shutil.move('out', 'out.old')", "Moving out"),
+        ("Path('new').write_text('x'); os.replace('new', 'out/log.txt')", "Overwriting out"),
+        ("shutil.copy(__file__, 'out/log.txt')", "Overwriting out"),
+        ("torch.save({}, 'out/state.pt')", "Overwriting out"),
+        ("model.save_pretrained('out'); tokenizer.save_pretrained('out')", "model.safetensors"),
+        ("import safetensors.torch as st; st.save_file({'a': torch.ones(1)}, 'out/state.pt')", "Overwriting out"),
+    ],
+)
+def test_files_that_were_there_stay_as_they_were(code, held_back, check_code, workspace, earlier_run):
+    report = check_code(f"import os, shutil\nfrom pathlib import Path\n{code}")
+    assert (report.exit_code, report.failure) == (0, None)
+    assert snapshot(workspace) == earlier_run
+    assert any(held_back in note and "train.py:" in note for note in report.held_back)
+
+
+def test_what_the_script_makes_can_be_read_back_and_is_gone_afterwards(check_code, workspace):
+    before = snapshot(workspace)
+    report = check_code("model.save_pretrained('made/here')\nmodel = type(model).from_pretrained('made/here')")
+    assert (report.exit_code, report.held_back, snapshot(workspace)) == (0, (), before)
+
+
+def test_a_loop_changes_no_weight_and_nothing_after_it_runs(check_code, monkeypatch):
+    monkeypatch.setattr(sys, "witness", seen := {}, raising=False)
+    report = check_code("""
+        import sys
+        sys.witness.update(model=model, before=[p.clone() for p in model.parameters()])
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+        for start in range(0, len(rows), 4):
+            model(**collator(rows[start : start + 4])).loss.backward()
+            optimizer.step()
+        sys.witness["after"] = True
+    """)
+    assert report.exit_code == 0
+    assert "All 24 train rows, as the loop made them." in report.covered
+    assert "after" not in seen
+    assert all(now.equal(then) for now, then in zip(seen["model"].parameters(), seen["before"], strict=True))
+
+
+def test_no_tracker_run_starts(check_code, workspace):
+    (workspace / "wandb.py").write_text("def init(**settings): raise SystemExit('a run started')", encoding="utf-8")
+    try:
+        report = check_code("import wandb\nwandb.init(config={'size': 4})\nassert wandb.config.size == 4")
+    finally:
+        sys.modules.pop("wandb", None)
+    assert (report.exit_code, report.held_back) == (0, ("Tracking with wandb.",))
+
+
+def test_standard_input_is_closed(check_code):
+    report = check_code("input('Go on?')")
+    assert report.exit_code == 2
+    assert "standard input is closed" in report.failure
+
+
+def test_every_patch_is_undone(check_code):
+    import builtins
+    import os
+
+    import torch
+    import transformers
+
+    def state():
+        patched = (builtins.open, os.remove, torch.nn.Module.__call__, transformers.Trainer.train, sys.gettrace())
+        return (*patched, sys.modules["__main__"], list(sys.argv), list(sys.path), dict(os.environ))
+
+    check_code("")
+    before = state()
+    check_code("for batch in DataLoader(rows, 4, collate_fn=collator):\n    model(**batch).loss.backward()")
+    assert state() == before
+
+
+def test_a_notebook_runs_without_its_shell_lines(check_file, write_script, workspace):
+    set_up = (workspace / write_script("", "causal")).read_text(encoding="utf-8").rpartition("Trainer(model")[0]
+    cells = [
+        "!touch shell-ran \\\n  and-this\n%load_ext autoreload\nlisting = !ls",
+        "%%bash\ntouch shell-ran",
+        f"%%time\n{set_up}\nnote = '''\n!kept\n'''\nassert '!kept' in note\ndisplay(note)",
+        "x = 1\nrows = [{'input_ids': row['input_ids'][:-1], 'labels': row['input_ids'][1:]} for row in rows]",
+        "%time Trainer(model, args, train_dataset=rows, data_collator=collator).train()",
+    ]
+    notebook = [{"cell_type": "markdown", "source": ["# Notes"]}, *({"cell_type": "code", "source": c} for c in cells)]
+    (workspace / "train.ipynb").write_text(json.dumps({"cells": notebook}), encoding="utf-8")
+    report = check_file("train.ipynb")
+    assert [finding.rule for finding in report.findings] == ["labels-shifted"]
+    assert report.findings[0].location.startswith("train.ipynb[cell ")
+    assert sum(note.startswith("Skipped") for note in report.not_covered) == 5
+    assert not (workspace / "shell-ran").exists()
