@@ -12,6 +12,7 @@ _PRELOADED = [
     "batchwright.api.train_run",
     "batchwright.training.engines.fsdp",
     "batchwright.training.engines.zero",
+    "pandas",
     "peft",
     *(f"transformers.models.{name}.modeling_{name}" for name in ("llama", "t5", "bert")),
 ]

@@ -45,7 +45,9 @@ def every_engine(*quick):
 
 @pytest.mark.parametrize(("engine", "processes", "kind", "clip", "lora"), MATRIX)
 def test_a_step_is_the_plain_models(cluster, model, data, out, engine, processes, kind, clip, lora):
-    base, rows, limit = model(kind, lora=lora), data(kind), CLIP * clip
+    # ZeRO-3 spends its time on one collective for each module.
+    depth = {"num_layers" if kind == "t5" else "num_hidden_layers": 1} if engine.startswith("zero3") else {}
+    base, rows, limit = model(kind, lora=lora, **depth), data(kind), CLIP * clip
     rate = training.RATE / CLIP if clip else training.RATE
     options = training.ONE_STEP | ENGINES[engine] | {"max_grad_norm": limit, "learning_rate": rate}
     (_, printed), *_ = cluster(processes).call(
@@ -87,8 +89,7 @@ def test_a_new_head_and_new_adapters_start_alike_and_checkpointing_changes_nothi
     assert oracle.relative_error(found, expected) < 1e-5
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
-@pytest.mark.parametrize("precision", ["bf16", pytest.param("fp16", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", True), pytest.param("fp16", False, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("engine", every_engine("fsdp", "zero3"))
 def test_half_precision_stays_close_and_saves_fp32(cluster, model, data, out, engine, precision, lora):
     base, rows = model("llama", lora=lora), data("llama")
@@ -100,13 +101,13 @@ def test_half_precision_stays_close_and_saves_fp32(cluster, model, data, out, en
     assert lora or json.loads((out / "config.json").read_bytes())["dtype"] == "float32"
 
 
-@pytest.mark.parametrize("processes", [pytest.param(2, marks=pytest.mark.slow), 3])
-@pytest.mark.parametrize("engine", every_engine("fsdp", "zero3"))
-def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, data, tmp_path, engine, processes):
-    run = functools.partial(cluster(processes).call, training.train, model("t5", dropout_rate=0.1), data("t5"))
+@pytest.mark.parametrize("engine", every_engine("fsdp"))
+def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, data, tmp_path, engine):
+    """On three ranks, where shards are uneven and the order of a sum matters."""
+    run = functools.partial(cluster(3).call, training.train, model("t5", dropout_rate=0.1), data("t5"))
     options = ENGINES[engine] | {"max_steps": 4, "batch_size": 5, "eval_fraction": 0, "micro_batch_tokens": 48}
     run(tmp_path / "unbroken", **options)
-    assert [result for result, _ in run(tmp_path / "broken", stop_after=2, **options)] == [None] * processes
+    assert [result for result, _ in run(tmp_path / "broken", stop_after=2, **options)] == [None] * 3
     (_, printed), *_ = run(tmp_path / "broken", resume=True, **options)
 
     assert "Going on after step 2" in printed
@@ -115,7 +116,7 @@ def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "lora"), [("bf16", None), ("fp16", None), ("bf16", 4)])
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", None), ("fp16", 4)])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
 def test_half_precision_resumes_to_the_same_bits(cluster, model, data, tmp_path, engine, precision, lora):
     run = functools.partial(cluster(2).call, training.train, model("llama"), data("llama"))

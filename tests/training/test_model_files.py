@@ -41,6 +41,7 @@ def test_settings_that_suited_the_old_task_are_not_inherited(tmp_path, out):
 
     saved = json.loads((out / "generation_config.json").read_bytes())
     del saved["transformers_version"]
+    assert saved.pop("do_sample") is False
     assert saved == {"decoder_start_token_id": 0, "eos_token_id": 1, "pad_token_id": 0, "max_new_tokens": 64}
     assert not json.loads((out / "config.json").read_bytes()).get("task_specific_params")
 

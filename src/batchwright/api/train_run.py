@@ -77,14 +77,12 @@ def _plan(
     request: Request, info: ModelInfo, prepared: Prepared, earlier: Earlier | None, ranks: Ranks
 ) -> tuple[Plan, RunRecord]:
     """Settle the settings, refuse a run that must not start, and say what will happen."""
-    training, scale = request.training, request.scale
-    if earlier:
-        training, scale = resuming.inherit(training, scale, earlier.record.settings)
+    options = request.training, request.scale, request.output
     plan = plan_run(
         request.model,
         info,
         Data(prepared.train, prepared.eval, prepared.recipe),
-        (training, scale, request.output),
+        resuming.inherit(options, earlier.record.settings) if earlier else options,
         ranks,
         seed=request.data_options.seed,
         trust_remote_code=request.data_options.trust_remote_code,
@@ -99,7 +97,7 @@ def _plan(
     notices = zero_config.judge(request.deepspeed_config, plan.settings) if request.deepspeed_config else []
     notices += [f"{path} is damaged, and is not used." for path in (earlier.damaged if earlier else ())]
     print_plan(info.name, prepared.summary, plan, notices)
-    if scale.memory_check:
+    if request.scale.memory_check:
         plan.budget.refuse_unless_it_fits(plan.settings)
     return plan, record
 

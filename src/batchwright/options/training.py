@@ -62,3 +62,6 @@ class ScaleOptions:
     zero_stage: Literal[1, 2, 3] | None = option(None, "DeepSpeed's ZeRO stage. Default: 2.")
     offload: bool | None = option(None, "DeepSpeed: keep the optimizer (stage 3: the weights too) in host memory.")
     deepspeed_config: str | None = option(None, "A DeepSpeed JSON config of your own.", metavar="FILE")
+
+
+RunOptions = tuple[TrainingOptions, ScaleOptions, OutputOptions]

@@ -63,7 +63,7 @@ class Checkpoint:
 
     def tensor_files(self) -> dict[str, Path]:
         """Which file holds each tensor."""
-        files = {}
+        files: dict[str, Path] = {}
         for name in self.checksums:
             with safe_open(self.path / name, "pt") as file:
                 files |= dict.fromkeys(file.keys(), self.path / name)
@@ -87,7 +87,7 @@ def list_all(folder: Path) -> dict[int, Path]:
 
 def newest_whole(folder: Path) -> tuple[Checkpoint | None, list[Path]]:
     """The checkpoint to go on from, and the damaged ones that are newer."""
-    damaged = []
+    damaged: list[Path] = []
     for path in list_all(folder).values():
         checkpoint = Checkpoint.open(path)
         if checkpoint and checkpoint.is_whole() and _its_best_is_whole(checkpoint, folder):

@@ -72,6 +72,7 @@ def _generation_config(model: Any, job: Job) -> Any:
     stops = list(recipe.stop_token_ids)
     longest_answer = max(_FEWEST_NEW_TOKENS, 2 * recipe.settings.longest_answer)
     return transformers.GenerationConfig(
+        do_sample=False,  # left unset, `pipeline` would sample
         bos_token_id=inherited.bos_token_id,
         decoder_start_token_id=inherited.decoder_start_token_id,
         eos_token_id=stops if len(stops) > 1 else stops[0],

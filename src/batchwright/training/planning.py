@@ -8,7 +8,7 @@ from typing import Any
 from batchwright.errors import BatchwrightError, require
 from batchwright.model_info import ModelInfo
 from batchwright.modeling.size import measure
-from batchwright.options.training import OutputOptions, ScaleOptions, TrainingOptions
+from batchwright.options.training import RunOptions
 from batchwright.training import defaults, hardware
 from batchwright.training.job import Data
 from batchwright.training.memory import Budget
@@ -31,7 +31,7 @@ def plan_run(
     model: Any,
     info: ModelInfo,
     data: Data,
-    options: tuple[TrainingOptions, ScaleOptions, OutputOptions],
+    options: RunOptions,
     ranks: Ranks,
     *,
     seed: int,

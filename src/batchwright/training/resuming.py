@@ -7,12 +7,12 @@ from typing import Any
 
 from batchwright.errors import BatchwrightError
 from batchwright.options.declare import flag
-from batchwright.options.training import OutputOptions, ScaleOptions, TrainingOptions
+from batchwright.options.training import OutputOptions, RunOptions, TrainingOptions
 from batchwright.run_folder import RunRecord, read_record
 from batchwright.training import checkpoints
 from batchwright.training.folder import RUNNING, finished_record, occupants, weight_files
 
-_DECIDE_THE_RESULT = ("seed", *(option.name for option in fields(TrainingOptions) if option.name != "epochs"))
+_TRAINING = [option.name for option in fields(TrainingOptions) if option.name != "epochs"]  # stored as max_steps
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 
 
@@ -37,7 +37,7 @@ def earlier_run(folder: Path, options: OutputOptions) -> Earlier | None:
             return Earlier(finished, finished=True)
         checkpoint, damaged = checkpoints.newest_whole(folder)
         if record := checkpoint.record if checkpoint else read_record(folder, RUNNING):
-            return Earlier(record, checkpoint=checkpoint and checkpoint.path, damaged=tuple(damaged))
+            return Earlier(record, checkpoint=checkpoint.path if checkpoint else None, damaged=tuple(damaged))
     if not options.overwrite:
         resumable = "" if options.resume else "--resume to go on with its run, "
         raise BatchwrightError(
@@ -48,22 +48,22 @@ def earlier_run(folder: Path, options: OutputOptions) -> Earlier | None:
     return None
 
 
-def inherit(
-    training: TrainingOptions, scale: ScaleOptions, saved: dict[str, Any]
-) -> tuple[TrainingOptions, ScaleOptions]:
+def inherit(options: RunOptions, saved: dict[str, Any]) -> RunOptions:
     """Options that were left out take the values that the run began with."""
-    left_out = [name for name in _DECIDE_THE_RESULT[1:] if getattr(training, name) in (None, "auto")]
-    if training.epochs is not None and "max_steps" in left_out:
-        left_out.remove("max_steps")
-    training = replace(training, **{name: saved[name] for name in left_out})
-    reused = ["layout"]
+    training, scale, output = options
+    learning = [name for name in _TRAINING if name != "max_steps" or training.epochs is None]
+    speed = ["layout"]
     if all(getattr(scale, name) == saved[name] for name in ("processes", "engine", "zero_stage")):
-        reused += ["micro_batch_tokens", "gradient_checkpointing"]  # these suit one division of memory
-    return training, replace(scale, **{name: saved[name] for name in reused if getattr(scale, name) in (None, "auto")})
+        speed += ["micro_batch_tokens", "gradient_checkpointing"]  # these suit one division of memory
+
+    def filled(group: Any, names: list[str]) -> Any:
+        return replace(group, **{name: saved[name] for name in names if getattr(group, name) in (None, "auto")})
+
+    return filled(training, learning), filled(scale, speed), filled(output, ["save_every"])
 
 
 def refuse_differences(then: RunRecord, now: RunRecord, folder: Path) -> None:
-    names = [name for name in _DECIDE_THE_RESULT if name != "eval_every" or then.settings["keep_best"]]
+    names = [name for name in ("seed", *_TRAINING) if name != "eval_every" or then.settings["keep_best"]]
     differences = _changes(then.settings, now.settings, names)
     if then.model_fingerprint != now.model_fingerprint:
         changed = f"The model was {then.model}, and is now {now.model}"

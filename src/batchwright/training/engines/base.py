@@ -27,7 +27,7 @@ class Engine:
         self.device: torch.device = accelerator.device
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
         self.wrapped: Any = self._wrap()
-        self.parameters = dict(module.model.named_parameters())
+        self.parameters: dict[str, torch.nn.Parameter] = dict(module.model.named_parameters())
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.optimizer = build_optimizer(self.trained, new, matrices, self.settings)
 

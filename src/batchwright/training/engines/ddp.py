@@ -17,6 +17,8 @@ DDP_OPTIONS = {"broadcast_buffers": False, "find_unused_parameters": True, "grad
 
 class DdpEngine(Engine):
     def _wrap(self) -> Any:
+        # With no unused parameter at all, DDP prints advice on every rank that users could not follow.
+        self.module.register_parameter("unused", torch.nn.Parameter(torch.zeros(1)))
         wrapped = super()._wrap()
         assert isinstance(wrapped, DistributedDataParallel), "Accelerate fell back to one process"
         assert wrapped.process_group.size() == self.ranks.count

@@ -11,6 +11,7 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.utils._pytree import tree_map_only
 
 from batchwright.training.engines.base import DTYPES, Engine
 
@@ -26,6 +27,7 @@ class FsdpEngine(Engine):
             for parameter in unit.parameters():
                 if parameter.requires_grad and not isinstance(parameter, DTensor):
                     parameter.data = parameter.data.float()
+            unit.register_forward_hook(_without_views)
             fully_shard(unit, mesh=mesh, mp_policy=policy)
         assert all(isinstance(parameter, DTensor) for parameter in self.module.parameters())
         return self.module
@@ -55,6 +57,11 @@ class FsdpEngine(Engine):
         assert isinstance(like, DTensor)
         shard = distribute_tensor(whole.to(self.device), like.device_mesh, like.placements, src_data_rank=None)
         super().scatter(name, moment, shard)
+
+
+def _without_views(_module: torch.nn.Module, _inputs: Any, output: Any) -> Any:
+    """If the model changed a view in place, FSDP would lose the hook that gathers this block for backward."""
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
