@@ -15,6 +15,10 @@ test: .venv/.installed-dev
 test-slow: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -m slow
 
+# The checker, prepare and Collator must also work on the stack that they are asked to check.
+test-old: .venv-old/.installed
+	.venv-old/bin/python -m pytest -q tests/checks tests/api/test_check.py tests/api/test_prepare.py tests/batching/test_collator.py
+
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -34,4 +38,10 @@ bench: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-old/.installed: pyproject.toml constraints-old.txt
+	$(PYTHON) -m venv .venv-old
+	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt torch
+	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt --editable ".[sentencepiece]" hypothesis pytest trl
 	touch $@

@@ -54,6 +54,11 @@ def test_rival_training_files_need_a_subset_or_a_glob(tmp_path):
     assert prompts(splits(str(tmp_path / "*.jsonl"))) == [["train_v1.jsonl", "train_v2.jsonl"], ["eval_v2.jsonl"]]
 
 
+def test_a_subset_may_be_a_subfolder_named_by_digits(tmp_path):
+    folder(tmp_path, "2.0.0/train.jsonl", "3.0.0/train.jsonl", "3.0.0/eval.jsonl")
+    assert prompts(splits(tmp_path, subset="3.0.0")) == [["3.0.0/train.jsonl"], ["3.0.0/eval.jsonl"]]
+
+
 def test_files_that_do_not_belong_together_are_not_joined(tmp_path):
     with pytest.raises(BatchwrightError, match="the same rows twice"):
         splits(folder(tmp_path / "twice", "train.json", "train.jsonl"))

@@ -114,6 +114,11 @@ def _words(name: str) -> list[str]:
 def _one_subset(folder: Path, by_split: dict[str, list[Path]], wanted: str | None) -> dict[str, list[Path]]:
     if UNSPLIT in by_split and wanted is None:
         return by_split
+    named = {
+        s: [p for p in paths if p.relative_to(folder).parts[:-1][:1] == (wanted,)] for s, paths in by_split.items()
+    }
+    if any(named.values()):  # a subfolder's exact name, which may be all digits, as 3.0.0 is
+        return {split: paths for split, paths in named.items() if paths}
     leading = by_split.get("train") or next(iter(by_split.values()))
     subsets = list(dict.fromkeys(_subset_of(path, folder) for path in leading))
     chosen = "_".join(_words(wanted or "")) if wanted or len(subsets) > 1 else subsets[0]
