@@ -24,6 +24,7 @@ CASES = {
     "weighted_loss_llama": {"gather": "", "unmasked": "padding-in-loss"},
     "own_head_bert": {
         "frozen-backbone": "",
+        "half-backbone": "",
         "unflattened": "extra-dimension",
         "late-label": "label-out-of-range",
         "float-label": "label-type-mismatch",

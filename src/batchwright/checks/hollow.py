@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from batchwright.checks.profile import evaluating, unwrapped
+from batchwright.checks.profile import unwrapped
+from batchwright.modeling.patching import evaluating
 
 _PROBES = ((2, 5, 3), (3, 7, 6))
 _FLAGS = ("output_hidden_states", "output_attentions")

@@ -1,7 +1,6 @@
 """What the rules need to know about a model and its tokenizer."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
@@ -37,19 +36,6 @@ def is_stock(model: Any) -> bool:
     return bool(type(base).forward.__module__.startswith("transformers"))
 
 
-@contextmanager
-def evaluating(model: Any) -> Iterator[None]:
-    """Dropout off and no gradients; every module gets its own mode back."""
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 class Profile:
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = model, tokenizer
@@ -67,7 +53,8 @@ class Profile:
 
     def _kind(self) -> Kind:
         names = [cls.__name__ for cls in type(self.base).__mro__]
-        kind = next((kind for name in names for head, kind in _HEADS.items() if name.endswith(head)), "other")
+        heads = [kind for name in names for head, kind in _HEADS.items() if name.endswith(head)]
+        kind: Kind = heads[0] if heads else "other"
         return "seq2seq" if kind == "causal" and getattr(self.config, "is_encoder_decoder", False) else kind
 
     def _token(self, role: str) -> int | None:

@@ -60,7 +60,8 @@ def _candidates(rule: str, ledger: Ledger) -> Iterator[str]:
         yield _MASK_TARGET_PADDING
     elif ledger.kind == "causal":
         yield _stock("DataCollatorForSeq2Seq")
-        if not (ledger["prompted"].any() or ledger["overwritten"].any()):
+        # That collator learns the whole text, so it must not replace labels that say something else.
+        if not any(ledger[fact].any() for fact in ("prompted", "overwritten", "other length", "other text")):
             yield _MASK_BY_POSITION
     elif ledger.kind == "masked":
         yield _stock("DataCollatorForLanguageModeling")
@@ -82,4 +83,5 @@ def _cures(code: str, rule: str, rows: list[Any], subject: Subject, ledger: Ledg
         scanner.add(fetched, view_of(profile, named_batch(fetched.batch)))
         scanner.flush()
         left = {finding.rule for judge in SPLIT_RULES for finding in judge(quiet, scanner.ledger)}
-    return rule not in left and bool(scanner.ledger["labelled"].all()) and len(scanner.ledger) > 0
+    unmasked = rule == "eos-not-learned" and scanner.ledger["ends"].any() and not scanner.ledger["end masked"].any()
+    return bool(rule not in left or unmasked) and bool(scanner.ledger["labelled"].all()) and len(scanner.ledger) > 0

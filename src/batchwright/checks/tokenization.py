@@ -1,6 +1,7 @@
 """Watch the script's tokenizers: which texts they cut, and where they lack a pad token."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -88,6 +89,10 @@ def without_padding() -> Iterator[None]:
         yield
 
 
+def _no_bar(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs | {"disable": True})
+
+
 def watch_maps(patches: Patches, subject: Subject) -> None:
     """`Dataset.map` hides the tokenizer's work when it is cached or runs in other processes, so replay a sample."""
 
@@ -101,8 +106,10 @@ def watch_maps(patches: Patches, subject: Subject) -> None:
         settings = {name: value for name, value in settings.items() if name not in ("self", "cache_file_name")}
         settings |= {"num_proc": None, "keep_in_memory": True, "load_from_cache_file": False}
 
-        def replay(rows: int, **more: Any) -> Any:
-            return original(source.select(range(min(rows, len(source))), keep_in_memory=True), **settings | more)
+        def replay(rows: int) -> Any:
+            with Patches() as quiet:
+                quiet.wrap(sys.modules["datasets.arrow_dataset"], "hf_tqdm", _no_bar)
+                return original(source.select(range(min(rows, len(source))), keep_in_memory=True), **settings)
 
         if "input_ids" not in result.column_names:
             return result

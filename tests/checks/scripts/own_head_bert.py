@@ -34,7 +34,8 @@ class Reviews(Dataset):
 class Classifier(nn.Module):
     def __init__(self):
         super().__init__()
-        self.encoder, self.head = AutoModel.from_pretrained("models/bert"), nn.Linear(32, 2)
+        dtype = torch.bfloat16 if options.fault == "half-backbone" else torch.float32
+        self.encoder, self.head = AutoModel.from_pretrained("models/bert", torch_dtype=dtype), nn.Linear(32, 2)
 
     def forward(self, ids, mask):
         _, pooled = self.encoder(ids, None if options.fault == "no-mask" else mask, return_dict=False)

@@ -99,6 +99,8 @@ def eos_not_learned(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
         fact = "end masked" if ledger["end masked"].any() else "no end"
         message = f"The end token is in the text, but its label is -100, {consequence}"
         message += f" The pad token is {eos} too, and masking by its id hits both." * (profile.pad in profile.enders)
+        if absent := int((ledger["no end"] & ~ledger[fact]).sum()):
+            message += f" Another {absent:,} row(s) have no end token at all, as happens when truncation cuts it off."
         yield ledger.finding(
             "eos-not-learned", error_if(ledger.share(fact) > 0.1), fact, message, _MASK_FIX, collator=True
         )

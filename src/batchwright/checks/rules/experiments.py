@@ -4,8 +4,9 @@ from typing import Any
 
 import torch
 
-from batchwright.checks.profile import Profile, evaluating
+from batchwright.checks.profile import Profile
 from batchwright.checks.scanning.views import View
+from batchwright.modeling.patching import evaluating
 
 _INPUTS = ("input_ids", "attention_mask", "token_type_ids", "position_ids")
 

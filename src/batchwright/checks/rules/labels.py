@@ -1,7 +1,7 @@
 """Labels that do not mean what the loss takes them to mean."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def measure(sheet: Sheet) -> dict[str, Array]:
     return facts
 
 
-def _own_labels(sheet: Sheet, row: int) -> tuple[Any, Any] | None:
+def _own_labels(sheet: Sheet, row: SupportsIndex) -> tuple[Any, Any] | None:
     view, index = sheet.origins[row]
     before: Mapping[str, Any] = view.before(index) or {}
     labels = before.get("labels", before.get("label"))

@@ -31,10 +31,10 @@ def digest(tokens: bytes) -> int:
 
 
 def eval_leak(subject: Subject) -> Iterator[Finding]:
-    train, *others = subject.ledgers or [None]
-    for ledger in others:
+    for ledger in subject.ledgers[1:]:
+        train = subject.ledgers[0]
         # Rows of several texts are measured text by text, and those may well repeat.
-        if not (train and ledger and ledger.split.held_out) or ledger["not a matrix"].any():
+        if not (len(train) and len(ledger) and ledger.split.held_out) or ledger["not a matrix"].any():
             continue
         leaked = np.isin(ledger["digest"], train["digest"])
         if leaked.any():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,8 +31,8 @@ def measure(sheet: Sheet) -> dict[str, Array]:
     room = sheet.real & (sheet.columns > sheet.start[:, None] + 1)
     room &= sheet.columns <= sheet.end[:, None] + 1 - _SHORTEST_EXAMPLE
     positions = sheet.extra("position_ids", 1)
-    restarts = room & (positions == 0) if positions is not None else np.zeros_like(room)
-    boundaries = restarts if restarts.any() else room & np.roll(sheet.is_ender, 1, axis=1)
+    restarts: Any = room & (positions == 0) if positions is not None else np.zeros_like(room)
+    boundaries: Any = restarts if restarts.any() else room & np.roll(sheet.is_ender, 1, axis=1)
     several = boundaries.any(1)
     return {"several": several, "restarts": restarts.any(1), "boundary": np.where(several, sheet.first(boundaries), 0)}
 

@@ -54,10 +54,13 @@ def padding_in_loss(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
     share = ledger["padding labels"].sum() / ledger["labels"].sum()
     message = f"Padding is labelled like text, not with -100, so {share:.0%} of the targets are padding."
     fix = "labels = labels.masked_fill(attention_mask == 0, -100)"
-    if ledger.kind == "seq2seq" or ledger["other length"].any():
+    if ledger["other length"].any() or ledger["other text"].any():
+        fix = "# Do not pad the labels yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer)"
+    elif ledger.kind == "seq2seq":
         fix = "# Do not pad the targets yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer, model=model)"
-    before = ledger.samples["padding learned"][0].before(0) or {}
-    by_collator = len(before.get("labels", ())) < np.shape(ledger.samples["padding learned"][0].labels)[1]  # type: ignore[arg-type]
+    view, index = ledger.samples["padding learned"]
+    before = view.before(index) or {}
+    by_collator = view.labels is not None and len(before.get("labels", ())) < view.labels.shape[1]
     yield ledger.finding("padding-in-loss", "error", "padding learned", message, fix, collator=by_collator)
 
 

@@ -1,6 +1,7 @@
 """Ids, labels and lengths that the model has no room for."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -19,7 +20,7 @@ _LONGEST_EXPERIMENT = 2048
 def measure(sheet: Sheet) -> dict[str, Array]:
     profile = sheet.profile
     outside = (sheet.ids < 0) | (sheet.ids >= profile.vocabulary)
-    facts = {"id outside": outside.any(1)}
+    facts: dict[str, Any] = {"id outside": outside.any(1)}
     if (decoder_ids := sheet.extra("decoder_input_ids", 0)) is not None:
         facts["id outside"] |= ((decoder_ids < 0) | (decoder_ids >= profile.vocabulary)).any(1)
     segments, known = sheet.extra("token_type_ids", 0), getattr(profile.config, "type_vocab_size", 0)

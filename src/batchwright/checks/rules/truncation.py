@@ -64,7 +64,7 @@ def cue_cut_by_the_tokenizer(subject: Subject) -> Iterator[Finding]:
         if losses:
             kept, rest, lost = losses[0]
             message = f"Truncation at {calls.limit} tokens cuts off {min(lost)!r}, and whatever follows it."
-            evidence = f"{len(losses):,} of the {len(cuts):,} long texts that were looked at, of {calls.count:,}\n"
+            evidence = f"at least {len(losses):,} of the {calls.count:,} texts that are tokenized there\n"
             evidence += (
                 f"kept: ...{kept[-60:]!r}\ncut: {rest if len(rest) < 90 else rest[:40] + ' ... ' + rest[-40:]!r}"
             )

@@ -50,7 +50,9 @@ def unknown_tokens(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
 
 def _lost_characters(subject: Subject, profile: Profile) -> list[str]:
     characters = {character for calls in subject.tokenizer_calls.values() for text in calls.texts for character in text}
-    encode = profile.tokenizer.encode if profile.tokenizer else lambda *args, **kwargs: []
+    if not characters:
+        return []
+    encode = profile.tokenizer.encode
     return [text for text in sorted(characters)[:2000] if profile.unknown in encode(text, add_special_tokens=False)][
         :20
     ]

@@ -1,5 +1,6 @@
 """Make a batch where the user's collator cannot, so that the faults behind a crash can still be found."""
 
+from collections import UserDict
 from collections.abc import Mapping, Sequence
 from numbers import Number
 from typing import Any
@@ -104,7 +105,7 @@ def merge(batches: Sequence[Any], pad: int, name: str = "input_ids") -> Any:
     first = batches[0]
     if isinstance(first, Mapping):
         joined = {key: merge([batch[key] for batch in batches], pad, key) for key in first}
-        return type(first)(joined) if hasattr(first, "to") else joined
+        return same_kind(first, joined)
     if torch.is_tensor(first):
         filler = {"input_ids": pad, "decoder_input_ids": pad, "labels": IGNORE, "label": IGNORE}.get(name, 0)
         shape = [max(sizes) for sizes in zip(*(batch.shape for batch in batches), strict=True)]
@@ -115,6 +116,11 @@ def merge(batches: Sequence[Any], pad: int, name: str = "input_ids") -> Any:
         names = _names(first, 2)
         return [merge(parts, pad, key) for key, parts in zip(names, zip(*batches, strict=True), strict=True)]
     return [item for batch in batches for item in batch] if isinstance(first, list | tuple) else first
+
+
+def same_kind(batch: Any, values: Mapping[str, Any]) -> Any:
+    """A new batch of the same class: a loop may call `.to()` on a BatchEncoding."""
+    return type(batch)(dict(values)) if isinstance(batch, dict | UserDict) else dict(values)
 
 
 def _grown(tensor: torch.Tensor, shape: list[int], filler: int) -> torch.Tensor:

@@ -45,7 +45,7 @@ class Sheet:
         return self.stack(matrices, filler) if any(matrix is not None for matrix in matrices) else None
 
     def at(self, matrix: Array, columns: Array) -> Array:
-        return matrix[np.arange(len(matrix)), columns.clip(0, len(self.columns) - 1)]
+        return np.asarray(matrix[np.arange(len(matrix)), columns.clip(0, len(self.columns) - 1)])
 
     def first(self, flags: Array) -> Array:
         """Each row's first true column; one past the last column where there is none."""

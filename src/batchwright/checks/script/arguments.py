@@ -161,6 +161,9 @@ def _initialize(subject: Subject, args: Any = None, model: Any = None, optimizer
     subject.deepspeed, subject.places["deepspeed"] = (config, RunSettings(fills_auto=False)), here()
     subject.substituted("The plain model stood in for DeepSpeed's engine.")
     size, rows = config.get("train_micro_batch_size_per_gpu"), kwargs.get("training_data")
-    settings = {"batch_size": size if isinstance(size, int) else 2, "collate_fn": kwargs.get("collate_fn")}
+    settings: dict[str, Any] = {
+        "batch_size": size if isinstance(size, int) else 2,
+        "collate_fn": kwargs.get("collate_fn"),
+    }
     loader = None if rows is None else torch.utils.data.DataLoader(rows, **settings)
     return _Engine(model), optimizer, loader, kwargs.get("lr_scheduler")

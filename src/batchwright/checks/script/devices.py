@@ -3,8 +3,10 @@
 import os
 import re
 import sys
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -56,7 +58,8 @@ class _OnTheCpu(TorchFunctionMode):
 
 def substitute_devices(patches: Patches, subject: Subject) -> None:
     environment = dict(os.environ)
-    patches.callback(lambda: (os.environ.clear(), os.environ.update(environment)))
+    patches.callback(os.environ.update, environment)
+    patches.callback(os.environ.clear)
     os.environ.update(ACCELERATE_USE_CPU="true", HF_HUB_DISABLE_TELEMETRY="1")
     if _READS_RANK.search(subject.source):
         os.environ.update({"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "1"} | environment)
@@ -66,7 +69,19 @@ def substitute_devices(patches: Patches, subject: Subject) -> None:
     answers = _GPU_ANSWERS | {"is_available": insists, "device_count": int(insists)}
     for name, answer in answers.items():
         patches.wrap(torch.cuda, name, partial(_answer_the_user, mode, answer))
+    patches.wrap(torch.autocast, "__init__", partial(_autocast, subject))
     _one_process(patches, subject)
+
+
+def _autocast(
+    subject: Subject, original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any
+) -> None:
+    """Only a model in half precision needs it, to work with layers in float32."""
+    if device_type != "cuda":
+        original(self, device_type, *args, **kwargs)
+    else:
+        enabled = "half" in subject.asked and kwargs.get("enabled", True)
+        original(self, "cpu", dtype=subject.asked.get("half", torch.bfloat16), enabled=enabled)
 
 
 def _answer_the_user(mode: _OnTheCpu, answer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +103,8 @@ def _one_process(patches: Patches, subject: Subject) -> None:
     def join_alone(original: Any, *args: Any, **kwargs: Any) -> None:
         subject.asked["distributed"] = True
         subject.substituted("One process stood in for the process group.")
-        original("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+        folder = patches.enter_context(tempfile.TemporaryDirectory())
+        original("gloo", init_method=Path(folder, "store").as_uri(), rank=0, world_size=1)
         patches.callback(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
 
     def only_hold(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:

@@ -138,7 +138,7 @@ class _Run:
     def _begin(self) -> None:
         """From here on the script only reports and saves, which a check has no use for."""
         self._begun = True
-        self._patches.enter_context(redirect_stdout(self._patches.enter_context(io.StringIO())))
+        self._patches.enter_context(redirect_stdout(io.StringIO()))
         self._patches.enter_context(redirect_stderr(sys.stdout))
         self._patches.wrap(transformers.GenerationMixin, "generate", lambda *_, **__: self._loop.finish(complete=False))
 

@@ -35,6 +35,8 @@ def substitute_loading(patches: Patches, subject: Subject) -> None:
         else:
             model = original(cls, *args, **kwargs)
         subject.asked.setdefault("checkpoints", []).append(str(name))
+        if getattr(model, "dtype", torch.float32) != torch.float32:
+            subject.asked["half"] = model.dtype
         if quantized and isinstance(model, PreTrainedModel):
             model.enable_input_require_grads()  # as PEFT would do for a model that it sees to be quantized
         return model
@@ -73,6 +75,8 @@ def _without_gpu_options(subject: Subject, kwargs: dict[str, Any]) -> bool:
         subject.substituted(f"The CPU stood in for device_map={placement!r}.")
     if _is_gpu_attention(subject, kwargs.get("attn_implementation")):
         kwargs["attn_implementation"] = None
+    if _is_gpu_attention(subject, getattr(kwargs.get("config"), "_attn_implementation", None)):
+        kwargs["config"]._attn_implementation = None  # the Auto classes have moved the option there
     if kwargs.pop("use_flash_attention_2", False):
         _is_gpu_attention(subject, "flash_attention_2")
     quantized = any([kwargs.pop(name, None) for name in _QUANTIZATION])  # noqa: C419 (every name must go)

@@ -10,7 +10,7 @@ import torch
 
 from batchwright.checks.findings import Finding, error_if, first_line, worked
 from batchwright.checks.patching import Patches, changed
-from batchwright.checks.profile import Profile, evaluating
+from batchwright.checks.profile import Profile
 from batchwright.checks.rules import MEASURES
 from batchwright.checks.scanning.collation import Fetched, fetch, not_tokenized
 from batchwright.checks.scanning.ledger import Ledger, Trouble
@@ -19,6 +19,7 @@ from batchwright.checks.scanning.scanner import Scanner
 from batchwright.checks.scanning.splits import Split
 from batchwright.checks.scanning.views import View, view_of
 from batchwright.checks.subject import Subject
+from batchwright.modeling.patching import evaluating
 
 _FATAL_ON_A_GPU = ("id outside", "label outside", "segment outside", "too wide")
 _LISTS = Trouble(

@@ -179,6 +179,7 @@ class LoopWatch:
 
     def finish(self, *, complete: bool) -> NoReturn:
         self._conclude(complete=complete)
+        self._subject.not_covered(f"Whatever follows the first pass of the loop at {self._subject.place('training')}.")
         self._stop()
 
     def crashed(self, error: BaseException) -> None:

@@ -7,13 +7,14 @@ from typing import Any
 import torch
 
 from batchwright.checks.findings import Finding
-from batchwright.checks.profile import IGNORE, evaluating
+from batchwright.checks.profile import IGNORE
 from batchwright.checks.scanning.collation import Fetched
 from batchwright.checks.scanning.ledger import Ledger
 from batchwright.checks.scanning.salvage import named_batch
 from batchwright.checks.scanning.views import SEQUENCE_KINDS, View, view_of
 from batchwright.checks.spy import Call, Loss
 from batchwright.checks.subject import Subject
+from batchwright.modeling.patching import evaluating
 
 _STEPS_JUDGED = 50
 _FEWEST_REPEATS = 64
@@ -73,7 +74,6 @@ class Routes:
             subject.step_crashes.append(error)
         else:
             subject.covered(f"A forward pass on a batch of {ledger.split.name}.")
-        subject.not_covered("Your own evaluation code, which comes after training has begun.")
 
 
 def _parts(batch: Any) -> dict[Any, Any]:

@@ -40,7 +40,7 @@ def _has_rows(values: list[Any]) -> bool:
 
 def _split(subject: Subject, trainer: Any, name: str, dataset: Any, make_loader: Callable[[], Any]) -> Split | None:
     role = "train" if name == "train" else "eval"
-    more = {"held_out": role == "eval", "for_trainer": True, "place": subject.places.get(role)}
+    more: dict[str, Any] = {"held_out": role == "eval", "for_trainer": True, "place": subject.places.get(role)}
     more["collator_place"] = subject.places.get("collator")
     first = _first_row(dataset)
     try:

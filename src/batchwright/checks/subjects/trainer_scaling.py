@@ -9,11 +9,11 @@ import transformers
 
 from batchwright.checks.findings import Finding
 from batchwright.checks.patching import Patches, changed
-from batchwright.checks.profile import evaluating
 from batchwright.checks.rules.scaling import LAUNCH_FIX, uses_data_parallel
 from batchwright.checks.scanning.collation import Fetched
 from batchwright.checks.subject import Subject
 from batchwright.checks.subjects.trainer_step import Stepper
+from batchwright.modeling.patching import evaluating
 
 _ACCUMULATION_FIX = """# With no accumulation the loss is exact. Otherwise, in a loss of your own:
 loss = cross_entropy(logits, labels, reduction="sum") / num_items_in_batch"""

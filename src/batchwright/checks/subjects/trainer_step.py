@@ -12,6 +12,7 @@ from batchwright.checks.patching import Patches, changed
 from batchwright.checks.places import Place, written_by_user
 from batchwright.checks.profile import is_stock
 from batchwright.checks.scanning.collation import Fetched
+from batchwright.checks.scanning.salvage import same_kind
 from batchwright.checks.scanning.views import View, view_of
 from batchwright.checks.spy import ModelSpy
 from batchwright.checks.subject import Subject
@@ -20,8 +21,8 @@ from batchwright.checks.subject import Subject
 class _Idle(torch.optim.SGD):
     """For a training step that calls the optimizer itself."""
 
-    def step(self, closure: Any = None) -> None:
-        pass
+    def step(self, closure: Any = None) -> Any:
+        return None
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         pass
@@ -80,7 +81,7 @@ class Stepper:
             self._subject.asked.get(name) or getattr(trainer.args, name) for name in ("fp16", "bf16")
         )
         with torch.autocast(trainer.args.device.type, dtype=next(iter(halves))) if mixed else nullcontext():
-            return trainer.training_step(model, type(batch)(batch) if isinstance(batch, Mapping) else batch, count)
+            return trainer.training_step(model, same_kind(batch, batch) if isinstance(batch, Mapping) else batch, count)
 
     def train(self, batch: Any) -> float | None:
         """A real forward and backward pass. None if it crashes."""
