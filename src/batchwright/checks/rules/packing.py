@@ -22,7 +22,7 @@ _PACKS_BY_HAND = re.compile(r"(def|class) (\w+_)?pack(s|ed|er|ing)?(?![a-z])|\bp
 _SPEAKS_OF_DIALOGUE = re.compile(r"(?<![a-z])(turns?|dialog\w*|conversations?|chats?|messages)(?![a-z])", re.IGNORECASE)
 _FIX = """# Give each example a row of its own, or mark the boundaries and pass no attention_mask:
 collator = DataCollatorWithFlattening()  # restarts position_ids for each example
-model.config.use_cache = False  # before transformers 4.54 this also needs flash attention"""
+model.config.use_cache = False  # older transformers, such as 4.48, also need flash attention"""
 
 
 def measure(sheet: Sheet) -> dict[str, Array]:
