@@ -101,7 +101,7 @@ def test_half_precision_stays_close_and_saves_fp32(cluster, model, data, out, en
     assert lora or json.loads((out / "config.json").read_bytes())["dtype"] == "float32"
 
 
-@pytest.mark.parametrize("engine", every_engine("fsdp"))
+@pytest.mark.parametrize("engine", every_engine())
 def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, data, tmp_path, engine):
     """On three ranks, where shards are uneven and the order of a sum matters."""
     run = functools.partial(cluster(3).call, training.train, model("t5", dropout_rate=0.1), data("t5"))

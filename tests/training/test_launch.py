@@ -204,3 +204,12 @@ def test_a_loaded_model_that_cannot_be_sent_to_other_processes_is_refused(data, 
     loaded.register_forward_hook(lambda *_: None)
     with pytest.raises(batchwright.BatchwrightError, match="cannot be sent to other processes"):
         training.train(loaded, data("llama"), out, tokenizer=tiny.tokenizer("llama"), processes=2)
+
+
+@pytest.mark.slow
+def test_launched_processes_train_copies_of_a_loaded_model(model, data, out):
+    loaded, options = tiny.model("llama"), training.ONE_STEP | {"processes": 2, "batch_size": 8}
+    training.train(loaded, training.rows("llama"), out, tokenizer=tiny.tokenizer("llama"), **options)
+    assert loaded.lm_head.weight.equal(tiny.model("llama").lm_head.weight)
+    expected = training.plain_update(model("llama"), data("llama"), "llama", batch_size=8)
+    assert training.update_error(model("llama"), out, "llama", expected) < 1e-5
