@@ -5,13 +5,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from batchwright.batching.savings import economical_micro_batch
+from batchwright.batching.steps import Steps
 from batchwright.errors import BatchwrightError, require
 from batchwright.model_info import ModelInfo
 from batchwright.modeling.size import measure
 from batchwright.options.training import RunOptions
 from batchwright.training import defaults, hardware
 from batchwright.training.job import Data
-from batchwright.training.memory import Budget
+from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, Budget
 from batchwright.training.ranks import Ranks
 from batchwright.training.scale import refuse_what_cannot_shard
 from batchwright.training.settings import Settings
@@ -75,8 +77,17 @@ def plan_run(
         longest=data.train.longest,
         loaded_bytes=0 if settings.engine else _bytes_on(machine.device, model),
     )
-    tokens = scale.micro_batch_tokens or budget.micro_batch_tokens(settings)
+    tokens = scale.micro_batch_tokens or _micro_batch_tokens(budget, settings, data)
     return Plan(replace(settings, micro_batch_tokens=tokens), budget)
+
+
+def _micro_batch_tokens(budget: Budget, settings: Settings, data: Data) -> int:
+    """What memory allows. A CPU is about as fast with half of that, unless it splits a long common prefix."""
+    tokens = budget.micro_batch_tokens(settings)
+    if budget.hardware.device != "cpu" or tokens < MOST_MICRO_BATCH_TOKENS["cpu"]:
+        return tokens
+    first_step = data.train.examples(Steps(len(data.train), settings.batch_size, settings.seed).rows_of(1))
+    return economical_micro_batch(first_step, data.recipe.objective, tokens)
 
 
 def adapter_rank(model: Any) -> int | None:
