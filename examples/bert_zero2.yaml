@@ -1,4 +1,4 @@
-# pip install "batchwright[deepspeed]"
+# pip install ".[deepspeed]"
 # batchwright train --config examples/bert_zero2.yaml
 # One process starts for each visible GPU. For rows nested in JSON, add `records: path.to.rows`.
 model: google-bert/bert-base-uncased

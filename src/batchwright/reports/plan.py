@@ -20,7 +20,9 @@ def print_plan(model: str, summary: "DataSummary", plan: "Plan", notices: Sequen
     out, settings, budget = console(stderr=True), plan.settings, plan.budget
     print_summary(out, summary)
     epochs = settings.max_steps / math.ceil(summary.train.rows / settings.batch_size)
-    steps = f"{settings.max_steps:,} of {settings.batch_size:,} rows ({epochs:.3g} epochs)"
+    steps = (
+        f"{settings.max_steps:,} of {settings.batch_size:,} rows ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
+    )
     facts = {
         "Model": f"{model}, {budget.size.parameters:,} parameters, {_trained_part(settings)}",
         "Steps": f"{steps}{_evaluations(settings)}",
