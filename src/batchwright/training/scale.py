@@ -56,7 +56,7 @@ def choose_engine(options: ScaleOptions, ranks: Ranks) -> ScaleOptions:
             )
         engine = "deepspeed"
     if engine == "deepspeed" and find_spec("deepspeed") is None:
-        raise BatchwrightError("DeepSpeed is not installed.", 'Run: pip install "batchwright[deepspeed]"')
+        raise BatchwrightError("DeepSpeed is not installed.", "Run: pip install deepspeed ninja")
     if engine is None and (processes > 1 or ranks.group):
         engine = "ddp"
     stage = (options.zero_stage or 2) if engine == "deepspeed" else None
