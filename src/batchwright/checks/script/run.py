@@ -7,6 +7,7 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,7 +17,7 @@ from accelerate import Accelerator
 
 from batchwright.checks.findings import Report
 from batchwright.checks.patching import Patches, changed
-from batchwright.checks.places import here
+from batchwright.checks.places import here, is_users
 from batchwright.checks.script.arguments import watch_arguments
 from batchwright.checks.script.devices import substitute_devices
 from batchwright.checks.script.files import FileGuard
@@ -62,7 +63,7 @@ def _become_main(patches: Patches, path: Path, arguments: Sequence[str]) -> None
     patches.callback(os.chdir, Path.cwd())
     patches.set(sys, "argv", [str(path), *arguments])
     patches.set(sys, "path", [str(path.parent), *sys.path])
-    patches.set(sys, "dont_write_bytecode", True)
+    patches.wrap(SourceFileLoader, "set_data", _cache_libraries_only)
     patches.set(sys, "stdin", io.StringIO())
     patches.enter_context(redirect_stdout(sys.stderr))
     # Programs that the script starts inherit the descriptors, not the objects.
@@ -72,6 +73,12 @@ def _become_main(patches: Patches, path: Path, arguments: Sequence[str]) -> None
             patches.callback(os.close, saved)
             patches.callback(os.dup2, saved, descriptor)
             os.dup2(stand_in, descriptor)
+
+
+def _cache_libraries_only(original: Original, loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
+    """No __pycache__ appears beside the user's modules."""
+    if not is_users(loader.path):
+        original(loader, *args, **kwargs)
 
 
 class _Run:
