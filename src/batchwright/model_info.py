@@ -151,4 +151,6 @@ def _unloadable(what: str, name: str, error: Exception) -> BatchwrightError:
         cure = "Run: pip install sentencepiece protobuf"
     else:
         cure = "Give a hub name (org/model) or a folder that holds config.json. A gated model needs `hf auth login`."
+    if isinstance(error, OSError) and not Path(name).exists():
+        reason = f"there is no such folder, and the hub did not supply it. {reason}"
     return BatchwrightError(f"Cannot load the {what} {name!r}: {reason}", cure)

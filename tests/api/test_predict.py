@@ -179,3 +179,16 @@ def test_in_csv_a_formula_stays_text_and_late_fields_get_a_column(tiny_folder, t
     assert [row["text"] for row in written] == [f"'{text}" for text in texts[:5]] + texts[5:]
     assert written[-1]["'=late"] == "1"
     assert set(json.loads(written[0]["prediction_scores"])) == {"good", "bad"}
+
+
+def test_a_model_trained_on_nested_rows_takes_plain_text_and_flat_rows(tiny_folder, tmp_path):
+    nested = tmp_path / "nested.json"
+    groups = [{"topic": topic, "items": [{"q": f"{topic} {n}"} for n in range(4)]} for topic in ("city", "card")]
+    nested.write_text(json.dumps({"data": groups}), encoding="utf-8")
+    columns = {"records": "data.items", "input": "q", "target": "topic", "task": "classify"}
+    run = batchwright.train(tiny_folder("bert"), nested, output_dir=tmp_path / "run", max_steps=1, **columns).output_dir
+    expected = batchwright.predict(run, nested)[0]["prediction_score"]
+    for found in (batchwright.predict(run, text="city 0"), batchwright.predict(run, [{"q": "city 0"}])):
+        assert found[0]["prediction_score"] == pytest.approx(expected)
+    with pytest.raises(BatchwrightError, match="is a file, not a folder"):
+        batchwright.predict(run, text="city", output=nested / "out.jsonl")

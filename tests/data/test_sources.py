@@ -100,6 +100,12 @@ def test_a_folders_labels_file_names_the_ids(tmp_path):
     assert columns(tmp_path, "encoder").label_names == ("sad", "glad", "mad")
 
 
+def test_a_list_of_label_names_settles_that_a_comma_parts_two_ids(tmp_path):
+    write(tmp_path / "train.tsv", "fine day\t1\npoor show\t0,2\nso so\t2\nall of it\t1,2\n")
+    write(tmp_path / "labels.txt", "sad\nglad\nmad\n")
+    assert examples(tmp_path, "encoder")[1] == ("poor show", ("sad", "mad"))
+
+
 def test_the_fingerprint_follows_content_and_reading_but_not_the_path(tmp_path):
     content = "prompt,completion\na,b\nc,d\n"
     first = table(write(tmp_path / "a.csv", content)).fingerprint()

@@ -4,9 +4,11 @@ import json
 import os
 
 import peft
+import pytest
 import torch
 import transformers
 
+import batchwright
 from support import tiny, training
 
 FAST = {"learning_rate": 1e-2, "eval_fraction": 0}
@@ -92,3 +94,18 @@ def test_tied_weights_stay_tied(model, data, out):
     trained = transformers.AutoModelForCausalLM.from_pretrained(out)
     assert trained.lm_head.weight is trained.model.embed_tokens.weight
     assert "lm_head.weight" not in training.weights(out)
+
+
+@pytest.mark.parametrize(("rate", "held_out"), [(1e39, 0), (1e30, 0.3)])
+def test_a_run_that_diverges_in_its_last_update_saves_no_model(tiny_folder, tmp_path, rate, held_out):
+    options = {"max_steps": 1, "learning_rate": rate, "eval_fraction": held_out}
+    with pytest.raises(batchwright.BatchwrightError, match=r"After step 1 .* not finite"):
+        batchwright.train(tiny_folder("bert"), training.rows("bert"), output_dir=tmp_path, **options)
+    assert not list(tmp_path.glob("*.safetensors"))
+
+
+def test_a_causal_classifier_with_no_pad_token_batches_in_a_pipeline(tiny_folder, tmp_path):
+    batchwright.train(tiny_folder("llama"), training.rows("bert"), output_dir=tmp_path, max_steps=1, metric_rows=0)
+    classify, texts = transformers.pipeline("text-classification", str(tmp_path)), ["the city", "my card is not good"]
+    together, alone = ([result["score"] for result in classify(texts, batch_size=size)] for size in (2, 1))
+    assert together == pytest.approx(alone)

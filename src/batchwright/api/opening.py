@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,7 +19,7 @@ from batchwright.inference.predictor import Predictor
 from batchwright.inference.recipes import find_record, head_task, recipe_for
 from batchwright.model_info import ModelInfo, adapter_base, describe_model
 from batchwright.modeling.anatomy import without_adapter
-from batchwright.modeling.loading import Loaded, auto_class, load_model
+from batchwright.modeling.loading import Loaded, auto_class, has_head, load_model
 from batchwright.modeling.size import measure
 from batchwright.options.data import DataOptions
 from batchwright.options.declare import build, flag, refuse_unknown
@@ -77,9 +78,10 @@ class Opened:
         options = dataclasses.replace(options, task="generate" if by_line else task)
         if stored is not None and not options.input:
             options = dataclasses.replace(options, input=tuple(map(str, stored.columns.inputs)))
-        try:
+        splits = None
+        with suppress(BatchwrightError):
             splits = open_splits(data, self._with_stored_reading(data, options))
-        except BatchwrightError:  # new rows need not be nested as the training file was
+        if splits is None or not splits.main.sample:  # new rows need not be nested as the training file was
             splits = open_splits(data, options)
         table = splits.main
         if splits.eval is not None and options.split is None:
@@ -170,8 +172,7 @@ def _base_tokenizer(model: Any) -> str | None:
 
 def _require_head(model: Any, objective: Objective) -> None:
     inner, wanted = without_adapter(model), auto_class(objective)
-    expected = wanted._model_mapping.get(type(inner.config), None)
-    if expected is not None and not isinstance(inner, expected):
+    if not has_head(inner, objective):
         raise BatchwrightError(
             f"The loaded model is a {type(inner).__name__}, which has no head for this task.",
             f"Load it with {wanted.__name__}, or set task=.",

@@ -13,7 +13,7 @@ import numpy as np
 
 from batchwright.batching.savings import computed_tokens_by_layout
 from batchwright.batching.steps import Steps
-from batchwright.errors import BatchwrightError
+from batchwright.errors import BatchwrightError, why_unwritable
 from batchwright.example import Example, Objective, supervised_items
 from batchwright.model_info import ModelInfo, describe_model
 from batchwright.options.data import DataOptions
@@ -155,5 +155,7 @@ def _write(path: Path, text: str) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8")
     except OSError as error:
-        raise BatchwrightError(f"Cannot write {path}: {error.strerror}.", "Give --html another place.") from error
+        raise BatchwrightError(
+            f"Cannot write {path}: {why_unwritable(error)}.", "Give --html another place."
+        ) from error
     print_notice(f"Wrote {path}")

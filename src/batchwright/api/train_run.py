@@ -16,11 +16,12 @@ from batchwright.reports.plan import print_plan
 from batchwright.reports.progress import TrainingProgress, counting_rows
 from batchwright.run_folder import RunRecord, read_record
 from batchwright.training import folder, resuming
+from batchwright.training.adapters import judge_adapter
 from batchwright.training.engines import zero_config
 from batchwright.training.job import Data, Job, Stopped, Unobserved
 from batchwright.training.launch import launch
 from batchwright.training.loop import fit
-from batchwright.training.planning import Plan, plan_run, refuse_adapter_over_its_base
+from batchwright.training.planning import Plan, plan_run
 from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.resuming import Earlier
 from batchwright.training.signals import StopRequest
@@ -93,8 +94,8 @@ def _plan(
     if earlier and earlier.finished:
         print_notice(f"The run in {request.folder} has finished; there is nothing to resume.")
         return plan, record
-    refuse_adapter_over_its_base(request.model, plan.settings, request.folder)
-    notices = zero_config.judge(request.deepspeed_config, plan.settings) if request.deepspeed_config else []
+    notices = judge_adapter(request.model, prepared.recipe, plan.settings, request.folder)
+    notices += zero_config.judge(request.deepspeed_config, plan.settings) if request.deepspeed_config else []
     notices += [f"{path} is damaged, and is not used." for path in (earlier.damaged if earlier else ())]
     print_plan(info.name, prepared.summary, plan, notices)
     if request.scale.memory_check:

@@ -45,6 +45,7 @@ class Profile:
         self.name = type(self.base).__name__
         self.kind = self._kind()
         self.vocabulary = int(getattr(self.base.get_input_embeddings(), "num_embeddings", self.text_config.vocab_size))
+        self.tokenizer_size = 0 if tokenizer is None else len(tokenizer)  # old tokenizers count anew each time
         self.limit = position_limit(self.config)
         self.pad, self.eos, self.unknown = (self._token(role) for role in ("pad", "eos", "unk"))
         self.model_pad = getattr(self.text_config, "pad_token_id", None)
@@ -111,7 +112,7 @@ class Profile:
         return 1e-4 if self.base.dtype in (torch.float32, torch.float64) else 4e-2
 
     def decode(self, ids: list[int]) -> str:
-        if self.tokenizer is None or not all(0 <= number < len(self.tokenizer) for number in ids):
+        if self.tokenizer is None or not all(0 <= number < self.tokenizer_size for number in ids):
             return " " + " ".join(map(str, ids))
         return str(self.tokenizer.decode(ids))
 

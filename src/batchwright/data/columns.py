@@ -111,6 +111,8 @@ def _task_from_values(guesser: Guesser, target: Template, spellings: Counter[str
     if not spellings or column_of(column, table.label_names):
         return "classify"
     tasks = labels.possible_tasks(column.rpartition(".")[2], spellings, decimal_comma=table.decimal_comma)
+    if "multilabel" in tasks and ANY_COLUMN in table.label_names:  # "8,20" beside a list of names is two ids
+        return "multilabel"
     if len(tasks) > 1:
         examples = ", ".join(map(shown, sorted(spellings, key=lambda text: "," not in text)[:4]))
         cause = f"In {table.name}, the values of column {column!r} ({examples}) fit more than one task."

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from batchwright.errors import BatchwrightError
+from batchwright.errors import BatchwrightError, why_unwritable
 
 Line = dict[str, Any]
 
@@ -42,7 +42,7 @@ def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence
         finally:
             partial_path.unlink(missing_ok=True)
     except OSError as error:
-        raise BatchwrightError(f"Cannot write {path}: {error.strerror}.", "Choose another --output.") from error
+        raise BatchwrightError(f"Cannot write {path}: {why_unwritable(error)}.", "Choose another --output.") from error
 
 
 def as_json(value: Any, *, ascii_only: bool = False) -> str:

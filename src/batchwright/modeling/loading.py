@@ -30,7 +30,7 @@ _PROBLEM_TYPES = {
     "multilabel": "multi_label_classification",
     "regress": "regression",
 }
-_LABELLED = ("tag", *_PROBLEM_TYPES)
+LABELLED = ("tag", *_PROBLEM_TYPES)
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,13 @@ class Loaded:
 
 def auto_class(objective: Objective) -> Any:
     return getattr(transformers, _AUTO_CLASSES[objective])
+
+
+def adapter_task(objective: Objective) -> str | None:
+    """PEFT's name for it."""
+    return {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "masked": None, "tag": "TOKEN_CLS"}.get(
+        objective, "SEQ_CLS"
+    )
 
 
 def has_head(model: Any, objective: Objective) -> bool:
@@ -82,9 +89,8 @@ def load_model(
         options |= _four_bit_options(dtype, device)
     loaded, fresh = _from_pretrained(base or str(model), config_for(info, objective, labels), objective, options)
     if base is not None:
-        peft = require("peft", package="peft", purpose="Opening an adapter")
-        loaded, fresh = peft.PeftModel.from_pretrained(loaded, str(model), is_trainable=True), set()
-    elif objective in _LABELLED and info.head_labels and not _head_fits(info, objective, labels):
+        loaded, fresh = _with_adapter(loaded, str(model), objective), set()
+    elif objective in LABELLED and info.head_labels and not _head_fits(info, objective, labels):
         fresh |= _reset_output_layer(loaded)
     if device is not None and not four_bit:
         loaded.to(device)
@@ -102,12 +108,27 @@ def enable_gradient_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
+def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
+    peft = require("peft", package="peft", purpose="Opening an adapter")
+    cure = f"Merge it first, and use the result: batchwright export {adapter} --output-dir merged"
+    config = peft.PeftConfig.from_pretrained(adapter)
+    brings_its_head = objective not in LABELLED or getattr(config, "modules_to_save", None)
+    if config.task_type != adapter_task(objective) and not (config.task_type is None and brings_its_head):
+        raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
+    try:
+        return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        raise BatchwrightError(f"The adapter {adapter} does not fit this base model or these labels.", cure) from error
+
+
 def _is_adapter(folder: str | Path) -> bool:
     return (Path(folder) / "adapter_config.json").exists()
 
 
 def _name_labels(config: Any, info: ModelInfo, objective: Objective, labels: Sequence[str]) -> None:
-    if objective not in _LABELLED:
+    if objective not in LABELLED:
         return
     names = list(labels) or (["score"] if objective == "regress" else list(info.head_labels))
     config.id2label = dict(enumerate(names))
@@ -177,7 +198,7 @@ def _adopt(
             f"Load it with {_AUTO_CLASSES[objective]}, or pass its name instead.",
         )
     outputs = 1 if objective == "regress" else len(labels)
-    if objective in _LABELLED and outputs and inner.config.num_labels != outputs:
+    if objective in LABELLED and outputs and inner.config.num_labels != outputs:
         raise BatchwrightError(
             f"The loaded model's head has {inner.config.num_labels} outputs, but the data needs {outputs}.",
             f"Load it with num_labels={outputs}, or pass its name instead.",

@@ -6,40 +6,43 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from batchwright.errors import BatchwrightError, require
+from batchwright.errors import require
 from batchwright.example import Objective
 from batchwright.modeling.anatomy import stacks
-from batchwright.modeling.loading import Loaded
-
-_TASK_TYPES = {"causal": "CAUSAL_LM", "seq2seq": "SEQ_2_SEQ_LM", "masked": None, "tag": "TOKEN_CLS"}
+from batchwright.modeling.loading import LABELLED, Loaded, adapter_task
 
 
 def add_lora(loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequence[int] = ()) -> Loaded:
-    """Adapt every linear layer in the blocks. New layers and the embedding rows of `token_ids` train in full."""
+    """Adapt every linear layer in the blocks. A head and the embedding rows of `token_ids` train in full."""
     peft = require("peft", package="peft", purpose="--lora")
     model = loaded.model
     if isinstance(model, peft.PeftModel):
-        own_rank = model.active_peft_config.r
-        if own_rank != rank:
-            raise BatchwrightError(f"The model already has an adapter, of rank {own_rank}.", f"Pass --lora {own_rank}.")
         return loaded
 
     new = {id(parameter) for parameter in loaded.new_parameters}
-    new_layers = [name for name, m in model.named_modules() if any(id(p) in new for p in m.parameters(recurse=False))]
+    new_names = {name for name, parameter in model.named_parameters() if id(parameter) in new}
+    in_full = _head(model) if objective in LABELLED else sorted({name.rpartition(".")[0] for name in new_names})
     targets = _block_linears(model)
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
-        task_type=_TASK_TYPES.get(objective, "SEQ_CLS"),
+        task_type=adapter_task(objective),
         target_modules=list(targets),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
-        modules_to_save=new_layers or None,
+        modules_to_save=in_full or None,
         trainable_token_indices=_token_rows(model, token_ids),
     )
     adapted = peft.get_peft_model(model, config)
-    # PEFT trains copies of the new layers.
-    copies = [p for name, p in adapted.named_parameters() if "modules_to_save" in name] if new else []
+    # PEFT trains copies of those layers.
+    copies = [p for name, p in model.named_parameters() if name.replace(".modules_to_save.default", "") in new_names]
     return Loaded(adapted, copies, loaded.notices)
+
+
+def _head(model: Any) -> list[str]:
+    """All above the backbone, and its pooler. A checkpoint may lack any of it, so the adapter must hold it."""
+    parts = [child for child in model.children() if child is not model.base_model]
+    parts.append(getattr(model.base_model, "pooler", None))
+    return [name for name, m in model.named_modules() if any(m is part for part in parts) and list(m.parameters())]
 
 
 def _block_linears(model: Any) -> dict[str, nn.Module]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from rich.text import Text
 
 from batchwright.reports.console import console, printable
-from batchwright.reports.examples import print_summary
+from batchwright.reports.examples import counted, print_summary
 
 if TYPE_CHECKING:
     from batchwright.preparation.summary import DataSummary
@@ -44,7 +44,9 @@ def fact_line(name: str, fact: str) -> Text:
 def print_result(folder: Path, metrics: Mapping[str, Any]) -> None:
     out = console()
     if "train_loss" in metrics:
-        out.print(fact_line("Trained", f"loss {metrics['train_loss']:.4f} at the end of {metrics['steps']:,} steps"))
+        out.print(
+            fact_line("Trained", f"loss {metrics['train_loss']:.4f} at the end of {counted(metrics['steps'], 'step')}")
+        )
     if "eval_loss" in metrics:
         before = f"{metrics['eval_loss_before']:.4f} before, " if "eval_loss_before" in metrics else ""
         when = f"at step {metrics['best_step']:,}, whose weights were kept" if "best_step" in metrics else "after"

@@ -26,7 +26,8 @@ def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     return [
         (name, figure(metrics[name + _BEFORE]) if name + _BEFORE in metrics else "–", figure(value))
         for name, value in metrics.items()
-        if name not in _OF_THE_RUN and not (name.endswith(_BEFORE) and name.removesuffix(_BEFORE) in metrics)
+        if name not in _OF_THE_RUN
+        and not (name.endswith(_BEFORE) and name.removesuffix(_BEFORE) in (*metrics, "eval_loss"))
     ]
 
 

@@ -125,7 +125,7 @@ class InputEncoder:
 
 def no_room(limit: int, needed: int) -> BatchwrightError:
     return BatchwrightError(
-        f"A length of {limit} tokens leaves no room for the rows' text. "
+        f"A length limit of {limit} leaves no room for the rows' text. "
         "The template's own words and the special tokens are never cut.",
         f"Set --max-length well above {needed}, or shorten the template.",
     )

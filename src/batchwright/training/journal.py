@@ -49,6 +49,7 @@ class Journal:
 
     def save_model(self) -> None:
         weights = gather_weights(self.engine)
+        self.engine.ranks.from_main(lambda: self._refuse_diverged(weights))
 
         def publish() -> None:
             record = dataclasses.replace(self._record(), metrics=self._final_metrics())
@@ -60,6 +61,19 @@ class Journal:
 
         self._on_main(publish)
         self.engine.ranks.wait()
+
+    def _refuse_diverged(self, weights: dict[str, Any]) -> None:
+        """No later step's loss will show what the last update did."""
+        progress, settings = self.progress, self.engine.settings
+        lost_eval = progress.eval_loss_before is not None and progress.eval_loss is None and not progress.best_step
+        # In fp16 an evaluation can overflow while the weights are sound.
+        if (lost_eval and settings.precision != "fp16") or not all(
+            weights[name].isfinite().all() for name in self.engine.trained
+        ):
+            raise BatchwrightError(
+                f"After step {progress.step} the weights or the eval loss are not finite, so no model was saved.",
+                f"Lower --learning-rate from {settings.learning_rate:g}.",
+            )
 
     def _on_main(self, write: Callable[[], None]) -> None:
         if not self.engine.ranks.is_main:

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from batchwright.modeling.anatomy import without_adapter
+from batchwright.modeling.loading import LABELLED
 from batchwright.training.engines.base import Engine
 from batchwright.training.job import Job
 from batchwright.training.quiet import quietly
@@ -43,7 +44,7 @@ def write_model(engine: Engine, weights: dict[str, torch.Tensor], folder: Path) 
             plain.generation_config.save_pretrained(folder)
     else:
         _write_whole(model, weights, folder)
-    _tokenizer(job).save_pretrained(folder)
+    _tokenizer(job, plain.config).save_pretrained(folder)
 
 
 def _has_adapter(model: Any) -> bool:
@@ -81,10 +82,10 @@ def _generation_config(model: Any, job: Job) -> Any:
     )
 
 
-def _tokenizer(job: Job) -> Any:
-    template = job.data.recipe.chat_template
-    if template is None:
-        return job.info.tokenizer
-    tokenizer = copy.deepcopy(job.info.tokenizer)
-    tokenizer.chat_template = template
+def _tokenizer(job: Job, config: Any) -> Any:
+    recipe, tokenizer = job.data.recipe, copy.deepcopy(job.info.tokenizer)
+    if recipe.chat_template is not None:
+        tokenizer.chat_template = recipe.chat_template
+    if recipe.objective in LABELLED and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
+        tokenizer.pad_token_id = config.get_text_config().pad_token_id
     return tokenizer

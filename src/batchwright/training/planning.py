@@ -1,17 +1,17 @@
 """From options, a model's config, its data and this machine to a run's settings. No weights are read."""
 
-import json
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from batchwright.batching.savings import economical_micro_batch
 from batchwright.batching.steps import Steps
-from batchwright.errors import BatchwrightError, require
+from batchwright.errors import require
 from batchwright.model_info import ModelInfo
 from batchwright.modeling.size import measure
 from batchwright.options.training import RunOptions
 from batchwright.training import defaults, hardware
+from batchwright.training.adapters import adapter_rank
 from batchwright.training.job import Data
 from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, Budget
 from batchwright.training.ranks import Ranks
@@ -88,24 +88,6 @@ def _micro_batch_tokens(budget: Budget, settings: Settings, data: Data) -> int:
         return tokens
     first_step = data.train.examples(Steps(len(data.train), settings.batch_size, settings.seed).rows_of(1))
     return economical_micro_batch(first_step, data.recipe.objective, tokens)
-
-
-def adapter_rank(model: Any) -> int | None:
-    """A model that already has a LoRA adapter goes on training it."""
-    if not isinstance(model, str | Path):
-        return getattr(getattr(model, "active_peft_config", None), "r", None)
-    from transformers.utils import find_adapter_config_file
-
-    found = find_adapter_config_file(str(model))
-    return json.loads(Path(found).read_bytes()).get("r") if found else None
-
-
-def refuse_adapter_over_its_base(model: Any, settings: Settings, folder: Path) -> None:
-    base = model if isinstance(model, str | Path) else model.config.name_or_path
-    if settings.lora and base and Path(base).resolve() == folder.resolve() and (folder / "config.json").exists():
-        raise BatchwrightError(
-            f"The adapter would replace its own base model in {folder}.", "Choose another --output-dir."
-        )
 
 
 def _bytes_on(device: str, model: Any) -> int:

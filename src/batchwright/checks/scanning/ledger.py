@@ -138,7 +138,7 @@ def _shortened(tokens: list[int], profile: Profile) -> str:
     """Long repeats are counted, and the middle of a long text is left out."""
     parts, text = [], list[int]()
     for token, group in [*((token, len(list(run))) for token, run in groupby(tokens)), (None, 0)]:
-        if token is not None and group <= 3 and token in range(len(profile.tokenizer or ())):
+        if token is not None and group <= 3 and 0 <= token < profile.tokenizer_size:
             text += [token] * group
             continue
         long = len(text) > 3 * _EDGE_TOKENS

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,10 +22,10 @@ from batchwright.training.ranks import Ranks
 
 @contextmanager
 def running_engine(job: Job, ranks: Ranks, observer: Observer) -> Iterator[Engine]:
-    with _accelerator(job) as accelerator:
+    with _accelerator(job) as accelerator, ExitStack() as undo:
         if job.settings.engine == "deepspeed" and accelerator.device.type == "cpu":
             os.environ.setdefault("DS_ACCELERATOR", "cpu")  # it would look for a GPU by itself
-        loaded = _load(job, accelerator.device)
+        loaded = _load(job, accelerator.device, undo)
         for notice in loaded.notices:
             observer.notice(notice)
         new_ids = set(map(id, loaded.new_parameters))
@@ -53,7 +53,7 @@ def _engine_class(name: str | None) -> type[Engine]:
     return DdpEngine if name == "ddp" else Engine
 
 
-def _load(job: Job, device: torch.device) -> Loaded:
+def _load(job: Job, device: torch.device, undo: ExitStack) -> Loaded:
     settings, recipe = job.settings, job.data.recipe
     torch.manual_seed(settings.seed)  # every rank draws the same new weights
     loaded = load_model(
@@ -67,7 +67,10 @@ def _load(job: Job, device: torch.device) -> Loaded:
         trust_remote_code=job.trust_remote_code,
     )
     if settings.lora:
+        plain, trainable = loaded.model, [p for p in loaded.model.parameters() if p.requires_grad]
         loaded = add_lora(loaded, recipe.objective, settings.lora, token_ids=recipe.template_token_ids)
+        if plain is job.model and loaded.model is not plain and not settings.engine:
+            undo.callback(_take_adapter_off, loaded.model, trainable)
         for parameter in loaded.model.parameters():
             if parameter.requires_grad:
                 parameter.data = parameter.data.float()
@@ -76,6 +79,13 @@ def _load(job: Job, device: torch.device) -> Loaded:
     if settings.gradient_checkpointing:
         enable_gradient_checkpointing(loaded.model)
     return loaded
+
+
+def _take_adapter_off(adapted: Any, trainable: list[torch.nn.Parameter]) -> None:
+    """PEFT puts its layers inside the user's own model, which could then be neither saved nor trained again."""
+    adapted.unload()
+    for parameter in trainable:
+        parameter.requires_grad_(True)
 
 
 def _loading_dtype(job: Job) -> torch.dtype:
