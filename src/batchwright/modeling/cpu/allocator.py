@@ -1,14 +1,19 @@
-"""Have glibc reuse freed memory during training.
+"""Have glibc reuse freed memory during training, and take new memory in huge pages.
 
-By default it returns every large block to the system, so each step faults all of its activations in again.
+By default it returns every large block to the system, so each step faults all of its activations in again, 4 KiB at a
+time.
 """
 
 import ctypes
+import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
+
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_MADV_HUGEPAGE = 14
 
 
 @contextmanager
@@ -20,6 +25,7 @@ def keep_freed_memory() -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
+    _advise_huge_pages(libc, psutil.virtual_memory().available // 2)
     try:
         yield
     finally:
@@ -28,3 +34,11 @@ def keep_freed_memory() -> Iterator[None]:
         libc.mallopt(_MMAP_THRESHOLD, 2**25)
         libc.mallopt(_TRIM_THRESHOLD, 2**26)
         libc.malloc_trim(0)
+
+
+def _advise_huge_pages(libc: ctypes.CDLL, size: int) -> None:
+    """Grow the heap and mark the new part. That takes addresses alone: no page exists until it is written."""
+    libc.malloc.restype = ctypes.c_void_p
+    if start := libc.malloc(ctypes.c_size_t(size)):
+        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), _MADV_HUGEPAGE)
+        libc.free(ctypes.c_void_p(start))

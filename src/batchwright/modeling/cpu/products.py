@@ -39,8 +39,16 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
 def product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
     """`left @ right.T + bias`, outside autograd."""
     if suits_onednn(left, right):
-        return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], ""))
+        return torch.as_tensor(torch.ops.mkldnn._linear_pointwise(_by_rows(left), right, bias, "none", [], ""))
     return torch.nn.functional.linear(left, right, bias)
+
+
+def _by_rows(matrix: Tensor) -> Tensor:
+    """oneDNN copies a transposed left operand, on one thread. A channel shuffle is the same copy, on all of them."""
+    if matrix.ndim != 2 or matrix.is_contiguous() or not matrix.T.is_contiguous():
+        return matrix
+    channels_last = matrix.T.view(1, 1, 1, -1).permute(0, 3, 1, 2)
+    return torch.nn.functional.channel_shuffle(channels_last, matrix.shape[1]).reshape(matrix.shape)
 
 
 class Linear(torch.autograd.Function):
