@@ -58,7 +58,7 @@ def test_a_word_without_a_tag_is_named_by_its_line(tmp_path):
         (bytes(range(256)), "binary file"),
         (b"PAR1 and no more", "damaged Parquet"),
         (b"PK\x03\x04 and no more", "damaged workbook"),
-        (gzip.compress(b"text,label\n" * 99)[:-9], "cannot be read"),
+        (gzip.compress(b"text,label\n" * 99, mtime=0)[:-9], "cannot be read"),
     ],
 )
 def test_a_file_that_holds_no_rows_is_refused_for_what_it_is(tmp_path, content, message):
