@@ -159,15 +159,53 @@ def test_a_bad_row_stops_the_command_or_keeps_its_line(tiny_folder, tmp_path):
     assert [row["prediction"] is None for row in read_lines(output)] == [False, True, False]
 
 
-def test_the_input_is_never_replaced_unasked(tiny_folder, tmp_path):
+def test_the_input_is_never_replaced(tiny_folder, tmp_path):
     run, data = trained("classify", tiny_folder), write_lines(tmp_path / "d" / "eval.jsonl", rows("classify", 2))
     for source in (data, data.parent, tmp_path / "d" / "*.jsonl"):
         with pytest.raises(BatchwrightError, match="also the input"):
-            batchwright.predict(run, source, output=tmp_path / "d" / ".." / "d" / "eval.jsonl")
+            batchwright.predict(run, source, output=tmp_path / "d" / ".." / "d" / "eval.jsonl", overwrite=True)
     assert read_lines(data) == rows("classify", 2)
-    for _ in range(2):
-        batchwright.predict(run, data, output=data, overwrite=True)
-    assert [row["earlier_prediction"] for row in read_lines(data)] == [row["prediction"] for row in read_lines(data)]
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.json", "out.csv", "out.tsv"])
+def test_only_predictions_or_an_empty_file_are_replaced_unasked(name, tiny_folder, tmp_path):
+    run, output = trained("classify", tiny_folder), tmp_path / name
+    for content in (b'{"model_type": "bert"}', b"text,label\ngood card,good\n", b"\0\xff{"):
+        output.write_bytes(content)
+        with pytest.raises(BatchwrightError, match="--overwrite"):
+            batchwright.predict(run, text="first", output=output)
+        assert output.read_bytes() == content
+    batchwright.predict(run, text="first", output=output, overwrite=True)
+    batchwright.predict(run, text="second", output=output)
+    assert b"second" in output.read_bytes()
+    output.write_bytes(b"")
+    batchwright.predict(run, text="third", output=output)
+    assert b"third" in output.read_bytes()
+
+
+def test_earlier_predictions_are_kept_in_order_of_age(tiny_folder):
+    old = {"earlier_prediction": "oldest", "prediction": "older", "earlier_prediction_score": 1, "text": "good"}
+    (row,) = batchwright.predict(trained("classify", tiny_folder), [old])
+    assert (row["earlier_earlier_prediction"], row["earlier_prediction"]) == ("oldest", "older")
+    assert row["earlier_prediction_score"] == 1
+
+
+def test_a_split_that_a_column_marks_is_named(tiny_folder, capsys):
+    data = [row | {"split": "test" if index < 2 else "train"} for index, row in enumerate(rows("classify"))]
+    assert len(batchwright.predict(trained("classify", tiny_folder), data)) == 2
+    said = capsys.readouterr().err
+    assert "held-out split 'test'" in said and "column 'split' divides" in said
+
+
+@pytest.mark.parametrize(("name", "text", "cause"), [("classify", " ", "is empty"), ("masked", "city", "no gap")])
+def test_one_bad_text_is_not_told_to_skip_rows(name, text, cause, tiny_folder, run_cli):
+    code, _, err = run_cli("predict", trained(name, tiny_folder), "--text", text)
+    assert code == 2 and cause in err and "--bad-rows" not in err
+
+
+def test_a_continuation_that_is_cut_short_is_counted(tiny_folder, capsys):
+    batchwright.predict(tiny_folder("llama"), text="the city", task="text", max_target_length=2)
+    assert "1 of 1 answers did not stop" in capsys.readouterr().err
 
 
 def test_in_csv_a_formula_stays_text_and_late_fields_get_a_column(tiny_folder, tmp_path):

@@ -86,7 +86,9 @@ class Opened:
         table = splits.main
         if splits.eval is not None and options.split is None:
             table = splits.eval
-            self.notify(f"Reading the held-out split, {table.name}. --split chooses another.")
+            self.notify(f"Reading the held-out split {splits.eval_name!r}: {table.name}. --split chooses another.")
+            if table.name == splits.main.name:  # what was said of the one file is not repeated for its second split
+                table = dataclasses.replace(table, notices=(*splits.main.notices, *table.notices))
         elif options.split is None and self.is_training_data(data):
             self.notify("The model was trained on these rows, so they say little about new ones.")
         for sentence in table.notices:

@@ -17,6 +17,7 @@ from batchwright.preparation.reading import BadRows
 from batchwright.preparation.recipe import has_labels
 from batchwright.reports.scores import row_progress
 
+_EARLIER = "earlier_"
 _ADDED = {
     "classify": ("prediction_score", "prediction_scores"),
     "multilabel": ("prediction_scores",),
@@ -40,7 +41,7 @@ class Predictions:
         self._recipe = recipe = opened.recipe(self._table, need_target=False)
         if has_labels(recipe.objective) and not recipe.labels:
             raise opened.no_head()
-        self._bad_rows = BadRows(opened.options.bad_rows == "skip")
+        self._bad_rows = BadRows(opened.options.bad_rows == "skip", suggests_skipping=text is None)
         self._count = rows.count_rows(self._table, recipe.columns, need_target=False, skip=self._bad_rows.skip)
         self._added = ("prediction", *_ADDED.get(recipe.objective, ("prediction_stopped",)))
 
@@ -75,16 +76,21 @@ class Predictions:
         """The row's values. One that has the name of a new field is kept under another."""
         values = {}
         for name, value in row.values.items():
-            kept = name
-            while kept in self._added or (kept != name and kept in row.values):
-                kept = f"earlier_{kept}"
+            kept = _EARLIER + name if self._is_displaced(name, row) else name
             if kept != name:
                 self.opened.notify(f"The rows' own {name!r} is kept as {kept!r}.")
             values[kept] = value
         return values
 
+    def _is_displaced(self, name: str, row: Row) -> bool:
+        """By a new field, or by a value that one displaces. So the oldest prediction has the longest name."""
+        newer = name.removeprefix(_EARLIER)
+        return name in self._added or (newer != name and newer in row.values and self._is_displaced(newer, row))
+
 
 def _one_row(opened: Opened, texts: list[str]) -> list[Line]:
+    if not any(str(text).strip() for text in texts):
+        raise BatchwrightError("--text is empty.", "Give the model's input, in quotes.")
     stored = opened.stored_recipe
     if stored is not None and not opened.options.input:
         return rows_of_text(texts, stored.columns.inputs, as_messages=stored.columns.form == "messages")

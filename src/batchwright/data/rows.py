@@ -125,3 +125,5 @@ Parts = dict[str, Table]
 class Splits:
     main: Table
     eval: Table | None
+    eval_name: str = ""
+    """Where `eval` is one of the data's own splits."""

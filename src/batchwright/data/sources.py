@@ -19,7 +19,7 @@ def open_splits(data: Any, options: DataOptions) -> Splits:
     reading = _reading(options)
     parts = _read(data, "the data", reading)
     split = _main_split(parts, options.split)
-    main, held_out = parts[split], None
+    main, held_out, following = parts[split], None, None
     if options.eval_data is not None:
         held_out = _read_eval(options.eval_data, data, dataclasses.replace(reading, expected=main.columns))
     elif (options.split is None or names.split_in(split) == "train") and (following := _eval_split(parts, split)):
@@ -31,7 +31,7 @@ def open_splits(data: Any, options: DataOptions) -> Splits:
         held_out = held_out.lined_up_with(main)
         own_notices = tuple(notice for notice in held_out.notices if notice not in main.notices)
         held_out = _first_rows(dataclasses.replace(held_out, notices=own_notices), options.max_rows)
-    return Splits(_first_rows(main, options.max_rows), held_out)
+    return Splits(_first_rows(main, options.max_rows), held_out, following or "")
 
 
 def _reading(options: DataOptions) -> Reading:

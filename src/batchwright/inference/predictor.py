@@ -91,7 +91,7 @@ class Predictor:
         rows, cut, unfinished = (self._counts[name] for name in ("rows", "cut", "unfinished"))
         limit = self.recipe.settings.max_length
         sentences = [f"{cut:,} of {rows:,} inputs were cut to fit {limit} tokens (--max-length)."] if cut else []
-        if unfinished and self.recipe.columns.task == "generate":
+        if unfinished:
             sentences.append(
                 f"{unfinished:,} of {rows:,} answers did not stop by themselves within {self._most_tokens:,} tokens "
                 "(--max-target-length) or the model's last position."

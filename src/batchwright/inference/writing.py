@@ -10,7 +10,9 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
+from batchwright.data.sources import open_splits
 from batchwright.errors import BatchwrightError, why_unwritable
+from batchwright.options.data import DataOptions
 
 Line = dict[str, Any]
 
@@ -23,8 +25,23 @@ def check_output(path: Path, sources: Iterable[Path], *, overwrite: bool) -> Non
         raise BatchwrightError(f"Cannot tell a format from the name {path}.", f"End it in {', '.join(_WRITERS)}.")
     if path.is_dir():
         raise BatchwrightError(f"{path} is a folder.", "Give --output a file's name.")
-    if path.exists() and not overwrite and any(path.samefile(source) for source in sources):
-        raise BatchwrightError(f"{path} is also the input.", "Choose another --output, or pass --overwrite.")
+    if not path.exists():
+        return
+    # The output lacks whatever was not read: other splits, broken lines, titles, the levels around nested rows.
+    if any(path.samefile(source) for source in sources):
+        raise BatchwrightError(f"{path} is also the input, which is never replaced.", "Choose another --output.")
+    if not overwrite and path.stat().st_size and not _holds_predictions(path):
+        raise BatchwrightError(
+            f"{path} exists, and holds something other than predictions.",
+            "Choose another --output, or pass --overwrite.",
+        )
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        return "prediction" in open_splits(path, DataOptions()).main.columns
+    except BatchwrightError:
+        return False
 
 
 def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence[str]]) -> None:

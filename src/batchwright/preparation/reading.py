@@ -20,12 +20,14 @@ Batch = list[tuple[int, Record | BadRow]]
 @dataclass
 class BadRows:
     skip: bool
+    suggests_skipping: bool = True
     count: int = 0
     listed: list[str] = field(default_factory=list)
 
     def meet(self, bad: BadRow) -> None:
         if not self.skip:
-            other = "" if "--bad-rows" in bad.cure else " Or pass --bad-rows skip to leave such rows out."
+            suggests = self.suggests_skipping and "--bad-rows" not in bad.cure
+            other = " Or pass --bad-rows skip to leave such rows out." if suggests else ""
             raise BatchwrightError(str(bad), bad.cure + other)
         self.count += 1
         if len(self.listed) < _MOST_LISTED:

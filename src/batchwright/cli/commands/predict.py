@@ -18,7 +18,7 @@ _Output = Annotated[
 _Text = Annotated[
     list[str] | None, typer.Option(metavar="TEXT", help="One input, in place of DATA. Once for each of its fields.")
 ]
-_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output replace the input file.")]
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output replace a file that holds no predictions.")]
 
 
 @with_options(DataOptions, InferenceOptions, without=TRAINING_ONLY)
