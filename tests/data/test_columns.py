@@ -27,6 +27,18 @@ WORDS, TAGS = [["Hi", "Rome"], ["Go"]] * 3, [["O", "B-LOC"], ["O"]] * 3
         ),
         ({"Answer": CLASSES, "Question": TEXTS}, "causal", "generate", "input: Question; target: Answer"),
         ({"question": TEXTS, "answer": CLASSES}, "encoder", "classify", "input: question; target: answer"),
+        (
+            {"sentence1": TEXTS, "sentence2": ["about sport"] * 6, "label": CLASSES},
+            "encoder",
+            "classify",
+            "input: sentence1 and sentence2; target: label",
+        ),
+        (
+            {"text": TEXTS, "team1": ["a", "b"] * 3, "team2": ["b", "a"] * 3, "label": CLASSES},
+            "encoder",
+            "classify",
+            "input: text; target: label",
+        ),
         ({"question": TEXTS, "query": OTHERS}, "seq2seq", "generate", "input: question; target: query"),
         ({"query": TEXTS, "intent": CLASSES}, "causal", "classify", "input: query; target: intent"),
         ({"source": CLASSES, "text": TEXTS, "summary": OTHERS}, "seq2seq", "generate", "input: text; target: summary"),

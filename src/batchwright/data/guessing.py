@@ -204,7 +204,7 @@ class Guesser:
         if task == "tag" and (words := self._words(target) or named(free, *names.WORDS)):
             return (Template.of(words.path),)
         texts = [column for column in self._filled(free) or free if column.kind == "text"]
-        if task in ("classify", "multilabel", "regress") and (pair := _pair(texts, self.table.headerless)):
+        if task in ("classify", "multilabel", "regress") and (pair := self._sentence_pair(texts, free)):
             return tuple(Template.of(column.path) for column in pair)
         wanted = (*names.RUNNING_TEXT, *names.INPUTS) if task == "text" else names.INPUTS
         found = named(free, *wanted[:-1]) if task == "generate" else None
@@ -219,6 +219,14 @@ class Guesser:
         if context is not None and task == "generate":
             return (Template((context.path, Piece("\n\n", None), found.path)),)
         return (Template.of(found.path),)
+
+    def _sentence_pair(self, texts: list[Profile], free: list[Profile]) -> tuple[Profile, Profile] | None:
+        """One side may be a few short texts that repeat, such as the hypotheses of a fixed list."""
+        if self.table.headerless:
+            return (texts[0], texts[1]) if len(texts) == 2 else None
+        repeating = [column for column in self._filled(free) if column.kind == "category"]
+        pair = _twins(texts) or _twins(texts + repeating)
+        return pair if pair and any(column.kind == "text" for column in pair) else None
 
     def unsure(self, what: str, choices: list[str] | None = None, target: Template | None = None) -> BatchwrightError:
         lines = "".join(f"\n  {choice}" for choice in choices or self._choices(target or self.given_target))
@@ -241,9 +249,7 @@ class Guesser:
         return pairs + whole
 
 
-def _pair(texts: list[Profile], headerless: bool) -> tuple[Profile, Profile] | None:
-    if headerless:
-        return (texts[0], texts[1]) if len(texts) == 2 else None
+def _twins(texts: list[Profile]) -> tuple[Profile, Profile] | None:
     pairs = [
         (first, second)
         for first, second in permutations(texts, 2)
