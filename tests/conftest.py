@@ -60,3 +60,19 @@ def run_cli(capsys):
         return (stop.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture
+def prompts_fed(monkeypatch):
+    """Calls `predict`, and gives the prompts that reached the model."""
+    import batchwright
+    from batchwright.inference.generation import Generator
+
+    def predict(*arguments, **options):
+        seen = []
+        with monkeypatch.context() as patch:
+            patch.setattr(Generator, "answers", lambda _, prompts, *__: seen.extend(prompts) or [[1]] * len(prompts))
+            batchwright.predict(*arguments, **options)
+        return seen
+
+    return predict

@@ -36,6 +36,11 @@ class RunRecord:
     files: list[str] = field(default_factory=list)
     """The model's files, which the next run in this folder may replace."""
 
+    @property
+    def preamble(self) -> dict[str, Any]:
+        """The "system" prompt and the "tools", if every training row had them. None: it varied, or is private."""
+        return dict(self.summary.get("preamble", {}))
+
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, **dataclasses.asdict(self)}
 

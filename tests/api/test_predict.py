@@ -8,7 +8,6 @@ import transformers
 import batchwright
 from batchwright import BatchwrightError
 from batchwright.inference import rows as row_windows
-from batchwright.inference.generation import Generator
 from support import tiny
 from support.runs import JOBS, read_lines, rows, trained, write_lines
 
@@ -18,10 +17,8 @@ def predictions(*arguments, **options):
 
 
 @pytest.mark.parametrize("name", ["causal", "seq2seq", "chat_lora"])
-def test_the_prompt_is_token_for_token_the_one_trained_on(name, tiny_folder, monkeypatch):
-    run, fed = trained(name, tiny_folder), []
-    monkeypatch.setattr(Generator, "answers", lambda _, prompts, *__: fed.extend(prompts) or [[1]] * len(prompts))
-    batchwright.predict(run, rows(name))
+def test_the_prompt_is_token_for_token_the_one_trained_on(name, tiny_folder, prompts_fed):
+    fed = prompts_fed(trained(name, tiny_folder), rows(name))
     kind, _, options = JOBS[name]
     examples = batchwright.prepare(tiny_folder(kind), rows(name), **{k: v for k, v in options.items() if k != "lora"})
     ends = [row["labels"].count(-100) or None for row in examples]
@@ -230,3 +227,17 @@ def test_a_model_trained_on_nested_rows_takes_plain_text_and_flat_rows(tiny_fold
         assert found[0]["prediction_score"] == pytest.approx(expected)
     with pytest.raises(BatchwrightError, match="is a file, not a folder"):
         batchwright.predict(run, text="city", output=nested / "out.jsonl")
+
+
+@pytest.mark.parametrize(("name", "inputs"), [("pair_lora", ["a"]), ("classify", ["a", "b"])])
+def test_a_pair_model_takes_only_pairs_and_no_other_model_does(name, inputs, tiny_folder):
+    with pytest.raises(BatchwrightError, match=r"Give --input (once|twice)"):
+        batchwright.predict(trained(name, tiny_folder), [{"a": "the city", "b": "a river"}], input=inputs)
+
+
+def test_a_baseline_whose_chat_template_is_left_out_says_so(prompts_fed, capsys):
+    tokenizer = tiny.tokenizer("llama")
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
+    for as_chat in (False, True):
+        prompts_fed(tiny.model("llama"), text="the city", tokenizer=tokenizer, as_chat=as_chat)
+        assert ("pass --as-chat" in capsys.readouterr().err) != as_chat

@@ -15,8 +15,9 @@ from batchwright.data.sources import open_splits
 from batchwright.errors import BatchwrightError
 from batchwright.example import Objective
 from batchwright.inference.batches import Budget
+from batchwright.inference.origin import find_record
 from batchwright.inference.predictor import Predictor
-from batchwright.inference.recipes import find_record, head_task, recipe_for
+from batchwright.inference.recipes import head_task, recipe_for
 from batchwright.model_info import ModelInfo, adapter_base, describe_model
 from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.loading import Loaded, auto_class, has_head, load_model
@@ -24,6 +25,7 @@ from batchwright.modeling.size import measure
 from batchwright.options.data import DataOptions
 from batchwright.options.declare import build, flag, refuse_unknown
 from batchwright.options.inference import TRAINING_ONLY, InferenceOptions
+from batchwright.preparation.preamble import Preamble
 from batchwright.preparation.recipe import Recipe
 from batchwright.reports.console import print_notice
 from batchwright.run_folder import RunRecord
@@ -51,17 +53,19 @@ class Opened:
             raise BatchwrightError(f"{flag(idle[0])} is for training.", "Give the rows as DATA, or choose a --split.")
         options = build(DataOptions, values)
         info = describe_model(model, tokenizer or _base_tokenizer(model), trust_remote_code=options.trust_remote_code)
-        source = model
         if not isinstance(model, str | Path):
             config = copy.deepcopy(info.config)
             config.architectures = [type(without_adapter(model)).__name__]
             info = dataclasses.replace(info, config=config)
-            source = config.name_or_path if config.name_or_path and Path(config.name_or_path).is_dir() else None
-        return cls(model, info, find_record(source), options, build(InferenceOptions, values))
+        return cls(model, info, find_record(model), options, build(InferenceOptions, values))
 
     @property
     def stored_recipe(self) -> Recipe | None:
         return None if self.record is None else Recipe.from_json(self.record.recipe)
+
+    @property
+    def preamble(self) -> Preamble:
+        return self.record.preamble if self.record and self.options.task in (None, "generate") else {}
 
     def notify(self, sentence: str) -> None:
         if sentence not in self._said:
@@ -100,6 +104,9 @@ class Opened:
         self.notify(f"Task: {recipe.columns.task}; {recipe.columns.describe()}")
         for sentence in recipe.columns.notices:
             self.notify(sentence)
+        plain = recipe.columns.task == "generate" and not recipe.columns.conversational
+        if plain and self.record is None and self.info.tokenizer.chat_template:
+            self.notify("The model's chat template is not used. If it was tuned for chat, pass --as-chat.")
         return recipe
 
     def load(self, objective: Objective, labels: Sequence[str]) -> Loaded:
@@ -141,7 +148,8 @@ class Opened:
             budget = Budget(self.speed.batch_size, pass_tokens=8192, cache_bytes=machine.device_memory // 4)
         else:
             budget = Budget(self.speed.batch_size, cache_bytes=min(Budget.cache_bytes, machine.host_memory // 4))
-        return Predictor(model, self.info, recipe, budget, self.notify, most_tokens or self.options.max_target_length)
+        most_tokens = most_tokens or self.options.max_target_length
+        return Predictor(model, self.info, recipe, budget, self.notify, most_tokens, expects=tuple(self.preamble))
 
     def is_training_data(self, data: Any) -> bool:
         trained_on = self.record and self.record.data

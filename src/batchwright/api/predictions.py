@@ -13,6 +13,7 @@ from batchwright.inference import rows
 from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.recipes import rows_of_text
 from batchwright.inference.writing import Line
+from batchwright.preparation.preamble import PART_NAMES
 from batchwright.preparation.reading import BadRows
 from batchwright.preparation.recipe import has_labels
 from batchwright.reports.scores import row_progress
@@ -36,7 +37,7 @@ class Predictions:
             raise BatchwrightError(f"{given} given.", "Give one of them.")
         self.opened = opened = Opened.of(model, tokenizer, options)
         if text is not None:
-            data = _one_row(opened, [text] if isinstance(text, str) else list(text))
+            data = _with_preamble(opened, _one_row(opened, [text] if isinstance(text, str) else list(text)))
         self._table = opened.table(data, by_line=True)
         self._recipe = recipe = opened.recipe(self._table, need_target=False)
         if has_labels(recipe.objective) and not recipe.labels:
@@ -97,3 +98,13 @@ def _one_row(opened: Opened, texts: list[str]) -> list[Line]:
     sources = opened.options.input or ("text", "text_pair")[: len(texts)]
     opened.options = dataclasses.replace(opened.options, input=sources)
     return rows_of_text(texts, [Template.parse(source, ()) for source in sources], as_messages=False)
+
+
+def _with_preamble(opened: Opened, lines: list[Line]) -> list[Line]:
+    """A bare text cannot bring the system prompt or the tools that every training row shared."""
+    shared = {name: value for name, value in opened.preamble.items() if value is not None}
+    if shared:
+        opened.notify(
+            f"As in every training row, the text is given {' and '.join(map(PART_NAMES.__getitem__, shared))}."
+        )
+    return [shared | line for line in lines]

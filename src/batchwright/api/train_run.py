@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from batchwright.api.train_request import Request, read_request
 from batchwright.api.wrap_up import WrapUp
 from batchwright.errors import BatchwrightError
+from batchwright.inference.origin import remember_run
 from batchwright.model_info import ModelInfo, describe_model
 from batchwright.preparation.prepare import Prepared, prepare_data
 from batchwright.reports.console import print_notice
@@ -16,9 +17,9 @@ from batchwright.reports.plan import print_plan
 from batchwright.reports.progress import TrainingProgress, counting_rows
 from batchwright.run_folder import RunRecord, read_record
 from batchwright.training import folder, resuming
-from batchwright.training.adapters import judge_adapter
+from batchwright.training.adapters import adapter_rank, judge_adapter
 from batchwright.training.engines import zero_config
-from batchwright.training.job import Data, Job, Stopped, Unobserved
+from batchwright.training.job import Data, Job, Observer, Stopped, Unobserved
 from batchwright.training.launch import launch
 from batchwright.training.loop import fit
 from batchwright.training.planning import Plan, plan_run
@@ -120,11 +121,21 @@ def _record(request: Request, info: ModelInfo, prepared: Prepared, plan: Plan) -
 
 def _run(job: Job, ranks: Ranks) -> Stopped | None:
     if not ranks.is_main:
-        return fit(job, ranks, Unobserved(), StopRequest())
+        return _fit_here(job, ranks, Unobserved())
     with TrainingProgress(job.settings.max_steps) as progress:
         if job.settings.engine and not ranks.group:
             return launch(job, progress)
-        return fit(job, ranks, progress, StopRequest())
+        return _fit_here(job, ranks, progress)
+
+
+def _fit_here(job: Job, ranks: Ranks, observer: Observer) -> Stopped | None:
+    """A loaded model that this changes is prompted from now on as it was in this run."""
+    is_loaded = not isinstance(job.model, str | Path)
+    changes = is_loaded and (not job.settings.lora or adapter_rank(job.model) is not None)
+    stopped = fit(job, ranks, observer, StopRequest())
+    if changes:
+        remember_run(job.model, job.record)
+    return stopped
 
 
 def _leave(stopped: Stopped, request: Request, ranks: Ranks) -> NoReturn:

@@ -54,7 +54,7 @@ def _shareable(record: RunRecord) -> RunRecord:
         model=source.name if source.root else record.model,
         data=None,
         command="",
-        summary={},
+        summary={"preamble": dict.fromkeys(record.preamble)},
         data_options={"records": record.data_options.get("records")},
     )
 

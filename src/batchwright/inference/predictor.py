@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -21,6 +21,7 @@ from batchwright.inference.labelling import Fields, Labeller
 from batchwright.model_info import ModelInfo
 from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.patching import evaluating
+from batchwright.preparation.preamble import PART_NAMES, preamble_of
 from batchwright.preparation.recipe import Recipe
 from batchwright.tasks.base import Prompt
 from batchwright.tasks.codec import Codec
@@ -62,8 +63,18 @@ def stop_tokens(model: Any, recipe: Recipe | None) -> list[int]:
 
 class Predictor:
     def __init__(
-        self, model: Any, info: ModelInfo, recipe: Recipe, budget: Budget, notify: Notify, most_tokens: int | None
+        self,
+        model: Any,
+        info: ModelInfo,
+        recipe: Recipe,
+        budget: Budget,
+        notify: Notify,
+        most_tokens: int | None,
+        *,
+        expects: Collection[str] = (),
     ) -> None:
+        """`expects` names the parts of a preamble that every training row had."""
+        self._expects = expects
         self.model, self.recipe, self.budget, self.notify = model, recipe, budget, notify
         self.task = recipe.task(info)
         self._inner, self._info = without_adapter(model), info
@@ -81,6 +92,8 @@ class Predictor:
         with evaluating(self.model), fast_kernels(self._inner):
             fields = iter(self._fields(usable, on_rows) if usable else ())
         self._counts.update(rows=len(usable), cut=sum(bool(prompt.cuts) for _, prompt in usable))
+        for conversation in filter(None, (record.conversation for record, _ in usable)):
+            self._counts.update(set(self._expects) - preamble_of(conversation).keys())
         return [
             prompt if isinstance(prompt, BadRow) else Prediction(record, next(fields), self._reference(record, prompt))
             for record, prompt in zip(records, results, strict=True)
@@ -91,6 +104,12 @@ class Predictor:
         rows, cut, unfinished = (self._counts[name] for name in ("rows", "cut", "unfinished"))
         limit = self.recipe.settings.max_length
         sentences = [f"{cut:,} of {rows:,} inputs were cut to fit {limit} tokens (--max-length)."] if cut else []
+        sentences += [
+            f"Every training row had {PART_NAMES[part]}, and {lacking:,} of these {rows:,} have none. "
+            f"A column named {part!r} in DATA supplies that."
+            for part in self._expects
+            if (lacking := self._counts[part])
+        ]
         if unfinished:
             sentences.append(
                 f"{unfinished:,} of {rows:,} answers did not stop by themselves within {self._most_tokens:,} tokens "

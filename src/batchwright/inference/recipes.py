@@ -3,7 +3,6 @@
 import dataclasses
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from batchwright.data.columns import Columns, choose_columns
@@ -15,21 +14,7 @@ from batchwright.inference import rows
 from batchwright.model_info import ModelInfo
 from batchwright.options.data import DataOptions, TaskName
 from batchwright.preparation.recipe import Recipe, has_labels, plan_recipe
-from batchwright.run_folder import RECORD, RunRecord, read_record
 from batchwright.tasks import labels
-
-
-def find_record(model: Any) -> RunRecord | None:
-    """The run that made the model, in its folder or its hub repository."""
-    from transformers.utils import cached_file
-
-    name = model if isinstance(model, str | Path) else None
-    if name is None or Path(name).is_dir():
-        return None if name is None else read_record(name)
-    found = cached_file(
-        str(name), RECORD, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
-    )
-    return None if found is None else read_record(Path(found).parent)
 
 
 def head_task(info: ModelInfo) -> TaskName | None:
@@ -126,6 +111,9 @@ def _columns(info: ModelInfo, recipe: Recipe, table: Table, options: DataOptions
         if not need_target or stored.task in ("generate", "text"):
             return stored
     found = choose_columns(table, _with_columns(options, stored), info.family, need_target=need_target)
+    if len(found.inputs) != len(stored.inputs):
+        kind, times = ("pairs", "twice") if len(stored.inputs) == 2 else ("single texts", "once")
+        raise BatchwrightError(f"The model was trained on {kind} ({stored.describe()}).", f"Give --input {times}.")
     notices = found.notices
     if _words(stored) and _words(found) != _words(stored):
         notices += (f"--input replaces the template that the model was trained with ({stored.describe()}).",)

@@ -6,6 +6,7 @@ import gc
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from typing import BinaryIO
 
 import pyarrow as pa
@@ -17,6 +18,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.model_info import ModelInfo
 from batchwright.preparation import arrow_file
 from batchwright.preparation.arrow_file import EncodedRow
+from batchwright.preparation.preamble import Preamble, in_common
 from batchwright.preparation.reading import BadRows, Batch, read_batches, read_records
 from batchwright.preparation.recipe import Recipe, has_labels
 from batchwright.tasks import labels
@@ -82,6 +84,7 @@ class Job:
         writer = arrow_file.Writer(file, recipe.objective)
         bad_rows, warnings = BadRows(self.skip_bad_rows), _Warnings()
         known, unseen = set(recipe.labels), Counter[str]()
+        preamble: Preamble | None = None
         for batch in read_batches(self.table, recipe.columns):
             done = batch[-1][0] + 1
             if self.skip_unseen_labels and known:
@@ -93,6 +96,7 @@ class Job:
                 lines = arrow_file.to_batch(rows, recipe.objective)
                 _check_vocabulary(lines, self.info, recipe)
                 writer.write(lines)
+                preamble = reduce(in_common, filter(None, (row.record.conversation for row in rows)), preamble)
             del batch, records, rows
             gc.collect(0)
             if self.on_progress is not None:
@@ -105,6 +109,7 @@ class Job:
                 "skipped": bad_rows.count,
                 "skipped_rows": bad_rows.listed,
                 "unseen_labels": unseen,
+                "preamble": preamble or {},
             }
         )
         return None

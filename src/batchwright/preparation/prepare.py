@@ -191,6 +191,7 @@ def _summary(
         eval=None if evaluation is None else summarize(evaluation, with_skipped=not held_out),
         held_out=held_out,
         overlap=overlap,
+        preamble=train.facts["preamble"],
         example=mark(first.examples[0], cuts, recipe.objective, info.tokenizer, recipe.labels),
         notices=tuple(dict.fromkeys(notices)),
     )

@@ -10,6 +10,7 @@ import numpy as np
 from batchwright.example import Objective
 from batchwright.preparation.arrow_file import PARTS
 from batchwright.preparation.marking import Segment
+from batchwright.preparation.preamble import Preamble
 from batchwright.preparation.recipe import has_labels
 from batchwright.preparation.store import ExampleStore
 from batchwright.tasks.base import Part, TaskSettings
@@ -64,6 +65,7 @@ class DataSummary:
     """The eval rows were taken from the training file."""
     overlap: int
     """Eval rows whose input is also a training row's."""
+    preamble: Preamble
     example: list[Segment]
     notices: tuple[str, ...]
 

@@ -56,12 +56,16 @@ def _use(record: RunRecord, columns: Columns, name: str, *, is_adapter: bool) ->
     if is_adapter:
         parts += ["To use it with transformers alone, merge it first:"]
         parts += [f"```sh\nbatchwright export {name} --output-dir merged\n```"]
-    return [*parts, f"```python\n{_python(record.recipe['settings'], columns, 'merged' if is_adapter else name)}\n```"]
+    parts += [f"```python\n{_python(record, columns, 'merged' if is_adapter else name)}\n```"]
+    return [*parts, "Every training row had tools: pass yours as `tools=`."] if "tools" in record.preamble else parts
 
 
-def _python(settings: dict[str, Any], columns: Columns, name: str) -> str:
-    objective = settings["objective"]
-    lines = [f"text = {_example_input(settings, columns)!r}"]
+def _python(record: RunRecord, columns: Columns, name: str) -> str:
+    settings = record.recipe["settings"]
+    objective, text = settings["objective"], _example_input(settings, columns)
+    if "system" in record.preamble:
+        text = [{"role": "system", "content": "<system prompt, as in training>"}, *text]
+    lines = [f"text = {text!r}"]
     if objective != "seq2seq":
         lines += [f"pipe = pipeline({_PIPELINES[objective]!r}, {name!r})"]
         lines += [f"result = pipe(text{_CALL_OPTIONS.get(objective, '')})"]
