@@ -1,8 +1,12 @@
+import json
+from pathlib import Path
+
 import pytest
 import transformers
 
 from batchwright import BatchwrightError
 from batchwright.model_info import describe_model, family_of, position_limit
+from batchwright.training.folder import RUNNING
 from support import tiny
 
 
@@ -36,4 +40,27 @@ def test_what_is_not_a_text_model_with_a_tokenizer_is_refused(tmp_path):
         family_of(transformers.ViTConfig())
     transformers.BertConfig().save_pretrained(tmp_path)
     with pytest.raises(BatchwrightError, match="tokenizer"):
+        describe_model(tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5", "bert"])
+def test_a_folder_without_tokenizer_files_says_so(kind, tmp_path):
+    tiny.model(kind).config.save_pretrained(tmp_path)
+    with pytest.raises(BatchwrightError, match="holds no tokenizer"):
+        describe_model(tmp_path)
+
+
+def test_an_adapter_whose_base_has_moved_names_it(tmp_path):
+    config = {"base_model_name_or_path": str(tmp_path / "gone")}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(config), encoding="utf-8")
+    with pytest.raises(BatchwrightError, match="gone does not exist") as refusal:
+        describe_model(tmp_path)
+    assert "base_model_name_or_path" in refusal.value.cure
+
+
+def test_a_checkpoint_or_an_unfinished_run_is_told_from_a_model(tmp_path):
+    with pytest.raises(BatchwrightError, match="is a checkpoint"):
+        describe_model(Path(__file__).parent / "stored/format-1/finished/checkpoints/step-000002")
+    (tmp_path / RUNNING).touch()
+    with pytest.raises(BatchwrightError, match="has not finished"):
         describe_model(tmp_path)

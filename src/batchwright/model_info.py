@@ -1,7 +1,7 @@
 """What a model's config and tokenizer say about it. No weights are read here."""
 
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal
 
 from batchwright.errors import BatchwrightError
@@ -10,6 +10,7 @@ Family = Literal["causal", "seq2seq", "encoder"]
 
 # Relative positions set no hard limit, but T5's quality and cost past this length are poor.
 _RELATIVE_SOURCE_LIMIT = 1024
+_TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 
 
@@ -122,25 +123,46 @@ def _load_config(name: str, trust_remote_code: bool) -> Any:
         try:
             return load(name)
         except (OSError, ValueError):
-            base = adapter_base(name)
-            if base is None:
+            if not (base := adapter_base(name)):
                 raise
-            return load(base)
     except (OSError, ValueError) as error:
-        raise _unloadable("model", name, error) from error
+        raise _holds_no_model_yet(Path(name)) or _unloadable("model", name, error) from error
+    try:
+        return load(base)
+    except (OSError, ValueError) as error:
+        raise _unloadable_base(name, base, error) from error
 
 
 def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
+    absent = BatchwrightError(f"{name} holds no tokenizer.", "Save one there with tokenizer.save_pretrained().")
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError, TypeError) as error:
-        raise _unloadable("tokenizer of", name, error) from error
+        is_bare = Path(name).is_dir() and not any(any(Path(name).glob(kind)) for kind in _TOKENIZER_FILES)
+        raise absent if is_bare else _unloadable("tokenizer of", name, error) from error
     # With no vocabulary file, transformers builds a tokenizer of special tokens alone and does not complain.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise BatchwrightError(f"{name} holds no tokenizer.", "Save one there with tokenizer.save_pretrained().")
+        raise absent
     return tokenizer
+
+
+def _holds_no_model_yet(folder: Path) -> BatchwrightError | None:
+    cure = "Finish the run with `batchwright train --resume`, and give the run's folder."
+    if (folder / "state.json").is_file() and any(folder.glob("tensors-*.safetensors")):
+        return BatchwrightError(f"{folder} is a checkpoint, which serves only to resume a run.", cure)
+    if (folder / "batchwright.running.json").is_file() and not (folder / "config.json").exists():
+        return BatchwrightError(f"The run in {folder} has not finished, so it holds no model yet.", cure)
+    return None
+
+
+def _unloadable_base(adapter: str, base: str, error: Exception) -> BatchwrightError:
+    moved = "Put it back, or give its new place as base_model_name_or_path in the adapter's adapter_config.json."
+    if PureWindowsPath(base).root and not Path(base).exists():  # which reads both kinds of separator
+        return BatchwrightError(f"The adapter {adapter} needs its base model, and {base} does not exist.", moved)
+    failure = _unloadable("adapter's base model", base, error)
+    return BatchwrightError(failure.cause, f"{failure.cure} The name comes from adapter_config.json in {adapter}.")
 
 
 def _unloadable(what: str, name: str, error: Exception) -> BatchwrightError:

@@ -241,3 +241,8 @@ def test_a_baseline_whose_chat_template_is_left_out_says_so(prompts_fed, capsys)
     for as_chat in (False, True):
         prompts_fed(tiny.model("llama"), text="the city", tokenizer=tokenizer, as_chat=as_chat)
         assert ("pass --as-chat" in capsys.readouterr().err) != as_chat
+
+
+def test_a_misspelt_argument_is_matched_to_the_right_one(tiny_folder):
+    with pytest.raises(BatchwrightError, match="Did you mean 'output'"):
+        batchwright.predict(tiny_folder("llama"), text="the city", ouput="out.csv")

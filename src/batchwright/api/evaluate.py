@@ -4,6 +4,9 @@ from typing import Any
 
 from batchwright.errors import BatchwrightError
 from batchwright.inference import rows
+from batchwright.options.data import DataOptions
+from batchwright.options.declare import refuse_unknown
+from batchwright.options.inference import InferenceOptions
 from batchwright.preparation.reading import BadRows
 from batchwright.reports.scores import row_progress
 from batchwright.tasks.metrics import Metrics, UserMetric, require_function
@@ -23,6 +26,7 @@ def evaluate(
     from batchwright.api.opening import Opened
     from batchwright.inference.scoring import score
 
+    refuse_unknown(options, [DataOptions, InferenceOptions], ("metric", "tokenizer"))
     require_function(metric)
     opened = Opened.of(model, tokenizer, options)
     table = opened.table(data)

@@ -23,7 +23,7 @@ from batchwright.modeling.anatomy import without_adapter
 from batchwright.modeling.loading import Loaded, auto_class, has_head, load_model
 from batchwright.modeling.size import measure
 from batchwright.options.data import DataOptions
-from batchwright.options.declare import build, flag, refuse_unknown
+from batchwright.options.declare import build, flag
 from batchwright.options.inference import TRAINING_ONLY, InferenceOptions
 from batchwright.preparation.preamble import Preamble
 from batchwright.preparation.recipe import Recipe
@@ -48,7 +48,6 @@ class Opened:
 
     @classmethod
     def of(cls, model: Any, tokenizer: Any, values: Mapping[str, Any]) -> "Opened":
-        refuse_unknown(values, [DataOptions, InferenceOptions])
         if idle := [name for name in TRAINING_ONLY if values.get(name) is not None]:
             raise BatchwrightError(f"{flag(idle[0])} is for training.", "Give the rows as DATA, or choose a --split.")
         options = build(DataOptions, values)

@@ -8,6 +8,9 @@ from typing import Any
 from batchwright.data import names
 from batchwright.inference import writing
 from batchwright.inference.writing import Line
+from batchwright.options.data import DataOptions
+from batchwright.options.declare import refuse_unknown
+from batchwright.options.inference import InferenceOptions
 from batchwright.reports.console import print_notice
 from batchwright.training.versions import refuse_old_libraries
 
@@ -29,6 +32,7 @@ def predict(
     it). Returns the rows; with `output`, they are streamed to that file instead. The options are the command line's,
     with underscores.
     """
+    refuse_unknown(options, [DataOptions, InferenceOptions], ("text", "output", "overwrite", "tokenizer"))
     if output is not None:
         writing.check_output(Path(output), _files_of(data), overwrite=overwrite)
     lines = stream(model, data, text, tokenizer, options)

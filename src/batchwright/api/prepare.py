@@ -23,7 +23,7 @@ def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> 
     """
     import datasets
 
-    refuse_unknown(options, [DataOptions])
+    refuse_unknown(options, [DataOptions], ("tokenizer",))
     chosen = build(DataOptions, options)
     both_sides = chosen.eval_data is not None or bool(chosen.eval_fraction)
     if not both_sides:

@@ -39,8 +39,9 @@ def value_type(annotation: Any) -> Any:
     return annotation
 
 
-def refuse_unknown(values: Mapping[str, Any], groups: Sequence[type]) -> None:
-    known = [field.name for group in groups for field in dataclasses.fields(group)]
+def refuse_unknown(values: Mapping[str, Any], groups: Sequence[type], arguments: Sequence[str] = ()) -> None:
+    """`arguments`: the caller's own named ones, which a slip may have meant as well."""
+    known = [*arguments, *(field.name for group in groups for field in dataclasses.fields(group))]
     for name in values:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
