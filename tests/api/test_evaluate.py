@@ -74,3 +74,11 @@ def test_a_label_that_training_never_saw_is_named(tiny_folder):
     with pytest.raises(BatchwrightError, match="'odd'"):
         batchwright.evaluate(run, data)
     assert batchwright.evaluate(run, data, bad_rows="skip")["rows"] == 12
+
+
+def test_a_metric_function_replaces_no_other_figure(tiny_folder, capsys):
+    run, own = trained("classify", tiny_folder), {"f1": 123, "loss": 99, "own_loss": 7, "steps": 5}
+    built_in = batchwright.evaluate(run, rows("classify"))
+    found = batchwright.evaluate(run, rows("classify"), metric=lambda *_: own)
+    assert found == built_in | {"own_f1": 123, "own_own_loss": 99, "own_loss": 7, "own_steps": 5}
+    assert "'own_f1'" in capsys.readouterr().err

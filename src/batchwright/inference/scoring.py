@@ -17,12 +17,14 @@ from batchwright.modeling.loss import VOCABULARY_OBJECTIVES, ModelWithLoss
 from batchwright.modeling.patching import evaluating
 from batchwright.modeling.probe import choose_layout
 from batchwright.preparation.reading import BadRows
+from batchwright.run_folder import RUN_FIGURES
 from batchwright.tasks import metrics
 from batchwright.tasks.base import Encoded
 from batchwright.tasks.metrics import Metrics, UserMetric
 
 SAMPLES = 8
 _LOSS_EXAMPLES = 128
+_ADDED_LATER = ("loss", "perplexity", "rows", "eval_loss", *RUN_FIGURES)
 
 
 @dataclass
@@ -34,6 +36,17 @@ class Scores:
     confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How often a label was taken for another."""
     notices: list[str] = field(default_factory=list)
+
+    def add_own(self, own: Metrics) -> None:
+        """A user's metric never takes the place of another figure."""
+        taken = {*self.metrics, *_ADDED_LATER}
+        for name, value in own.items():
+            kept = name
+            while kept.removesuffix("_before") in taken or (kept != name and kept in own):
+                kept = f"own_{kept}"
+            if kept != name:
+                self.notices.append(f"The name {name!r} is taken, so the metric function's value is {kept!r}.")
+            self.metrics[kept] = value
 
 
 def score(
@@ -142,7 +155,7 @@ class _Tally:
         if self._stopped:
             scores.metrics["stopped"] = sum(self._stopped) / len(self._stopped)
         if self._values and metric is not None:
-            scores.metrics |= metrics.compute_own(metric, self._values, self._references)
+            scores.add_own(metrics.compute_own(metric, self._values, self._references))
         if self._samples and (unanswered := self.rows - len(self._values)):
             scores.notices.append(f"Conversations that end with no answer to compare with: {unanswered:,}.")
         scores.notices += predictor.findings()

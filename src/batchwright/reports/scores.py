@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from batchwright.reports.console import console, print_notice, printable
+from batchwright.run_folder import RUN_FIGURES
 
 _SECONDS_BETWEEN_LINES = 15
 _BEFORE = "_before"
-# Figures of a run that say what it cost, not how good its model is.
-_OF_THE_RUN = ("steps", "best_step", "train_loss", "tokens", "computed_tokens", "seconds", "scored_rows")
 
 
 def figure(value: Any) -> str:
@@ -26,7 +25,7 @@ def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     return [
         (name, figure(metrics[name + _BEFORE]) if name + _BEFORE in metrics else "–", figure(value))
         for name, value in metrics.items()
-        if name not in _OF_THE_RUN
+        if name not in RUN_FIGURES
         and not (name.endswith(_BEFORE) and name.removesuffix(_BEFORE) in (*metrics, "eval_loss"))
     ]
 
