@@ -5,6 +5,9 @@
 The stock side has its own tokenization, collator, sampler, loss and optimizer. Both models, and the one they began
 with, are scored by `batchwright.evaluate` with the same greedy decoding. This compares quality, not speed: to spare
 CPU time the stock side takes rows one at a time, which avoids padding, and borrows our CPU kernels.
+
+"ours_minus_stock" is each ROUGE's mean difference, with a 95% interval from resampling the eval rows in pairs. It shows
+how far the choice of rows could move the difference, and says nothing of another seed.
 """
 
 import argparse
@@ -14,6 +17,7 @@ import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import numpy as np
 import transformers
 
 import batchwright
@@ -21,8 +25,11 @@ from batchwright.inference.batches import fast_kernels
 from batchwright.inference.predictor import answer_limit
 from batchwright.preparation.recipe import Recipe
 from batchwright.run_folder import read_record
+from batchwright.tasks import metrics
 
 PROMPT = "summarize: {document}"
+ROUGES = ("rouge1", "rouge2", "rougeL")
+RESAMPLES = 10_000
 
 
 def train_stock(record, rows, rows_at_once, folder):
@@ -58,6 +65,24 @@ def train_stock(record, rows, rows_at_once, folder):
     trainer.save_model()
 
 
+def score(model, record, file):
+    """The model's metrics, and those of each row alone."""
+    recipe, by_row = Recipe.from_json(record.recipe), []
+
+    def keep_rows(predictions, references):
+        by_row.extend(metrics.compute("seq2seq", [a], [b])[0] for a, b in zip(predictions, references, strict=True))
+        return {}
+
+    lengths = {"max_length": recipe.settings.max_length, "max_target_length": answer_limit(recipe)}
+    return batchwright.evaluate(model, file, input=PROMPT, target="summary", metric=keep_rows, **lengths), by_row
+
+
+def paired_difference(ours, theirs, name):
+    differences = np.array([a[name] - b[name] for a, b in zip(ours, theirs, strict=True)])
+    means = np.random.default_rng(0).choice(differences, (RESAMPLES, len(differences))).mean(axis=1)
+    return {"mean": differences.mean(), "interval": np.percentile(means, [2.5, 97.5]).tolist()}
+
+
 def _refuse_unlike(record, rows, rows_at_once):
     settings = record.settings
     conditions = {
@@ -81,17 +106,14 @@ def main(arguments=None):
         rows = [json.loads(line) for line in file]
     _refuse_unlike(record, rows, options.rows_at_once)
 
-    recipe = Recipe.from_json(record.recipe)
-    how = {"input": PROMPT, "target": "summary", "max_length": recipe.settings.max_length}
-    how["max_target_length"] = answer_limit(recipe)
+    scores, by_row = {}, {}
     with tempfile.TemporaryDirectory() as stock, redirect_stdout(sys.stderr):
         train_stock(record, rows, options.rows_at_once, stock)
-        models = {"before": record.model, "batchwright": options.run, "stock": stock}
-        scores = {
-            name: batchwright.evaluate(model, options.data / "eval.jsonl", **how) for name, model in models.items()
-        }
+        for name, model in {"before": record.model, "batchwright": options.run, "stock": stock}.items():
+            scores[name], by_row[name] = score(model, record, options.data / "eval.jsonl")
     settings = {name: record.settings[name] for name in ("max_steps", "batch_size", "learning_rate", "warmup")}
-    print(json.dumps({"settings": settings, **scores}, indent=2))
+    differences = {name: paired_difference(by_row["batchwright"], by_row["stock"], name) for name in ROUGES}
+    print(json.dumps({"settings": settings, **scores, "ours_minus_stock": differences}, indent=2))
 
 
 if __name__ == "__main__":

@@ -69,3 +69,13 @@ def test_the_stock_trainer_learns_under_the_settings_of_a_run(script, xsum, tiny
     script("stock_seq2seq").main([str(xsum), str(run)])
     figures = json.loads(capsys.readouterr().out)
     assert figures["stock"]["loss"] < figures["before"]["loss"] > figures["batchwright"]["loss"]
+    gap = figures["batchwright"]["rouge1"] - figures["stock"]["rouge1"]
+    assert figures["ours_minus_stock"]["rouge1"]["mean"] == pytest.approx(gap)
+
+
+def test_the_interval_of_a_difference_compares_each_row_with_itself(script):
+    theirs = [{"score": index} for index in range(400)]
+    ours = [{"score": index + 0.5 + (-1) ** index} for index in range(400)]
+    found = script("stock_seq2seq").paired_difference(ours, theirs, "score")
+    assert found["mean"] == pytest.approx(0.5)
+    assert found["interval"] == pytest.approx([0.5 - 1.96 / 20, 0.5 + 1.96 / 20], abs=0.005)
