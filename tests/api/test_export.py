@@ -100,3 +100,37 @@ def test_an_adapter_over_4_bit_weights_is_merged_into_those_weights(tmp_path):
     batchwright.train(tmp_path / "base", rows("chat_lora"), **options)
     assert batchwright.export(tmp_path / "run", tmp_path / "out").difference < 2e-2
     assert "quantization_config" not in json.loads((tmp_path / "out" / "config.json").read_bytes())
+
+
+@pytest.mark.parametrize(("kind", "outputs"), [("bert", 3), ("bert", 1), ("llama", 5)])
+def test_a_classifier_adapter_from_another_tool_keeps_its_head(kind, outputs, tiny_folder, tmp_path):
+    import peft
+
+    loader = transformers.AutoModelForSequenceClassification
+    base = loader.from_pretrained(tiny_folder(kind), num_labels=outputs)
+    if kind == "bert":  # the folder has no pooler, and an adapter would not hold a new one
+        base.base_model.save_pretrained(tmp_path / "base")
+        tiny.tokenizer(kind).save_pretrained(tmp_path / "base")
+        base = loader.from_pretrained(tmp_path / "base", num_labels=outputs)
+    adapted = peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)).eval()
+    adapted.save_pretrained(tmp_path / "adapter")
+    batchwright.export(tmp_path / "adapter", tmp_path / "out")
+    ids = torch.tensor([[5, 9, 8]])
+    torch.testing.assert_close(loader.from_pretrained(tmp_path / "out")(ids).logits, adapted(ids).logits)
+
+
+@pytest.mark.parametrize("name", ["seq2seq", "chat_lora"])
+def test_the_difference_includes_what_rounding_the_weights_costs(name, tiny_folder, tmp_path):
+    run = trained(name, tiny_folder)
+    whole, rounded = (batchwright.export(run, tmp_path / kind, precision=kind).difference for kind in ("fp32", "bf16"))
+    assert whole < 1e-4 < rounded
+
+
+def test_weights_that_need_no_rounding_show_no_difference_and_an_overflow_is_refused(tmp_path):
+    model = tiny.model("llama").bfloat16().float()
+    model.model.norm.weight.data.fill_(2.0**17)
+    model.save_pretrained(tmp_path / "run")
+    tiny.tokenizer("llama").save_pretrained(tmp_path / "run")
+    assert batchwright.export(tmp_path / "run", tmp_path / "bf16", precision="bf16").difference < 1e-6
+    with pytest.raises(BatchwrightError, match="not finite"):
+        batchwright.export(tmp_path / "run", tmp_path / "fp16", precision="fp16")

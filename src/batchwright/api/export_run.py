@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchwright.api.opening import Opened
+from batchwright.api.opening import DTYPES, Opened
 from batchwright.errors import BatchwrightError
 from batchwright.example import Objective
 from batchwright.inference import exporting
@@ -15,6 +15,7 @@ from batchwright.inference.batches import tolerance
 from batchwright.inference.recipes import head_task
 from batchwright.model_info import adapter_base
 from batchwright.modeling.anatomy import without_adapter
+from batchwright.modeling.loading import LABELLED
 from batchwright.options.inference import ExportOptions
 from batchwright.reports.model_card import model_card
 from batchwright.run_folder import write_atomically, write_record
@@ -26,12 +27,16 @@ from batchwright.training.quiet import quietly
 class Export:
     def __init__(self, run: str, folder: Path, options: ExportOptions) -> None:
         self.folder, self._run, self._options = folder, run, options
-        values = {"precision": options.precision, "trust_remote_code": options.trust_remote_code}
+        # Weights are rounded last, so that the merge is exact and the check sees what the rounding costs.
+        reading = "fp32" if options.precision == "fp32" else "auto"
+        values = {"precision": reading, "trust_remote_code": options.trust_remote_code}
         self._opened = opened = Opened.of(run, None, values)
         self._recipe, self._base = opened.stored_recipe, adapter_base(run)
         self._labels = self._recipe.labels if self._recipe else ()
         self._objective = self._recipe.objective if self._recipe else self._guess_objective()
         self._refuse_to_replace()
+        if self._base and not self._recipe and self._objective in LABELLED and not opened.info.head_labels:
+            self._size_the_head()
 
     def carry_out(self) -> tuple[list[str], float]:
         """Gives the model's files, and how far its logits are from the run's."""
@@ -54,6 +59,18 @@ class Export:
             return objective_of(task, info)
         return exporting.adapter_objective(self._run, info) if self._base else exporting.language_objective(info)
 
+    def _size_the_head(self) -> None:
+        """PEFT saves a classifier's head, but neither its size nor its labels."""
+        named = tuple(str(label) for _, label in sorted(self._opened.info.config.id2label.items()))
+        outputs = exporting.head_outputs(self._run) or len(named)
+        if outputs == 1 and self._objective == "classify":
+            self._objective = "regress"
+            return
+        numbered = tuple(f"LABEL_{index}" for index in range(outputs))
+        self._labels = named if len(named) == outputs else numbered
+        if self._labels == numbered:
+            self._opened.notify(f"The adapter does not name its {outputs} labels. Set id2label in the new config.json.")
+
     def _refuse_to_replace(self) -> None:
         for source, what in ((self._run, "the model to export"), (self._base, "the adapter's base model")):
             if source and self.folder.is_dir() and Path(source).is_dir() and self.folder.samefile(source):
@@ -73,6 +90,10 @@ class Export:
             del model
             model = self._over_rounded_weights(self._base)
         model = exporting.merged(model)
+        computed_in = model.dtype
+        if self._options.precision != "auto" and not getattr(model, "is_quantized", False):
+            model = model.to(DTYPES[self._options.precision])
+            allowed = max(allowed, tolerance(model))
         if self._objective in ("causal", "seq2seq"):
             exporting.set_generation(model, Path(self._run), recipe.stop_token_ids if recipe else ())
         if recipe and recipe.chat_template is not None:
@@ -80,7 +101,7 @@ class Export:
         model.save_pretrained(staging)
         info.tokenizer.save_pretrained(staging)
         loading = {"device": model.device, "dtype": model.dtype, "trust_remote_code": self._options.trust_remote_code}
-        return partial(exporting.verify, staging, self._objective, inputs, expected, allowed, **loading)
+        return partial(exporting.verify, staging, self._objective, inputs, expected, allowed, computed_in, **loading)
 
     def _over_rounded_weights(self, base: str) -> Any:
         """The adapter learned beside the 4-bit weights, so it is merged into those, written out in full."""

@@ -1,5 +1,6 @@
 """Merge an adapter, save a plain model, and prove that what was saved computes what the run's model did."""
 
+import re
 from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -21,6 +22,7 @@ from batchwright.tasks.codec import Codec
 from batchwright.tasks.frame import Frame
 
 _LENGTHS = (48, 20, 7)
+_HEAD_WEIGHT = re.compile(r"\.(classifier|classification_head|score)(\.(?!lora_)\w+)?\.weight$")
 _OBJECTIVES: dict[str, Objective] = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
 
 
@@ -30,6 +32,15 @@ def adapter_objective(folder: str, info: ModelInfo) -> Objective:
 
     kind = peft.PeftConfig.from_pretrained(folder).task_type
     return _OBJECTIVES.get(getattr(kind, "value", kind) or "", language_objective(info))
+
+
+def head_outputs(adapter: str) -> int | None:
+    """The rows of the smallest whole layer in the adapter, which is its head's last. None if it holds no head."""
+    import peft
+
+    weights = peft.load_peft_weights(adapter, device="cpu")
+    layers = [weight for name, weight in weights.items() if weight.ndim == 2 and _HEAD_WEIGHT.search(name)]
+    return min(map(len, layers), default=None)
 
 
 def language_objective(info: ModelInfo) -> Objective:
@@ -79,11 +90,27 @@ def set_generation(model: Any, source: Path, stops: Sequence[int]) -> None:
 
 
 def verify(
-    folder: Path, objective: Objective, inputs: Sequence[Ids], expected: Tensor, allowed: float, **loading: Any
+    folder: Path,
+    objective: Objective,
+    inputs: Sequence[Ids],
+    expected: Tensor,
+    allowed: float,
+    computed_in: torch.dtype,
+    **loading: Any,
 ) -> float:
-    """Load the folder as anyone would. Gives the relative difference of its logits."""
+    """Load the folder as anyone would. Gives the relative difference of its logits.
+
+    They are computed in the precision of `expected`: bf16 arithmetic alone can move a sound model's logits by a tenth.
+    """
     device = loading.pop("device")
-    found = outputs(auto_class(objective).from_pretrained(folder, **loading).to(device), objective, inputs)
+    model = auto_class(objective).from_pretrained(folder, **loading).to(device)
+    found = outputs(model, objective, inputs)
+    if not found.isfinite().all():
+        raise BatchwrightError(
+            f"In {loading['dtype']} the model's logits are not finite, so nothing was written.", "Try --precision fp32."
+        )
+    if loading["dtype"] != computed_in:
+        found = outputs(model.to(computed_in), objective, inputs)
     difference = distance(found, expected)
     if not difference <= allowed:
         raise BatchwrightError(

@@ -120,7 +120,10 @@ def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise
-        raise BatchwrightError(f"The adapter {adapter} does not fit this base model or these labels.", cure) from error
+        raise BatchwrightError(
+            f"The adapter {adapter} does not fit this base model or these labels.",
+            f"Check base_model_name_or_path in its adapter_config.json. If that is right: {cure}",
+        ) from error
 
 
 def _is_adapter(folder: str | Path) -> bool:
