@@ -134,3 +134,25 @@ def test_weights_that_need_no_rounding_show_no_difference_and_an_overflow_is_ref
     assert batchwright.export(tmp_path / "run", tmp_path / "bf16", precision="bf16").difference < 1e-6
     with pytest.raises(BatchwrightError, match="not finite"):
         batchwright.export(tmp_path / "run", tmp_path / "fp16", precision="fp16")
+
+
+def test_an_adapter_that_learned_beside_a_layer_nobody_saved_is_refused(tiny_folder, tmp_path):
+    import peft
+
+    base = transformers.AutoModelForSequenceClassification.from_pretrained(tiny_folder("bert"))
+    peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(BatchwrightError, match=r"bert\.pooler\.dense, which would be random"):
+        batchwright.export(tmp_path / "adapter", tmp_path / "out")
+
+
+@pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert"])
+def test_a_new_masked_head_survives_the_adapter_and_its_merge(kind, tmp_path):
+    size = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.AutoConfig.for_model(kind, vocab_size=tiny.VOCABULARY_SIZE, **size)
+    transformers.AutoModel.from_config(config).save_pretrained(tmp_path / "base")
+    tiny.tokenizer("bert").save_pretrained(tmp_path / "base")
+    data, options = rows("masked"), {"task": "text", "lora": 2, "max_steps": 3, "learning_rate": 1e-2}
+    run = batchwright.train(tmp_path / "base", data, eval_data=data, output_dir=tmp_path / "run", **options)
+    batchwright.export(tmp_path / "run", tmp_path / "out")
+    for folder in ("run", "out"):
+        assert batchwright.evaluate(tmp_path / folder, data)["loss"] == pytest.approx(run.metrics["eval_loss"], 1e-5)

@@ -73,9 +73,18 @@ def merged(model: Any) -> Any:
     if without_adapter(model) is model:
         return model
     try:
-        return model.merge_and_unload(safe_merge=True)
+        plain = model.merge_and_unload(safe_merge=True)
     except (AttributeError, ValueError, NotImplementedError) as error:
         raise BatchwrightError(f"The adapter cannot be merged: {error}", "Use it as it is, through PEFT.") from error
+    _untie_output_bias(plain)
+    return plain
+
+
+def _untie_output_bias(model: Any) -> None:
+    """PEFT unties a head that it held whole. BERT's still shares its bias: saved once, it would be lost on loading."""
+    head = model.get_output_embeddings()
+    if getattr(head, "bias", None) is not None and not getattr(model.config, "tie_word_embeddings", True):
+        head.bias = torch.nn.Parameter(head.bias.detach().clone())
 
 
 def set_generation(model: Any, source: Path, stops: Sequence[int]) -> None:

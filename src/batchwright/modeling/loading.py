@@ -89,7 +89,9 @@ def load_model(
         options |= _four_bit_options(dtype, device)
     loaded, fresh = _from_pretrained(base or str(model), config_for(info, objective, labels), objective, options)
     if base is not None:
+        random = {name: parameter for name, parameter in loaded.named_parameters() if name in fresh}
         loaded, fresh = _with_adapter(loaded, str(model), objective), set()
+        _refuse_random_layers(loaded, random, str(model))
     elif objective in LABELLED and info.head_labels and not _head_fits(info, objective, labels):
         fresh |= _reset_output_layer(loaded)
     if device is not None and not four_bit:
@@ -124,6 +126,16 @@ def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
             f"The adapter {adapter} does not fit this base model or these labels.",
             f"Check base_model_name_or_path in its adapter_config.json. If that is right: {cure}",
         ) from error
+
+
+def _refuse_random_layers(adapted: Any, random: dict[str, nn.Parameter], adapter: str) -> None:
+    """A layer that the base lacks must come whole from the adapter. PEFT then keeps the random one aside."""
+    replaced = {id(parameter) for name, parameter in adapted.named_parameters() if ".original_module." in name}
+    if lost := dict.fromkeys(name.rpartition(".")[0] for name, p in random.items() if id(p) not in replaced):
+        raise BatchwrightError(
+            f"Neither the adapter {adapter} nor its base model holds {', '.join(lost)}, which would be random.",
+            "Train the adapter again, with those layers in its modules_to_save.",
+        )
 
 
 def _is_adapter(folder: str | Path) -> bool:

@@ -21,7 +21,7 @@ def add_lora(loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequ
 
     new = {id(parameter) for parameter in loaded.new_parameters}
     new_names = {name for name, parameter in model.named_parameters() if id(parameter) in new}
-    in_full = _head(model) if objective in LABELLED else sorted({name.rpartition(".")[0] for name in new_names})
+    in_full = _head(model) if objective in LABELLED else _outermost_holders(new_names)
     targets = _block_linears(model)
     config = peft.LoraConfig(
         r=rank,
@@ -43,6 +43,12 @@ def _head(model: Any) -> list[str]:
     parts = [child for child in model.children() if child is not model.base_model]
     parts.append(getattr(model.base_model, "pooler", None))
     return [name for name, m in model.named_modules() if any(m is part for part in parts) and list(m.parameters())]
+
+
+def _outermost_holders(parameter_names: set[str]) -> list[str]:
+    """PEFT cannot save one whole layer inside another, as a masked head with a bias of its own would ask."""
+    holders = {name.rpartition(".")[0] for name in parameter_names}
+    return sorted(name for name in holders if not any(name.startswith(f"{other}.") for other in holders))
 
 
 def _block_linears(model: Any) -> dict[str, nn.Module]:
