@@ -39,6 +39,11 @@ class ModelInfo:
         """The names of an existing classifier's labels, by id; empty where the checkpoint has no such head."""
         if not any(name.endswith("Classification") for name in self.config.architectures or ()):
             return ()
+        return self.config_labels
+
+    @property
+    def config_labels(self) -> tuple[str, ...]:
+        """By id. Every config has some, with or without a head."""
         return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
 
 

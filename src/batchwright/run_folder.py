@@ -12,6 +12,8 @@ from batchwright.errors import BatchwrightError
 FORMAT = 1
 RECORD = "batchwright.json"
 STEP_LOG = "metrics.jsonl"
+BEFORE = "_before"
+"""Ends the name of a metric of the model that the run began with."""
 RUN_FIGURES = ("steps", "best_step", "train_loss", "tokens", "computed_tokens", "seconds", "scored_rows")
 """Those of a run's metrics that say what it cost, not how good its model is."""
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from batchwright.api.opening import DTYPES, Opened
+from batchwright.api.opening import Opened
 from batchwright.errors import BatchwrightError
 from batchwright.example import Objective
 from batchwright.inference import exporting
@@ -21,6 +21,7 @@ from batchwright.reports.model_card import model_card
 from batchwright.run_folder import write_atomically, write_record
 from batchwright.tasks.registry import objective_of
 from batchwright.training import folder as folders
+from batchwright.training.hardware import DTYPES
 from batchwright.training.quiet import quietly
 
 
@@ -61,7 +62,7 @@ class Export:
 
     def _size_the_head(self) -> None:
         """PEFT saves a classifier's head, but neither its size nor its labels."""
-        named = tuple(str(label) for _, label in sorted(self._opened.info.config.id2label.items()))
+        named = self._opened.info.config_labels
         outputs = exporting.head_outputs(self._run) or len(named)
         if outputs == 1 and self._objective == "classify":
             self._objective = "regress"

@@ -31,7 +31,6 @@ from batchwright.reports.console import print_notice
 from batchwright.run_folder import RunRecord
 from batchwright.training import hardware
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _WEIGHTS_SHARE = 0.6
 
 
@@ -124,7 +123,7 @@ class Opened:
                 self.info,
                 objective,
                 labels=labels,
-                dtype=DTYPES[self._precision(objective, labels, machine)],
+                dtype=hardware.DTYPES[self._precision(objective, labels, machine)],
                 four_bit=four_bit,
                 device=torch.device(machine.device),
                 trust_remote_code=self.options.trust_remote_code,

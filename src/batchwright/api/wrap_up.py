@@ -23,7 +23,7 @@ from batchwright.reports.console import print_notice
 from batchwright.reports.model_card import model_card
 from batchwright.reports.run_page import run_page
 from batchwright.reports.scores import row_progress
-from batchwright.run_folder import RunRecord, read_steps, write_atomically, write_record
+from batchwright.run_folder import BEFORE, RunRecord, read_steps, write_atomically, write_record
 from batchwright.tasks.metrics import UserMetric, require_function
 from batchwright.training.hardware import device_kind
 from batchwright.training.job import Job
@@ -149,5 +149,5 @@ class WrapUp:
 
 
 def _metrics(before: Scores | None, after: Scores) -> dict[str, Any]:
-    earlier = {f"{name}_before": value for name, value in before.metrics.items()} if before else {}
+    earlier = {name + BEFORE: value for name, value in before.metrics.items()} if before else {}
     return earlier | after.metrics | {"scored_rows": after.rows}

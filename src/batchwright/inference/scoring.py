@@ -17,7 +17,7 @@ from batchwright.modeling.loss import VOCABULARY_OBJECTIVES, ModelWithLoss
 from batchwright.modeling.patching import evaluating
 from batchwright.modeling.probe import choose_layout
 from batchwright.preparation.reading import BadRows
-from batchwright.run_folder import RUN_FIGURES
+from batchwright.run_folder import BEFORE, RUN_FIGURES
 from batchwright.tasks import metrics
 from batchwright.tasks.base import Encoded
 from batchwright.tasks.metrics import Metrics, UserMetric
@@ -42,7 +42,7 @@ class Scores:
         taken = {*self.metrics, *_ADDED_LATER}
         for name, value in own.items():
             kept = name
-            while kept.removesuffix("_before") in taken or (kept != name and kept in own):
+            while kept.removesuffix(BEFORE) in taken or (kept != name and kept in own):
                 kept = f"own_{kept}"
             if kept != name:
                 self.notices.append(f"The name {name!r} is taken, so the metric function's value is {kept!r}.")

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 from typing import Any
 
 from batchwright.reports.console import console, print_notice, printable
-from batchwright.run_folder import RUN_FIGURES
+from batchwright.run_folder import BEFORE, RUN_FIGURES
 
 _SECONDS_BETWEEN_LINES = 15
-_BEFORE = "_before"
 
 
 def figure(value: Any) -> str:
@@ -23,10 +22,10 @@ def figure(value: Any) -> str:
 def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
     """Of a run's metrics, each held-out one: its name, and its value before and after training."""
     return [
-        (name, figure(metrics[name + _BEFORE]) if name + _BEFORE in metrics else "–", figure(value))
+        (name, figure(metrics[name + BEFORE]) if name + BEFORE in metrics else "–", figure(value))
         for name, value in metrics.items()
         if name not in RUN_FIGURES
-        and not (name.endswith(_BEFORE) and name.removesuffix(_BEFORE) in (*metrics, "eval_loss"))
+        and not (name.endswith(BEFORE) and name.removesuffix(BEFORE) in (*metrics, "eval_loss"))
     ]
 
 

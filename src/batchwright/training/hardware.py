@@ -12,6 +12,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.training.settings import Precision
 
 DeviceKind = Literal["cpu", "cuda", "mps"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 # Their activations are known to pass fp16's largest number, which no loss scale can mend.
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "gemma", "pegasus")

@@ -9,11 +9,10 @@ import torch
 
 from batchwright.batching.layouts import MicroBatch
 from batchwright.modeling.loss import ModelWithLoss
+from batchwright.training.hardware import DTYPES
 from batchwright.training.job import Job
 from batchwright.training.optimizer import build_optimizer
 from batchwright.training.ranks import Ranks
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Engine:

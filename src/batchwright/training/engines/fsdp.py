@@ -13,7 +13,8 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.utils._pytree import tree_map_only
 
-from batchwright.training.engines.base import DTYPES, Engine
+from batchwright.training.engines.base import Engine
+from batchwright.training.hardware import DTYPES
 
 
 class FsdpEngine(Engine):

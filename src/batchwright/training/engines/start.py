@@ -12,9 +12,9 @@ from batchwright.modeling.cpu.allocator import keep_freed_memory
 from batchwright.modeling.loading import Loaded, enable_gradient_checkpointing, load_model
 from batchwright.modeling.lora import add_lora
 from batchwright.modeling.loss import ModelWithLoss
-from batchwright.training.engines.base import DTYPES, Engine
+from batchwright.training.engines.base import Engine
 from batchwright.training.engines.ddp import DDP_OPTIONS, DdpEngine
-from batchwright.training.hardware import device_kind
+from batchwright.training.hardware import DTYPES, device_kind
 from batchwright.training.job import Job, Observer
 from batchwright.training.quiet import quietly
 from batchwright.training.ranks import Ranks
