@@ -1,9 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
-PYTEST := $(BIN)/python -m pytest -q -n 2 --dist worksteal
+PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-old lint bench
+.PHONY: demo test test-slow test-old lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/batchwright demo
@@ -13,17 +13,22 @@ test: .venv/.installed-dev
 
 # The whole engine matrix, the kill test and the checker's scripts.
 test-slow: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -m slow
+	$(BIN)/python -m pytest -q -rs -m slow
 
 # The checker, prepare and Collator must also work on the stack that they are asked to check.
 test-old: .venv-old/.installed
-	.venv-old/bin/python -m pytest -q tests/checks tests/api/test_check.py tests/api/test_prepare.py tests/batching/test_collator.py
+	.venv-old/bin/python -m pytest -q -rs -n 2 tests/checks tests/commands/test_check.py tests/commands/test_prepare.py \
+		tests/batching/test_collator.py tests/model/test_upstream.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports
 	$(BIN)/mypy
+
+# docs/rules.md is made from the rules themselves.
+docs: .venv/.installed
+	$(BIN)/python -m batchwright.checks.rules docs/rules.md
 
 # make bench DATA=folder ARGS="--only geoquery"
 bench: .venv/.installed-dev
@@ -43,5 +48,5 @@ bench: .venv/.installed-dev
 .venv-old/.installed: pyproject.toml constraints-old.txt
 	$(PYTHON) -m venv .venv-old
 	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt torch
-	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt --editable ".[sentencepiece]" hypothesis pytest trl
+	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt --editable ".[sentencepiece]" hypothesis pytest pytest-xdist trl
 	touch $@

@@ -18,9 +18,9 @@ import psutil
 import pyarrow as pa
 from datasets import Dataset
 
+from batchwright.checks.observations import CheckOptions
 from batchwright.checks.script.run import check_script
-from batchwright.checks.subject import Options
-from batchwright.reports.check import row_progress
+from batchwright.reports.progress import ProgressDisplay
 
 SET_UP = """
 import sys, time, torch
@@ -65,17 +65,17 @@ def main() -> None:
     parser.add_argument("--style", choices=STYLES, default="trainer")
     given = parser.parse_args()
     memory = {}
-    with tempfile.TemporaryDirectory() as folder, row_progress() as bar:
+    with tempfile.TemporaryDirectory() as folder, ProgressDisplay() as display:
 
         def on_progress(split: str, done: int, total: int | None) -> None:
-            bar(split, done, total)
+            display.update(split, done, total)
             if (tenth := done * 10 // given.rows) not in memory:
                 memory[tenth] = private_mib()
 
         write_rows(Path(folder, "rows"), given.rows, given.tokens)
         script = Path(folder, "train.py")
         script.write_text(SET_UP + STYLES[given.style], encoding="utf-8")
-        report = check_script(script, [str(Path(folder, "rows"))], Options(on_progress=on_progress))
+        report = check_script(script, [str(Path(folder, "rows"))], CheckOptions(on_progress=on_progress))
         wall, cpu = np.subtract((time.perf_counter(), time.process_time()), time.set_up_ended)
     print(*report.covered, *(finding.message for finding in report.findings), report.failure or "", sep="\n")
     print(f"{wall:.1f} s ({cpu:.1f} s of CPU, {os.cpu_count()} cores) for {given.rows:,} rows of {given.tokens} tokens")

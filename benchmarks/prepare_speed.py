@@ -59,14 +59,14 @@ def write_rows(path, make_row, count):
 
 def ours(model, path, scratch):
     os.environ["BATCHWRIGHT_CACHE"] = scratch
-    from batchwright.model_info import describe_model
-    from batchwright.options.data import DataOptions
-    from batchwright.preparation.prepare import prepare_data
+    from batchwright.encoding.dataset import prepare_dataset
+    from batchwright.model.source import ModelSource
+    from batchwright.options import DataOptions
 
-    info = describe_model(model)
+    info = ModelSource.open(model)
 
     def prepare():
-        prepared = prepare_data(info, path, DataOptions())
+        prepared = prepare_dataset(info, path, DataOptions())
         return prepared.train.tokens + (prepared.eval.tokens if prepared.eval else 0)
 
     return prepare, lambda tokens: tokens

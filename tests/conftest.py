@@ -1,3 +1,4 @@
+import functools
 import os
 from pathlib import Path
 
@@ -52,7 +53,7 @@ def tiny_folder(tmp_path_factory):
 @pytest.fixture
 def run_cli(capsys):
     """Run the command in this process; gives (exit code, standard output, standard error)."""
-    from batchwright.cli.app import main
+    from batchwright.cli import main
 
     def run(*arguments):
         with pytest.raises(SystemExit) as stop:
@@ -76,3 +77,28 @@ def prompts_fed(monkeypatch):
         return seen
 
     return predict
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """`model(kind, lora=False, **config)`: a tiny model's folder. Do not write to it."""
+    from support import training
+
+    return functools.cache(lambda kind, **how: training.save_model(tmp_path_factory.mktemp(kind), kind, **how))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """`data(kind, count=12, seed=0)`: a JSONL file of rows for that model."""
+    from support import training
+
+    @functools.cache
+    def file(kind, count=12, seed=0):
+        return training.write_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", training.rows(kind, count, seed))
+
+    return file
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"

@@ -1,8 +1,8 @@
 import pytest
 
-from batchwright.deepspeed_config import RunSettings, find_conflicts
+from batchwright.deepspeed_config import ExpectedSettings, find_conflicts
 
-RUN = RunSettings(processes=2, micro_batch_size=4, accumulation_steps=2, fp16=False, bf16=True, max_grad_norm=1.0)
+RUN = ExpectedSettings(processes=2, micro_batch_size=4, accumulation_steps=2, fp16=False, bf16=True, max_grad_norm=1.0)
 
 
 def zero(stage, **more):
@@ -40,20 +40,20 @@ def test_a_conflict_is_named_by_its_key(config, key, fatal):
 
 
 def test_with_unknown_processes_the_batch_size_need_only_divide():
-    run = RunSettings(micro_batch_size=4, accumulation_steps=2)
+    run = ExpectedSettings(micro_batch_size=4, accumulation_steps=2)
     assert find_conflicts({"train_batch_size": 32}, run) == []
     assert "not a multiple" in find_conflicts({"train_batch_size": 12}, run)[0].message
 
 
 def test_both_precisions_conflict_whatever_the_run():
     both = {"fp16": {"enabled": True}, "bf16": {"enabled": True}}
-    assert [conflict.key for conflict in find_conflicts(both, RunSettings())] == ["bf16"]
+    assert [conflict.key for conflict in find_conflicts(both, ExpectedSettings())] == ["bf16"]
 
 
 def test_a_gradient_norm_that_deepspeed_never_sees_is_pointed_out():
-    assert [conflict.fatal for conflict in find_conflicts({}, RunSettings(max_grad_norm=0.3))] == [False]
+    assert [conflict.fatal for conflict in find_conflicts({}, ExpectedSettings(max_grad_norm=0.3))] == [False]
 
 
 def test_auto_is_refused_where_nothing_fills_it_in():
-    conflicts = find_conflicts({"fp16": {"enabled": "auto"}}, RunSettings(fills_auto=False))
+    conflicts = find_conflicts({"fp16": {"enabled": "auto"}}, ExpectedSettings(fills_auto=False))
     assert [conflict.key for conflict in conflicts] == ["fp16.enabled"]

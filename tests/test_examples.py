@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 import batchwright
-from batchwright.run_folder import read_record
+from batchwright.run.folder import RunFolder
 from support import tiny
 from support.runs import sentence, write_lines
 
@@ -23,7 +23,7 @@ def run_config(config, kind, rows, tmp_path, run_cli):
     short = ["--subset", "local", "--max-steps", 2, "--metric-rows", 0, "--output-dir", tmp_path / "run"]
     code, _, err = run_cli("train", tmp_path / "model", tmp_path / "data", "--config", config, *short)
     assert code == 0, err
-    record = read_record(tmp_path / "run")
+    record = RunFolder(Path(tmp_path / "run")).record()
     assert record.metrics["steps"] == 2
     return record
 
@@ -52,7 +52,7 @@ def test_the_bert_config_trains_a_classifier(tmp_path, run_cli):
 @pytest.mark.slow
 def test_the_bert_config_trains_under_zero_2(tmp_path, run_cli):
     pytest.importorskip("deepspeed")
-    assert run_config(EXAMPLES / "bert_zero2.yaml", "bert", NEWS, tmp_path, run_cli).settings["zero_stage"] == 2
+    assert run_config(EXAMPLES / "bert_zero2.yaml", "bert", NEWS, tmp_path, run_cli).recipe["zero_stage"] == 2
 
 
 @pytest.mark.parametrize(("name", "kind", "rows"), [("plain_loop", "t5", XSUM), ("stock_trainer", "llama", SQL)])

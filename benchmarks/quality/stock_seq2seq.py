@@ -22,10 +22,8 @@ import transformers
 
 import batchwright
 from batchwright.inference.batches import fast_kernels
-from batchwright.inference.predictor import answer_limit
-from batchwright.preparation.recipe import Recipe
-from batchwright.run_folder import read_record
-from batchwright.tasks import metrics
+from batchwright.objectives import metrics
+from batchwright.run.folder import RunFolder
 
 PROMPT = "summarize: {document}"
 ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -33,13 +31,13 @@ RESAMPLES = 10_000
 
 
 def train_stock(record, rows, rows_at_once, folder):
-    settings, lengths = record.settings, record.recipe["settings"]
+    settings, lengths = record.settings, record.recipe
     tokenizer = transformers.AutoTokenizer.from_pretrained(record.model)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(record.model)
 
     def encode(row):
-        source = tokenizer(PROMPT.format(**row), truncation=True, max_length=lengths["max_length"])
-        target = tokenizer(text_target=row["summary"], truncation=True, max_length=lengths["max_target_length"])
+        source = tokenizer(PROMPT.format(**row), truncation=True, max_length=lengths.max_length)
+        target = tokenizer(text_target=row["summary"], truncation=True, max_length=lengths.max_target_length)
         return {**source, "labels": target["input_ids"]}
 
     arguments = transformers.Seq2SeqTrainingArguments(
@@ -67,13 +65,15 @@ def train_stock(record, rows, rows_at_once, folder):
 
 def score(model, record, file):
     """The model's metrics, and those of each row alone."""
-    recipe, by_row = Recipe.from_json(record.recipe), []
+    recipe, by_row = record.recipe, []
 
     def keep_rows(predictions, references):
-        by_row.extend(metrics.compute("seq2seq", [a], [b])[0] for a, b in zip(predictions, references, strict=True))
+        by_row.extend(
+            metrics.compute([metrics.rouge], [a], [b])[0] for a, b in zip(predictions, references, strict=True)
+        )
         return {}
 
-    lengths = {"max_length": recipe.settings.max_length, "max_target_length": answer_limit(recipe)}
+    lengths = {"max_length": recipe.max_length, "max_target_length": recipe.answer_limit()}
     return batchwright.evaluate(model, file, input=PROMPT, target="summary", metric=keep_rows, **lengths), by_row
 
 
@@ -101,7 +101,7 @@ def main(arguments=None):
     parser.add_argument("run", type=Path)
     parser.add_argument("--rows-at-once", type=int, default=1, help="the stock side's micro-batch")
     options = parser.parse_args(arguments)
-    record = read_record(options.run)
+    record = RunFolder(Path(options.run)).record()
     with (options.data / "train.jsonl").open(encoding="utf-8") as file:
         rows = [json.loads(line) for line in file]
     _refuse_unlike(record, rows, options.rows_at_once)

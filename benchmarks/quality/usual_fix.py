@@ -20,10 +20,10 @@ from unittest import mock
 import execution_accuracy
 
 import batchwright
+from batchwright.encoding.store import ExampleStore
 from batchwright.example import IGNORE
-from batchwright.model_info import describe_model
-from batchwright.preparation.store import ExampleStore
-from batchwright.run_folder import read_record
+from batchwright.model.source import ModelSource
+from batchwright.run.folder import RunFolder
 
 
 def mask_the_end(examples, tokenizer):
@@ -50,7 +50,7 @@ JOBS = {
 def train(options, folder, *, spoiled):
     model, columns, spoil = JOBS[options.job]
     model, read = options.model or model, ExampleStore.examples
-    tokenizer = describe_model(model).tokenizer
+    tokenizer = ModelSource.open(model).tokenizer
     spoiling = mock.patch.object(ExampleStore, "examples", lambda store, rows: spoil(read(store, rows), tokenizer))
     with spoiling if spoiled else nullcontext():
         data = options.data / "train.jsonl"
@@ -68,7 +68,7 @@ def evaluate(options, run):
         }
 
     # A model that never stops costs its whole limit for each row, so the limit is no more than training ever needed.
-    limit = read_record(run).recipe["settings"]["longest_answer"]
+    limit = RunFolder(Path(run)).record().recipe["settings"]["longest_answer"]
     metric = queries if options.job == "geoquery" else None
     data = options.data / "eval.jsonl"
     return batchwright.evaluate(run, data, metric=metric, max_rows=options.eval_rows, max_target_length=limit)
@@ -83,7 +83,7 @@ def main(arguments=None):
     parser.add_argument("--model", help="in place of the job's own")
     parser.add_argument("--ours", type=Path, help="a finished run of as many steps, so as not to train it again")
     options = parser.parse_args(arguments)
-    if options.ours and read_record(options.ours).metrics["steps"] != options.steps:
+    if options.ours and RunFolder(Path(options.ours)).record().metrics["steps"] != options.steps:
         raise SystemExit(f"{options.ours} did not run for {options.steps} steps.")
     with tempfile.TemporaryDirectory() as scratch:
         runs = {
@@ -91,7 +91,7 @@ def main(arguments=None):
             "usual_fix": train(options, Path(scratch, "usual"), spoiled=True),
         }
         scores = {
-            name: evaluate(options, run) | {"train_loss": read_record(run).metrics["train_loss"]}
+            name: evaluate(options, run) | {"train_loss": RunFolder(Path(run)).record().metrics["train_loss"]}
             for name, run in runs.items()
         }
     print(json.dumps({"steps": options.steps, **scores}, indent=2))

@@ -14,6 +14,8 @@ from typing import Any
 
 import psutil
 
+from batchwright.objectives import OBJECTIVES
+
 PACK_LENGTH = 1024
 
 
@@ -85,10 +87,10 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
 def _model(job: dict[str, Any]) -> Any:
     import torch
 
-    from batchwright.modeling.loading import auto_class
+    from batchwright.model.loading import auto_class
 
     head = {"num_labels": 1 + max(e["labels"] for e in job["examples"])} if job["objective"] == "classify" else {}
-    model = auto_class(job["objective"]).from_pretrained(job["model"], dtype=torch.float32, **head)
+    model = auto_class(OBJECTIVES[job["objective"]]).from_pretrained(job["model"], dtype=torch.float32, **head)
     if not job["lora"]:
         return model
     import peft

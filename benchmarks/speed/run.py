@@ -17,6 +17,8 @@ from typing import Any
 
 from workloads import WORKLOADS, Workload, model_folder, write_rows
 
+from batchwright.objectives import OBJECTIVES
+
 PEER_SETTINGS = ("padded", "single", "grouped", "grouped-whole", "packing")
 
 
@@ -107,11 +109,11 @@ def report(name: str, job: dict[str, Any], runs: dict[str, list[dict[str, Any]]]
 
 def useful_flops(job: dict[str, Any], computed: int) -> float:
     """Six for each weight and token: the blocks at computed tokens, the head at supervised ones. Not attention."""
-    from batchwright.model_info import describe_model
-    from batchwright.modeling.size import measure
+    from batchwright.model.size import measure
+    from batchwright.model.source import ModelSource
 
-    info = describe_model(job["model"])
-    size = measure(info, "causal")
+    info = ModelSource.open(job["model"])
+    size = measure(info, OBJECTIVES["causal"])
     head = size.hidden * info.config.vocab_size
     blocks = size.parameters - head * (1 if info.config.tie_word_embeddings else 2)
     supervised = sum(label != -100 for example in job["examples"] for label in example["labels"][1:])
@@ -122,7 +124,7 @@ def matrix_product_peak() -> float:
     """The best of twenty fp32 products of 2,048 cubed, through the library that training uses."""
     import torch
 
-    from batchwright.modeling.cpu.products import product
+    from batchwright.model.cpu.products import product
 
     matrix, seconds = torch.randn(2048, 2048), []
     for _ in range(20):

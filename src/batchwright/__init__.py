@@ -13,13 +13,13 @@ __version__ = "0.1.0"
 
 _HOMES = {
     "Collator": "batchwright.batching.collator",
-    "check": "batchwright.api.check",
-    "evaluate": "batchwright.api.evaluate",
-    "export": "batchwright.api.export",
-    "predict": "batchwright.api.predict",
-    "prepare": "batchwright.api.prepare",
-    "speed_up": "batchwright.api.speed_up",
-    "train": "batchwright.api.train",
+    "check": "batchwright.commands.check",
+    "evaluate": "batchwright.commands.evaluate",
+    "export": "batchwright.commands.export",
+    "predict": "batchwright.commands.predict",
+    "prepare": "batchwright.commands.prepare",
+    "speed_up": "batchwright.commands.speed_up",
+    "train": "batchwright.commands.train",
 }
 
 __all__ = ["BatchwrightError", *_HOMES]

@@ -1,4 +1,4 @@
-from batchwright.cli.app import main
+from batchwright.cli import main
 
 if __name__ == "__main__":
     main()

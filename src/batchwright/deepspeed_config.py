@@ -12,7 +12,7 @@ _BATCH_KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_a
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunSettings:
+class ExpectedSettings:
     """What the run asks for outside the config. None means unknown, and is compared with nothing."""
 
     processes: int | None = None
@@ -41,7 +41,7 @@ class Conflict:
     fatal: bool
 
 
-def find_conflicts(config: dict[str, Any], settings: RunSettings) -> list[Conflict]:
+def find_conflicts(config: dict[str, Any], settings: ExpectedSettings) -> list[Conflict]:
     """Every conflict, the fatal ones first. `config` is as the user wrote it, "auto" values included."""
     judges = (_mismatches, _batch_arithmetic, _precision, _zero, _offload, _clipping, _unfilled)
     conflicts: dict[str, Conflict] = {}
@@ -72,7 +72,7 @@ def _entry(key: str, value: str) -> str:
     return text
 
 
-def _mismatches(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict]:
+def _mismatches(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
     expected = {
         "train_micro_batch_size_per_gpu": ("batch size per device", settings.micro_batch_size),
         "gradient_accumulation_steps": ("number of accumulation steps", settings.accumulation_steps),
@@ -96,7 +96,7 @@ def _mismatches(config: dict[str, Any], settings: RunSettings) -> Iterator[Confl
             yield Conflict(key, message, _entry(key, f'"{AUTO}"'), fatal=True)
 
 
-def _batch_arithmetic(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict]:
+def _batch_arithmetic(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
     """DeepSpeed demands: train_batch_size = micro-batch x accumulation steps x processes."""
     values = {key: _fixed(config, key) for key in _BATCH_KEYS}
     malformed = [key for key, value in values.items() if value is not None and (type(value) is not int or value < 1)]
@@ -121,7 +121,7 @@ def _batch_arithmetic(config: dict[str, Any], settings: RunSettings) -> Iterator
         yield Conflict("train_batch_size", message, _entry("train_batch_size", f'"{AUTO}"'), fatal=True)
 
 
-def _precision(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict]:
+def _precision(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
     def enabled(name: str, asked: bool | None) -> bool:
         value = value_at(config, f"{name}.enabled")
         return bool(asked) if value in (AUTO, None) else bool(value)
@@ -134,19 +134,19 @@ def _precision(config: dict[str, Any], settings: RunSettings) -> Iterator[Confli
         yield Conflict("amp", "Apex AMP works with neither fp16 nor ZeRO.", 'Remove "amp".', fatal=True)
 
 
-def _stage(config: dict[str, Any], settings: RunSettings) -> Any:
+def _stage(config: dict[str, Any], settings: ExpectedSettings) -> Any:
     stage = value_at(config, "zero_optimization.stage")
     return settings.zero_stage if stage == AUTO else stage or 0
 
 
-def _zero(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict]:
+def _zero(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
     stage = _stage(config, settings)
     if stage not in (None, 0, 1, 2, 3):
         key = "zero_optimization.stage"
         yield Conflict(key, f"The ZeRO stage is {stage!r}; it must be 0, 1, 2 or 3.", _entry(key, "2"), fatal=True)
 
 
-def _offload(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict]:
+def _offload(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
     stage = _stage(config, settings)
     for name, first_stage in (("offload_param", 3), ("offload_optimizer", 1)):
         key = f"zero_optimization.{name}"
@@ -164,7 +164,7 @@ def _offload(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict
             yield Conflict(key, f"{name} to nvme has no nvme_path.", _entry(f"{key}.nvme_path", '"..."'), fatal=True)
 
 
-def _clipping(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflict]:
+def _clipping(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
     """With no key, DeepSpeed uses a default of its own, which is 1.0 today and was 0 in older releases."""
     if "gradient_clipping" not in config and settings.max_grad_norm not in (None, 1.0):
         message = (
@@ -174,7 +174,7 @@ def _clipping(config: dict[str, Any], settings: RunSettings) -> Iterator[Conflic
         yield Conflict("gradient_clipping", message, _entry("gradient_clipping", f'"{AUTO}"'), fatal=False)
 
 
-def _unfilled(config: dict[str, Any], settings: RunSettings, prefix: str = "") -> Iterator[Conflict]:
+def _unfilled(config: dict[str, Any], settings: ExpectedSettings, prefix: str = "") -> Iterator[Conflict]:
     if settings.fills_auto:
         return
     for name, value in config.items():

@@ -26,8 +26,3 @@ def require(module: str, *, package: str, purpose: str) -> ModuleType:
         raise BatchwrightError(
             f"{purpose} needs {package}, which is not installed.", f"Run: pip install {package}"
         ) from error
-
-
-def why_unwritable(error: OSError) -> str:
-    """Making a parent folder where a file stands fails as "File exists", which misleads."""
-    return f"{error.filename} is a file, not a folder" if isinstance(error, FileExistsError) else str(error.strerror)

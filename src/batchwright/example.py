@@ -1,42 +1,42 @@
-"""The unit that tasks produce and layouts consume."""
+"""The unit that encoders produce and layouts consume."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 IGNORE = -100
 
-Objective = Literal["causal", "seq2seq", "masked", "tag", "classify", "multilabel", "regress"]
-"""Which head and loss a run uses."""
 
 Labels = list[int] | int | list[float] | float
 
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One unpadded sequence, with `labels` as transformers expects them.
-
-    causal, masked, tag: an id or IGNORE per input token, unshifted. seq2seq: the target's ids.
-    classify: a class id. multilabel: 0.0 or 1.0 per class. regress: a float.
-    """
+    """One unpadded sequence, with `labels` as transformers expects them. Each objective says what they hold."""
 
     input_ids: list[int]
     labels: Labels
     token_type_ids: list[int] | None = None
 
-
-def supervised_items(example: Example, objective: Objective) -> int:
-    """How many terms the example adds to its step's loss."""
-    if objective in ("classify", "multilabel", "regress"):
-        return 1
-    assert isinstance(example.labels, list)
-    # Nothing precedes a causal example's first token, so it cannot be predicted.
-    labels = example.labels[1:] if objective == "causal" else example.labels
-    return len(labels) - labels.count(IGNORE)
+    @property
+    def identities(self) -> list[int]:
+        if self.token_type_ids is None:
+            return self.input_ids
+        return list(map(token_identity, self.input_ids, self.token_type_ids))
 
 
-def token_count(example: Example, objective: Objective) -> int:
-    """Tokens in the example: for seq2seq, source and target together."""
-    if objective == "seq2seq":
-        assert isinstance(example.labels, list)
-        return len(example.input_ids) + len(example.labels)
-    return len(example.input_ids)
+def token_identity(ids: Any, token_types: Any = 0, positions: Any = 0) -> Any:
+    """Two tokens may be computed as one only if all that is embedded with them agrees. Takes numbers or tensors."""
+    return ids + (positions << 22) + (token_types << 44)
+
+
+def padded_rows(rows: Sequence[Sequence[int]], fill: int) -> "NDArray[Any]":
+    import numpy as np  # `batchwright --help` loads this module
+
+    array = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
+    for index, row in enumerate(rows):
+        array[index, : len(row)] = row
+    return array

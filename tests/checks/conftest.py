@@ -66,10 +66,10 @@ def workspace(tmp_path, tiny_folder, monkeypatch):
 
 @pytest.fixture
 def check_file(workspace):
+    from batchwright.checks.observations import CheckOptions
     from batchwright.checks.script.run import check_script
-    from batchwright.checks.subject import Options
 
-    return lambda path, *arguments, **options: check_script(Path(path), arguments, Options(**options))
+    return lambda path, *arguments, **options: check_script(Path(path), arguments, CheckOptions(**options))
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from batchwright.data.columns import Columns
+from batchwright.data.meaning import Columns
 from batchwright.data.records import Piece
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError

@@ -3,8 +3,8 @@ import tracemalloc
 
 import pytest
 
-from batchwright.data import limits
 from batchwright.data.formats import json_scanner
+from batchwright.data.rows import MOST_CHARACTERS, MOST_LEVELS
 from batchwright.errors import BatchwrightError
 from support.reading import table, values, write
 
@@ -15,9 +15,9 @@ def nested(levels):
     return f'{{"prompt": {"[" * (levels - 1)}1{"]" * (levels - 1)}}}'
 
 
-@pytest.mark.parametrize("levels", [limits.MOST_LEVELS + 1, 100_000])
+@pytest.mark.parametrize("levels", [MOST_LEVELS + 1, 100_000])
 def test_a_row_nested_too_deep_is_refused(tmp_path, levels):
-    rows = values(table(write(tmp_path / "a.jsonl", f"{nested(limits.MOST_LEVELS)}\n{nested(levels)}\n")))
+    rows = values(table(write(tmp_path / "a.jsonl", f"{nested(MOST_LEVELS)}\n{nested(levels)}\n")))
     assert isinstance(rows[0], dict) and "line 2: the row is nested deeper" in rows[1]
     with pytest.raises(BatchwrightError, match="nested deeper"):
         values(table(write(tmp_path / "a.json", f"[\n{ROW},\n{nested(levels)}]")))
@@ -33,13 +33,13 @@ def test_a_python_row_that_holds_itself_is_refused():
     "form", ['{0}\n{{"prompt": "{1}"}}\n', '[{0},\n{{"prompt": "{1}"}}]', "prompt,completion\n{1},b\n"]
 )
 def test_a_row_that_is_too_large_is_refused_with_its_line(tmp_path, form):
-    path = write(tmp_path / "a", form.format(ROW, "x" * limits.MOST_CHARACTERS))
+    path = write(tmp_path / "a", form.format(ROW, "x" * MOST_CHARACTERS))
     with pytest.raises(BatchwrightError, match="line 2: the row is larger than the limit of 16,000,000"):
         values(table(path))
 
 
 def test_a_python_row_that_is_too_large_is_refused():
-    assert "larger than the limit" in values(table([{"text": "x" * limits.MOST_CHARACTERS}]))[0]
+    assert "larger than the limit" in values(table([{"text": "x" * MOST_CHARACTERS}]))[0]
 
 
 @pytest.mark.parametrize("form", ["jsonl", "wrapped", "csv"])

@@ -217,7 +217,7 @@ def test_a_mistyped_path_gets_near_names_and_never_reaches_the_hub(hub, typed, m
 
 def test_reading_a_text_file_imports_no_heavy_library(tmp_path):
     script = (
-        "import sys; from batchwright.data import columns, sources; from batchwright.options.data import DataOptions\n"
+        "import sys; from batchwright.data import columns, sources; from batchwright.options import DataOptions\n"
         "columns.choose_columns(sources.open_splits(sys.argv[1], DataOptions()).main, DataOptions(), 'causal')\n"
         "print({'datasets', 'pandas', 'pyarrow', 'numpy', 'torch'} & set(sys.modules))"
     )

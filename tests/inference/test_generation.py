@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import GenerationConfig
 
-from batchwright.inference.batches import Budget, by_length, halving
+from batchwright.inference.batches import BatchLimits, by_length, halving
 from batchwright.inference.generation import Generator
-from batchwright.modeling.patching import evaluating
+from batchwright.model.patching import evaluating
 from support.architectures import ARCHITECTURES, build
 
 STOPS = [2, 7, 11, 13]
@@ -44,7 +44,7 @@ def one_at_a_time(model, prompt, most, start=None):
     return answer
 
 
-def generate(model, rows, most, start=None, budget=Budget()):  # noqa: B008
+def generate(model, rows, most, start=None, budget=BatchLimits()):  # noqa: B008
     notices = []
     generator = Generator(model, STOPS, budget, notices.append, probe_ids=list(range(20, 36)), start=start)
     with evaluating(model):
@@ -74,7 +74,7 @@ def test_every_architecture_answers_as_it_would_alone(model_type, prefix_length)
 
 def test_long_answers_stay_exact_as_the_cache_grows_and_rows_leave():
     model, rows = lively("llama", pad_token_id=2), prompts(10)
-    answers, *_ = generate(model, rows, 45, budget=Budget(rows=4))
+    answers, *_ = generate(model, rows, 45, budget=BatchLimits(rows=4))
     assert max(map(len, answers)) == 45 and sum(len(answer) < 45 for answer in answers) >= 2
     with torch.no_grad():
         assert answers == [one_at_a_time(model, row, 45) for row in rows]
@@ -83,7 +83,7 @@ def test_long_answers_stay_exact_as_the_cache_grows_and_rows_leave():
 def test_a_common_prefix_is_computed_once_for_all_batches():
     model, rows, fed = lively("llama"), prompts(200, count=14), []
     model.get_input_embeddings().register_forward_hook(lambda _, ids, __: fed.append(ids[0].numel()))
-    generate(model, rows, 1, budget=Budget(rows=4))
+    generate(model, rows, 1, budget=BatchLimits(rows=4))
     probe = 100
     assert sum(fed) <= 200 + 13 * len(rows) + probe
 
@@ -111,7 +111,7 @@ def test_a_model_that_ignores_the_mask_is_found_out_and_its_own_settings_do_not_
 def test_an_answer_ends_at_the_last_position():
     model = lively("gpt2", max_position_embeddings=24)
     rows = [[5] * length for length in (24, 23, 22, 21, 20, 19, 18, 17)]
-    generator = Generator(model, [95], Budget(), print, probe_ids=list(range(20, 36)), start=None)
+    generator = Generator(model, [95], BatchLimits(), print, probe_ids=list(range(20, 36)), start=None)
     with evaluating(model):
         assert [len(answer) for answer in generator.answers(rows, 50, lambda _: None)] == [1, 2, 3, 4, 5, 6, 7, 8]
 

@@ -1,4 +1,5 @@
-from batchwright.reports.examples import elided, example_text
+from batchwright.reports.examples import example_text
+from batchwright.reports.terminal import elided
 
 
 def test_text_that_imitates_the_margin_stays_behind_the_real_one():
@@ -8,7 +9,8 @@ def test_text_that_imitates_the_margin_stays_behind_the_real_one():
 
 def test_tags_are_marked_in_line():
     assert (
-        example_text([("learned", "LOC:"), ("context", " Oslo"), ("cut", "is")], "tag").plain == "«LOC:» Oslo[cut: is]"
+        example_text([("learned", "LOC:"), ("context", " Oslo"), ("cut", "is")], inline=True).plain
+        == "«LOC:» Oslo[cut: is]"
     )
 
 

@@ -10,10 +10,7 @@ import transformers
 from batchwright.data.records import Conversation, Record, Turn
 from batchwright.data.rows import Place
 from batchwright.example import IGNORE
-from batchwright.model_info import ModelInfo
-from batchwright.tasks.base import TaskSettings
-from batchwright.tasks.chat.task import ChatTask
-from support import tiny
+from support import encoding, tiny
 
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -62,10 +59,12 @@ def tokenizer_for(template):
     return tokenizer
 
 
-def task_for(tokenizer, family="causal", hard_limit=None, **settings):
-    config = transformers.PretrainedConfig(eos_token_id=tokenizer.eos_token_id)
-    info = ModelInfo(name="tiny", config=config, tokenizer=tokenizer, family=family, hard_limit=hard_limit)
-    return ChatTask(info, TaskSettings(objective=family, **settings))
+def encoder_of(tokenizer, family="causal", hard_limit=None, **settings):
+    kind = {"causal": transformers.LlamaConfig, "seq2seq": transformers.T5Config}[family]
+    config = kind(
+        eos_token_id=tokenizer.eos_token_id, max_position_embeddings=hard_limit or 0, vocab_size=len(tokenizer)
+    )
+    return encoding.encoder_of(encoding.source_of(config, tokenizer), "generate", conversational=True, **settings)
 
 
 def trl_templates():

@@ -27,7 +27,7 @@ def _check(script, report):
             return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    from batchwright.cli.app import main
+    from batchwright.cli import main
 
     try:
         main(arguments)

@@ -9,7 +9,7 @@ import uuid
 from contextlib import suppress
 
 _PRELOADED = [
-    "batchwright.api.train_run",
+    "batchwright.training.stages",
     "batchwright.training.engines.fsdp",
     "batchwright.training.engines.zero",
     "pandas",

@@ -6,15 +6,17 @@ import transformers
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
+from batchwright.data.meaning import Columns
 from batchwright.data.records import Piece, Record
 from batchwright.data.rows import Place
+from batchwright.data.templates import Template
+from batchwright.encoding.dataset import prepare_dataset
+from batchwright.encoding.settling import encoder_for
 from batchwright.example import IGNORE
-from batchwright.model_info import ModelInfo, family_of, position_limit
-from batchwright.options.data import DataOptions
-from batchwright.options.declare import build
-from batchwright.preparation.prepare import prepare_data
-from batchwright.tasks.base import TaskSettings
-from batchwright.tasks.registry import build_task, objective_of
+from batchwright.model.source import ModelSource
+from batchwright.objectives import objective_for
+from batchwright.options import DataOptions, build
+from batchwright.recipe import Recipe
 from support import tiny
 
 CAUSAL_KINDS = ["llama", "no-bos", "sentencepiece", "old-sentencepiece", "python"]
@@ -24,16 +26,15 @@ texts = st.lists(st.sampled_from(_FRAGMENTS), min_size=1, max_size=25).map("".jo
 
 
 @functools.cache
-def model_info(kind):
+def tiny_source(kind):
     """`t5`, `bert`, or one of CAUSAL_KINDS."""
     config = {"t5": transformers.T5Config, "bert": transformers.BertConfig}.get(kind, transformers.LlamaConfig)
     size = {} if kind == "t5" else {"max_position_embeddings": 512}
-    return info_of(config(vocab_size=512, **size), new_tokenizer(kind))
+    return source_of(config(vocab_size=512, **size), new_tokenizer(kind))
 
 
-def info_of(config, tokenizer):
-    limit = position_limit(config)
-    return ModelInfo(name="tiny", config=config, tokenizer=tokenizer, family=family_of(config), hard_limit=limit)
+def source_of(config, tokenizer):
+    return ModelSource(name="tiny", config=config, tokenizer=tokenizer)
 
 
 def new_tokenizer(kind):
@@ -65,9 +66,12 @@ def _sentencepiece(old):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, **special)
 
 
-def task_for(model, name, **settings):
-    info = model_info(model) if isinstance(model, str) else model
-    return build_task(name, info, TaskSettings(objective=objective_of(name, info), **settings))
+def encoder_of(model, task, *, conversational=False, **settings):
+    source = tiny_source(model) if isinstance(model, str) else model
+    columns = Columns(task=task, inputs=(Template.of("column"),), conversational=conversational)
+    return encoder_for(
+        source, Recipe(columns=columns, objective=objective_for(task, source.family, "tiny"), **settings)
+    )
 
 
 def field(value):
@@ -91,7 +95,7 @@ def encode(task, *inputs, **fields):
 
 
 def decode(model, ids, **options):
-    info = model_info(model) if isinstance(model, str) else model
+    info = tiny_source(model) if isinstance(model, str) else model
     return info.tokenizer.decode(ids, clean_up_tokenization_spaces=False, **options)
 
 
@@ -103,9 +107,9 @@ def sides(example):
     return context, learned
 
 
-def prepared(model, data, *, recipe=None, hold_out=True, **options):
-    info = model_info(model) if isinstance(model, str) else model
-    return prepare_data(info, data, build(DataOptions, options), recipe=recipe, hold_out=hold_out)
+def prepared(model, data, *, hold_out=True, **options):
+    info = tiny_source(model) if isinstance(model, str) else model
+    return prepare_dataset(info, data, build(DataOptions, options), hold_out=hold_out)
 
 
 def questions(count):

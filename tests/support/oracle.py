@@ -5,7 +5,7 @@ import random
 import torch
 
 from batchwright.batching.layouts import lay_out
-from batchwright.example import IGNORE, Example, supervised_items
+from batchwright.example import IGNORE, Example
 
 
 def step_examples(objective, seed=0, vocabulary=90, classes=3):
@@ -37,17 +37,17 @@ def step_examples(objective, seed=0, vocabulary=90, classes=3):
 
 def one_at_a_time_gradient(model, examples, objective):
     model.zero_grad()
-    total = sum(supervised_items(example, objective) for example in examples)
+    total = sum(_items(example, objective) for example in examples)
     for example in examples:
         inputs = {"input_ids": example.input_ids, "labels": example.labels, "token_type_ids": example.token_type_ids}
         tensors = {name: torch.tensor([v], device=model.device) for name, v in inputs.items() if v is not None}
-        (model(**tensors).loss * supervised_items(example, objective) / total).backward()
+        (model(**tensors).loss * _items(example, objective) / total).backward()
     return gradient(model)
 
 
 def laid_out_gradient(module, examples, plan, max_tokens):
     module.zero_grad()
-    total = sum(supervised_items(example, plan.objective) for example in examples)
+    total = sum(plan.objective.items(example) for example in examples)
     for batch in lay_out(examples, plan, max_tokens):
         (module(batch) / total).backward()
     return gradient(module.model)
@@ -63,3 +63,10 @@ def relative_error(found, expected):
     return max(
         float((found - expected).norm() / expected.norm()), float((found - expected).abs().max() / expected.abs().max())
     )
+
+
+def _items(example, objective):
+    """Counted here, so that the oracle does not lean on the code under test."""
+    if objective in ("classify", "multilabel", "regress"):
+        return 1
+    return sum(label != IGNORE for label in example.labels[objective == "causal" :])

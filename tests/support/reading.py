@@ -4,8 +4,7 @@ from batchwright.data.columns import choose_columns
 from batchwright.data.records import joined
 from batchwright.data.rows import BadRow
 from batchwright.data.sources import open_splits
-from batchwright.options.data import DataOptions
-from batchwright.options.declare import build
+from batchwright.options import DataOptions, build
 
 
 def write(path, content):

@@ -15,11 +15,11 @@ from safetensors.torch import load_file
 import batchwright
 from batchwright.batching.steps import Steps
 from batchwright.example import Example
-from batchwright.model_info import describe_model
-from batchwright.modeling.loading import load_model
+from batchwright.model.source import ModelSource
+from batchwright.objectives import OBJECTIVES
 from support import oracle, tiny
 
-OBJECTIVES = {"llama": "causal", "t5": "seq2seq", "bert": "classify"}
+OBJECTIVE_OF = {"llama": "causal", "t5": "seq2seq", "bert": "classify"}
 LABELS = ("bad", "good", "odd")
 # A large rate, so that rounding the weights does not hide an error in the update.
 RATE = 100.0
@@ -59,9 +59,9 @@ def save_model(folder, kind, *, lora=False, **overrides):
     tiny.tokenizer(kind).save_pretrained(base)
     if not lora:
         return str(base)
-    from batchwright.modeling.lora import add_lora
+    from batchwright.model.lora import add_lora
 
-    adapted = add_lora(_load(base, kind), OBJECTIVES[kind], 4).model
+    adapted = add_lora(_load(base, kind), OBJECTIVES[OBJECTIVE_OF[kind]], 4).model
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
@@ -71,9 +71,7 @@ def save_model(folder, kind, *, lora=False, **overrides):
 
 
 def _load(folder, kind):
-    return load_model(
-        str(folder), describe_model(str(folder)), OBJECTIVES[kind], labels=LABELS if kind == "bert" else ()
-    )
+    return ModelSource.open(folder).load(OBJECTIVES[OBJECTIVE_OF[kind]], LABELS if kind == "bert" else ())
 
 
 def trained_vector(folder, kind):
@@ -90,7 +88,7 @@ def plain_update(model, data, kind, *, batch_size, steps=1, max_grad_norm=0, rat
     trained = [parameter for parameter in plain.parameters() if parameter.requires_grad]
     order, update = Steps(len(encoded), batch_size, 0), 0
     for step in range(1, steps + 1):
-        gradient = oracle.one_at_a_time_gradient(plain, [encoded[i] for i in order.rows_of(step)], OBJECTIVES[kind])
+        gradient = oracle.one_at_a_time_gradient(plain, [encoded[i] for i in order.rows_of(step)], OBJECTIVE_OF[kind])
         if max_grad_norm:
             assert gradient.norm() > max_grad_norm, "clipping would go untested"
             gradient = gradient * max_grad_norm / (gradient.norm() + 1e-6)
@@ -155,8 +153,10 @@ def train(model, data, output, *, stop_after=None, on_gpu=False, **options):
 
 
 def count_encodings(*arguments, **options):
-    from batchwright.preparation.encoding import Job
+    pass
 
-    with mock.patch.object(Job, "write", autospec=True, side_effect=Job.write) as write:
+    from batchwright.encoding import dataset
+
+    with mock.patch.object(dataset, "encode_table", side_effect=dataset.encode_table) as write:
         train(*arguments, **options)
     return write.call_count

@@ -5,14 +5,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright import BatchwrightError
-from batchwright.options.training import TrainingOptions
-from batchwright.training.defaults import EVAL_SHARE, Workload, derive
+from batchwright.objectives.base import GENERATING, LABELLING
+from batchwright.options import TrainingOptions
 from batchwright.training.optimizer import rate_factor
+from batchwright.training.planning import EVAL_SHARE, Workload, derive
 
 
 def derived(*, generates=True, parameters=135e6, rows=1000, eval_tokens=5000, **options):
     workload = Workload(
-        generates=generates, parameters=parameters, rows=rows, tokens=100 * rows, eval_tokens=eval_tokens
+        defaults=GENERATING if generates else LABELLING,
+        parameters=parameters,
+        rows=rows,
+        tokens=100 * rows,
+        eval_tokens=eval_tokens,
     )
     return SimpleNamespace(**derive(TrainingOptions(**options), workload))
 

@@ -33,7 +33,7 @@ QUICK = {
 }
 MATRIX = [
     pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in itertools.product(ENGINES, (2, 3), training.OBJECTIVES, (False, True), (False, True))
+    for case in itertools.product(ENGINES, (2, 3), training.OBJECTIVE_OF, (False, True), (False, True))
 ]
 
 plain_update = functools.cache(training.plain_update)

@@ -13,7 +13,7 @@ TOLERANCE = {"fp32": 1e-5, "fp16": 0.05, "bf16": 0.05}
 
 
 @pytest.mark.parametrize("precision", TOLERANCE)
-@pytest.mark.parametrize("kind", training.OBJECTIVES)
+@pytest.mark.parametrize("kind", training.OBJECTIVE_OF)
 def test_a_step_on_one_card_is_the_plain_models(model, data, out, kind, precision):
     if precision == "bf16" and torch.cuda.get_device_capability()[0] < 8:
         pytest.skip("the card has no native bf16")

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from batchwright import BatchwrightError
-from batchwright.options.training import ScaleOptions
-from batchwright.training import hardware
+from batchwright.model import hardware
+from batchwright.options import ScaleOptions
+from batchwright.training.options import choose_engine
 from batchwright.training.ranks import Ranks
-from batchwright.training.scale import choose_engine
 
 GIB = 2**30
 

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 from batchwright import BatchwrightError
 from batchwright.batching.steps import Steps
-from batchwright.modeling.loss import ModelWithLoss
+from batchwright.model.loss import ModelWithLoss
 from batchwright.training import optimizer
 from batchwright.training.passes import Passes
 from support import oracle, tiny, training

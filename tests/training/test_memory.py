@@ -7,10 +7,11 @@ import pytest
 import transformers
 
 from batchwright import BatchwrightError
-from batchwright.model_info import ModelInfo
-from batchwright.modeling.size import measure
-from batchwright.training import hardware
-from batchwright.training.memory import Budget, footprint
+from batchwright.model import hardware
+from batchwright.model.size import measure
+from batchwright.model.source import ModelSource
+from batchwright.objectives import OBJECTIVES
+from batchwright.training.memory import MemoryBudget, footprint
 from support import tiny, training
 
 GIB = 2**30
@@ -25,10 +26,8 @@ LLAMA_70B = {
 
 def size_of(**config):
     """Llama 2's sizes; with no arguments, the 7B model's."""
-    info = ModelInfo(
-        name="", config=transformers.LlamaConfig(**config), tokenizer=None, family="causal", hard_limit=None
-    )
-    return measure(info, "causal")
+    info = ModelSource(name="", config=transformers.LlamaConfig(**config), tokenizer=None)
+    return measure(info, OBJECTIVES["causal"])
 
 
 @pytest.fixture(scope="module")
@@ -38,7 +37,7 @@ def seven_billion():
 
 @pytest.fixture(scope="module")
 def settings(model, data, tmp_path_factory):
-    from batchwright.training.settings import Settings
+    from batchwright.training.run import Settings
 
     result, _ = training.train(model("llama"), data("llama"), tmp_path_factory.mktemp("run"), max_steps=1)
     return replace(Settings(**result.settings), precision="bf16", batch_size=16)
@@ -46,7 +45,7 @@ def settings(model, data, tmp_path_factory):
 
 def budget(size, gibibytes, longest=1024):
     card = hardware.Hardware(device="cuda", name="card", device_memory=gibibytes * GIB, host_memory=32 * GIB)
-    return Budget(size=size, hardware=card, local_processes=1, longest=longest)
+    return MemoryBudget(size=size, hardware=card, local_processes=1, longest=longest)
 
 
 def test_a_run_that_cannot_fit_stops_before_weights_are_read(tmp_path, data, out, monkeypatch):

@@ -1,4 +1,4 @@
-"""Cut a step's examples into groups, one for each micro-batch.
+"""Cut a step's examples into shares for the ranks and groups for the micro-batches, and count their cost.
 
 padded: sort by length, and start a new group at the budget or where padding would cost more than another pass.
 packed: first fit, longest first.
@@ -7,10 +7,31 @@ shared: sort as in a dictionary, so that each example shares the most with the o
 An example over the budget gets a group to itself: the budget never cuts or drops anything.
 """
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-from batchwright.batching.plan import LayoutPlan
-from batchwright.example import IGNORE, Example, Objective, token_count
+from batchwright.example import IGNORE, Example
+from batchwright.objectives.base import Objective
+
+Layout = Literal["padded", "packed", "shared"]
+
+LAYOUTS: tuple[Layout, ...] = ("shared", "packed", "padded")
+"""In the order of fallback."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayoutPlan:
+    layout: Layout
+    objective: Objective
+    pad_id: int = 0
+    alone_above: int | None = None
+    """A longer example gets a micro-batch to itself, because its neighbours would change its result."""
+
+    def goes_alone(self, length: int) -> bool:
+        return self.alone_above is not None and length > self.alone_above
+
 
 # One more forward and backward pass costs about as much as this many tokens.
 PASS_COST = 64
@@ -28,14 +49,14 @@ def computed_tokens(group: Sequence[Example], plan: LayoutPlan) -> int:
     if plan.layout == "padded":
         return len(group) * sum(map(max, zip(*(_lengths(example, plan.objective) for example in group), strict=True)))
     if plan.layout == "packed":
-        return sum(token_count(example, plan.objective) for example in group)
+        return sum(plan.objective.tokens(example) for example in group)
     return sum(new for _, _, new in in_prefix_order(group, plan))
 
 
 def needed_length(example: Example, plan: LayoutPlan) -> int:
     """In the shared layout, tokens after the last one that predicts a label are left out: nothing reads them."""
     length = len(example.input_ids)
-    if plan.layout != "shared" or plan.objective != "causal" or plan.goes_alone(length):
+    if plan.layout != "shared" or not plan.objective.predicts_next or plan.goes_alone(length):
         return length
     assert isinstance(example.labels, list)
     return next((index for index in range(length - 1, 0, -1) if example.labels[index] != IGNORE), 1)
@@ -43,7 +64,10 @@ def needed_length(example: Example, plan: LayoutPlan) -> int:
 
 def in_prefix_order(examples: Sequence[Example], plan: LayoutPlan) -> list[tuple[Example, int, int]]:
     """Each example with its length, and with how much of that the example before it does not already hold."""
-    keyed = sorted(((_prefix_key(example, plan), example) for example in examples), key=lambda pair: pair[0])
+    keyed = sorted(
+        ((example.identities[: needed_length(example, plan)], example) for example in examples),
+        key=lambda pair: pair[0],
+    )
     ordered = []
     previous: list[int] = []
     for tokens, example in keyed:
@@ -53,16 +77,9 @@ def in_prefix_order(examples: Sequence[Example], plan: LayoutPlan) -> list[tuple
     return ordered
 
 
-def _prefix_key(example: Example, plan: LayoutPlan) -> list[int]:
-    tokens = example.input_ids[: needed_length(example, plan)]
-    if example.token_type_ids is None:
-        return tokens
-    return [token + (kind << 32) for token, kind in zip(tokens, example.token_type_ids, strict=False)]
-
-
 def _lengths(example: Example, objective: Objective) -> tuple[int, int]:
     source = len(example.input_ids)
-    return source, token_count(example, objective) - source
+    return source, objective.tokens(example) - source
 
 
 def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[list[Example]]:
@@ -83,8 +100,8 @@ def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -
 def _first_fit(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[list[Example]]:
     groups: list[list[Example]] = []
     room: list[int] = []
-    for example in sorted(examples, key=lambda example: token_count(example, plan.objective), reverse=True):
-        size = token_count(example, plan.objective)
+    for example in sorted(examples, key=lambda example: plan.objective.tokens(example), reverse=True):
+        size = plan.objective.tokens(example)
         index = next((index for index, free in enumerate(room) if size <= free), len(groups))
         if index == len(groups):
             groups.append([])
@@ -109,3 +126,52 @@ def cut_prefix_order(ordered: Sequence[tuple[Example, int, int]], max_tokens: in
             groups.append([example])
             used = length
     return groups
+
+
+def share_among_ranks(examples: Sequence[Example], plan: LayoutPlan, ranks: int) -> list[list[Example]]:
+    """Every example goes to exactly one rank. A rank's share may be empty."""
+    if ranks == 1:
+        return [list(examples)]
+    if plan.layout == "shared":
+        return _keeping_prefixes_together(examples, plan, ranks)
+    shares: list[list[Example]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for example in sorted(examples, key=lambda example: plan.objective.tokens(example), reverse=True):
+        lightest = loads.index(min(loads))
+        shares[lightest].append(example)
+        loads[lightest] += plan.objective.tokens(example)
+    return shares
+
+
+def _keeping_prefixes_together(examples: Sequence[Example], plan: LayoutPlan, ranks: int) -> list[list[Example]]:
+    ordered = in_prefix_order(examples, plan)
+    loads = range(sum(new for _, _, new in ordered) + 1)
+    least_load = bisect_left(loads, True, key=lambda load: len(cut_prefix_order(ordered, load)) <= ranks)
+    shares = cut_prefix_order(ordered, least_load)
+    return shares + [[] for _ in range(ranks - len(shares))]
+
+
+def computed_tokens_by_layout(examples: Sequence[Example], objective: Objective, max_tokens: int) -> dict[Layout, int]:
+    """`shared` is listed only where each token predicts the next."""
+    plans = [
+        LayoutPlan(layout=layout, objective=objective)
+        for layout in reversed(LAYOUTS)
+        if layout != "shared" or objective.predicts_next
+    ]
+    return {
+        plan.layout: sum(computed_tokens(group, plan) for group in group_examples(examples, plan, max_tokens))
+        for plan in plans
+    }
+
+
+def economical_micro_batch(examples: Sequence[Example], objective: Objective, most: int) -> int:
+    """Half of `most`, and so half the activations, unless that adds over 6% to the step's work on a CPU.
+
+    It does where a long common prefix would be computed again in each micro-batch.
+    """
+    plan = LayoutPlan(layout="shared" if objective.predicts_next else "packed", objective=objective)
+
+    def cost(max_tokens: int) -> int:
+        return sum(PASS_COST + computed_tokens(group, plan) for group in group_examples(examples, plan, max_tokens))
+
+    return most // 2 if cost(most // 2) <= 1.06 * cost(most) else most

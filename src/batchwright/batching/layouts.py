@@ -11,12 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwright.batching.grouping import computed_tokens, group_examples, needed_length
-from batchwright.batching.plan import Layout, LayoutPlan
+from batchwright.batching.grouping import LayoutPlan, computed_tokens, group_examples, needed_length
 from batchwright.batching.stream import Indices, Stream, build_stream
-from batchwright.example import IGNORE, Example
-
-__all__ = ["Layout", "LayoutPlan", "MicroBatch", "filler", "lay_out", "micro_batch"]
+from batchwright.example import Example, padded_rows
 
 
 @dataclass(frozen=True)
@@ -42,17 +39,17 @@ def lay_out(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> l
 
 
 def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
-    input_ids = _padded([example.input_ids for example in group], plan.pad_id)
-    inputs = {"input_ids": input_ids, "attention_mask": _padded([[1] * len(e.input_ids) for e in group], 0)}
+    input_ids = padded_rows([example.input_ids for example in group], plan.pad_id)
+    inputs = {"input_ids": input_ids, "attention_mask": padded_rows([[1] * len(e.input_ids) for e in group], 0)}
     if any(example.token_type_ids is not None for example in group):
-        inputs["token_type_ids"] = _padded([e.token_type_ids or [0] * len(e.input_ids) for e in group], 0)
-    labels = _labels(group, plan)
+        inputs["token_type_ids"] = padded_rows([e.token_type_ids or [0] * len(e.input_ids) for e in group], 0)
+    labels = plan.objective.stacked([example.labels for example in group])
 
     stream = target_stream = None
     if plan.layout != "padded":
-        identities = input_ids + (inputs.get("token_type_ids", 0) << 32) if plan.layout == "shared" else None
+        identities = padded_rows([example.identities for example in group], 0) if plan.layout == "shared" else None
         stream = build_stream(_leading([needed_length(e, plan) for e in group], input_ids.shape[1]), identities)
-        if plan.objective == "seq2seq":
+        if plan.objective.has_decoder:
             target_stream = build_stream(_leading([np.size(e.labels) for e in group], labels.shape[1]))
     return MicroBatch(inputs, labels, stream, target_stream, computed_tokens(group, plan))
 
@@ -61,26 +58,10 @@ def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
     """A real pass that adds nothing to the gradient, for a rank that must keep step with busier ones."""
     ids = example.input_ids[:3] + example.input_ids[3:][-1:]  # some heads look for the end token
     labels = example.labels
-    if plan.objective in ("causal", "masked", "tag", "seq2seq"):
+    if plan.objective.per_token:
         labels = [0] * len(ids)
     types = None if example.token_type_ids is None else [0] * len(ids)
     return replace(micro_batch([Example(ids, labels, types)], plan), weight=0.0, computed_tokens=0)
-
-
-def _labels(group: Sequence[Example], plan: LayoutPlan) -> NDArray[Any]:
-    labels: list[Any] = [example.labels for example in group]
-    if plan.objective == "classify":
-        return np.array(labels, dtype=np.int64)
-    if plan.objective in ("multilabel", "regress"):
-        return np.array(labels, dtype=np.float32).reshape(len(group), -1)
-    return _padded(labels, IGNORE)
-
-
-def _padded(rows: Sequence[Sequence[int]], fill: int) -> Indices:
-    array = np.full((len(rows), max(map(len, rows))), fill, dtype=np.int64)
-    for index, row in enumerate(rows):
-        array[index, : len(row)] = row
-    return array
 
 
 def _leading(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:

@@ -1,8 +1,20 @@
 """Which rows make up each step. The seed alone decides; devices and layouts have no say."""
 
 import math
+from typing import Protocol
 
 import numpy as np
+
+from batchwright.example import Example
+
+
+class StepSource(Protocol):
+    """Gives the loop its steps, which count from 1. Every rank must get the same ones."""
+
+    def examples(self, step: int) -> list[Example]: ...
+
+    def places(self, step: int) -> list[str]:
+        """Where the step's rows came from, for an error message."""
 
 
 class Steps:

@@ -1,9 +1,9 @@
 """Find the faults of someone else's training set-up.
 
     script/     runs a script under guards, up to where training would begin
-    subjects/   takes hold of a Trainer, a plain loop or a data loader
-    scanning/   turns every row into a few numbers, in a ledger
-    rules/      reads the ledgers, runs experiments on the model, and gives findings
+    watching/   takes hold of a Trainer, a plain loop or a data loader, and records events
+    scanning/   turns every row into a few facts
+    rules/      reads the events and the facts, runs experiments on the model, and alone makes findings
 
-A rule is an entry in catalogue.toml and a function in one of the families that rules/__init__.py lists.
+The package is not named `check`, which would hide the function `batchwright.check`.
 """

@@ -1,72 +1,79 @@
-"""Apply every rule to a subject whose rows have been read, and put the report together."""
+"""Apply every rule to a set-up whose rows have been read, and put the report together."""
 
+import re
+import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from batchwright.checks.catalogue import rules
-from batchwright.checks.crashes import diagnose, users_traceback
+from batchwright.checks.code_lines import crash_place, is_users
+from batchwright.checks.facts import Basic
 from batchwright.checks.findings import Finding, Report, first_line
+from batchwright.checks.observations import Observations
 from batchwright.checks.remedies import with_tried_fix
-from batchwright.checks.rules import RUN_RULES, SPLIT_RULES
-from batchwright.checks.scanning.ledger import Ledger
-from batchwright.checks.subject import Subject
+from batchwright.checks.rules import RULES
+from batchwright.checks.scanning.row_facts import RowFacts
 
 
-def apply_rules(subject: Subject) -> None:
+def apply_rules(seen: Observations) -> None:
     """To be called while the script's objects and temporary files still exist."""
-    for rule_of_run in RUN_RULES:
-        with _survived(subject, rule_of_run.__name__):
-            subject.findings += list(rule_of_run(subject))
-    for ledger in subject.ledgers:
-        for rule in SPLIT_RULES:
-            with _survived(subject, rule.__name__):
-                subject.findings += [with_tried_fix(finding, subject, ledger) for finding in rule(subject, ledger)]
-        _note_coverage(subject, ledger)
-    if subject.profile and subject.profile.tokenizer is None:
-        subject.not_covered("No tokenizer was found: special tokens are taken from the model's config.")
+    for rule in RULES.values():
+        with _survived(seen, rule.name):
+            seen.findings += list(rule.in_setup(seen))
+    for facts in seen.row_facts:
+        for rule in RULES.values():
+            with _survived(seen, rule.name):
+                seen.findings += [with_tried_fix(rule, finding, seen, facts) for finding in rule.in_split(seen, facts)]
+        _note_coverage(seen, facts)
+    if seen.profile and seen.profile.tokenizer is None:
+        seen.not_covered("No tokenizer was found: special tokens are taken from the model's config.")
 
 
 @contextmanager
-def _survived(subject: Subject, name: str) -> Iterator[None]:
+def _survived(seen: Observations, name: str) -> Iterator[None]:
     """One rule's failure must not cost the findings of the others, nor pass for a clean result."""
     try:
         yield
     except Exception as error:
         error.add_note(f"(in the checker's own rule {name}; please report this)")
-        subject.other_crashes.append(error)
+        seen.other_crashes.append(error)
 
 
-def _note_coverage(subject: Subject, ledger: Ledger) -> None:
-    split, total = ledger.split, ledger.split.total()
-    whole = ledger.finished and not (split.streams and ledger.read >= subject.options.stream_rows)
-    extent = "All" if whole or ledger.read == total else "The first"
+def _note_coverage(seen: Observations, facts: RowFacts) -> None:
+    split, total = facts.split, facts.split.total()
+    whole = facts.finished and not (split.streams and facts.read >= seen.options.stream_rows)
+    extent = "All" if whole or facts.read == total else "The first"
     of_stream = " of the stream" * (split.streams and split.dataset is not None and extent != "All")
     through = "as the loop made them" if split.dataset is None else f"through {split.collator_name}"
-    if ledger.read:
-        subject.covered(f"{extent} {ledger.read:,} {split.name} rows{of_stream}, {through}.")
+    if facts.read:
+        seen.covered(f"{extent} {facts.read:,} {split.name} rows{of_stream}, {through}.")
     if extent != "All":
-        subject.not_covered(f"Any {split.name} rows after the first {ledger.read:,}.")
-    if ledger.read and not ledger["labelled"].any():
-        reason = "no labels for it were seen" if len(ledger) else "no input_ids reached a transformers model"
-        subject.not_covered(f"What the model learns from the {split.name} rows: {reason}.")
+        seen.not_covered(f"Any {split.name} rows after the first {facts.read:,}.")
+    if facts.read and not facts[Basic.LABELLED].any():
+        reason = "no labels for it were seen" if len(facts) else "no input_ids reached a transformers model"
+        seen.not_covered(f"What the model learns from the {split.name} rows: {reason}.")
 
 
-def report_of(subject: Subject, failure: str | None = None) -> Report:
-    findings = list(subject.findings)
-    explained = any(finding.severity == "error" and rules()[finding.rule].stops_a_batch for finding in findings)
+def report_of(seen: Observations, failure: str | None = None) -> Report:
+    findings: list[Finding] = []
+    for rule in RULES.values():
+        with _survived(seen, rule.name):
+            findings += rule.in_events(seen)
+    findings += seen.findings
+    explained = any(finding.severity == "error" and RULES[finding.rule].stops_a_batch for finding in findings)
     unknown: list[BaseException] = []
-    for error in [*([] if explained else subject.step_crashes[:1]), *subject.other_crashes[:1]]:
-        if (finding := diagnose(error)) is None:
+    for error in [*([] if explained else seen.step_crashes[:1]), *seen.other_crashes[:1]]:
+        causes = (rule.in_crash(error, str(crash_place(error) or "")) for rule in RULES.values())
+        if (finding := next(filter(None, causes), None)) is None:
             unknown.append(error)
         elif all(known.rule != finding.rule for known in findings):
             findings.append(finding)
-    merged = sorted(_merged(findings), key=lambda f: (f.severity != "error", list(rules()).index(f.rule)))
-    if explained and subject.step_crashes:
-        first = next(index for index, finding in enumerate(merged) if rules()[finding.rule].stops_a_batch)
-        crash = f"the run stops with {first_line(subject.step_crashes[0])}"
+    merged = sorted(_merged(findings), key=lambda f: (f.severity != "error", list(RULES).index(f.rule)))
+    if explained and seen.step_crashes:
+        first = next(index for index, finding in enumerate(merged) if RULES[finding.rule].stops_a_batch)
+        crash = f"the run stops with {first_line(seen.step_crashes[0])}"
         merged[first] = replace(merged[first], evidence=f"{merged[first].evidence}\n{crash}")
-    notes = {kind: tuple(texts) for kind, texts in subject.notes.items()}
+    notes = {kind: tuple(texts) for kind, texts in vars(seen.notes).items()}
     return Report(tuple(merged), **notes, failure="\n\n".join(map(users_traceback, unknown)) or failure)
 
 
@@ -74,10 +81,21 @@ def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:
     """One finding for a fault that shows in several splits, or to several rules."""
     groups: dict[tuple[str, str], list[Finding]] = {}
     for finding in findings:
-        many = finding.rule in ("deepspeed-conflict", "removed-argument", "column-dropped")
-        groups.setdefault((finding.rule, finding.message if many else ""), []).append(finding)
+        groups.setdefault((finding.rule, finding.message if RULES[finding.rule].many else ""), []).append(finding)
     for group in groups.values():
         main, *others = sorted(group, key=lambda finding: finding.severity != "error")
         lines = main.evidence.split("\n")
         counts = [line for other in others if (line := other.evidence.split("\n")[0]) != lines[0]]
         yield replace(main, evidence="\n".join(["; ".join(dict.fromkeys([lines[0], *counts])), *lines[1:]]))
+
+
+def users_traceback(error: BaseException) -> str:
+    """The traceback without the checker's own frames, unless it is the checker that failed."""
+    summary = traceback.TracebackException.from_exception(error)
+    ours = [frame for frame in summary.stack if not is_users(frame.filename) and "batchwright" in frame.filename]
+    ours = [
+        frame for frame in ours if re.search(r"batchwright[/\\](checks[/\\]|commands[/\\]|cli\.py)", frame.filename)
+    ]
+    if len(ours) < len(summary.stack) or isinstance(error, SyntaxError):
+        summary.stack = traceback.StackSummary.from_list([frame for frame in summary.stack if frame not in ours])
+    return "".join(summary.format(chain=False)).rstrip()

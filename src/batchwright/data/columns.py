@@ -9,37 +9,54 @@ from collections import Counter
 from typing import Any
 
 from batchwright.data import chat_columns, labels, names, profiles
-from batchwright.data.guessing import Family, Guesser
+from batchwright.data.guessing import Guesser
 from batchwright.data.meaning import Columns, target_value
 from batchwright.data.rows import ANY_COLUMN, BadRow, Row, Table
 from batchwright.data.templates import Template, column_of
 from batchwright.data.values import BadValue, as_label, is_blank, shown, unpacked
 from batchwright.errors import BatchwrightError
-from batchwright.options.data import DataOptions, TaskName
-
-__all__ = ["Columns", "Family", "choose_columns"]
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import Family, TargetKind
+from batchwright.options import DataOptions
 
 _MOST_SPELLINGS = 20_000  # keeps memory flat when a target column holds numbers
 
 
-def choose_columns(table: Table, options: DataOptions, family: Family, *, need_target: bool = True) -> Columns:
-    _require_rows(table)
-    if not options.input:
+def choose_columns(
+    table: Table, options: DataOptions, family: Family, *, need_target: bool = True, inputs: tuple[Template, ...] = ()
+) -> Columns:
+    """`inputs` stand in for --input."""
+    require_rows(table)
+    if not (inputs := inputs or given_inputs(table, options)):
         _refuse_other_tables(table)
-    if len(options.input) > 2:
-        cure = 'Give one, or two for a sentence pair. A template joins more: --input "{a}\\n{b}\\n{c}".'
-        raise BatchwrightError(f"--input is given {len(options.input)} times.", cure)
-    inputs = tuple(Template.parse(source, table.columns) for source in options.input)
-    target = None if options.target is None else Template.parse(options.target, table.columns)
+    target = given_target(table, options)
     for template in (*inputs, *([target] if target and need_target else [])):
         profiles.require_fields(table, template)
     guesser = Guesser(table, options, family, inputs, target, need_target)
     columns = chat_columns.recognise(guesser) or _plain_columns(guesser)
-    _refuse_misfits(columns, options, family)
+    refuse_misfits(columns, options, family)
     return dataclasses.replace(columns, notices=(*guesser.notices, *columns.notices, *_unused(guesser, columns)))
 
 
-def _require_rows(table: Table) -> None:
+def given_inputs(table: Table, options: DataOptions) -> tuple[Template, ...]:
+    if len(options.input) > 2:
+        cure = 'Give one, or two for a sentence pair. A template joins more: --input "{a}\\n{b}\\n{c}".'
+        raise BatchwrightError(f"--input is given {len(options.input)} times.", cure)
+    return tuple(Template.parse(source, table.columns) for source in options.input)
+
+
+def given_target(table: Table, options: DataOptions) -> Template | None:
+    return None if options.target is None else Template.parse(options.target, table.columns)
+
+
+def with_spelling_of(table: Table, columns: Columns) -> Columns:
+    """The same meaning, with this table's way of writing labels and numbers."""
+    assert columns.target is not None
+    bare = Columns(task=columns.task, inputs=columns.inputs, target=columns.target)
+    return _with_spelling(bare, table, _spellings(table, columns.target))
+
+
+def require_rows(table: Table) -> None:
     if table.sample and table.columns:
         return
     first = next(iter(table), None)
@@ -59,22 +76,20 @@ def _refuse_other_tables(table: Table) -> None:
 
 def _plain_columns(guesser: Guesser) -> Columns:
     target = guesser.target()
-    task = guesser.options.task or guesser.task_from_shape(target)
+    kind = guesser.asked or guesser.kind_from_shape(target)
     spellings: Counter[str] = Counter()
-    if target is not None and task not in ("generate", "text"):
+    if target is not None and not (kind and kind.is_text):
         spellings = _spellings(guesser.table, target)
-    if task is None:
+    if kind is None:
         assert target is not None
-        task = _task_from_values(guesser, target, spellings)
-    columns = Columns(task=task, inputs=guesser.inputs(task, target), target=target)
+        kind = _kind_from_values(guesser, target, spellings)
+    columns = Columns(task=guesser.options.task or usual_task(kind), inputs=guesser.inputs(kind, target), target=target)
     if guesser.options.as_chat:
-        return dataclasses.replace(columns, conversational=True, extras=chat_columns.extras(guesser, columns))
-    if task == "multilabel" and guesser.options.task is None and labels.are_fractions(spellings):
+        return dataclasses.replace(columns, conversational=True, extras=chat_columns.extras(guesser.table, columns))
+    if kind is TargetKind.CLASSES and guesser.asked is None and labels.are_fractions(spellings):
         cure = f'One number is learned for each row. Choose it, as in --target "{{{target}.0}}".'
         raise BatchwrightError(f"In {guesser.table.name}, column {str(target)!r} holds lists of numbers.", cure)
-    if task == "multilabel" and target is not None and (flags := _flag_names(guesser.table, target)):
-        return dataclasses.replace(columns, label_flags=True, label_names=flags)
-    return _with_spelling(columns, guesser.table, spellings) if spellings else columns
+    return columns if target is None else _with_spelling(columns, guesser.table, spellings)
 
 
 def _flag_names(table: Table, target: Template) -> tuple[str, ...]:
@@ -106,23 +121,27 @@ def _spellings(table: Table, target: Template) -> Counter[str]:
     return counts
 
 
-def _task_from_values(guesser: Guesser, target: Template, spellings: Counter[str]) -> TaskName:
+def _kind_from_values(guesser: Guesser, target: Template, spellings: Counter[str]) -> TargetKind:
     table, column = guesser.table, target.fields[0]
     if not spellings or column_of(column, table.label_names):
-        return "classify"
-    tasks = labels.possible_tasks(column.rpartition(".")[2], spellings, decimal_comma=table.decimal_comma)
-    if "multilabel" in tasks and ANY_COLUMN in table.label_names:  # "8,20" beside a list of names is two ids
-        return "multilabel"
-    if len(tasks) > 1:
+        return TargetKind.CLASS
+    kinds = labels.possible_kinds(column.rpartition(".")[2], spellings, decimal_comma=table.decimal_comma)
+    if TargetKind.CLASSES in kinds and ANY_COLUMN in table.label_names:  # "8,20" beside a list of names is two ids
+        return TargetKind.CLASSES
+    if len(kinds) > 1:
         examples = ", ".join(map(shown, sorted(spellings, key=lambda text: "," not in text)[:4]))
         cause = f"In {table.name}, the values of column {column!r} ({examples}) fit more than one task."
-        raise BatchwrightError(cause, f"Pass {' or '.join(f'--task {task}' for task in tasks)}.")
-    return tasks[0]
+        raise BatchwrightError(cause, f"Pass {' or '.join(f'--task {usual_task(kind)}' for kind in kinds)}.")
+    return kinds[0]
 
 
 def _with_spelling(columns: Columns, table: Table, spellings: Counter[str]) -> Columns:
     assert columns.target is not None
-    if columns.task == "regress":
+    if columns.target_kind is TargetKind.CLASSES and (flags := _flag_names(table, columns.target)):
+        return dataclasses.replace(columns, label_flags=True, label_names=flags)
+    if not spellings:
+        return columns
+    if columns.target_kind is TargetKind.NUMBER:
         mark = labels.decimal_mark_of(spellings)
         if mark is None and table.decimal_comma and not any("." in text for text in spellings):
             mark = ","
@@ -131,7 +150,7 @@ def _with_spelling(columns: Columns, table: Table, spellings: Counter[str]) -> C
         return dataclasses.replace(columns, decimal_mark=mark, notices=(notice,) if said else ())
     separator = labels.separator_of(spellings)
     found = list(spellings)
-    if columns.task == "multilabel":
+    if columns.target_kind is TargetKind.CLASSES:
         found = [label for text in spellings for label in labels.several(text, separator)]
     label_names = table.label_names.get(column_of(columns.target.fields[0], table.label_names) or ANY_COLUMN, ())
     if not all(label.strip().lstrip("-").isdecimal() for label in found):
@@ -140,20 +159,20 @@ def _with_spelling(columns: Columns, table: Table, spellings: Counter[str]) -> C
     return dataclasses.replace(columns, label_separator=separator, label_names=label_names, notices=notices)
 
 
-def _refuse_misfits(columns: Columns, options: DataOptions, family: Family) -> None:
-    task = columns.task
-    if task == "generate" and family == "encoder":
+def refuse_misfits(columns: Columns, options: DataOptions, family: Family) -> None:
+    task, kind = columns.task, columns.target_kind
+    if kind is TargetKind.ANSWER and family == Family.ENCODER:
         cure = "Use a causal or seq2seq model. To learn labels or numbers, name them with --target and --task."
         raise BatchwrightError(f"An encoder cannot generate text, as these columns ask ({columns.describe()}).", cure)
-    if options.as_chat and task != "generate":
+    if options.as_chat and kind is not TargetKind.ANSWER:
         raise BatchwrightError(f"--as-chat does not go with the task {task}.", "Drop it, or pass --task generate.")
-    if task == "text" and columns.target is not None:
+    if kind is TargetKind.WHOLE_TEXT and columns.target is not None:
         cure = 'Drop --target. To learn several columns as one text, pass --input "{a}\\n{b}".'
         raise BatchwrightError("The task text learns the whole input, and takes no target.", cure)
-    if len(columns.inputs) == 2 and task in ("generate", "text", "tag"):
+    if len(columns.inputs) == 2 and kind in (TargetKind.ANSWER, TargetKind.WHOLE_TEXT, TargetKind.TAGS):
         template = "\\n".join(f"{{{text}}}" if text.field else str(text) for text in columns.inputs)
         raise BatchwrightError(f"The task {task} takes one input, not a pair.", f'Join them: --input "{template}"')
-    if task == "tag" and columns.inputs[0].field is None:
+    if kind is TargetKind.TAGS and columns.inputs[0].field is None:
         raise BatchwrightError("The task tag takes a column of words, not a template.", "Pass --input COLUMN.")
     if columns.target in columns.inputs:
         cure = "Name another column. To learn a text as a whole, pass --task text."
@@ -162,7 +181,7 @@ def _refuse_misfits(columns: Columns, options: DataOptions, family: Family) -> N
 
 def _unused(guesser: Guesser, columns: Columns) -> list[str]:
     """Text that detection left out may have been meant for the model."""
-    if guesser.options.input:
+    if guesser.given_inputs:
         return []
     templates = (*columns.inputs, *([columns.target] if columns.target else []))
     used = {path for template in templates for path in template.fields} | set(columns.extras.values())

@@ -15,21 +15,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Literal, cast
 
-from batchwright.data import limits
-from batchwright.data.rows import Place, Table
+import chardet
+
+from batchwright.data.rows import MOST_CHARACTERS, Place, Table, too_large
 from batchwright.errors import BatchwrightError
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _HEAD_CHARACTERS = 500_000
 _ENCODING_BYTES = 32_000_000
-_WESTERN_PUNCTUATION = "‘’“”…–—•«»\u00a0".encode("cp1252")
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,10 +82,10 @@ class DataFile:
         """Never holds more than one row's limit in memory."""
         with self.text(newline) as text:
             number = 0
-            while line := text.readline(limits.MOST_CHARACTERS + 1):
+            while line := text.readline(MOST_CHARACTERS + 1):
                 number += 1
-                if len(line) > limits.MOST_CHARACTERS:
-                    raise limits.too_large(Place(self.name, number)).as_error()
+                if len(line) > MOST_CHARACTERS:
+                    raise too_large(Place(self.name, number)).as_error()
                 yield line
 
     @cached_property
@@ -116,14 +109,12 @@ class DataFile:
     def encoding(self) -> str:
         if self.reading.encoding is not None:
             return _known_encoding(self.reading.encoding)
-        for mark, encoding in _BYTE_ORDER_MARKS:
-            if self.magic.startswith(mark):
-                return encoding
-        even, odd = self.magic[::2].count(0), self.magic[1::2].count(0)
-        if max(even, odd) > max(len(self.magic) / 10, 10 * min(even, odd)):
-            return "utf-16-le" if odd > even else "utf-16-be"
         with self.binary() as stream:
-            return _encoding_of(stream.read(_ENCODING_BYTES))
+            start = stream.read(_ENCODING_BYTES)
+        era = chardet.EncodingEra.MODERN_WEB
+        found = chardet.detect(start, encoding_era=era, max_bytes=_ENCODING_BYTES, compat_names=False)["encoding"]
+        # UTF-8 holds ASCII. None stands for binary content, which `is_text` refuses.
+        return "utf-8" if found in (None, "ascii", "utf-8-sig") else str(found)
 
     @property
     def is_text(self) -> bool:
@@ -135,7 +126,7 @@ class DataFile:
             return hashlib.file_digest(raw, "sha256").hexdigest()
 
     def text_table(self, *, reading: tuple[Any, ...], notices: tuple[str, ...] = (), **fields: Any) -> Table:
-        if self.reading.encoding is None and not self.encoding.startswith("utf"):
+        if self.reading.encoding is None and self.encoding not in ("utf-8", "utf-16", "utf-32"):
             guess = "Windows-1252" if self.encoding == "cp1252" else self.encoding
             notices = (f"{self.name} is not UTF-8, and is read as {guess}. --encoding overrides that.", *notices)
         return Table(name=self.name, digest=self.digest, reading=(self.encoding, *reading), notices=notices, **fields)
@@ -163,28 +154,3 @@ def _known_encoding(name: str) -> str:
     except LookupError:
         raise BatchwrightError(f"--encoding cannot be {name!r}.", "Give one such as utf-8, cp1252 or gbk.") from None
     return codecs.lookup(name).name
-
-
-def _encoding_of(content: bytes) -> str:
-    try:
-        codecs.getincrementaldecoder("utf-8")().decode(content, final=len(content) < _ENCODING_BYTES)
-        return "utf-8"
-    except UnicodeDecodeError:
-        pass
-    valid = content.decode("utf-8", "ignore")
-    if len(valid) - len(valid.encode("ascii", "ignore")) >= len(content) - len(valid.encode()):
-        return "utf-8"  # with a few damaged bytes: any other reading would garble every sound character
-    telling = b"\n".join([line for line in content.splitlines() if not line.isascii()][:2000])[:200_000]
-    if _looks_like_another_script(telling):
-        from charset_normalizer import from_bytes
-
-        if (best := from_bytes(telling).best()) is not None:
-            return best.encoding
-    return "cp1252"
-
-
-def _looks_like_another_script(content: bytes) -> bool:
-    """Western text has a special letter here and there. Other scripts have long runs, or bytes that it never uses."""
-    runs = [len(run) for run in re.findall(rb"[\x80-\xff]+", content.translate(None, _WESTERN_PUNCTUATION))]
-    unused = len(re.findall(rb"[\x81\x8d\x8f\x90\x9d]", content))
-    return sum(run for run in runs if run > 3) > sum(runs) / 2 or unused > sum(runs) / 20

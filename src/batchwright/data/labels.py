@@ -7,7 +7,7 @@ from typing import Any
 
 from batchwright.data import names
 from batchwright.data.values import BadValue, as_label, flag_of, is_missing, readings, shown, unpacked
-from batchwright.options.data import TaskName
+from batchwright.objectives.base import TargetKind
 
 _MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
 
@@ -68,53 +68,57 @@ def decimal_mark_of(spellings: Iterable[str]) -> str | None:
     return marks.pop() if len(marks) == 1 else None
 
 
-def possible_tasks(column: str, counts: Counter[str], *, decimal_comma: bool) -> tuple[TaskName, ...]:
-    """The tasks that fit a column of single values: one, unless the values leave it open."""
+def possible_kinds(column: str, counts: Counter[str], *, decimal_comma: bool) -> tuple[TargetKind, ...]:
+    """The kinds of target that fit a column of single values: one, unless the values leave it open."""
     numbers = {text: found for text in counts if (found := readings(text))}
     with_commas = [text for text in counts if "," in text]
     # A few stray words in a column of numbers are bad rows, not classes.
     if sum(counts[text] for text in numbers) < 0.8 * counts.total():
-        return _tasks_for_words(column, counts)
+        return _kinds_for_words(column, counts)
     if any(re.fullmatch(r"\d+(, ?\d+)+", text) for text in with_commas if text not in numbers):
-        return ("multilabel",)
+        return (TargetKind.CLASSES,)
     if with_commas:
-        return _tasks_for_commas(column, counts, decimal_comma)
+        return _kinds_for_commas(column, counts, decimal_comma)
     values = {next(iter(found.values())) for found in numbers.values()}
     if not all(value.is_integer() for value in values) or names.find([column], *names.SCORES):
-        return ("regress",)
+        return (TargetKind.NUMBER,)
     counts_up = min(values) in (0, 1) and max(values) < 2 * len(values) and counts.total() >= 2 * len(values)
     if len(values) <= _MOST_NUMBERED_CLASSES or names.find([column], *names.LABELS):
-        return ("classify",)
-    return ("classify", "regress") if counts_up else ("regress",)
+        return (TargetKind.CLASS,)
+    return (TargetKind.CLASS, TargetKind.NUMBER) if counts_up else (TargetKind.NUMBER,)
 
 
-def _tasks_for_words(column: str, counts: Counter[str]) -> tuple[TaskName, ...]:
+def _kinds_for_words(column: str, counts: Counter[str]) -> tuple[TargetKind, ...]:
     """ "joy,love" is two labels if its parts turn up elsewhere too; "Food, drink" alone is one."""
     separator = separator_of(counts)
     sets = [several(text, separator) for text in counts]
     seen = Counter(label for labels in sets for label in labels)
     lists = [labels for labels in sets if len(labels) > 1]
     if not lists:
-        return ("classify",)
+        return (TargetKind.CLASS,)
     recurring = sum(any(seen[label] > 1 for label in labels) for labels in lists)
     if 2 * recurring > len(lists) or names.find([column], "labels", "tags", "categories", "topics"):
-        return ("multilabel",)
-    return ("classify", "multilabel") if recurring else ("classify",)
+        return (TargetKind.CLASSES,)
+    return (TargetKind.CLASS, TargetKind.CLASSES) if recurring else (TargetKind.CLASS,)
 
 
-def _tasks_for_commas(column: str, counts: Counter[str], decimal_comma: bool) -> tuple[TaskName, ...]:
+def _kinds_for_commas(column: str, counts: Counter[str], decimal_comma: bool) -> tuple[TargetKind, ...]:
     """ "3,8" is a number with a decimal comma, or the label ids 3 and 8."""
     only_a_number = re.compile(r"[-+.eE]|,0\d|^(\d+),\1$")
     if any(map(only_a_number.search, counts)) or names.find([column], *names.SCORES):
-        return ("regress",)
+        return (TargetKind.NUMBER,)
     pairs = [text.strip().split(",") for text in counts if "," in text]
     share = sum(count for text, count in counts.items() if "," in text) / counts.total()
     recurring = sum(second in counts for _, second in pairs) / len(pairs)
     if share < 0.5 and recurring > 0.5:
-        return ("multilabel",)
+        return (TargetKind.CLASSES,)
     if names.find([column], "labels", "tags"):
-        return ("multilabel",)
-    return ("regress",) if share >= 0.5 and (decimal_comma or recurring < 0.5) else ("regress", "multilabel")
+        return (TargetKind.CLASSES,)
+    return (
+        (TargetKind.NUMBER,)
+        if share >= 0.5 and (decimal_comma or recurring < 0.5)
+        else (TargetKind.NUMBER, TargetKind.CLASSES)
+    )
 
 
 def near_duplicates(labels: Iterable[str]) -> list[str]:

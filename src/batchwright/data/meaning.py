@@ -1,6 +1,5 @@
 """What the columns mean, and one row read by that meaning."""
 
-import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -11,7 +10,8 @@ from batchwright.data.records import Conversation, Piece, Record, Text, Turn, jo
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, reach
 from batchwright.data.values import BadValue, as_label, as_number, as_text, is_blank, shown, unpacked
-from batchwright.options.data import TaskName
+from batchwright.objectives import tasks
+from batchwright.objectives.base import TargetKind
 
 Form = Literal["plain", "instruction", "messages"]
 Values = dict[str, Any]
@@ -20,7 +20,7 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    task: TaskName
+    task: str
     inputs: tuple[Template, ...]
     target: Template | None = None
     form: Form = "plain"
@@ -36,28 +36,45 @@ class Columns:
     decimal_mark: str | None = None
     notices: tuple[str, ...] = field(default=(), compare=False)
 
+    @cached_property
+    def target_kind(self) -> TargetKind:
+        return tasks()[self.task]
+
     def describe(self) -> str:
         first = {"plain": "input", "instruction": "instruction", "messages": "conversation"}[self.form]
-        parts = [f"{'text' if self.task == 'text' else first}: {' and '.join(map(_quoted, self.inputs))}"]
+        first = "text" if self.target_kind is TargetKind.WHOLE_TEXT else first
+        parts = [f"{first}: {' and '.join(map(_quoted, self.inputs))}"]
         parts += [f"{role}: {column}" for role, column in self.extras.items()]
         return "; ".join([*parts, f"target: {_quoted(self.target)}"] if self.target else parts)
 
     def to_json(self) -> dict[str, Any]:
-        stored = {item.name: getattr(self, item.name) for item in dataclasses.fields(self) if item.compare}
-        return stored | {
+        return {
+            "task": self.task,
             "inputs": [template.to_json() for template in self.inputs],
             "target": self.target and self.target.to_json(),
+            "form": self.form,
+            "conversational": self.conversational,
+            "extras": self.extras,
             "label_names": list(self.label_names),
+            "label_separator": self.label_separator,
+            "label_flags": self.label_flags,
+            "decimal_mark": self.decimal_mark,
         }
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Columns":
-        restored: dict[str, Any] = {
-            "inputs": tuple(map(Template.from_json, stored["inputs"])),
-            "target": stored["target"] and Template.from_json(stored["target"]),
-            "label_names": tuple(stored["label_names"]),
-        }
-        return cls(**stored | restored)
+        return cls(
+            task=stored["task"],
+            inputs=tuple(map(Template.from_json, stored["inputs"])),
+            target=stored["target"] and Template.from_json(stored["target"]),
+            form=stored["form"],
+            conversational=stored["conversational"],
+            extras=stored["extras"],
+            label_names=tuple(stored["label_names"]),
+            label_separator=stored["label_separator"],
+            label_flags=stored["label_flags"],
+            decimal_mark=stored["decimal_mark"],
+        )
 
     def for_table(self, table: Table, *, need_target: bool = False) -> "Columns":
         """This meaning, once the table is known to have the columns for it."""
@@ -70,12 +87,12 @@ class Columns:
         try:
             if self.conversational:
                 return Record(row.place, conversation=self._conversation(row.values, need_target))
-            if self.task == "tag":
+            if self.target_kind is TargetKind.TAGS:
                 return self._tagged(row, need_target)
             inputs = self._inputs(row.values)
-            if self.task == "generate":
+            if self.target_kind is TargetKind.ANSWER:
                 return Record(row.place, inputs, self._target(self._answer, row.values, need_target))
-            if self.task == "regress":
+            if self.target_kind is TargetKind.NUMBER:
                 return Record(row.place, inputs, number=self._target(self._number, row.values, need_target))
             return Record(row.place, inputs, labels=self._target(self._labels, row.values, need_target))
         except BadValue as bad:
@@ -109,9 +126,9 @@ class Columns:
         value = target_value(target, values)
         if self.label_flags:
             found = labels.flagged(value, len(self.label_names))
-        elif self.task == "classify":
+        elif self.target_kind is TargetKind.CLASS:
             found = [as_label(value)]
-        elif self.task == "multilabel":
+        elif self.target_kind is TargetKind.CLASSES:
             found = labels.several(value, self.label_separator)
         else:
             found = [as_label(tag) for tag in _items(value)]

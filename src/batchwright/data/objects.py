@@ -10,10 +10,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from batchwright.data import limits, names, nesting
+from batchwright.data import names, nesting
 from batchwright.data.files import Reading
 from batchwright.data.formats import arrow, grid
-from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows, Table
+from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits
 from batchwright.errors import BatchwrightError
 
 _BATCH_ROWS = 512
@@ -123,7 +123,7 @@ def _mapping_rows(data: Mapping[str, Any], name: str) -> list[Any]:
 def _rows(values: Callable[[], Iterable[Any]], name: str) -> Rows:
     for number, value in enumerate(values(), 1):
         place = Place(name, number, "row")
-        yield limits.beyond_limits(value, place) or nesting.as_row(_plain(value), place)
+        yield beyond_limits(value, place) or nesting.as_row(_plain(value), place)
 
 
 def _plain(value: Any) -> Any:

@@ -12,15 +12,15 @@ from batchwright.data.templates import Template, column_of, reach
 from batchwright.data.values import flag_of, is_blank, looks_numeric, shown, unpacked
 from batchwright.errors import BatchwrightError
 
-Kind = Literal["text", "category", "number", "identifier", "list", "messages", "objects", "other"]
+ValueKind = Literal["text", "category", "number", "identifier", "list", "messages", "objects", "other"]
 MOST_COLUMNS = 1000
 _MOST_LISTED = 30
 
 
 @dataclass(frozen=True)
-class Profile:
+class ColumnProfile:
     path: str
-    kind: Kind
+    kind: ValueKind
     values: list[Any]
     """Those that are not blank."""
 
@@ -37,12 +37,12 @@ class Profile:
         return sum(len(str(value)) for value in self.values) / len(self.values)
 
 
-def profile_table(table: Table) -> list[Profile]:
+def profile_table(table: Table) -> list[ColumnProfile]:
     """Objects are opened up, so that `translation.en` is a column too. Empty columns are left out."""
     return [found for column in table.columns[:MOST_COLUMNS] for found in _profiles(table, column, depth=3)]
 
 
-def _profiles(table: Table, path: str, depth: int) -> Iterator[Profile]:
+def _profiles(table: Table, path: str, depth: int) -> Iterator[ColumnProfile]:
     found = profile(table, path)
     objects = [value for value in found.values if isinstance(value, dict)]
     if depth and 2 * len(objects) > len(found.values) and not conversations.is_message(objects[0]):
@@ -52,16 +52,16 @@ def _profiles(table: Table, path: str, depth: int) -> Iterator[Profile]:
         yield found
 
 
-def profile(table: Table, path: str) -> Profile:
+def profile(table: Table, path: str) -> ColumnProfile:
     values = [value for row in table.sample if not is_blank(value := reach(row.values, path))]
     shapes = Counter(_shape(value) for value in values if value != [])
-    kind: Kind = shapes.most_common(1)[0][0] if shapes else "other"
+    kind: ValueKind = shapes.most_common(1)[0][0] if shapes else "other"
     if kind == "text":
         kind = _scalar_kind(path, [str(value) for value in values])
-    return Profile(path, kind, values)
+    return ColumnProfile(path, kind, values)
 
 
-def _shape(value: Any) -> Kind:
+def _shape(value: Any) -> ValueKind:
     items = unpacked(value)
     if conversations.is_conversation(items):
         return "messages"
@@ -72,7 +72,7 @@ def _shape(value: Any) -> Kind:
     return "other" if isinstance(value, dict | bytes) else "text"
 
 
-def _scalar_kind(path: str, texts: list[str]) -> Kind:
+def _scalar_kind(path: str, texts: list[str]) -> ValueKind:
     distinct = set(texts)
     if names.is_identifier(path.rpartition(".")[2]):
         return "identifier"

@@ -1,4 +1,4 @@
-"""Rows once their columns have a meaning: what tasks are given."""
+"""Rows once their columns have a meaning, and what all the conversations of a table open with."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -42,13 +42,32 @@ class Record:
     inputs: tuple[Text, ...] = ()
     """One text, or two for a sentence pair."""
     answer: Text | None = None
-    """generate"""
+    """An answer to write."""
     conversation: Conversation | None = None
-    """generate, in place of inputs and answer"""
+    """In place of inputs and answer."""
     words: tuple[str, ...] | None = None
-    """tag, in place of inputs"""
+    """Words to tag, in place of inputs."""
     labels: tuple[str, ...] | None = None
-    """classify: one; multilabel: any number; tag: one per word"""
+    """One class, any number of classes, or a tag for each word."""
     number: float | None = None
-    """regress"""
     warnings: tuple[str, ...] = field(default=())
+
+
+SharedContext = dict[str, Any]
+"""Under "system" and "tools", only where every conversation has one: its value, or None if that varies."""
+
+CONTEXT_PARTS = {"system": "a system prompt", "tools": "tools"}
+
+
+def context_of(conversation: Conversation) -> SharedContext:
+    first = conversation.turns[0].message
+    parts = {"system": first["content"] if first["role"] == "system" else None, "tools": conversation.tools}
+    return {name: value for name, value in parts.items() if value}
+
+
+def in_common(so_far: SharedContext | None, conversation: Conversation) -> SharedContext:
+    """`so_far` is None before the first conversation."""
+    own = context_of(conversation)
+    if so_far is None:
+        return own
+    return {name: value if value == own[name] else None for name, value in so_far.items() if name in own}

@@ -1,4 +1,4 @@
-"""Sequences of unequal length as batches, and the test that a batch gave what its rows would alone."""
+"""Prompts of unequal length as batches, each of which gives what its rows would alone."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -8,21 +8,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from batchwright.modeling.cpu.allocator import keep_freed_memory
-from batchwright.modeling.cpu.dispatch import use_cpu_kernels
-from batchwright.modeling.patching import Patches
+from batchwright.encoding.encoder import Prompt
+from batchwright.model.anatomy import pad_id
+from batchwright.model.comparison import Comparison
+from batchwright.model.cpu.allocator import keep_freed_memory
+from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.patching import Patches
+from batchwright.objectives.base import Fields
+from batchwright.reports.progress import OnRows
+from batchwright.reports.terminal import Notify
 
 Ids = list[int]
 Result = TypeVar("Result")
-Notify = Callable[[str], None]
 
-_TOLERANCES = {torch.float16: 2e-2, torch.bfloat16: 8e-2}
 # A batch ends where its next row would be mostly padding.
 _LEAST_FILL, _FREE_PADDING = 0.6, 8
 
 
 @dataclass(frozen=True)
-class Budget:
+class BatchLimits:
     rows: int = 64
     pass_tokens: int = 2048
     """In one forward pass over whole sequences."""
@@ -56,11 +60,6 @@ def padded(rows: Sequence[Ids], fill: int, device: torch.device, *, left: bool =
     return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
-def pad_id(model: Any) -> int:
-    configured = getattr(model.config.get_text_config(), "pad_token_id", None)
-    return configured if isinstance(configured, int) and configured >= 0 else 0
-
-
 def halving(run: Callable[[list[int]], list[Result]], batch: list[int]) -> list[Result]:
     """`run(batch)`, in halves if the device runs out of memory."""
     try:
@@ -72,18 +71,6 @@ def halving(run: Callable[[list[int]], list[Result]], batch: list[int]) -> list[
     return halving(run, batch[:middle]) + halving(run, batch[middle:])
 
 
-def distance(found: Tensor, expected: Tensor) -> float:
-    """The worst row's error against the typical row's size."""
-    found, expected = found.float().cpu(), expected.float().cpu()
-    size = expected.square().sum(-1).mean().sqrt().clamp(min=1e-2)
-    return float((found - expected).norm(dim=-1).max() / size)
-
-
-def tolerance(model: Any) -> float:
-    rounded = getattr(model, "is_quantized", False) or torch.get_float32_matmul_precision() != "highest"
-    return max(_TOLERANCES.get(model.dtype, 1e-4), 2e-2 if rounded else 0)
-
-
 @contextmanager
 def fast_kernels(model: Any) -> Iterator[None]:
     patches = Patches(model)
@@ -92,3 +79,44 @@ def fast_kernels(model: Any) -> Iterator[None]:
         patches.enter(keep_freed_memory)
     with patches.applied():
         yield
+
+
+class Labeller:
+    """Batches by length. The first padded row is run again alone, and if that differs, all rows go alone."""
+
+    def __init__(self, model: Any, batch_limits: BatchLimits, notify: Notify) -> None:
+        self._model, self._limits, self._notify = model, batch_limits, notify
+        self._pads_safely: bool | None = None
+
+    def fields(self, prompts: Sequence[Prompt], read: Callable[[int, Tensor], Fields], on_rows: OnRows) -> list[Fields]:
+        """`read` takes a prompt's index and its logits."""
+
+        def run(batch: list[int]) -> list[Fields]:
+            return list(map(read, batch, self._checked_logits([prompts[row] for row in batch])))
+
+        results: dict[int, Fields] = {}
+        lengths = [len(prompt.input_ids) for prompt in prompts]
+        for batch in by_length(lengths, self._limits.rows, self._limits.pass_tokens):
+            results.update(zip(batch, halving(run, batch), strict=True))
+            on_rows(len(batch))
+        return [results[row] for row in range(len(prompts))]
+
+    def _checked_logits(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+        if self._pads_safely is not False:
+            logits = self._logits(prompts)
+            if self._pads_safely or len(prompts[0].input_ids) == len(prompts[-1].input_ids):
+                return logits
+            self._pads_safely = Comparison.in_use(self._model).agree(logits[-1], self._logits(prompts[-1:])[0])
+            if self._pads_safely:
+                return logits
+            self._notify("This model reads one row at a time: padding changes its result.")
+        return [self._logits([prompt])[0] for prompt in prompts]
+
+    def _logits(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+        device = self._model.device
+        ids, mask = padded([prompt.input_ids for prompt in prompts], pad_id(self._model), device)
+        inputs = {"input_ids": ids, "attention_mask": mask}
+        if prompts[0].token_type_ids is not None:
+            inputs["token_type_ids"] = padded([prompt.token_type_ids or [] for prompt in prompts], 0, device)[0]
+        logits = self._model(**inputs).logits.float().cpu()
+        return [row[: len(p.input_ids)] if row.ndim == 2 else row for row, p in zip(logits, prompts, strict=True)]

@@ -16,12 +16,14 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from batchwright.inference.batches import Budget, Ids, Notify, by_length, distance, halving, tolerance
-from batchwright.inference.caches import Prefix
-from batchwright.inference.decoding import CausalDecoding, Decoding, Seq2SeqDecoding, compute_prefix
-from batchwright.model_info import position_limit
-from batchwright.modeling.limits import length_that_changes_positions
-from batchwright.modeling.patching import Patches
+from batchwright.inference.batches import BatchLimits, Ids, by_length, halving
+from batchwright.inference.decoding import CausalDecoding, Decoding, Prefix, Seq2SeqDecoding, compute_prefix
+from batchwright.model.anatomy import position_limit
+from batchwright.model.comparison import Comparison
+from batchwright.model.patching import Patches
+from batchwright.model.probe import length_that_changes_positions
+from batchwright.reports.progress import OnRows
+from batchwright.reports.terminal import Notify
 
 Route = Literal["shared", "batched", "alone"]
 
@@ -32,16 +34,23 @@ _FINISHED_SHARE = 0.2  # dropping rows copies the cache, so it waits until it pa
 
 class Generator:
     def __init__(
-        self, model: Any, stops: Collection[int], budget: Budget, notify: Notify, *, probe_ids: Ids, start: Ids | None
+        self,
+        model: Any,
+        stops: Collection[int],
+        batch_limits: BatchLimits,
+        notify: Notify,
+        *,
+        probe_ids: Ids,
+        start: Ids | None,
     ) -> None:
         """`start` is what a seq2seq model's decoder is fed first. `probe_ids` are 16 tokens of ordinary text."""
-        self._model, self._stops, self._budget, self._notify = model, frozenset(stops), budget, notify
+        self._model, self._stops, self._limits, self._notify = model, frozenset(stops), batch_limits, notify
         self._probe_ids, self._start = probe_ids, start
         self._positions = position_limit(model.config)
         self._alone_above = length_that_changes_positions(model)
         self._prefix: Prefix | None = None
 
-    def answers(self, prompts: Sequence[Ids], most: int, on_rows: Callable[[int], None]) -> list[Ids]:
+    def answers(self, prompts: Sequence[Ids], most: int, on_rows: OnRows) -> list[Ids]:
         """Each has at most `most` tokens, and ends with its stop token if it reached one."""
         answers: dict[int, Ids] = {}
         for batch, run in self._batches(prompts, most):
@@ -67,7 +76,7 @@ class Generator:
         for family in _families(prompts, rows) if route == "shared" else [rows]:
             prefix = self._common_prefix([prompts[row] for row in family]) if route == "shared" else None
             lengths = [len(prompts[row]) for row in family]
-            for batch in by_length(lengths, self._budget.rows, self._cache_tokens, growth=most):
+            for batch in by_length(lengths, self._limits.rows, self._cache_tokens, growth=most):
                 yield [family[index] for index in batch], partial(together, prefix)
 
     def _limit(self, prompt: Ids, most: int) -> int:
@@ -80,7 +89,7 @@ class Generator:
         heads = getattr(config, "num_attention_heads", 1)
         width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) / heads
         token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * self._model.dtype.itemsize
-        return min(int(self._budget.cache_bytes / token_bytes), 12 * self._budget.pass_tokens)
+        return min(int(self._limits.cache_bytes / token_bytes), 12 * self._limits.pass_tokens)
 
     def _common_prefix(self, prompts: Sequence[Ids]) -> Prefix | None:
         # What the first and the last in dictionary order share, all do. Each row keeps a token to feed.
@@ -97,7 +106,7 @@ class Generator:
     def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None) -> Decoding:
         if self._start is None:
             return CausalDecoding(self._model, prompts, prefix)
-        return Seq2SeqDecoding(self._model, prompts, self._start, self._budget.pass_tokens)
+        return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
 
     def _greedy(self, decoding: Decoding, limits: Sequence[int]) -> list[Ids]:
         answers: list[Ids] = [[] for _ in limits]
@@ -148,7 +157,7 @@ class Generator:
         return "batched" if reason is None else "alone"
 
     def _mismatch(self, *, share: bool) -> str | None:
-        ids = self._probe_ids
+        ids, comparison = self._probe_ids, Comparison.in_use(self._model)
         prompts, following = [ids[:12], ids[:4] + ids[12:13], ids[:4] + ids[13:16]], ids[5:7]
         try:
             prefix = compute_prefix(self._model, ids[:4]) if share else None
@@ -160,12 +169,12 @@ class Generator:
             decoding.keep(torch.tensor([1, 2], device=device))
             decoding.advance(torch.full((2,), following[1], device=device))
             expected = torch.stack([self._plain_logits(prompt, following) for prompt in prompts])
-            error = distance(torch.cat([first, decoding.logits]), torch.cat([expected[:, 0], expected[1:, 2]]))
+            error = comparison.error(torch.cat([first, decoding.logits]), torch.cat([expected[:, 0], expected[1:, 2]]))
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # an architecture that nobody foresaw can fail in any way
             return f"it failed on a batch ({type(failure).__name__})"
-        return None if error <= tolerance(self._model) else f"in a batch its logits differ by {error:.1e}"
+        return None if error <= comparison.allowed else f"in a batch its logits differ by {error:.1e}"
 
     def _plain_logits(self, prompt: Ids, following: Ids) -> Tensor:
         """[3, V] after the prompt and after each following token, with no cache and no padding."""

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -11,25 +11,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwright.data.records import Record
+from batchwright.data.records import CONTEXT_PARTS, Record, context_of
 from batchwright.data.rows import BadRow
+from batchwright.encoding.codec import Codec, Frame
+from batchwright.encoding.encoder import Prompt
+from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
-from batchwright.inference import labelling
-from batchwright.inference.batches import Budget, Ids, Notify, fast_kernels
+from batchwright.inference.batches import BatchLimits, Ids, Labeller, fast_kernels
 from batchwright.inference.generation import Generator
-from batchwright.inference.labelling import Fields, Labeller
-from batchwright.model_info import ModelInfo
-from batchwright.modeling.anatomy import without_adapter
-from batchwright.modeling.patching import evaluating
-from batchwright.preparation.preamble import PART_NAMES, preamble_of
-from batchwright.preparation.recipe import Recipe
-from batchwright.tasks.base import Prompt
-from batchwright.tasks.codec import Codec
-from batchwright.tasks.frame import Frame
+from batchwright.model import hardware
+from batchwright.model.anatomy import without_adapter
+from batchwright.model.loading import Loaded, require_head
+from batchwright.model.patching import evaluating
+from batchwright.model.size import measure
+from batchwright.model.source import ModelSource
+from batchwright.objectives.base import Fields, ModelOutput, Objective
+from batchwright.options import InferenceOptions
+from batchwright.recipe import Recipe
+from batchwright.reports.progress import OnRows
+from batchwright.reports.terminal import Notify
 
-_UNTRAINED_ANSWER_TOKENS, _LEAST_ANSWER_TOKENS = 256, 64
 PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
 _CONTEXT_TOKENS = 4
+_WEIGHTS_SHARE = 0.6
 # Blank lines and one separating space go; the indentation of code stays.
 _LEADING_SPACE = re.compile(r"\A(?:\s*\n)?(?: (?=\S))?")
 
@@ -47,45 +51,84 @@ class Prediction:
         return self.fields.get("prediction_tags", self.fields["prediction"])
 
 
-def answer_limit(recipe: Recipe) -> int:
-    """Twice the longest answer in training, so that a model which rambles does not cost a whole context."""
-    longest, stated = recipe.settings.longest_answer, recipe.settings.max_target_length
-    limit = max(2 * longest, _LEAST_ANSWER_TOKENS) if longest else _UNTRAINED_ANSWER_TOKENS
-    return min(limit, stated or limit)
+def load_for_use(
+    source: ModelSource,
+    objective: Objective,
+    labels: Sequence[str],
+    options: InferenceOptions,
+    notify: Notify,
+    seed: int = 0,
+) -> Loaded:
+    """A loaded model is used as it is, on its own device and in its own precision."""
+    if source.loaded is not None:
+        require_head(source.loaded, objective, "set task=")
+        return Loaded(source.loaded, [], ())
+    machine, four_bit = hardware.detect(distributed=False), options.four_bit
+    if four_bit is None:
+        four_bit = bool(source.record and source.record.settings.get("four_bit"))
+    precision = hardware.choose_precision(options.precision, machine, source.config)
+    if options.precision == "auto":
+        if 4 * measure(source, objective, labels).parameters <= _WEIGHTS_SHARE * machine.device_memory:
+            precision = "fp32"
+        else:
+            precision = "fp16" if precision == "fp16" else "bf16"
+            notify(f"The model runs in {precision}, since fp32 would not fit. Close calls may differ from fp32's.")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)  # for a new head
+        dtype, device = hardware.DTYPES[precision], torch.device(machine.device)
+        return source.load(objective, labels, dtype=dtype, four_bit=four_bit, device=device)
 
 
-def stop_tokens(model: Any, recipe: Recipe | None) -> list[int]:
+def no_trained_head(source: ModelSource) -> BatchwrightError:
+    return BatchwrightError(
+        f"{source.name} has no trained head for this task.", "Train it first, or choose another --task."
+    )
+
+
+def _stop_tokens(model: Any, recipe: Recipe) -> list[int]:
     """The taught ones first, then the model's own."""
     own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     own = [own] if isinstance(own, int) else own or []
-    return list(dict.fromkeys([*(recipe.stop_token_ids if recipe else ()), *own]))
+    return list(dict.fromkeys([*recipe.stop_token_ids, *own]))
 
 
 class Predictor:
     def __init__(
-        self,
-        model: Any,
-        info: ModelInfo,
-        recipe: Recipe,
-        budget: Budget,
-        notify: Notify,
-        most_tokens: int | None,
-        *,
-        expects: Collection[str] = (),
+        self, loaded: Loaded, source: ModelSource, recipe: Recipe, limits: BatchLimits, notify: Notify, most_tokens: int
     ) -> None:
-        """`expects` names the parts of a preamble that every training row had."""
-        self._expects = expects
-        self.model, self.recipe, self.budget, self.notify = model, recipe, budget, notify
-        self.task = recipe.task(info)
-        self._inner, self._info = without_adapter(model), info
-        self._most_tokens = most_tokens or answer_limit(recipe)
-        self._stops = stop_tokens(self._inner, recipe)
-        self._labeller = Labeller(self._inner, budget, notify)
+        self.model, self.recipe, self.limits, self.notify = loaded.model, recipe, limits, notify
+        self.has_new_head = bool(loaded.new_parameters)
+        self.encoder = encoder_for(source, recipe)
+        self._inner, self._source, self._most_tokens = without_adapter(self.model), source, most_tokens
+        self._stops = _stop_tokens(self._inner, recipe)
+        self._labeller = Labeller(self._inner, limits, notify)
         self._counts = Counter[str]()
+        self.expected_context: Collection[str] = ()
+        """The parts of a shared context that every training row had. Rows that lack one are counted."""
 
-    def predict(self, records: Sequence[Record], on_rows: Callable[[int], None]) -> list[Prediction | BadRow]:
+    @classmethod
+    def open(
+        cls,
+        source: ModelSource,
+        recipe: Recipe,
+        options: InferenceOptions,
+        notify: Notify,
+        *,
+        seed: int = 0,
+        most_tokens: int | None = None,
+    ) -> "Predictor":
+        """Reads the weights. `most_tokens` limits an answer; `seed` draws a head that the model lacks."""
+        loaded = load_for_use(source, recipe.objective, recipe.labels, options, notify, seed)
+        machine = hardware.detect(distributed=False)
+        if loaded.model.device.type == "cuda":
+            limits = BatchLimits(options.batch_size, pass_tokens=8192, cache_bytes=machine.device_memory // 4)
+        else:
+            limits = BatchLimits(options.batch_size, cache_bytes=min(BatchLimits.cache_bytes, machine.host_memory // 4))
+        return cls(loaded, source, recipe, limits, notify, most_tokens or recipe.answer_limit())
+
+    def predict(self, records: Sequence[Record], on_rows: OnRows) -> list[Prediction | BadRow]:
         """One result for each record, in order. `on_rows` is told how many more are done."""
-        results = [self._usable(*pair) for pair in zip(records, self.task.prompts(records), strict=True)]
+        results = [self._usable(*pair) for pair in zip(records, self.encoder.prompts(records), strict=True)]
         usable = [
             (record, prompt) for record, prompt in zip(records, results, strict=True) if isinstance(prompt, Prompt)
         ]
@@ -93,21 +136,23 @@ class Predictor:
             fields = iter(self._fields(usable, on_rows) if usable else ())
         self._counts.update(rows=len(usable), cut=sum(bool(prompt.cuts) for _, prompt in usable))
         for conversation in filter(None, (record.conversation for record, _ in usable)):
-            self._counts.update(set(self._expects) - preamble_of(conversation).keys())
+            self._counts.update(set(self.expected_context) - context_of(conversation).keys())
         return [
-            prompt if isinstance(prompt, BadRow) else Prediction(record, next(fields), self._reference(record, prompt))
+            prompt
+            if isinstance(prompt, BadRow)
+            else Prediction(record, next(fields), self.recipe.objective.reference(record, prompt))
             for record, prompt in zip(records, results, strict=True)
         ]
 
     def findings(self) -> list[str]:
         """What the rows so far have lost."""
         rows, cut, unfinished = (self._counts[name] for name in ("rows", "cut", "unfinished"))
-        limit = self.recipe.settings.max_length
+        limit = self.recipe.max_length
         sentences = [f"{cut:,} of {rows:,} inputs were cut to fit {limit} tokens (--max-length)."] if cut else []
         sentences += [
-            f"Every training row had {PART_NAMES[part]}, and {lacking:,} of these {rows:,} have none. "
+            f"Every training row had {CONTEXT_PARTS[part]}, and {lacking:,} of these {rows:,} have none. "
             f"A column named {part!r} in DATA supplies that."
-            for part in self._expects
+            for part in self.expected_context
             if (lacking := self._counts[part])
         ]
         if unfinished:
@@ -120,65 +165,54 @@ class Predictor:
     def _usable(self, record: Record, prompt: Prompt | BadRow) -> Prompt | BadRow:
         if isinstance(prompt, BadRow):
             return prompt
-        tokenizer, size = self._info.tokenizer, self._info.vocabulary_size
+        tokenizer, size = self._source.tokenizer, self._source.vocabulary_size
         if size is not None and (token := max(prompt.input_ids)) >= size:
             problem = f"the model has no embedding for the token {tokenizer.convert_ids_to_tokens(token)!r}"
             return BadRow(record.place, problem, "Use the model's own tokenizer.")
-        if self.recipe.objective == "masked" and tokenizer.mask_token_id not in prompt.input_ids:
-            return BadRow(record.place, "the text has no gap to fill", f"Write {tokenizer.mask_token} for each.")
+        if fault := self.recipe.objective.prompt_problem(prompt, tokenizer):
+            return BadRow(record.place, *fault)
         return prompt
 
-    def _reference(self, record: Record, prompt: Prompt) -> Any:
-        if record.labels is not None:
-            return record.labels[0] if self.recipe.objective == "classify" else list(record.labels)
-        return prompt.reference if record.number is None else record.number
-
-    def _fields(self, rows: Sequence[tuple[Record, Prompt]], on_rows: Callable[[int], None]) -> list[Fields]:
+    def _fields(self, rows: Sequence[tuple[Record, Prompt]], on_rows: OnRows) -> list[Fields]:
         prompts = [prompt for _, prompt in rows]
-        if self.recipe.objective not in ("causal", "seq2seq"):
+        if not self.recipe.objective.generates:
             return self._labeller.fields(prompts, lambda row, logits: self._read(*rows[row], logits), on_rows)
         answers = self._generator.answers([prompt.input_ids for prompt in prompts], self._most_tokens, on_rows)
         return [self._answer(prompt.input_ids, ids) for prompt, ids in zip(prompts, answers, strict=True)]
 
     def _read(self, record: Record, prompt: Prompt, logits: Tensor) -> Fields:
-        objective, labels = self.recipe.objective, self.recipe.labels
         if not logits.isfinite().all():
             raise BatchwrightError(
                 f"{record.place}: the model's output is not finite.", "Try --precision fp32, or check its weights."
             )
-        if objective == "regress":
-            return {"prediction": float(logits[0])}
-        if objective == "masked":
-            return labelling.filled(logits, prompt.input_ids, self._info.tokenizer)
-        if objective == "tag":
-            return labelling.tagged(logits, labels, record.words or (), prompt.word_starts or ())
-        return (labelling.one_class if objective == "classify" else labelling.several_classes)(logits, labels)
+        output = ModelOutput(logits, record, prompt, self.recipe.labels, self._source.tokenizer)
+        return self.recipe.objective.decode(output)
 
     def _answer(self, prompt: Ids, ids: Ids) -> Fields:
         stopped = ids[-1] in self._stops
         self._counts["unfinished"] += not stopped
         ids = ids[:-1] if stopped else ids
         # Decoded alone, a SentencePiece answer would lose its first space.
-        context = prompt[-_CONTEXT_TOKENS:] if self.recipe.objective == "causal" else []
+        context = prompt[-_CONTEXT_TOKENS:] if self.recipe.objective.predicts_next else []
         before, whole = self._decode(context), self._decode(context + ids)
         text = whole[len(before) :] if whole.startswith(before) else self._decode(ids)
-        if self.recipe.columns.task == "generate":
+        if self.recipe.learns_answers:
             text = _LEADING_SPACE.sub("", text.rstrip())
         return {"prediction": text, "prediction_stopped": stopped}
 
     def _decode(self, ids: Ids) -> str:
-        tokenizer = self._info.tokenizer
+        tokenizer = self._source.tokenizer
         return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
     @cached_property
     def _generator(self) -> Generator:
-        probe_ids = list(islice(cycle(Codec(self._info.tokenizer).ids([PROBE_TEXT])[0]), 16))
-        start = self._decoder_start() if self.recipe.objective == "seq2seq" else None
-        return Generator(self._inner, self._stops, self.budget, self.notify, probe_ids=probe_ids, start=start)
+        probe_ids = list(islice(cycle(Codec(self._source.tokenizer).ids([PROBE_TEXT])[0]), 16))
+        start = self._decoder_start() if self.recipe.objective.has_decoder else None
+        return Generator(self._inner, self._stops, self.limits, self.notify, probe_ids=probe_ids, start=start)
 
     def _decoder_start(self) -> Ids:
         """What training feeds before an answer's first word: a start token, and BART's <s> or a language's code."""
-        frame = Frame.around_text(Codec(self._info.tokenizer, target=True))
+        frame = Frame.around_text(Codec(self._source.tokenizer, target=True))
         if not hasattr(self._inner, "prepare_decoder_input_ids_from_labels"):
             return [self._inner.config.decoder_start_token_id, *frame.head]
         labels = torch.tensor([frame.head + frame.codec.ids(["a"])[0] + frame.tail])

@@ -2,25 +2,30 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from batchwright.batching.layouts import LayoutPlan, lay_out
+from batchwright.batching.grouping import LayoutPlan
+from batchwright.batching.layouts import lay_out
+from batchwright.data.reading import BadRows, windows
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
+from batchwright.encoding.encoder import Encoded
 from batchwright.errors import BatchwrightError
-from batchwright.example import Example, supervised_items
+from batchwright.example import Example
+from batchwright.inference.binding import BoundRows
 from batchwright.inference.predictor import Prediction, Predictor
-from batchwright.inference.rows import windows
-from batchwright.modeling.loss import VOCABULARY_OBJECTIVES, ModelWithLoss
-from batchwright.modeling.patching import evaluating
-from batchwright.modeling.probe import choose_layout
-from batchwright.preparation.reading import BadRows
-from batchwright.run_folder import BEFORE, RUN_FIGURES
-from batchwright.tasks import metrics
-from batchwright.tasks.base import Encoded
-from batchwright.tasks.metrics import Metrics, UserMetric
+from batchwright.model.loss import ModelWithLoss
+from batchwright.model.patching import evaluating
+from batchwright.model.probe import choose_layout
+from batchwright.model.source import ModelSource
+from batchwright.objectives import metrics
+from batchwright.objectives.base import Objective
+from batchwright.objectives.metrics import Metrics, UserMetric
+from batchwright.options import DataOptions, InferenceOptions
+from batchwright.reports.progress import OnRows, ProgressDisplay
+from batchwright.run.record import BEFORE, RUN_FIGURES
 
 SAMPLES = 8
 _LOSS_EXAMPLES = 128
@@ -49,6 +54,24 @@ class Scores:
             self.metrics[kept] = value
 
 
+def evaluate_model(
+    source: ModelSource, data: Any, options: DataOptions, speed: InferenceOptions, metric: UserMetric | None
+) -> Metrics:
+    rows = BoundRows.open(source, data, options, need_target=True)
+    if metric is not None and rows.recipe.learns_whole_text:
+        raise BatchwrightError("The task text has no predictions to give a metric function.", "Drop metric=.")
+    count, predictor = rows.count(), rows.predictor(speed)
+    if predictor.has_new_head:
+        rows.notify(f"{source.name} has no trained head for this task, so its scores are those of chance.")
+    bad_rows, records = BadRows(options.bad_rows == "skip"), (record for _, record in rows)
+    with ProgressDisplay() as display:
+        on_rows = display.rows("Evaluating", count)
+        scores = score(predictor, records, bad_rows, with_loss=True, metric=metric, on_rows=on_rows)
+    for sentence in (*scores.notices, *bad_rows.sentences()):
+        rows.notify(sentence)
+    return scores.metrics | {"rows": scores.rows}
+
+
 def score(
     predictor: Predictor,
     records: Iterable[Record | BadRow],
@@ -56,7 +79,7 @@ def score(
     *,
     with_loss: bool,
     metric: UserMetric | None = None,
-    on_rows: Callable[[int], None] = lambda _: None,
+    on_rows: OnRows = lambda _: None,
 ) -> Scores:
     """Of each row, only its prediction and its reference are kept."""
     loss, tally = _Loss(predictor), _Tally()
@@ -64,7 +87,7 @@ def score(
         good = _without_bad(window, bad_rows)
         if with_loss and good:
             good = loss.add(good, bad_rows)
-        if predictor.recipe.columns.task == "text":
+        if predictor.recipe.learns_whole_text:
             tally.rows += len(good)
             on_rows(len(good))
         elif good:
@@ -95,7 +118,7 @@ class _Loss:
 
     def add(self, records: Sequence[Record], bad_rows: BadRows) -> list[Record]:
         """Gives the records that could be used."""
-        results = self._predictor.task.encode(records)
+        results = self._predictor.encoder.encode(records)
         encoded: list[Encoded] = _without_bad(results, bad_rows)
         self._cut_answers += sum(any(cut.part == "answer" for cut in row.cuts) for row in encoded)
         self._unknown += sum(any(lost.part == "answer" for lost in row.unknown) for row in encoded)
@@ -108,16 +131,16 @@ class _Loss:
         with evaluating(self._module):
             if self._plan is None:
                 self._plan = choose_layout(self._module, examples, "auto", longest=0).plan
-            batches = lay_out(examples, self._plan, self._predictor.budget.pass_tokens)
+            batches = lay_out(examples, self._plan, self._predictor.limits.pass_tokens)
             self._total += sum(float(self._module(batch)) for batch in batches)
-        self._items += sum(supervised_items(example, self._objective) for example in examples)
+        self._items += sum(self._objective.items(example) for example in examples)
 
     def metrics(self) -> Metrics:
         if not self._items:
             return {}
         loss = self._total / self._items
         found = {"loss": metrics.finite(loss)}
-        if self._objective in VOCABULARY_OBJECTIVES:
+        if self._objective.over_vocabulary:
             found["perplexity"] = math.exp(loss) if loss < 700 else None
         return found
 
@@ -149,7 +172,7 @@ class _Tally:
         recipe, scores = predictor.recipe, Scores(rows=self.rows, samples=self._samples)
         if self._values:
             scores.metrics, scores.notices = metrics.compute(
-                recipe.objective, self._values, self._references, recipe.labels
+                recipe.objective.scorers(recipe.labels), self._values, self._references
             )
             scores.confusions = self._confusions(recipe.objective)
         if self._stopped:
@@ -161,10 +184,6 @@ class _Tally:
         scores.notices += predictor.findings()
         return scores
 
-    def _confusions(self, objective: str) -> Counter[tuple[str, str]]:
-        pairs: Iterable[Any] = zip(self._references, self._values, strict=True)
-        if objective == "tag":
-            pairs = (pair for row in pairs for pair in zip(*row, strict=True))
-        elif objective != "classify":
-            return Counter()
+    def _confusions(self, objective: Objective) -> Counter[tuple[str, str]]:
+        pairs = objective.label_pairs(self._references, self._values)
         return Counter((wanted, found) for wanted, found in pairs if found not in (wanted, None))

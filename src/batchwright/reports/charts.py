@@ -1,12 +1,12 @@
-"""Charts for `page`, drawn as inline SVG and HTML, so that they scale and follow the page's colours."""
+"""Charts for the pages, drawn as inline SVG and HTML, so that they scale and follow the page's colours."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from markupsafe import Markup
 
-from batchwright.reports.page import joined, text
+from batchwright.reports.page import text
 
 Bin = tuple[int, int, int]
 """The first and the last value that it holds, and how many."""
@@ -66,7 +66,7 @@ def lines(series: Mapping[str, Sequence[Point]], x_label: str, y_label: str) -> 
     y = _Axis(low, low + ((high - low) * 1.05 or 1), _BOTTOM, _TOP)
     shapes = [_line([(x(a), y(b)) for a, b in points], n % _STYLES) for n, points in enumerate(drawn.values())]
     entry = Markup('<span class="series-{}">{} {}</span>')
-    key = joined(entry.format(n % _STYLES, "━╍┅"[n % _STYLES], text(name)) for n, name in enumerate(drawn))
+    key = _joined(entry.format(n % _STYLES, "━╍┅"[n % _STYLES], text(name)) for n, name in enumerate(drawn))
     return _chart(x, y, x_label, y_label, shapes) + Markup('<p class="key">{}</p>').format(key)
 
 
@@ -75,7 +75,7 @@ def bars(rows: Sequence[tuple[str, float, str]]) -> Markup:
     largest = max((size for _, size, _ in rows), default=0) or 1
     row = Markup('<div>{}</div><div class="track"><div style="width:{:.1f}%"></div></div><div class="value">{}</div>')
     breakable = Markup("_<wbr>")
-    body = joined(
+    body = _joined(
         row.format(text(name).replace("_", breakable), 100 * size / largest, text(words)) for name, size, words in rows
     )
     return Markup('<div class="bars">{}</div>').format(body)
@@ -90,13 +90,13 @@ def _chart(x: _Axis, y: _Axis, x_label: str, y_label: str, shapes: Sequence[Mark
     parts += [label.format((_LEFT + _RIGHT) / 2, _HEIGHT - 6, "middle", text(x_label))]
     parts += [label.format(0, 12, "start", text(y_label)), *shapes]
     svg = Markup('<svg viewBox="0 0 {} {}" role="img" aria-label="{} by {}">{}</svg>')
-    return svg.format(_WIDTH, _HEIGHT, text(y_label), text(x_label), joined(parts))
+    return svg.format(_WIDTH, _HEIGHT, text(y_label), text(x_label), _joined(parts))
 
 
 def _line(points: Sequence[Point], style: int) -> Markup:
     path = Markup('<polyline points="{}"/>').format(" ".join(f"{a},{b}" for a, b in points))
     dots = [Markup('<circle cx="{}" cy="{}" r="3"/>').format(*p) for p in points if len(points) <= _MOST_DOTS]
-    return Markup('<g class="series-{}">{}</g>').format(style, joined([path, *dots]))
+    return Markup('<g class="series-{}">{}</g>').format(style, _joined([path, *dots]))
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:
@@ -109,3 +109,7 @@ def _number(value: float) -> str:
     if abs(value) >= 1e6:
         return f"{value / 1e6:g}M"
     return f"{value:,.6g}"
+
+
+def _joined(parts: Iterable[Markup]) -> Markup:
+    return Markup("\n").join(parts)

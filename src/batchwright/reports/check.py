@@ -1,22 +1,22 @@
-"""A check's report for the terminal and for a notebook, and its progress bar."""
+"""A check's report and the rules, for the terminal, a notebook and the docs."""
 
-import html
-import sys
+from __future__ import annotations
+
 import textwrap
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 from rich.text import Text
 
-from batchwright.checks.findings import Finding, Report
-from batchwright.reports.console import printable
+from batchwright.reports.page import render
+from batchwright.reports.terminal import printable
+
+if TYPE_CHECKING:
+    from batchwright.checks.findings import Finding, Report
+    from batchwright.checks.rules.base import Rule
 
 _WIDTH = 100
 _COLOURS = {"error": "red", "warning": "yellow"}
-_REFRESH_SECONDS = 0.1
 
 
 def check_text(report: Report) -> Text:
@@ -67,57 +67,23 @@ def _summary(report: Report) -> str:
 
 
 def check_html(report: Report) -> str:
-    def block(text: str) -> str:
-        return f'<pre style="white-space:pre-wrap;margin:.4em 0">{_escaped(text)}</pre>'
-
-    parts = [f"<p><strong>{_escaped(_summary(report))}</strong></p>"]
-    for finding in report.findings:
-        colour = "#d33" if finding.severity == "error" else "#c80"
-        parts.append(
-            f'<div style="border-left:4px solid {colour};padding-left:.8em;margin:1em 0">'
-            f"<strong>{finding.severity}: {finding.rule}</strong> <code>{_escaped(finding.location)}</code>"
-            f"<p>{_escaped(finding.message)}</p>{block(finding.evidence)}<em>Fix</em>{block(finding.fix)}</div>"
-        )
-    for title, lines in _notes(report):
-        parts.append(f"<strong>{title}</strong><ul>{''.join(f'<li>{_escaped(line)}</li>' for line in lines)}</ul>")
-    if report.failure:
-        parts.append(f"<strong>Could not finish the check</strong>{block(report.failure)}")
-    return f"<div>{''.join(parts)}</div>"
+    return render("check.html", report=report, summary=_summary(report), notes=_notes(report))
 
 
-def _escaped(text: str) -> str:
-    return html.escape(printable(text))
-
-
-@contextmanager
-def row_progress() -> Iterator[Callable[[str, int, int | None], None]]:
-    """A bar for each split, on standard error. It appears with the first row, below whatever the script printed."""
-    columns = (TextColumn("Checking {task.description} rows", markup=False), BarColumn(), MofNCompleteColumn())
-    bars = Progress(
-        *columns, console=Console(file=sys.stderr), auto_refresh=False, redirect_stdout=False, redirect_stderr=False
+def rule_text(rule: Rule) -> Text:
+    return Text.assemble(
+        (f"{rule.name}\n", "bold"),
+        textwrap.fill(f"{rule.summary} {rule.explanation}", 100),
+        (f"\n\nBad ({rule.setting} model)\n", "bold red"),
+        textwrap.indent(rule.bad, "    "),
+        ("\n\nGood\n", "bold green"),
+        textwrap.indent(rule.good, "    "),
     )
-    tasks: dict[str, TaskID] = {}
-    latest: dict[str, int] = {}
-    drawn = 0.0
 
-    def draw() -> None:
-        for split, done in latest.items():
-            bars.update(tasks[split], completed=done)
-        bars.refresh()
 
-    def advance(split: str, done: int, total: int | None) -> None:
-        nonlocal drawn
-        if split not in tasks:
-            bars.start()
-            tasks[split] = bars.add_task(printable(split), total=total)
-        latest[split] = done
-        if time.monotonic() - drawn > _REFRESH_SECONDS:
-            drawn = time.monotonic()
-            draw()
+def rule_list(rules: Sequence[Rule]) -> str:
+    return "\n".join(f"{rule.name:<29}{rule.summary}" for rule in rules)
 
-    try:
-        yield advance
-    finally:
-        if tasks:
-            draw()
-            bars.stop()
+
+def rules_page(rules: Sequence[Rule]) -> str:
+    return render("rules.md", rules=rules, fill=textwrap.fill)

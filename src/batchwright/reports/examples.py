@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
-from batchwright.example import Objective
-from batchwright.reports.console import printable
+from batchwright.objectives.base import Objective
+from batchwright.reports.terminal import counted, elided, fact_line, printable
 
 if TYPE_CHECKING:
-    from batchwright.preparation.summary import DataSummary, SplitSummary
+    from batchwright.encoding.summary import DataSummary, SplitSummary
 
 Segments = Sequence[tuple[str, str]]
 
@@ -20,12 +20,12 @@ _BRACKETS = {"context": "{}", "learned": "«{}»", "cut": "[cut: {}]"}
 _BRIEF_CHARACTERS, _BRIEF_SEGMENTS = 400, 6
 
 
-def example_text(segments: Segments, objective: Objective = "causal", *, mark: str = "↵") -> Text:
+def example_text(segments: Segments, *, inline: bool = False, mark: str = "↵") -> Text:
     """Each line names its kind in the margin, where neither a lack of colour nor the text itself can mislead.
 
-    `mark` stands for a newline of the example's own. Tags and masked words are too many for lines, and get brackets.
+    `mark` stands for a newline of the example's own. `inline` puts brackets in place of the margin.
     """
-    if objective in ("tag", "masked"):
+    if inline:
         return Text.assemble(*((_BRACKETS[kind].format(printable(text)), _STYLES[kind]) for kind, text in segments))
     lines = []
     for kind, text in segments:
@@ -36,14 +36,16 @@ def example_text(segments: Segments, objective: Objective = "causal", *, mark: s
 
 
 def print_example(console: Console, segments: Segments, objective: Objective) -> None:
-    console.print(example_text(segments, objective, mark="↵" if console.encoding.startswith("utf") else "\\n"))
+    console.print(
+        example_text(segments, inline=_is_inline(objective), mark="↵" if console.encoding.startswith("utf") else "\\n")
+    )
 
 
 def print_summary(console: Console, summary: "DataSummary", *, with_example: bool = True) -> None:
     for name, value in facts(summary).items():
-        console.print(Text.assemble((f"{name:<9}", "bold"), printable(value)))
+        console.print(fact_line(name, value))
     for notice in summary.notices:
-        console.print(Text.assemble((f"{'Note':<9}", "yellow"), printable(notice)))
+        console.print(fact_line("Note", notice, "yellow"))
     if with_example:
         console.print("Example", style="bold")
         print_example(console, _brief(summary.example, summary.objective), summary.objective)
@@ -55,10 +57,12 @@ def facts(summary: "DataSummary") -> dict[str, str]:
     if summary.eval is not None:
         rows += f" to train on, {_size(summary.eval)} {'held out' if summary.held_out else 'to evaluate on'}"
     limit = "" if summary.max_length is None else f" (limit {summary.max_length:,})"
-    unit = "source tokens" if summary.objective == "seq2seq" else "tokens"
-    learned = "tokens" if summary.objective in ("causal", "seq2seq", "masked") else "labels"
+    unit = "source tokens" if summary.objective.has_decoder else "tokens"
+    learned = "tokens" if summary.objective.over_vocabulary else "labels"
     found = {
-        "Task": summary.task if summary.task == summary.objective else f"{summary.task} ({summary.objective})",
+        "Task": summary.task
+        if summary.task == summary.objective.name
+        else f"{summary.task} ({summary.objective.name})",
         "Columns": summary.columns,
         "Rows": rows,
         "Lengths": f"{train.shortest:,} to {train.longest:,} {unit}, median {train.median:,}{limit}",
@@ -68,23 +72,16 @@ def facts(summary: "DataSummary") -> dict[str, str]:
     return found | ({"Labels": f"{len(train.label_counts):,}"} if train.label_counts else {})
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def elided(text: str, most: int) -> str:
-    """A long text without its middle, and saying so."""
-    if len(text) <= most + 40:
-        return text
-    half = most // 2
-    return f"{text[:half]} […{len(text) - 2 * half:,} characters not shown…] {text[-half:]}"
-
-
 def _size(split: "SplitSummary") -> str:
     return counted(split.rows, "row") + ("" if split.examples == split.rows else f" ({split.examples:,} examples)")
 
 
 def _brief(segments: Segments, objective: Objective) -> Segments:
-    most = _BRIEF_SEGMENTS * (10 if objective in ("tag", "masked") else 1)
+    most = _BRIEF_SEGMENTS * (10 if _is_inline(objective) else 1)
     shown = [(kind, elided(text, _BRIEF_CHARACTERS)) for kind, text in segments[:most]]
     return shown if len(segments) <= most else [*shown, ("context", " […`batchwright preview` shows the rest…]")]
+
+
+def _is_inline(objective: Objective) -> bool:
+    """Tags and masked words are too many for a line each."""
+    return objective.per_token and not objective.generates

@@ -1,84 +1,111 @@
-"""A run's progress: a bar on a terminal, and plain lines anywhere else."""
+"""Progress on standard error: bars on a terminal, and a plain line now and then anywhere else."""
 
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, Self
 
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
-from batchwright.reports.console import console, printable
-from batchwright.reports.plan import fact_line
+from batchwright.reports.terminal import console, fact_line, printable
 
-_SECONDS_BETWEEN_LINES = 30
+OnRows = Callable[[int], None]
+"""Is told how many more rows are done."""
+
+_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 15
 _LINES_PER_RUN = 20
 
 
-class TrainingProgress:
-    def __init__(self, steps: int) -> None:
-        self._steps = steps
-        self._console = console(stderr=True)
-        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
-        self._printed_at = -float("inf")
-        self._bar = Progress(
+class ProgressDisplay:
+    """A bar appears with its first update, below whatever was printed before. No thread draws it."""
+
+    def __init__(self, *, shown: bool = True) -> None:
+        # The stream is taken now: a script under check replaces sys.stderr.
+        self.console: Console = console(stderr=True)
+        self.console.file = self.console.file
+        self._shown = shown
+        self._bars = Progress(
+            TextColumn("{task.description}", markup=False),
             BarColumn(),
             MofNCompleteColumn(),
-            TextColumn("{task.description}", markup=False),
-            console=self._console,
-            refresh_per_second=2,
+            TextColumn("{task.fields[status]}", markup=False),
+            console=self.console,
+            auto_refresh=False,
+            transient=True,
             redirect_stdout=False,
+            redirect_stderr=False,
         )
-        self._task = self._bar.add_task("", total=steps)
+        self._tasks: dict[str, TaskID] = {}
+        self._shown_at = time.monotonic()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+        if self._tasks:
+            self._bars.stop()
+
+    def update(self, label: str, done: int, total: int | None, status: str = "", *, due: bool = False) -> None:
+        """`due` asks for a line or a frame now, however recent the last one is."""
+        interactive = self.console.is_interactive
+        waited = time.monotonic() - self._shown_at
+        if not (
+            self._shown and (due or waited >= (_SECONDS_BETWEEN_FRAMES if interactive else _SECONDS_BETWEEN_LINES))
+        ):
+            return
+        self._shown_at = time.monotonic()
+        if not interactive:
+            count = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+            self.console.print(printable(f"{label} {count}  {status}".rstrip()))
+            return
+        if label not in self._tasks:
+            self._bars.start()
+            self._tasks[label] = self._bars.add_task(printable(label), total=total, status=status)
+        self._bars.update(self._tasks[label], completed=done, status=status, refresh=True)
+
+    def count(self, label: str, done: int, total: int | None) -> None:
+        """Like `update`, and the end of the count is always shown."""
+        self.update(label, done, total, due=done == total)
+
+    def rows(self, doing: str, total: int | None = None) -> OnRows:
+        done = 0
+
+        def advance(rows: int) -> None:
+            nonlocal done
+            done += rows
+            self.update(f"{doing} rows", done, total)
+
+        return advance
+
+
+class TrainingProgress:
+    """The observer of a run that a person watches."""
+
+    def __init__(self, display: ProgressDisplay, steps: int) -> None:
+        self._display, self._steps = display, steps
+        self._recent: deque[dict[str, Any]] = deque(maxlen=20)
 
     def notice(self, text: str) -> None:
-        self._console.print(printable(text))
+        self._display.console.print(printable(text))
 
     def began(self, steps_done: int, layout: str, engine: str) -> None:
-        self._console.print(fact_line("Layout", layout))
-        self._console.print(fact_line("Engine", engine))
+        self._display.console.print(fact_line("Layout", layout))
+        self._display.console.print(fact_line("Engine", engine))
         if steps_done:
             self.notice(f"Going on after step {steps_done:,}.")
-        if self._console.is_interactive:
-            self._bar.update(self._task, completed=steps_done)
-            self._bar.start()
 
     def stepped(self, line: dict[str, Any]) -> None:
+        step, is_first = line["step"], not self._recent
         self._recent.append(line)
-        step, status = line["step"], self._status(line)
-        if self._bar.live.is_started:
-            self._bar.update(self._task, completed=step, description=status)
-        elif self._line_is_due(step):
-            self._printed_at = time.monotonic()
-            self.notice(f"step {step:,}/{self._steps:,}  {status}")
+        due = is_first or step % max(1, self._steps // _LINES_PER_RUN) == 0 or step == self._steps
+        self._display.update("step", step, self._steps, self._status(line), due=due)
         if line.get("eval_loss") is not None:
             self.notice(f"Eval loss after step {step:,}: {line['eval_loss']:.4f}")
-
-    def _line_is_due(self, step: int) -> bool:
-        on_the_beat = step % max(1, self._steps // _LINES_PER_RUN) == 0 or step == self._steps
-        return on_the_beat or time.monotonic() - self._printed_at >= _SECONDS_BETWEEN_LINES
 
     def _status(self, line: dict[str, Any]) -> str:
         seconds = max(1e-9, sum(recent["seconds"] for recent in self._recent))
         speed = sum(recent["tokens"] for recent in self._recent) / seconds
         left = timedelta(seconds=round((self._steps - line["step"]) * seconds / len(self._recent)))
         return f"loss {line['loss']:.4f}  {speed:,.0f} tokens/s  {left} left"
-
-
-@contextmanager
-def counting_rows(*, shown: bool) -> Iterator[Callable[[int], None] | None]:
-    """Gives a function to call with the number of rows encoded so far. Only a terminal shows the count."""
-    out = console(stderr=True)
-    if not (shown and out.is_interactive):
-        yield None
-        return
-    with out.status("Reading rows") as status:
-        yield lambda rows: status.update(f"Encoded {rows:,} rows")

@@ -1,6 +1,6 @@
 """Start a run's processes on this machine, and watch them.
 
-The launcher pickles the job into a private folder, through which it also hears of progress, errors and the outcome.
+The launcher pickles the run into a private folder, through which it also hears of progress, errors and the outcome.
 When one rank fails it kills the rest; when the launcher dies, each rank ends itself.
 """
 
@@ -21,21 +21,21 @@ import torch
 
 from batchwright.errors import BatchwrightError
 from batchwright.training import worker
-from batchwright.training.job import Job, Observer, Stopped
+from batchwright.training.run import Observer, Run, Stopped
 from batchwright.training.signals import StopRequest
 
 _POLL_SECONDS = 0.05
 
 
-def launch(job: Job, observer: Observer) -> Stopped | None:
+def launch(run: Run, observer: Observer) -> Stopped | None:
     stop = StopRequest()
     with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name, stop.listening():
         scratch = Path(name)
-        _write_job(job, scratch / worker.JOB)
+        _write_run(run, scratch / worker.RUN)
         (scratch / worker.EVENTS).touch()
         processes: list[subprocess.Popen[bytes]] = []
         try:
-            processes.extend(_start(rank, job.settings.processes, scratch) for rank in range(job.settings.processes))
+            processes.extend(_start(rank, run.settings.processes, scratch) for rank in range(run.settings.processes))
             _watch(processes, scratch, observer, stop)
         finally:
             for process in processes:
@@ -46,9 +46,9 @@ def launch(job: Job, observer: Observer) -> Stopped | None:
     return stopped and replace(stopped, signal=stop.signal or stopped.signal)
 
 
-def _write_job(job: Job, path: Path) -> None:
+def _write_run(run: Run, path: Path) -> None:
     try:
-        torch.save(job, path)
+        torch.save(replace(run, dataset=replace(run.dataset, tables=None)), path)  # a table's reader is a closure
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise BatchwrightError(
             f"The loaded model or tokenizer cannot be sent to other processes: {error}",

@@ -8,9 +8,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from batchwright.errors import BatchwrightError
-from batchwright.modeling.size import ModelSize
-from batchwright.training.hardware import Hardware
-from batchwright.training.settings import Settings
+from batchwright.model.hardware import Hardware
+from batchwright.model.size import ModelSize
+from batchwright.training.run import Settings
 
 MOST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
 """More than these gain no speed."""
@@ -51,7 +51,7 @@ def footprint(size: ModelSize, settings: Settings) -> Footprint:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Budget:
+class MemoryBudget:
     size: ModelSize
     hardware: Hardware
     local_processes: int
@@ -72,6 +72,9 @@ class Budget:
         while tokens > _SHORTEST_USEFUL and not self._fits(settings, 2 * tokens):
             tokens //= 2
         return tokens
+
+    def estimate(self, settings: Settings) -> float:
+        return self.needed(settings, self.largest_pass(settings))
 
     def largest_pass(self, settings: Settings) -> int:
         return max(self.longest, min(settings.micro_batch_tokens, settings.batch_size * self.longest))

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 import transformers
 
-from batchwright.modeling.anatomy import without_adapter
-from batchwright.modeling.loading import LABELLED
+from batchwright.model import upstream
+from batchwright.model.anatomy import without_adapter
+from batchwright.model.loading import quietly
+from batchwright.recipe import LEAST_ANSWER_TOKENS
+from batchwright.run.folder import CARD
 from batchwright.training.engines.base import Engine
-from batchwright.training.job import Job
-from batchwright.training.quiet import quietly
-from batchwright.training.state import stored_buffers
-
-_FEWEST_NEW_TOKENS = 64
+from batchwright.training.run import Run
 
 
 def gather_weights(engine: Engine) -> dict[str, torch.Tensor]:
@@ -32,11 +31,11 @@ def gather_weights(engine: Engine) -> dict[str, torch.Tensor]:
 
 
 def write_model(engine: Engine, weights: dict[str, torch.Tensor], folder: Path) -> None:
-    job, model = engine.job, engine.module.model
+    run, model = engine.run, engine.module.model
     plain = without_adapter(model)
-    generates = job.data.recipe.objective in ("causal", "seq2seq")
+    generates = run.recipe.objective.generates
     if generates:
-        plain.generation_config = _generation_config(plain, job)
+        plain.generation_config = _generation_config(plain, run)
         plain.config.task_specific_params = None  # T5's would put its own prefix before every prompt
     if _has_adapter(model):
         _write_adapter(model, weights, folder)
@@ -44,7 +43,7 @@ def write_model(engine: Engine, weights: dict[str, torch.Tensor], folder: Path) 
             plain.generation_config.save_pretrained(folder)
     else:
         _write_whole(model, weights, folder)
-    _tokenizer(job, plain.config).save_pretrained(folder)
+    _tokenizer(run, plain.config).save_pretrained(folder)
 
 
 def _has_adapter(model: Any) -> bool:
@@ -64,28 +63,38 @@ def _write_adapter(model: Any, weights: dict[str, torch.Tensor], folder: Path) -
         if config.base_model_name_or_path and Path(config.base_model_name_or_path).is_dir():
             config.base_model_name_or_path = str(Path(config.base_model_name_or_path).resolve())
     model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
-    (folder / "README.md").unlink(missing_ok=True)  # PEFT's empty form; the run writes a card of its own
+    (folder / CARD).unlink(missing_ok=True)  # PEFT's empty form; the run writes a card of its own
 
 
-def _generation_config(model: Any, job: Job) -> Any:
+def _generation_config(model: Any, run: Run) -> Any:
     """Greedy, and ending where training taught it to. Inherited beams, penalties and lengths suit another task."""
-    inherited, tokenizer, recipe = model.generation_config, job.info.tokenizer, job.data.recipe
+    inherited, tokenizer, recipe = model.generation_config, run.source.tokenizer, run.recipe
     stops = list(recipe.stop_token_ids)
-    longest_answer = max(_FEWEST_NEW_TOKENS, 2 * recipe.settings.longest_answer)
+    longest_answer = max(LEAST_ANSWER_TOKENS, 2 * recipe.longest_answer)
     return transformers.GenerationConfig(
         do_sample=False,  # left unset, `pipeline` would sample
         bos_token_id=inherited.bos_token_id,
         decoder_start_token_id=inherited.decoder_start_token_id,
         eos_token_id=stops if len(stops) > 1 else stops[0],
         pad_token_id=stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
-        max_new_tokens=min(longest_answer, job.info.hard_limit or longest_answer),  # the default is 20
+        max_new_tokens=min(longest_answer, run.source.hard_limit or longest_answer),  # the default is 20
     )
 
 
-def _tokenizer(job: Job, config: Any) -> Any:
-    recipe, tokenizer = job.data.recipe, copy.deepcopy(job.info.tokenizer)
+def _tokenizer(run: Run, config: Any) -> Any:
+    recipe, tokenizer = run.recipe, copy.deepcopy(run.source.tokenizer)
     if recipe.chat_template is not None:
         tokenizer.chat_template = recipe.chat_template
-    if recipe.objective in LABELLED and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
+    if not recipe.objective.over_vocabulary and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
         tokenizer.pad_token_id = config.get_text_config().pad_token_id
     return tokenizer
+
+
+def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """Those that belong to the model's state, such as running statistics."""
+    return {
+        f"{path}.{name}".lstrip("."): buffer
+        for path, module in model.named_modules()
+        for name, buffer in module.named_buffers(recurse=False)
+        if upstream.is_stored_buffer(module, name)
+    }

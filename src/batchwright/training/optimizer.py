@@ -3,10 +3,11 @@
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from batchwright.training.settings import Settings
+from batchwright.training.run import Settings
 
 ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
@@ -59,3 +60,10 @@ class LossScale:
         self.steady_steps += 1
         if self.steady_steps == 1000:
             self.value, self.steady_steps = self.value * 2, 0
+
+    def to_json(self) -> dict[str, float]:
+        return {"value": self.value, "steady_steps": self.steady_steps}
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "LossScale":
+        return cls(stored["value"], stored["steady_steps"])

@@ -9,19 +9,20 @@ import gc
 import hashlib
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
-from batchwright.batching.layouts import LayoutPlan, MicroBatch, filler, lay_out
-from batchwright.batching.ranks import share_among_ranks
+from batchwright.batching.grouping import LayoutPlan, share_among_ranks
+from batchwright.batching.layouts import MicroBatch, filler, lay_out
+from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
-from batchwright.example import Example, supervised_items, token_count
+from batchwright.example import Example
 from batchwright.training.engines.base import Engine
-from batchwright.training.job import Observer
 from batchwright.training.optimizer import LossScale, rate_factor
+from batchwright.training.run import Observer
 
 Result = TypeVar("Result")
 
@@ -37,18 +38,18 @@ class Passes:
     scale: LossScale | None
 
     def __post_init__(self) -> None:
-        self.ranks, self.settings, self.data = self.engine.ranks, self.engine.settings, self.engine.job.data
+        self.ranks, self.settings, self.data = self.engine.ranks, self.engine.settings, self.engine.run.dataset
 
-    def train(self, step: int, rows: Sequence[int]) -> dict[str, Any]:
-        """Learn from `rows`, and give the step's line of metrics."""
+    def train(self, step: int, steps: StepSource) -> dict[str, Any]:
+        """Learn from one step, and give its line of metrics."""
         began = time.perf_counter()
-        examples = self.data.train.examples(rows)
+        examples = steps.examples(step)
         factor = rate_factor(step, self.settings)
         loss, norm, computed = self._attempt(step, examples, factor)
         while self.scale and math.isfinite(loss) and not math.isfinite(norm) and self.scale.lower():
             loss, norm, computed = self._attempt(step, examples, factor)
         if not (math.isfinite(loss) and math.isfinite(norm)):
-            raise self._not_finite(step, rows, loss)
+            raise self._not_finite(step, steps, loss)
         if self.scale:
             self.scale.note_success()
         return {
@@ -56,7 +57,7 @@ class Passes:
             "loss": loss,
             "learning_rate": self.settings.learning_rate * factor,
             "grad_norm": norm,
-            "tokens": sum(token_count(example, self.plan.objective) for example in examples),
+            "tokens": sum(self.plan.objective.tokens(example) for example in examples),
             "computed_tokens": computed,
             "seconds": round(time.perf_counter() - began, 6),
         }
@@ -99,7 +100,7 @@ class Passes:
         return _total([self.engine.forward(batch) for batch in batches + fillers][: len(batches)])
 
     def _items(self, examples: list[Example]) -> int:
-        return sum(supervised_items(example, self.plan.objective) for example in examples)
+        return sum(self.plan.objective.items(example) for example in examples)
 
     def _my_batches(self, examples: list[Example]) -> tuple[list[MicroBatch], list[MicroBatch]]:
         """This rank's micro-batches, and its fillers."""
@@ -129,9 +130,9 @@ class Passes:
             self.max_tokens = max(1, min(self.max_tokens, max(batch.computed_tokens for batch in batches)) // 2)
             self.observer.notice(f"Out of memory: going on with micro-batches of {self.max_tokens:,} tokens.")
 
-    def _not_finite(self, step: int, rows: Sequence[int], loss: float) -> BatchwrightError:
+    def _not_finite(self, step: int, steps: StepSource, loss: float) -> BatchwrightError:
         what = f"The gradient of step {step} is not finite" if math.isfinite(loss) else f"Step {step}'s loss is {loss}"
-        places = "".join(f"\n  {self.data.train.place(row)}" for row in sorted(rows))
+        places = "".join(f"\n  {place}" for place in steps.places(step))
         precision = ", use --precision bf16 or fp32" if self.scale else ""
         return BatchwrightError(
             f"{what}, so the run stopped and saved no model. The step's rows are:{places}",

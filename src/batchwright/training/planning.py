@@ -1,63 +1,49 @@
-"""From options, a model's config, its data and this machine to a run's settings. No weights are read."""
+"""From options, a model's config, its data and this machine to a run's settings. No weights are read.
 
+What the user left out follows by rule from the model's size and the amount of data, never from the number of devices.
+"""
+
+import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from batchwright.batching.savings import economical_micro_batch
-from batchwright.batching.steps import Steps
-from batchwright.errors import require
-from batchwright.model_info import ModelInfo
-from batchwright.modeling.size import measure
-from batchwright.options.training import RunOptions
-from batchwright.training import defaults, hardware
-from batchwright.training.adapters import adapter_rank
-from batchwright.training.job import Data
-from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, Budget
+from batchwright.batching.grouping import economical_micro_batch
+from batchwright.encoding.dataset import Dataset
+from batchwright.encoding.store import StoredSteps
+from batchwright.errors import BatchwrightError, require
+from batchwright.model import hardware
+from batchwright.model.size import measure
+from batchwright.model.source import ModelSource
+from batchwright.objectives.base import Defaults
+from batchwright.options import TrainingOptions
+from batchwright.recipe import Recipe
+from batchwright.run.folder import RunFolder
+from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget
+from batchwright.training.options import Request, refuse_what_cannot_shard
 from batchwright.training.ranks import Ranks
-from batchwright.training.scale import refuse_what_cannot_shard
-from batchwright.training.settings import Settings
+from batchwright.training.run import Settings
 
 
-@dataclass(frozen=True)
-class Plan:
-    settings: Settings
-    budget: Budget
-
-    @property
-    def memory(self) -> float:
-        return self.budget.needed(self.settings, self.budget.largest_pass(self.settings))
-
-
-def plan_run(
-    model: Any,
-    info: ModelInfo,
-    data: Data,
-    options: RunOptions,
-    ranks: Ranks,
-    *,
-    seed: int,
-    trust_remote_code: bool,
-) -> Plan:
-    """The scale options have been through `choose_engine`."""
-    training, scale, output = options
+def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ranks) -> tuple[Settings, MemoryBudget]:
+    training, scale, output, objective = request.training, request.scale, request.output, dataset.recipe.objective
     assert scale.processes is not None
-    training = replace(training, lora=training.lora or adapter_rank(model))
+    if source.adapter:  # a model that has an adapter goes on training it
+        training = replace(training, lora=training.lora or source.adapter.rank)
     if training.lora:
         require("peft", package="peft", purpose="--lora")
-    size = measure(info, data.recipe.objective, data.recipe.labels, trust_remote_code=trust_remote_code)
+    size = measure(source, objective, dataset.recipe.labels)
     machine = hardware.detect(distributed=scale.engine is not None)
-    workload = defaults.Workload(
-        generates=data.recipe.objective in ("causal", "seq2seq"),
+    workload = Workload(
+        defaults=objective.defaults,
         parameters=size.parameters,
-        rows=len(data.train),
-        tokens=data.train.tokens,
-        eval_tokens=data.eval.tokens if data.eval else 0,
+        rows=len(dataset.train),
+        tokens=dataset.train.tokens,
+        eval_tokens=dataset.eval.tokens if dataset.eval else 0,
     )
     settings = Settings(
-        **defaults.derive(training, workload),
-        seed=seed,
-        precision=hardware.choose_precision(training.precision, machine, info.config),
+        **derive(training, workload),
+        seed=request.data_options.seed,
+        precision=hardware.choose_precision(training.precision, machine, source.config),
         layout=scale.layout,
         micro_batch_tokens=scale.micro_batch_tokens or 0,
         gradient_checkpointing=bool(scale.gradient_checkpointing),
@@ -69,27 +55,167 @@ def plan_run(
         keep_checkpoints=output.keep_checkpoints,
         report_to=output.report_to,
     )
-    refuse_what_cannot_shard(settings, info.config)
-    budget = Budget(
+    refuse_what_cannot_shard(settings, source.config)
+    budget = MemoryBudget(
         size=size,
         hardware=machine,
         local_processes=ranks.local_count if ranks.group else scale.processes,
-        longest=data.train.longest,
-        loaded_bytes=0 if settings.engine else _bytes_on(machine.device, model),
+        longest=dataset.train.longest,
+        loaded_bytes=0 if settings.engine else _bytes_on(machine.device, source),
     )
-    tokens = scale.micro_batch_tokens or _micro_batch_tokens(budget, settings, data)
-    return Plan(replace(settings, micro_batch_tokens=tokens), budget)
+    tokens = scale.micro_batch_tokens or _micro_batch_tokens(budget, settings, dataset)
+    return replace(settings, micro_batch_tokens=tokens), budget
 
 
-def _micro_batch_tokens(budget: Budget, settings: Settings, data: Data) -> int:
+def _micro_batch_tokens(budget: MemoryBudget, settings: Settings, dataset: Dataset) -> int:
     """What memory allows. A CPU is about as fast with half of that, unless it splits a long common prefix."""
     tokens = budget.micro_batch_tokens(settings)
     if budget.hardware.device != "cpu" or tokens < MOST_MICRO_BATCH_TOKENS["cpu"]:
         return tokens
-    first_step = data.train.examples(Steps(len(data.train), settings.batch_size, settings.seed).rows_of(1))
-    return economical_micro_batch(first_step, data.recipe.objective, tokens)
+    first_step = StoredSteps(dataset.train, settings.batch_size, settings.seed).examples(1)
+    return economical_micro_batch(first_step, dataset.recipe.objective, tokens)
 
 
-def _bytes_on(device: str, model: Any) -> int:
-    parameters = () if isinstance(model, str | Path) else model.parameters()
+def _bytes_on(device: str, source: ModelSource) -> int:
+    parameters = () if source.loaded is None else source.loaded.parameters()
     return sum(parameter.nbytes for parameter in parameters if parameter.device.type == device)
+
+
+def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folder: RunFolder) -> list[str]:
+    """Refuse a run whose folder would not hold what was trained. Gives notices."""
+    model = source.loaded
+    if model is not None and not source.adapter and any("lora_" in name for name, _ in model.named_parameters()):
+        raise BatchwrightError(
+            "The loaded model has LoRA layers inside it, but is no PeftModel.",
+            "Pass the PeftModel that wraps it, or the adapter's folder.",
+        )
+    if not settings.lora:
+        return []
+    if source.lies_in(folder.path) and (folder.path / "config.json").exists():
+        raise BatchwrightError(
+            f"The adapter would replace its own base model in {folder}.", "Choose another --output-dir."
+        )
+    if (rank := source.adapter and source.adapter.rank) not in (None, settings.lora):
+        raise BatchwrightError(f"The model already has an adapter, of rank {rank}.", f"Pass --lora {rank}.")
+    if model is not None:
+        return [_needs_its_base(model.config.name_or_path)]
+    earlier = source.record.recipe if rank and source.record else recipe
+    if (earlier.objective, earlier.labels) != (recipe.objective, recipe.labels):
+        raise BatchwrightError(
+            f"The adapter in {source.name} was trained for another task or other labels, and cannot take a new head.",
+            f"Merge it first, and train the result: batchwright export {source.name} --output-dir merged",
+        )
+    return []
+
+
+def _needs_its_base(base: str) -> str:
+    if not base:
+        return (
+            "The adapter will not hold the frozen weights, and they have no folder: save them with save_pretrained()."
+        )
+    return (
+        f"The adapter will be opened on top of {base}. If you changed the model after loading it, "
+        "save it with save_pretrained() and train from that folder."
+    )
+
+
+SGD_RATE = 1e-2
+EVAL_SHARE = 0.05
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    defaults: Defaults
+    parameters: int
+    rows: int
+    tokens: int
+    eval_tokens: int
+    """0 where nothing is held out."""
+
+
+def derive(options: TrainingOptions, workload: Workload) -> dict[str, Any]:
+    """Every training option but the precision, by name."""
+    defaults = workload.defaults
+    batch_size = options.batch_size or min(defaults.batch_size, max(4, workload.rows // 8))
+    per_epoch = math.ceil(workload.rows / batch_size)
+    steps = options.max_steps or _steps(options.epochs, per_epoch, defaults)
+    rate, head_rate = _rates(options, workload.parameters, defaults)
+    keep_best = bool(options.keep_best or options.early_stopping)
+    eval_every = _or(options.eval_every, _eval_interval(steps, per_epoch, workload, keep_best))
+    _refuse_contradictions(options, workload, keep_best, eval_every)
+    return {
+        "batch_size": batch_size,
+        "max_steps": steps,
+        "optimizer": options.optimizer or "adamw",
+        "learning_rate": rate,
+        "head_learning_rate": _or(options.head_learning_rate, head_rate),
+        "schedule": options.schedule or "linear",
+        "warmup": _warmup_steps(options.warmup, steps),
+        "weight_decay": _or(options.weight_decay, 0.01),
+        "max_grad_norm": _or(options.max_grad_norm, 1.0),
+        "lora": options.lora,
+        "four_bit": bool(options.four_bit),
+        "eval_every": eval_every,
+        "keep_best": keep_best,
+        "early_stopping": options.early_stopping,
+    }
+
+
+def _or(given: Any, default: Any) -> Any:
+    return default if given is None else given
+
+
+def _share_of(share: float, whole: int) -> int:
+    return math.ceil(round(share * whole, 6))  # 0.07 * 100 is a little over 7
+
+
+def _steps(epochs: float | None, per_epoch: int, defaults: Defaults) -> int:
+    if epochs == 0:
+        raise BatchwrightError("--epochs cannot be 0.", "Give a number above 0, or run `batchwright evaluate`.")
+    epochs = epochs or min(defaults.most_epochs, math.ceil(defaults.wanted_steps / per_epoch))
+    return max(1, _share_of(epochs, per_epoch))
+
+
+def _rates(options: TrainingOptions, parameters: int, defaults: Defaults) -> tuple[float, float]:
+    """For the body and for a new head. The body's falls with size: 3e-4 at 135M parameters, 1.5e-5 at 7B."""
+    if options.learning_rate is not None:
+        return options.learning_rate, options.learning_rate
+    if options.optimizer == "sgd":
+        return SGD_RATE, SGD_RATE
+    rate = min(5e-4, max(5e-6, defaults.rate_at_100m * (1e8 / parameters) ** 0.75))
+    if options.lora:
+        rate = min(1e-3, max(1e-4, 10 * rate))
+    return float(f"{rate:.1e}"), float(f"{min(3e-3, 15 * rate):.1e}")
+
+
+def _warmup_steps(warmup: float | None, steps: int) -> int:
+    if warmup is None:
+        return min(200, steps // 10)
+    if warmup >= 1 and warmup != int(warmup):
+        raise BatchwrightError(f"--warmup cannot be {warmup}.", "Give a whole number of steps, or a share below 1.")
+    return _share_of(warmup, steps) if warmup < 1 else int(warmup)
+
+
+def _eval_interval(steps: int, per_epoch: int, workload: Workload, chooses: bool) -> int:
+    """At most ten evaluations, within EVAL_SHARE of the work. A forward pass costs a third of a training pass."""
+    if not workload.eval_tokens:
+        return 0
+    if chooses:
+        return min(per_epoch, math.ceil(steps / 10))
+    training_cost = 3 * workload.tokens * steps / per_epoch
+    affordable = min(10, int(EVAL_SHARE * training_cost / workload.eval_tokens))
+    return math.ceil(steps / affordable) if affordable > 1 else 0
+
+
+def _refuse_contradictions(options: TrainingOptions, workload: Workload, keep_best: bool, eval_every: int) -> None:
+    if options.four_bit and not options.lora:
+        raise BatchwrightError("Weights held in 4 bits cannot be trained.", "Add --lora 16, or drop --four-bit.")
+    if (keep_best or eval_every) and not workload.eval_tokens:
+        raise BatchwrightError(
+            "--eval-every, --keep-best and --early-stopping need held-out rows, and there are none.",
+            "Give --eval-data, or an --eval-fraction above 0.",
+        )
+    if keep_best and not eval_every:
+        raise BatchwrightError("With --eval-every 0 there is no best step to choose.", "Give a number above 0.")
+    if options.early_stopping and options.keep_best is False:
+        raise BatchwrightError("--early-stopping always keeps the best weights.", "Drop --no-keep-best.")

@@ -17,7 +17,8 @@ import torch
 import torch.distributed as dist
 
 from batchwright.errors import BatchwrightError
-from batchwright.training.hardware import device_kind, gpu_count
+from batchwright.model import upstream
+from batchwright.model.hardware import device_kind, gpu_count
 
 Value = TypeVar("Value")
 
@@ -147,6 +148,6 @@ def failure_shown_once() -> Iterator[Ranks]:
 def _first_to_fail() -> bool:
     attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     try:
-        return bool(dist.distributed_c10d._get_default_store().add(f"batchwright/failed/{attempt}", 1) == 1)
+        return bool(upstream.default_store().add(f"batchwright/failed/{attempt}", 1) == 1)
     except RuntimeError:  # the store went with the rank or the machine that failed before us
         return True

@@ -18,8 +18,9 @@ import psutil
 
 from batchwright.errors import BatchwrightError
 from batchwright.training.signals import StopRequest
+from batchwright.writing import whole_file
 
-JOB, EVENTS, STOP, OUTCOME, FAILURE = "job", "events", "stop", "outcome", "failure-"
+RUN, EVENTS, STOP, OUTCOME, FAILURE = "run", "events", "stop", "outcome", "failure-"
 FAILED = 70
 
 
@@ -37,19 +38,19 @@ class _Relay:
         return write
 
 
-def _run(scratch: Path) -> None:
+def _work(scratch: Path) -> None:
     import torch
     from transformers.dynamic_module_utils import init_hf_modules
 
-    from batchwright.training.job import Unobserved
     from batchwright.training.loop import fit
     from batchwright.training.ranks import join
+    from batchwright.training.run import Unobserved
 
     init_hf_modules()  # where a model's own classes are imported from, if the user trusted them
-    job = torch.load(scratch / JOB, map_location="cpu", weights_only=False)  # our launcher wrote it just now
+    run = torch.load(scratch / RUN, map_location="cpu", weights_only=False)  # our launcher wrote it just now
     ranks = join((scratch / "rendezvous").as_uri())
     observer = _Relay(scratch / EVENTS) if ranks.is_main else Unobserved()
-    stopped = fit(job, ranks, observer, StopRequest(scratch / STOP))
+    stopped = fit(run, run.steps(), ranks, observer, StopRequest(scratch / STOP))
     if ranks.is_main:
         (scratch / OUTCOME).write_bytes(pickle.dumps(stopped))
     ranks.wait()
@@ -59,9 +60,8 @@ def _report(error: BaseException, scratch: Path) -> None:
     """Reports are named by the time, so that the launcher can show the first."""
     if not isinstance(error, BatchwrightError):
         error = RuntimeError(f"Process {os.environ['RANK']} failed:\n{''.join(traceback.format_exception(error))}")
-    partial = scratch / f"partial-{os.getpid()}"
-    partial.write_bytes(pickle.dumps(error))
-    partial.replace(scratch / f"{FAILURE}{time.time_ns()}-{os.getpid()}")
+    with whole_file(scratch / f"{FAILURE}{time.time_ns()}-{os.getpid()}") as file:
+        file.write(pickle.dumps(error))
 
 
 def _end_with(launcher_pid: int, scratch: Path) -> None:
@@ -79,7 +79,7 @@ def main() -> None:
     scratch, code = Path(sys.argv[1]), 0
     threading.Thread(target=_end_with, args=(int(sys.argv[2]), scratch), daemon=True).start()
     try:
-        _run(scratch)
+        _work(scratch)
     except BaseException as error:
         code = FAILED
         with suppress(OSError):

@@ -16,6 +16,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright.data.formats import json_scanner
+from batchwright.errors import BatchwrightError
 from support.reading import table, values, write
 
 TRAPS = [
@@ -119,11 +120,20 @@ def test_a_table_in_a_binary_form_reads_back_the_same(path, form, rows):
     assert values(table(write(path, BINARY_FORMS[form](rows)))) == rows
 
 
-@given(
-    tables(CELLS), st.sampled_from(["jsonl", "csv"]), st.sampled_from(["cp1252", "utf-16-le", "utf-16-be", "utf-32"])
-)
+@given(tables(CELLS), st.sampled_from(["jsonl", "csv"]), st.sampled_from(["cp1252", "utf-16", "utf-32"]))
 def test_an_encoding_is_found_without_being_told(path, rows, form, encoding):
     assert values(table(write(path, TEXT_FORMS[form](rows).encode(encoding)))) == rows
+
+
+@given(tables(CELLS), st.sampled_from(["jsonl", "csv"]), st.sampled_from(["utf-16-le", "utf-16-be"]))
+def test_utf_16_without_a_byte_order_mark_is_a_guess_that_is_named_and_can_be_overridden(path, rows, form, encoding):
+    write(path, TEXT_FORMS[form](rows).encode(encoding))
+    try:
+        said = " ".join(table(path).notices)
+    except BatchwrightError as refusal:
+        said = refusal.cure
+    assert "--encoding" in said
+    assert values(table(path, encoding=encoding)) == rows
 
 
 @given(tables(CELLS), st.sampled_from(["jsonl", "array", "csv"]), st.sampled_from(PACKINGS))
@@ -142,7 +152,7 @@ JSON = st.recursive(
 def test_the_scanner_agrees_with_json_wherever_its_chunks_end(items, chunk, indent):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(json_scanner, "_CHUNK", chunk)
-        scanner = json_scanner.Scanner(io.StringIO(json.dumps(items, indent=indent)), "x")
+        scanner = json_scanner.JsonScanner(io.StringIO(json.dumps(items, indent=indent)), "x")
         assert [value for value, _ in scanner.items()] == items
 
 

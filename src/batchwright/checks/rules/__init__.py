@@ -1,8 +1,4 @@
-"""The rules, one family to a module.
-
-A family's `measure` turns a sheet of rows into facts. A rule over a split reads those facts from the ledger; a rule
-over the run reads the subject. Where a fact only raises a suspicion, the rule settles it by an experiment.
-"""
+"""The rules, one family to a module. A new rule is a subclass of `Rule`, entered in `RULES`."""
 
 from batchwright.checks.rules import (
     batches,
@@ -13,31 +9,58 @@ from batchwright.checks.rules import (
     padding,
     ranges,
     scaling,
-    tagging,
+    training,
     truncation,
     vocabulary,
 )
+from batchwright.checks.rules.base import Rule, matches
 
-MEASURES = tuple(
-    family.measure
-    for family in (batches, ranges, labels, tagging, endings, padding, packing, truncation, vocabulary, overlap)
+_IN_ORDER: tuple[Rule, ...] = (
+    training.RemovedArgument(),
+    batches.DatasetNotExamples(),
+    batches.DatasetNotTokenized(),
+    batches.ExtraDimension(),
+    padding.NoPadToken(),
+    labels.LabelLengthMismatch(),
+    batches.RaggedBatch(),
+    batches.UnexpectedColumn(),
+    batches.BatchNotTensors(),
+    batches.MissingLabels(),
+    batches.ColumnDropped(),
+    vocabulary.TokenizerMismatch(),
+    ranges.TokenOutOfRange(),
+    batches.LabelTypeMismatch(),
+    ranges.LabelOutOfRange(),
+    ranges.SequenceTooLong(),
+    training.NothingTrainable(),
+    scaling.DeepspeedConflict(),
+    scaling.PrecisionConflict(),
+    scaling.ScalarInBatch(),
+    labels.LabelsOverwritten(),
+    padding.WrongPaddingSide(),
+    labels.LabelsShifted(),
+    labels.LabelsMisaligned(),
+    labels.NothingMasked(),
+    labels.NoSupervisedTokens(),
+    padding.PaddingInLoss(),
+    endings.EosNotLearned(),
+    padding.MissingAttentionMask(),
+    packing.PackingLeak(),
+    endings.DuplicateSpecialToken(),
+    truncation.PromptTruncated(),
+    vocabulary.UnknownTokens(),
+    overlap.EvalLeak(),
+    training.MetricsDecodeIgnoreIndex(),
+    training.MetricMissing(),
+    training.AccumulationScale(),
 )
-SPLIT_RULES = (
-    *batches.RULES,
-    *ranges.RULES,
-    *labels.RULES,
-    *tagging.RULES,
-    *endings.RULES,
-    *padding.RULES,
-    *packing.RULES,
-    truncation.cue_lost_at_the_limit,
-    vocabulary.unknown_tokens,
-    scaling.values_that_cannot_be_split,
-)
-RUN_RULES = (
-    vocabulary.tokenizer_mismatch,
-    truncation.cue_cut_by_the_tokenizer,
-    overlap.eval_leak,
-    scaling.deepspeed_conflicts,
-    scaling.precision_conflicts,
-)
+RULES = {rule.name: rule for rule in _IN_ORDER}
+"""In the order of a report: a cause comes before its consequences."""
+MEASURES = tuple(dict.fromkeys(measure for rule in _IN_ORDER for measure in rule.measures))
+FATAL_ON_A_GPU = tuple(fact for rule in _IN_ORDER for fact in rule.fatal_on_a_gpu)
+
+
+def rules_for_error(text: str) -> list[Rule]:
+    """The rules that can cause an error with this text, the likeliest first."""
+    sure = [rule for rule in RULES.values() if matches(rule.errors, text)]
+    return sure + [rule for rule in RULES.values() if rule not in sure and matches(rule.hints, text)]

@@ -1,49 +1,77 @@
 """Eval rows that are also trained on, found by a 64-bit digest of each row's tokens."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
+from enum import auto
+from typing import TYPE_CHECKING
 from zlib import adler32, crc32
 
 import numpy as np
 
+from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.scanning.sheets import Sheet
-from batchwright.checks.scanning.views import Array
-from batchwright.checks.subject import Subject
+from batchwright.checks.rules.base import Rule
+from batchwright.checks.rules.batches import Form
+
+if TYPE_CHECKING:
+    from batchwright.checks.observations import Observations
+    from batchwright.checks.scanning.views import RowBlock
+
 
 _ERROR_SHARE = 0.1
 """Real data sets repeat a few rows by chance."""
-_FIX = """# Remove duplicates, split, and only then oversample or augment the training part.
+_LEAK_FIX = """# Remove duplicates, split, and only then oversample or augment the training part.
 seen = {tuple(ids) for ids in train_dataset["input_ids"]}
 eval_dataset = eval_dataset.filter(lambda row: tuple(row["input_ids"]) not in seen)"""
 
 
-def measure(sheet: Sheet) -> dict[str, Array]:
-    ids = np.where(sheet.learned, sheet.labels, sheet.ids) if sheet.kind == "masked" else sheet.ids
-    texts = [row[real].tobytes() for row, real in zip(ids, sheet.real, strict=True)]
-    if sheet.kind == "seq2seq":
-        targets = sheet.learned & ~sheet.label_padding
-        texts = [text + row[kept].tobytes() for text, row, kept in zip(texts, sheet.labels, targets, strict=True)]
-    return {"digest": np.array([digest(text) for text in texts], dtype=np.uint64)}
+class Overlap(Fact):
+    DIGEST = auto()
+
+
+def measure_overlap(block: RowBlock) -> dict[Fact, Array]:
+    ids = np.where(block.learned, block.labels, block.ids) if block.kind is LossKind.MASKED else block.ids
+    texts = [row[real].tobytes() for row, real in zip(ids, block.real, strict=True)]
+    if block.kind is LossKind.SEQ2SEQ:
+        targets = block.learned & ~block.label_padding
+        texts = [text + row[kept].tobytes() for text, row, kept in zip(texts, block.labels, targets, strict=True)]
+    return {Overlap.DIGEST: np.array([digest(text) for text in texts], dtype=np.uint64)}
+
+
+class EvalLeak(Rule):
+    """Eval rows are in the training data too.
+
+    The score then measures memory. Oversampling or augmenting before the split is the usual cause. It is an error from
+    a tenth of the eval rows up, and a warning below that.
+    """
+
+    name = "eval-leak"
+    setting = "classification"
+    example = """
+    - eval_rows = rows[:8]
+    + rows, eval_rows = rows[8:], rows[:8]
+    """
+    measures = (measure_overlap,)
+
+    def in_setup(self, seen: Observations) -> Iterator[Finding]:
+        for facts in seen.row_facts[1:]:
+            train = seen.row_facts[0]
+            # Rows of several texts are measured text by text, and those may well repeat.
+            if not (len(train) and len(facts) and facts.split.held_out) or facts[Form.NOT_A_MATRIX].any():
+                continue
+            leaked = np.isin(facts[Overlap.DIGEST], train[Overlap.DIGEST])
+            if leaked.any():
+                first = int(leaked.argmax())
+                twin = train[Basic.NUMBER][train[Overlap.DIGEST] == facts[Overlap.DIGEST][first]][0]
+                message = (
+                    f"{leaked.mean():.0%} of the {facts.split.name} rows are trained on too, which flatters the score."
+                )
+                evidence = f"{facts.rows_with(leaked)}\nrow {int(facts[Basic.NUMBER][first])} is train row {int(twin)}"
+                yield self.finding(
+                    error_if(leaked.mean() >= _ERROR_SHARE), message, evidence, facts.location(), _LEAK_FIX
+                )
 
 
 def digest(tokens: bytes) -> int:
     return crc32(tokens) << 32 | adler32(tokens)
-
-
-def eval_leak(subject: Subject) -> Iterator[Finding]:
-    for ledger in subject.ledgers[1:]:
-        train = subject.ledgers[0]
-        # Rows of several texts are measured text by text, and those may well repeat.
-        if not (len(train) and len(ledger) and ledger.split.held_out) or ledger["not a matrix"].any():
-            continue
-        leaked = np.isin(ledger["digest"], train["digest"])
-        if leaked.any():
-            first = int(leaked.argmax())
-            twin = train["number"][train["digest"] == ledger["digest"][first]][0]
-            message = (
-                f"{leaked.mean():.0%} of the {ledger.split.name} rows are trained on too, which flatters the score."
-            )
-            evidence = f"{ledger.rows_with(leaked)}\nrow {int(ledger['number'][first])} is train row {int(twin)}"
-            yield Finding(
-                "eval-leak", error_if(leaked.mean() >= _ERROR_SHARE), message, evidence, ledger.location(), _FIX
-            )

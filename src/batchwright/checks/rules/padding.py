@@ -1,174 +1,251 @@
 """Padding that changes the result: in the loss, in attention, or by moving the tokens."""
 
-from collections.abc import Iterator, Mapping
+from __future__ import annotations
+
+from collections.abc import Iterator
 from contextlib import suppress
-from typing import Any
+from enum import auto
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.profile import IGNORE, Profile
-from batchwright.checks.rules import experiments
-from batchwright.checks.scanning.ledger import Ledger
-from batchwright.checks.scanning.sheets import Sheet, among
-from batchwright.checks.scanning.views import SEQUENCE_KINDS, Array, View
-from batchwright.checks.subject import Subject
-from batchwright.checks.tokenization import without_padding
+from batchwright.checks.events import ClassifierWithoutPadId, PaddingWithoutPadToken, PadTokenNeeded
+from batchwright.checks.facts import SEQUENCE_KINDS, Array, Fact, LossKind, among
+from batchwright.checks.findings import Finding, error_if, worked
+from batchwright.checks.rules.base import Rule
+from batchwright.checks.rules.labels import Labelling
+
+if TYPE_CHECKING:
+    from batchwright.checks.model_profile import ModelProfile
+    from batchwright.checks.observations import Observations
+    from batchwright.checks.scanning.row_facts import RowFacts
+    from batchwright.checks.scanning.views import RowBlock
+
 
 RIGHT_SIDE_FIX = 'tokenizer.padding_side = "right"  # left padding is for generation'
+_PAD_TOKEN_FIX = "tokenizer.pad_token = tokenizer.eos_token  # then mask labels by attention_mask, never by this id"
+_PAD_ID_FIX = "model.config.pad_token_id = tokenizer.pad_token_id"
+_MASK_FIX = """batch = tokenizer(texts, padding=True, return_tensors="pt")
+model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])"""
 
 
-def measure(sheet: Sheet) -> dict[str, Array]:
-    own = ~sheet.per_view([view.mended for view in sheet.views]) & sheet.real.any(1)
-    shaped_mask = sheet.per_view([getattr(view.inputs.get("attention_mask"), "ndim", 0) > 2 for view in sheet.views])
-    packed = sheet.per_view(["cu_seq_lens_q" in view.inputs for view in sheet.views])
-    facts = {
-        "padded": own & sheet.padding.any(1),
-        "padded left": own & sheet.padding[:, 0],
-        "padding attended": ~shaped_mask
-        & ~packed
-        & (own | ~sheet.real.any(1))
-        & (sheet.padding & sheet.attended).any(1),
+class Padding(Fact):
+    PADDED = auto()
+    PADDED_LEFT = auto()
+    ATTENDED = auto()
+    LEARNED = auto()
+    LABELS = auto()
+    ALL_LABELS = auto()
+
+
+def measure(block: RowBlock) -> dict[Fact, Array]:
+    own = ~block.per_view([view.mended for view in block.views]) & block.real.any(1)
+    shaped_mask = block.per_view([getattr(view.inputs.get("attention_mask"), "ndim", 0) > 2 for view in block.views])
+    packed = block.per_view(["cu_seq_lens_q" in view.inputs for view in block.views])
+    facts: dict[Fact, Array] = {
+        Padding.PADDED: own & block.padding.any(1),
+        Padding.PADDED_LEFT: own & block.padding[:, 0],
+        Padding.ATTENDED: ~shaped_mask & ~packed & (own | ~block.real.any(1)) & (block.padding & block.attended).any(1),
     }
-    if sheet.kind in SEQUENCE_KINDS:
-        count = _learned_padding(sheet).sum(1, dtype=np.int32)
-        facts |= {"padding learned": count > 0, "padding labels": count, "labels": sheet.learned.sum(1, dtype=np.int32)}
+    if block.kind in SEQUENCE_KINDS:
+        count = _learned_padding(block).sum(1, dtype=np.int32)
+        facts |= {
+            Padding.LEARNED: count > 0,
+            Padding.LABELS: count,
+            Padding.ALL_LABELS: block.learned.sum(1, dtype=np.int32),
+        }
     return facts
 
 
-def _learned_padding(sheet: Sheet) -> Array:
-    under_padding = sheet.learned & sheet.padding & sheet.aligned[:, None]
-    if sheet.kind == "tag":
+class NoPadToken(Rule):
+    """The tokenizer, or a classifier's config, has no pad token.
+
+    GPT-2 and Llama come without one. A classifier on a decoder also needs the same id in its config, to find each row's
+    last token. If you pad with the end token, mask the labels by `attention_mask`: see eos-not-learned.
+    """
+
+    name = "no-pad-token"
+    setting = "causal"
+    example = """
+    - tokenizer.pad_token = None
+    + tokenizer.pad_token = tokenizer.eos_token
+    """
+    errors = ("does not have a padding token", "if no padding token is defined", "does not have a pad token")
+    measures = (measure,)
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.events:
+            match event:
+                case PaddingWithoutPadToken(error, location):
+                    message = "The tokenizer is asked to pad, but it has no pad token."
+                    yield self.finding("error", message, error, location, worked(_PAD_TOKEN_FIX))
+                case ClassifierWithoutPadId(error):
+                    message = "The model's config has no pad_token_id, "
+                    message += "which its classifier needs for batches of several rows."
+                    yield self.finding("error", message, error, seen.location(seen.lines.model), worked(_PAD_ID_FIX))
+
+    def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        if affected := facts.affected(PadTokenNeeded):
+            message = f"{facts.split.collator_name} pads the rows, but the tokenizer has no pad token."
+            yield self.of_batches(facts, affected, message, worked(_PAD_TOKEN_FIX), collator=True)
+        profile, fact = facts.profile, _padded(facts)
+        if profile and _looks_for_another_pad_id(profile) and (more := _moved_by_padding(facts, profile, fact)):
+            expected = profile.text_config.pad_token_id
+            message = (
+                f"The classifier finds a row's end by the pad id {expected}, but rows are padded with {profile.pad}."
+            )
+            yield self.of_rows(facts, "error", fact, message, _PAD_ID_FIX, more=more)
+
+
+class WrongPaddingSide(Rule):
+    """The padding moves the tokens, or the labels, from where they belong.
+
+    Left padding is for generation. In training it moves the text away from a prompt mask that counts from column 0, and
+    gives BERT and GPT-2 the wrong positions. With rotary positions and correct masks it does no harm, and is not
+    reported.
+    """
+
+    name = "wrong-padding-side"
+    setting = "classification"
+    example = """
+    - tokenizer.padding_side = "left"
+    + tokenizer.padding_side = "right"
+    """
+    measures = (measure,)
+    retried_on = Padding.PADDED_LEFT
+    own_remedy = RIGHT_SIDE_FIX
+
+    def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        profile, fact = facts.profile, Padding.PADDED_LEFT
+        if profile and not _looks_for_another_pad_id(profile) and (more := _moved_by_padding(facts, profile, fact)):
+            message = (
+                "Rows are padded on the left, and this model counts positions from the first column, padding or not."
+            )
+            yield self.of_rows(facts, "error", fact, message, RIGHT_SIDE_FIX, more=more, collator=True)
+        yield from self._in_labels(seen, facts)
+
+    def _in_labels(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        from batchwright.checks import experiments
+
+        # Make padded rows again, alone and with no padding: the same tokens must be learned.
+        profile = facts.profile
+        if facts[Labelling.PADDED_ON_THE_OTHER_SIDE].any():
+            message = "The inputs are padded on the left, the labels on the right."
+            yield self.of_rows(
+                facts, "error", Labelling.PADDED_ON_THE_OTHER_SIDE, message, RIGHT_SIDE_FIX, collator=True
+            )
+        if not (profile and facts.kind in (LossKind.CAUSAL, LossKind.TOKEN_CLASSES) and facts[Padding.PADDED].any()):
+            return
+        fact = _padded(facts)
+        for padded, bare in experiments.remade_without_padding(seen, facts, *facts.samples[fact]):
+            with_padding, without = experiments.learned_text(padded, profile), experiments.learned_text(bare, profile)
+            if with_padding[0] == without[0] and without[1] and with_padding[1] != without[1]:
+                side = "left" if fact == Padding.PADDED_LEFT else "right"
+                message = f"Rows are padded on the {side}, but their labels are masked as if they were not."
+                learned = profile.decode([without[0][column] for column in without[1]])
+                more = f"with no padding, such a row learns only {learned[:120]!r}"
+                fix = RIGHT_SIDE_FIX if side == "left" else "labels[: len(prompt_ids)] = -100  # count from the left"
+                yield self.of_rows(facts, "error", fact, message, fix, more=more, collator=True)
+                return
+
+
+class PaddingInLoss(Rule):
+    """Padding is labelled like text.
+
+    The loss ignores -100 and nothing else. Labels that are padded with the pad id teach the model to write padding, and
+    make the loss look better than it is.
+    """
+
+    name = "padding-in-loss"
+    setting = "encoder-decoder"
+    example = """
+    - rows = [tokenizer(prompt, text_target=answer, padding="max_length", max_length=32) for prompt, answer in pairs]
+    + rows = [tokenizer(prompt, text_target=answer) for prompt, answer in pairs]
+    """
+    measures = (measure,)
+    retried_on = Padding.LEARNED
+
+    def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        if not facts[Padding.LEARNED].any():
+            return
+        share = facts[Padding.LABELS].sum() / facts[Padding.ALL_LABELS].sum()
+        message = f"Padding is labelled like text, not with -100, so {share:.0%} of the targets are padding."
+        fix = "labels = labels.masked_fill(attention_mask == 0, -100)"
+        if facts[Labelling.OTHER_LENGTH].any() or facts[Labelling.OTHER_TEXT].any():
+            fix = "# Do not pad the labels yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer)"
+        elif facts.kind is LossKind.SEQ2SEQ:
+            fix = "# Do not pad the targets yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer, model=model)"
+        view, index = facts.samples[Padding.LEARNED]
+        before = view.before(index) or {}
+        by_collator = view.labels is not None and len(before.get("labels", ())) < view.labels.shape[1]
+        yield self.of_rows(facts, "error", Padding.LEARNED, message, fix, collator=by_collator)
+
+
+class MissingAttentionMask(Rule):
+    """The model is not told which tokens are padding.
+
+    Its output then depends on how much padding a row happens to get. The check swaps the pad tokens for others: if the
+    output moves this is an error, and if not (a causal model, padded on the right) a warning.
+    """
+
+    name = "missing-attention-mask"
+    setting = "classification"
+    example = """
+    def collator(rows):
+        batch = tokenizer.pad(rows, return_tensors="pt")
+    -     return {"input_ids": batch["input_ids"], "labels": batch["labels"]}
+    +     return batch
+    """
+    hints = ("recommend passing in an `?attention_mask",)
+    measures = (measure,)
+
+    def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        from batchwright.checks import experiments
+
+        profile = facts.profile
+        if not (profile and facts[Padding.ATTENDED].any()):
+            return
+        view, index = facts.samples[Padding.ATTENDED]
+        moved = 0.0
+        with suppress(Exception):
+            moved = experiments.change_by_other_padding(view, index, profile)
+        matters = moved > profile.tolerance / 10
+        cause = "The model gets no attention_mask" if view.mask is None else "The attention_mask marks padding as text"
+        outcome = "so it reads the padding." if matters else "which does harm as soon as any token follows the padding."
+        more = f"other pad tokens move the hidden states of the text by {moved:.2%}" if matters else ""
+        message = f"{cause}, {outcome}"
+        yield self.of_rows(facts, error_if(matters), Padding.ATTENDED, message, _MASK_FIX, more=more)
+
+
+def _learned_padding(block: RowBlock) -> Array:
+    under_padding = block.learned & block.padding & block.aligned[:, None]
+    if block.kind is LossKind.TOKEN_CLASSES:
         return np.asarray(under_padding)
-    under_padding &= (sheet.labels == sheet.ids) | among(sheet.labels, [sheet.profile.pad, 0])
+    under_padding &= (block.labels == block.ids) | among(block.labels, [block.profile.pad, 0])
     # Where the pad token is the end token, learning the first of them is how the end is learned.
-    first_end = (sheet.columns == sheet.end[:, None] + 1) & among(sheet.labels, sheet.profile.enders)
-    by_value = sheet.label_padding & ~(sheet.aligned[:, None] & sheet.real & (sheet.labels == sheet.ids))
-    return np.asarray((under_padding & ~first_end) | (by_value & sheet.learned))
+    first_end = (block.columns == block.end[:, None] + 1) & among(block.labels, block.profile.enders)
+    by_value = block.label_padding & ~(block.aligned[:, None] & block.real & (block.labels == block.ids))
+    return np.asarray((under_padding & ~first_end) | (by_value & block.learned))
 
 
-def padding_in_loss(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    if not ledger["padding learned"].any():
-        return
-    share = ledger["padding labels"].sum() / ledger["labels"].sum()
-    message = f"Padding is labelled like text, not with -100, so {share:.0%} of the targets are padding."
-    fix = "labels = labels.masked_fill(attention_mask == 0, -100)"
-    if ledger["other length"].any() or ledger["other text"].any():
-        fix = "# Do not pad the labels yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer)"
-    elif ledger.kind == "seq2seq":
-        fix = "# Do not pad the targets yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer, model=model)"
-    view, index = ledger.samples["padding learned"]
-    before = view.before(index) or {}
-    by_collator = view.labels is not None and len(before.get("labels", ())) < view.labels.shape[1]
-    yield ledger.finding("padding-in-loss", "error", "padding learned", message, fix, collator=by_collator)
+def _padded(facts: RowFacts) -> Padding:
+    return Padding.PADDED_LEFT if facts[Padding.PADDED_LEFT].any() else Padding.PADDED
 
 
-def _padding_of(view: View, index: int, profile: Profile) -> torch.Tensor:
-    return torch.from_numpy(Sheet([view], profile).padding[index, : view.inputs["input_ids"].shape[-1]])
+def _looks_for_another_pad_id(profile: ModelProfile) -> bool:
+    """A decoder classifies from the last token before its config's pad id."""
+    decoder_classifies = profile.kind is LossKind.TEXT_CLASSES and profile.language_kind is LossKind.CAUSAL
+    return decoder_classifies and bool(profile.text_config.pad_token_id != profile.pad)
 
 
-def missing_attention_mask(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    profile = ledger.profile
-    if not (profile and ledger["padding attended"].any()):
-        return
-    view, index = ledger.samples["padding attended"]
-    padding, moved = _padding_of(view, index, profile), 0.0
-    with suppress(Exception):
-        row = experiments.one_row(view, index, profile)
-        other = experiments.with_other_tokens(row, padding, profile)
-        kept = ~padding if not padding.all() else padding
-        moved = experiments.change(experiments.states(profile, row)[kept], experiments.states(profile, other)[kept])
-    matters = moved > profile.tolerance / 10
-    cause = "The model gets no attention_mask" if view.mask is None else "The attention_mask marks padding as text"
-    outcome = "so it reads the padding." if matters else "which does harm as soon as any token follows the padding."
-    more = f"other pad tokens move the hidden states of the text by {moved:.2%}" if matters else ""
-    fix = """batch = tokenizer(texts, padding=True, return_tensors="pt")
-model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"])"""
-    message = f"{cause}, {outcome}"
-    yield ledger.finding("missing-attention-mask", error_if(matters), "padding attended", message, fix, more=more)
+def _moved_by_padding(facts: RowFacts, profile: ModelProfile, fact: Padding) -> str | None:
+    """Compare a padded row with the same row without its padding. Gives the evidence, if they differ."""
+    from batchwright.checks import experiments
 
-
-def padding_moves_output(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    """Compare a padded row with the same row without its padding."""
-    profile = ledger.profile
-    fact = "padded left" if ledger["padded left"].any() else "padded"
-    decoder_classifies = profile and profile.kind == "classify" and profile.language_kind == "causal"
-    if not (profile and ledger[fact].any() and (fact == "padded left" or decoder_classifies)):
-        return
-    view, index = ledger.samples[fact]
+    if not facts[fact].any():
+        return None
+    view, index = facts.samples[fact]
     moved = 0.0
     with suppress(Exception):
-        moved = _change_without_padding(view, index, profile) if view.mask is not None else 0.0
-    if moved <= 10 * profile.tolerance:
-        return
-    more = f"without its padding, the row's output moves by {moved:.1%}"
-    expected = profile.text_config.pad_token_id if decoder_classifies else profile.pad
-    if expected != profile.pad:
-        message = f"The classifier finds a row's end by the pad id {expected}, but rows are padded with {profile.pad}."
-        fix = "model.config.pad_token_id = tokenizer.pad_token_id"
-        yield ledger.finding("no-pad-token", "error", fact, message, fix, more=more)
-    elif fact == "padded left":
-        message = "Rows are padded on the left, and this model counts positions from the first column, padding or not."
-        yield ledger.finding("wrong-padding-side", "error", fact, message, RIGHT_SIDE_FIX, more=more, collator=True)
-
-
-def _change_without_padding(view: View, index: int, profile: Profile) -> float:
-    row, text = experiments.one_row(view, index, profile), ~_padding_of(view, index, profile)
-    bare = {name: value[:, text] for name, value in row.items()}
-    if profile.kind == "classify":
-        return experiments.change(experiments.logits(profile, bare), experiments.logits(profile, row))
-    return experiments.change(experiments.states(profile, bare), experiments.states(profile, row)[text])
-
-
-def padding_moves_labels(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    """Make padded rows again, alone and with no padding: the same tokens must be learned."""
-    profile = ledger.profile
-    if ledger["labels padded on the other side"].any():
-        fact, message = "labels padded on the other side", "The inputs are padded on the left, the labels on the right."
-        yield ledger.finding("wrong-padding-side", "error", fact, message, RIGHT_SIDE_FIX, collator=True)
-    if not (profile and ledger.kind in ("causal", "tag") and ledger["padded"].any()):
-        return
-    fact = "padded left" if ledger["padded left"].any() else "padded"
-    for padded, bare in _remade(subject, ledger, *ledger.samples[fact]):
-        with_padding, without = _learned_text(padded, profile), _learned_text(bare, profile)
-        if with_padding[0] == without[0] and without[1] and with_padding[1] != without[1]:
-            side = "left" if fact == "padded left" else "right"
-            message = f"Rows are padded on the {side}, but their labels are masked as if they were not."
-            learned = profile.decode([without[0][column] for column in without[1]])
-            more = f"with no padding, such a row learns only {learned[:120]!r}"
-            fix = RIGHT_SIDE_FIX if side == "left" else "labels[: len(prompt_ids)] = -100  # count from the left"
-            yield ledger.finding("wrong-padding-side", "error", fact, message, fix, more=more, collator=True)
-            return
-
-
-def _remade(subject: Subject, ledger: Ledger, view: View, index: int) -> list[tuple[Any, Any]]:
-    pairs, split = [], ledger.split
-    with suppress(Exception):
-        for position in range(len(view.ids)) if split.batch_size and len(view.rows) == len(view.ids) else ():
-            with without_padding():
-                rows = [view.rows[position]] if split.streams else split.rows([view.numbers[position]])
-                bare = split.collate(rows)
-            padded = {name: view.inputs[name][position] for name in ("input_ids", "labels", "attention_mask")}
-            pairs.append((padded, {name: bare[name][0] for name in padded}))
-    for remake in (
-        subject.remakers if len((view.before(index) or {}).get("input_ids", ())) == view.widths[index] else ()
-    ):
-        with suppress(Exception):
-            padded_rows = remake()
-            with without_padding():
-                pairs += zip(padded_rows, remake(), strict=True)
-    return pairs
-
-
-def _learned_text(row: Mapping[str, Any], profile: Profile) -> tuple[list[int], list[int]]:
-    """The tokens that are not padding, and which of them have a label."""
-    ids, labels = (torch.as_tensor(row[name]).cpu().numpy() for name in ("input_ids", "labels"))
-    if "attention_mask" not in row or labels.shape != ids.shape or ids.ndim != 1:
-        return [], []
-    text = torch.as_tensor(row["attention_mask"]).cpu().numpy() != 0
-    learned = (labels[text] != IGNORE) & ~among(ids[text], profile.enders)
-    return ids[text].tolist(), [int(column) for column in np.flatnonzero(learned) if column]
-
-
-RULES = (padding_in_loss, missing_attention_mask, padding_moves_output, padding_moves_labels)
+        moved = experiments.change_without_padding(view, index, profile) if view.mask is not None else 0.0
+    return None if moved <= 10 * profile.tolerance else f"without its padding, the row's output moves by {moved:.1%}"

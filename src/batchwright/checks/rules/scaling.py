@@ -1,74 +1,152 @@
 """What works on this CPU and breaks on GPUs: DeepSpeed configs, precision, and values that cannot be split."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
-import torch
-
+from batchwright.checks.events import ScalarForDataParallel
+from batchwright.checks.facts import Basic
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.scanning.ledger import Ledger
-from batchwright.checks.subject import Subject
+from batchwright.checks.rules.base import Rule
 from batchwright.deepspeed_config import find_conflicts
+
+if TYPE_CHECKING:
+    from batchwright.checks.observations import Observations
+    from batchwright.checks.scanning.row_facts import RowFacts
+
 
 LAUNCH_FIX = "# Or start one process for each GPU, which splits nothing: torchrun --nproc-per-node N train.py"
 
 
-def deepspeed_conflicts(subject: Subject) -> Iterator[Finding]:
-    if subject.deepspeed is None:
-        return
-    config, settings = subject.deepspeed
-    processes = subject.options.processes or 1
-    subject.covered(f"The DeepSpeed config, for {processes} process(es), without starting DeepSpeed.")
-    for conflict in find_conflicts(config, replace(settings, processes=processes)):
-        evidence = f"DeepSpeed key: {conflict.key}"
-        if conflict.key == "train_batch_size" and subject.options.processes is None:
-            evidence += "\njudged for one process; if you launch more, say so with --processes"
-        location = subject.place("deepspeed")
-        yield Finding(
-            "deepspeed-conflict", error_if(conflict.fatal), conflict.message, evidence, location, conflict.fix
-        )
+class DeepspeedConflict(Rule):
+    """The DeepSpeed config disagrees with the run, or with itself.
+
+    `train_batch_size` must be the batch size per device, times the accumulation steps, times the processes
+    (`--processes`, or else one). Precision, clipping and optimizer values must equal Trainer's, or be "auto". A setting
+    that the ZeRO stage ignores, such as `offload_param` below stage 3, is a warning.
+    """
+
+    name = "deepspeed-conflict"
+    setting = "classification"
+    example = """
+    - config = {"train_batch_size": 8, "zero_optimization": {"stage": 2}}
+    + config = {"train_batch_size": "auto", "zero_optimization": {"stage": 2}}
+    args = TrainingArguments("out", per_device_train_batch_size=8, deepspeed=config)
+    """
+    processes = 2
+    errors = (
+        "DeepSpeed config values that mismatch",
+        "Check batch related parameters",
+        "bfloat16 and fp16 modes cannot",
+    )
+    many = True
+
+    def in_setup(self, seen: Observations) -> Iterator[Finding]:
+        if seen.deepspeed is None:
+            return
+        config, settings = seen.deepspeed
+        processes = seen.options.processes or 1
+        seen.covered(f"The DeepSpeed config, for {processes} process(es), without starting DeepSpeed.")
+        for conflict in find_conflicts(config, replace(settings, processes=processes)):
+            evidence = f"DeepSpeed key: {conflict.key}"
+            if conflict.key == "train_batch_size" and seen.options.processes is None:
+                evidence += "\njudged for one process; if you launch more, say so with --processes"
+            location = seen.location(seen.lines.deepspeed)
+            yield self.finding(error_if(conflict.fatal), conflict.message, evidence, location, conflict.fix)
 
 
-def precision_conflicts(subject: Subject) -> Iterator[Finding]:
-    asked, location = subject.asked, subject.place("arguments")
-    if asked.get("fp16") and asked.get("bf16"):
-        message = "fp16 and bf16 are both switched on."
-        yield Finding("precision-conflict", "error", message, "fp16=True, bf16=True", location, "bf16=True, fp16=False")
-    elif asked.get("fp16") and subject.profile and subject.deepspeed is None and not asked.get("quantized"):
-        trained = {p.dtype for p in subject.profile.model.parameters() if p.requires_grad}
-        if halves := trained & {torch.float16, torch.bfloat16}:
-            message = "fp16 training needs float32 weights to update; on a GPU the gradient scaler refuses these."
-            fix = "for parameter in model.parameters():\n    if parameter.requires_grad:\n"
-            fix += "        parameter.data = parameter.data.float()"
-            severity = error_if(subject.options.processes)
-            yield Finding("precision-conflict", severity, message, f"trainable weights: {halves.pop()}", location, fix)
+class PrecisionConflict(Rule):
+    """The precision settings cannot work together on a GPU.
+
+    `fp16=True` computes in half precision but updates float32 weights. If the trainable weights are already in half
+    precision, the gradient scaler refuses them. No CPU shows that crash, so it is a warning unless `--processes` asks
+    for a prediction.
+    """
+
+    name = "precision-conflict"
+    setting = "causal"
+    example = """
+    - model = model.to(torch.bfloat16)
+    args = TrainingArguments("out", fp16=True)
+    """
+    processes = 2
+    errors = (
+        "Attempting to unscale FP16 gradients",
+        "At most one of fp16 and bf16",
+        "unscale_cuda. not implemented for",
+    )
+
+    def in_setup(self, seen: Observations) -> Iterator[Finding]:
+        import torch
+
+        asked, location = seen.asked, seen.location(seen.lines.arguments)
+        if asked.fp16 and asked.bf16:
+            message = "fp16 and bf16 are both switched on."
+            yield self.finding("error", message, "fp16=True, bf16=True", location, "bf16=True, fp16=False")
+        elif asked.fp16 and seen.profile and seen.deepspeed is None and not asked.quantized:
+            trained = {p.dtype for p in seen.profile.model.parameters() if p.requires_grad}
+            if halves := trained & {torch.float16, torch.bfloat16}:
+                message = "fp16 training needs float32 weights to update; on a GPU the gradient scaler refuses these."
+                fix = "for parameter in model.parameters():\n    if parameter.requires_grad:\n"
+                fix += "        parameter.data = parameter.data.float()"
+                severity = error_if(seen.options.processes)
+                yield self.finding(severity, message, f"trainable weights: {halves.pop()}", location, fix)
 
 
-def uses_data_parallel(subject: Subject) -> bool:
-    """A Trainer that is started with plain `python` wraps the model in DataParallel when it sees several GPUs."""
-    by_trainer = subject.ledgers[0].split.for_trainer and subject.deepspeed is None
-    spread = any(subject.asked.get(name) for name in ("device_map", "fsdp", "distributed"))
-    return bool(subject.asked.get("data_parallel") or (by_trainer and not spread))
+class ScalarInBatch(Rule):
+    """A value in the batch cannot be split among GPUs.
 
+    Started with plain `python` on several GPUs, Trainer uses DataParallel, which cuts every tensor along its first
+    dimension. A scalar has none. Some versions of transformers (4.46.2 and 4.50.3 among them) add one themselves,
+    `num_items_in_batch`: upgrade, or launch with torchrun. `--processes N` asks the installed Trainer what it would
+    pass.
+    """
 
-def values_that_cannot_be_split(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    dispatched = ledger.split.streams and ledger.split.for_trainer and subject.asked.get("dispatches", False)
-    if "row" not in ledger.samples or not (dispatched or uses_data_parallel(subject)):
-        return
-    inputs, several = ledger.samples["row"][0].inputs, (subject.options.processes or 1) > 1
-    tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
-    if ledger.split.for_trainer:  # what it would pass to several GPUs is asked of the Trainer itself
-        tensors.pop("num_items_in_batch", None)
-    scalars = [name for name, value in tensors.items() if not value.ndim]
-    uneven = [name for name, value in tensors.items() if value.ndim and len(value) != len(inputs["input_ids"])]
-    if scalars and dispatched:
-        message = f"{scalars[0]} in the batch is a scalar, and Accelerate joins and splits a stream's batches by rows."
-        fix = 'TrainingArguments(..., accelerator_config={"dispatch_batches": False})'
-        yield Finding("scalar-in-batch", "error", message, f"{scalars[0]} has the shape ()", ledger.location(True), fix)
-    elif scalars or (uneven and several):
-        name = (scalars or uneven)[0]
-        outcome = "cannot split it" if scalars else "would give each GPU a piece of it"
-        message = f"{name} in the batch has no row dimension, so on several GPUs DataParallel {outcome}."
-        fix = f'batch["{name}"] = batch["{name}"].expand(len(batch["input_ids"]))\n' * bool(scalars) + LAUNCH_FIX
-        evidence = f"{name} has the shape {tuple(tensors[name].shape)}"
-        yield Finding("scalar-in-batch", error_if(several and scalars), message, evidence, ledger.location(True), fix)
+    name = "scalar-in-batch"
+    setting = "causal"
+    example = """
+    model = torch.nn.DataParallel(model).train()
+    for batch in DataLoader(rows, batch_size=4, collate_fn=collator):
+        count = (batch["labels"] != -100).sum()
+    -     model(**batch, num_items_in_batch=count).loss.sum().backward()
+    +     model(**batch, num_items_in_batch=int(count)).loss.sum().backward()
+    """
+    processes = 2
+    errors = ("chunk expects at least a 1-dimensional tensor", "zero-dimensional tensor .* cannot be concatenated")
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        devices, fix = seen.options.processes, f"# Upgrade: pip install -U transformers\n{LAUNCH_FIX}"
+        for event in seen.events:
+            if isinstance(event, ScalarForDataParallel):
+                message = f"On {devices} GPUs this Trainer hands DataParallel {event.name} as a scalar, "
+                message += "which cannot be split."
+                evidence = f"transformers {event.transformers_version}; {event.name} has the shape ()"
+                yield self.finding("error", message, evidence, seen.location(seen.lines.training), fix)
+
+    def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        import torch
+
+        dispatched = facts.split.streams and facts.split.for_trainer and seen.asked.dispatches_batches
+        if Basic.ROW not in facts.samples or not (dispatched or seen.uses_data_parallel):
+            return
+        inputs, several = facts.samples[Basic.ROW][0].inputs, (seen.options.processes or 1) > 1
+        tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
+        if facts.split.for_trainer:  # what it would pass to several GPUs is asked of the Trainer itself
+            tensors.pop("num_items_in_batch", None)
+        scalars = [name for name, value in tensors.items() if not value.ndim]
+        uneven = [name for name, value in tensors.items() if value.ndim and len(value) != len(inputs["input_ids"])]
+        if scalars and dispatched:
+            message = (
+                f"{scalars[0]} in the batch is a scalar, and Accelerate joins and splits a stream's batches by rows."
+            )
+            fix = 'TrainingArguments(..., accelerator_config={"dispatch_batches": False})'
+            yield self.finding("error", message, f"{scalars[0]} has the shape ()", facts.location(True), fix)
+        elif scalars or (uneven and several):
+            name = (scalars or uneven)[0]
+            outcome = "cannot split it" if scalars else "would give each GPU a piece of it"
+            message = f"{name} in the batch has no row dimension, so on several GPUs DataParallel {outcome}."
+            fix = f'batch["{name}"] = batch["{name}"].expand(len(batch["input_ids"]))\n' * bool(scalars) + LAUNCH_FIX
+            evidence = f"{name} has the shape {tuple(tensors[name].shape)}"
+            yield self.finding(error_if(several and scalars), message, evidence, facts.location(True), fix)

@@ -1,55 +1,112 @@
 """Text that the vocabulary cannot hold, and a tokenizer that is not the model's."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
-from contextlib import suppress
-from typing import Any
+from enum import auto
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from transformers import AutoTokenizer
 
+from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, Severity, error_if
-from batchwright.checks.profile import Profile
-from batchwright.checks.rules.overlap import digest
-from batchwright.checks.scanning.ledger import Ledger
-from batchwright.checks.scanning.sheets import Sheet
-from batchwright.checks.scanning.views import Array
-from batchwright.checks.subject import Subject
+from batchwright.checks.rules.base import Rule
+from batchwright.checks.rules.overlap import Overlap, digest
+
+if TYPE_CHECKING:
+    from batchwright.checks.model_profile import ModelProfile
+    from batchwright.checks.observations import Observations
+    from batchwright.checks.scanning.row_facts import RowFacts
+    from batchwright.checks.scanning.views import RowBlock
+
 
 _SPARE_EMBEDDINGS = 1024
 """Tables are padded to a round size, so a gap up to this means nothing."""
 
 
-def measure(sheet: Sheet) -> dict[str, Array]:
-    profile = sheet.profile
+class Unknowns(Fact):
+    READ = auto()
+    TOKENS = auto()
+    TAUGHT = auto()
+
+
+def measure(block: RowBlock) -> dict[Fact, Array]:
+    profile = block.profile
     if profile.unknown is None or profile.unknown in (profile.bos, *profile.enders):
         return {}
-    read = ((sheet.ids == profile.unknown) & sheet.real).sum(1, dtype=np.int32)
-    facts = {"unknown read": read > 0, "unknown tokens": read}
-    if sheet.kind in ("causal", "seq2seq"):
-        taught = (sheet.labels == profile.unknown) & ~sheet.label_padding
-        facts["unknown taught"] = (taught & sheet.real if sheet.kind == "causal" else taught).any(1)
+    read = ((block.ids == profile.unknown) & block.real).sum(1, dtype=np.int32)
+    facts: dict[Fact, Array] = {Unknowns.READ: read > 0, Unknowns.TOKENS: read}
+    if block.kind in (LossKind.CAUSAL, LossKind.SEQ2SEQ):
+        taught = (block.labels == profile.unknown) & ~block.label_padding
+        facts[Unknowns.TAUGHT] = (taught & block.real if block.kind is LossKind.CAUSAL else taught).any(1)
     return facts
 
 
-def unknown_tokens(subject: Subject, ledger: Ledger) -> Iterator[Finding]:
-    profile = ledger.profile
-    if not (profile and (ledger["unknown taught"].any() or ledger["unknown read"].any())):
-        return
-    token, share = profile.token(profile.unknown), ledger["unknown tokens"].sum() / max(ledger["length"].sum(), 1)
-    if ledger["unknown taught"].any():
-        fact, sure = "unknown taught", ledger.share("unknown taught") >= 0.1
-        message = f"The answers hold characters that the tokenizer lacks, so the model learns to write {token}."
-    else:
-        fact, sure = "unknown read", share >= 0.02 and ledger.share("unknown read") >= 0.5
-        message = f"{share:.1%} of the input tokens are {token}: the tokenizer lacks some of the text's characters."
-    lost = _lost_characters(subject, profile)
-    fix = f"tokenizer.add_tokens({lost or '[...]'})\nmodel.resize_token_embeddings(len(tokenizer))"
-    fix = fix if len(lost) < 20 else "# Choose a model whose tokenizer was made for this language."
-    yield ledger.finding("unknown-tokens", error_if(sure or share >= 0.1), fact, message, fix)
+class TokenizerMismatch(Rule):
+    """The tokenizer is not the one that the model was trained with.
+
+    The same id then means another token, and everything that the model knew is lost, usually with no crash. A table
+    that is a little larger than the tokenizer, such as T5's 32,128 rows for 32,100 tokens, is no fault.
+    """
+
+    name = "tokenizer-mismatch"
+    setting = "classification"
+    example = """
+    model = AutoModelForSequenceClassification.from_pretrained("models/bert")
+    - tokenizer = AutoTokenizer.from_pretrained("models/t5")
+    + tokenizer = AutoTokenizer.from_pretrained("models/bert")
+    rows = [{**tokenizer(text), "labels": i % 2} for i, text in enumerate(texts)]
+    collator = DataCollatorWithPadding(tokenizer)
+    """
+    stops_a_batch = True
+
+    def in_setup(self, seen: Observations) -> Iterator[Finding]:
+        profile = seen.profile
+        if profile is None or profile.tokenizer is None:
+            return
+        tests = (_other_than_the_trainers, _two_in_the_data, _other_than_the_checkpoints)
+        if fault := next(filter(None, (test(seen, profile) for test in tests)), None):
+            severity, message, evidence = fault
+            source = repr(profile.config.name_or_path) if profile.config.name_or_path else "model_name"
+            fix = f"tokenizer = AutoTokenizer.from_pretrained({source})  # one name for the model and its tokenizer"
+            yield self.finding(severity, message, evidence, seen.location(seen.lines.model), fix)
 
 
-def _lost_characters(subject: Subject, profile: Profile) -> list[str]:
-    characters = {character for calls in subject.tokenizer_calls.values() for text in calls.texts for character in text}
+class UnknownTokens(Rule):
+    """The tokenizer turns part of the text into its unknown token.
+
+    T5 has no `<`, `{` or `}`, so it can never write most SQL or JSON. This is an error when it hits a tenth of the
+    answers, a tenth of all input tokens, or a fiftieth of them in most rows. Below that it is a warning.
+    """
+
+    name = "unknown-tokens"
+    setting = "encoder-decoder"
+    example = """
+    + tokenizer.add_tokens(["<"])
+    + model.resize_token_embeddings(len(tokenizer))
+    rows = [tokenizer(prompt, text_target="select a where a < 3") for prompt, _ in pairs]
+    """
+    measures = (measure,)
+
+    def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
+        profile = facts.profile
+        if not (profile and (facts[Unknowns.TAUGHT].any() or facts[Unknowns.READ].any())):
+            return
+        token, share = profile.token(profile.unknown), facts[Unknowns.TOKENS].sum() / max(facts[Basic.LENGTH].sum(), 1)
+        if facts[Unknowns.TAUGHT].any():
+            fact, sure = Unknowns.TAUGHT, facts.share(Unknowns.TAUGHT) >= 0.1
+            message = f"The answers hold characters that the tokenizer lacks, so the model learns to write {token}."
+        else:
+            fact, sure = Unknowns.READ, share >= 0.02 and facts.share(Unknowns.READ) >= 0.5
+            message = f"{share:.1%} of the input tokens are {token}: the tokenizer lacks some of the text's characters."
+        lost = _lost_characters(seen, profile)
+        fix = f"tokenizer.add_tokens({lost or '[...]'})\nmodel.resize_token_embeddings(len(tokenizer))"
+        fix = fix if len(lost) < 20 else "# Choose a model whose tokenizer was made for this language."
+        yield self.of_rows(facts, error_if(sure or share >= 0.1), fact, message, fix)
+
+
+def _lost_characters(seen: Observations, profile: ModelProfile) -> list[str]:
+    characters = {character for calls in seen.tokenizer_calls.values() for text in calls.texts for character in text}
     if not characters:
         return []
     encode = profile.tokenizer.encode
@@ -58,41 +115,33 @@ def _lost_characters(subject: Subject, profile: Profile) -> list[str]:
     ]
 
 
-def tokenizer_mismatch(subject: Subject) -> Iterator[Finding]:
-    profile = subject.profile
-    if profile is None or profile.tokenizer is None:
-        return
-    tests = (_other_than_the_trainers, _two_in_the_data, _other_than_the_checkpoints)
-    if fault := next(filter(None, (test(subject, profile) for test in tests)), None):
-        severity, message, evidence = fault
-        source = repr(profile.config.name_or_path) if profile.config.name_or_path else "model_name"
-        fix = f"tokenizer = AutoTokenizer.from_pretrained({source})  # one name for the model and its tokenizer"
-        yield Finding("tokenizer-mismatch", severity, message, evidence, subject.place("model"), fix)
-
-
-def _other_than_the_trainers(subject: Subject, profile: Profile) -> tuple[Severity, str, str] | None:
-    if subject.tokenizer is None or not (difference := _difference(profile.tokenizer, subject.tokenizer)):
+def _other_than_the_trainers(seen: Observations, profile: ModelProfile) -> tuple[Severity, str, str] | None:
+    if seen.tokenizer is None or not (difference := _difference(profile.tokenizer, seen.tokenizer)):
         return None
     return "error", "The text is encoded by one tokenizer, but padded and saved with another.", difference
 
 
-def _two_in_the_data(subject: Subject, profile: Profile) -> tuple[Severity, str, str] | None:
+def _two_in_the_data(seen: Observations, profile: ModelProfile) -> tuple[Severity, str, str] | None:
     """A second tokenizer may only count words or serve a teacher, so look for its output among the rows."""
-    for place, calls in list(subject.tokenizer_calls.items()):
+    for place, calls in list(seen.tokenizer_calls.items()):
         if calls.texts and (difference := _difference(calls.tokenizer, profile.tokenizer)):
             encoded = [digest(np.array(calls.tokenizer.encode(text)).tobytes()) for text in calls.texts[:20]]
-            if any(np.isin(np.array(encoded, dtype=np.uint64), ledger["digest"]).any() for ledger in subject.ledgers):
+            if any(
+                np.isin(np.array(encoded, dtype=np.uint64), facts[Overlap.DIGEST]).any() for facts in seen.row_facts
+            ):
                 return "error", f"Some rows were encoded by another tokenizer than the rest ({place}).", difference
     return None
 
 
-def _other_than_the_checkpoints(subject: Subject, profile: Profile) -> tuple[Severity, str, str] | None:
+def _other_than_the_checkpoints(seen: Observations, profile: ModelProfile) -> tuple[Severity, str, str] | None:
+    from batchwright.checks import experiments
+
     tokenizer, name = profile.tokenizer, profile.config.name_or_path
     fitted = profile.vocabulary == len(tokenizer)
-    pretrained = name in subject.asked.get("checkpoints", ())
+    pretrained = name in seen.asked.checkpoints
     if name and name == tokenizer.name_or_path:
         return None
-    if name and (pretrained or not fitted) and (own := _tokenizer_of(name)) is not None:
+    if name and (pretrained or not fitted) and (own := experiments.tokenizer_of(name)) is not None:
         message = f"The tokenizer ({tokenizer.name_or_path}) is not that of the model ({name}): ids mean other tokens."
         return ("error", message, difference) if (difference := _difference(tokenizer, own)) else None
     pad = profile.model_pad
@@ -107,14 +156,6 @@ def _other_than_the_checkpoints(subject: Subject, profile: Profile) -> tuple[Sev
             message,
             sizes + f"; their pad ids are {profile.pad} and {pad}" * differs,
         )
-    return None
-
-
-def _tokenizer_of(name: str) -> Any:
-    with suppress(Exception):
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-        # With no vocabulary file, transformers builds a tokenizer of special tokens alone.
-        return tokenizer if len(tokenizer) > len(tokenizer.all_special_ids) + 1 else None
     return None
 
 

@@ -1,1 +1,1 @@
-"""Rows to batches to views to sheets to a ledger: every row is read once, and only numbers are kept."""
+"""Rows to batches to views to blocks to facts: every row is read once, and only numbers are kept."""

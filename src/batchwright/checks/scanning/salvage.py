@@ -8,13 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from batchwright.checks.profile import IGNORE
+from batchwright.checks.facts import is_sequence
+from batchwright.example import IGNORE
 
 _MOST_COLUMNS = 6
-
-
-def is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
 def depth(value: Any) -> int:
@@ -26,12 +23,6 @@ def holds_text(value: Any) -> bool:
     if isinstance(value, Mapping):
         return any(holds_text(item) for item in value.values())
     return holds_text(value[0]) if isinstance(value, list | tuple) and value else isinstance(value, str)
-
-
-def holds_numbers(value: Any) -> bool:
-    if isinstance(value, list | tuple):
-        return not value or holds_numbers(value[0])
-    return isinstance(value, Number | np.ndarray | torch.Tensor)
 
 
 def fields_of(row: Any) -> dict[str, Any]:
@@ -127,3 +118,9 @@ def _grown(tensor: torch.Tensor, shape: list[int], filler: int) -> torch.Tensor:
     grown = tensor.new_full([len(tensor), *shape[1:]], filler)
     grown[tuple(slice(size) for size in tensor.shape)] = tensor
     return grown
+
+
+def holds_numbers(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not value or holds_numbers(value[0])
+    return isinstance(value, Number | np.ndarray | torch.Tensor)

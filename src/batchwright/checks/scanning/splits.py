@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 from torch.utils import data
 
-from batchwright.checks.places import Place
+from batchwright.checks.code_lines import CodeLine
 
 _WHOLE_SET_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.WeightedRandomSampler, data.DistributedSampler)
 _ROWS_AHEAD = 256
@@ -28,8 +28,8 @@ class Split:
     for_trainer: bool = False
     dropped_columns: dict[str, Any] = field(default_factory=dict)
     """What Trainer removes before the collator, with the first row's values."""
-    place: Place | None = None
-    collator_place: Place | None = None
+    place: CodeLine | None = None
+    collator_place: CodeLine | None = None
 
     @classmethod
     def of_loader(cls, name: str, loader: Any, **more: Any) -> "Split":
@@ -104,7 +104,9 @@ class Split:
 
 def _is_plain_arrow(dataset: Any) -> bool:
     """A `datasets.Dataset` whose rows are plain Python values."""
-    if type(dataset).__module__ != "datasets.arrow_dataset" or dataset._format_type or dataset._format_columns:
+    if type(dataset).__module__ != "datasets.arrow_dataset":
+        return False
+    if dataset.format["type"] or list(dataset.format["columns"]) != dataset.column_names:
         return False
     simple = (getattr(feature, "feature", feature) for feature in dataset.features.values())
     return all(type(feature).__name__ in ("Value", "ClassLabel") for feature in simple)

@@ -15,11 +15,12 @@ import torch
 import transformers
 from accelerate import Accelerator
 
-from batchwright.checks.findings import first_line, worked
-from batchwright.checks.patching import Patches
-from batchwright.checks.places import argument_origin, here
-from batchwright.checks.subject import Subject
-from batchwright.deepspeed_config import RunSettings
+from batchwright.checks.code_lines import argument_origin, here
+from batchwright.checks.events import ArgumentRefused
+from batchwright.checks.findings import first_line
+from batchwright.checks.hooks import Hooks
+from batchwright.checks.observations import Observations
+from batchwright.deepspeed_config import ExpectedSettings
 
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -46,10 +47,10 @@ _SWITCHED_OFF = (
 Original = Callable[..., Any]
 
 
-def watch_arguments(patches: Patches, subject: Subject) -> None:
+def watch_arguments(hooks: Hooks, seen: Observations) -> None:
     def forgive(*classes: Any) -> None:
         for cls in classes:
-            patches.wrap(cls, "__init__", partial(_without_removed_arguments, subject))
+            hooks.wrap(cls, "__init__", partial(_without_removed_arguments, seen))
 
     def forgive_trl(module: ModuleType) -> None:
         own = [cls for cls in vars(module).values() if isinstance(cls, type) and cls.__module__ == module.__name__]
@@ -57,13 +58,13 @@ def watch_arguments(patches: Patches, subject: Subject) -> None:
 
     forgive(transformers.Trainer, transformers.Seq2SeqTrainer)
     forgive(transformers.TrainingArguments, transformers.Seq2SeqTrainingArguments)
-    patches.when_imported("trl.trainer.*", forgive_trl)
-    patches.wrap(transformers.TrainingArguments, "__post_init__", partial(_for_the_cpu, subject))
-    patches.wrap(Accelerator, "__init__", partial(_plain_accelerator, subject))
-    patches.when_imported("deepspeed", lambda module: patches.set(module, "initialize", partial(_initialize, subject)))
+    hooks.when_imported("trl.trainer.*", forgive_trl)
+    hooks.wrap(transformers.TrainingArguments, "__post_init__", partial(_for_the_cpu, seen))
+    hooks.wrap(Accelerator, "__init__", partial(_plain_accelerator, seen))
+    hooks.when_imported("deepspeed", lambda module: hooks.set(module, "initialize", partial(_initialize, seen)))
 
 
-def _without_removed_arguments(subject: Subject, original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _without_removed_arguments(seen: Observations, original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     """Decorators accept some names that a signature lacks, so only a refusal counts."""
     known = inspect.signature(original).parameters
     while True:
@@ -74,39 +75,44 @@ def _without_removed_arguments(subject: Subject, original: Original, self: Any, 
             name = next(iter(re.findall(r"unexpected keyword argument '(\w+)'", str(error))), "")
             if name not in kwargs or name in known:
                 raise
-            fix = _move_argument(name, kwargs, known)
-            message = f"{type(self).__name__} has no argument {name} in the installed version."
-            subject.found("removed-argument", message, first_line(error), worked(fix))
+            value = kwargs.pop(name)
+            shown = repr(value) if isinstance(value, str | int | float) else name
+            accepted = _pass_another_way(name, value, kwargs, known)
+            refusal = ArgumentRefused(
+                type(self).__name__, name, shown, first_line(error), seen.location(here()), *accepted
+            )
+            seen.events.append(refusal)
 
 
-def _move_argument(name: str, kwargs: dict[str, Any], known: Any) -> str:
-    value, settings = kwargs.pop(name), kwargs.get("args")
-    shown = repr(value) if isinstance(value, str | int | float) else name
-    renamed = _RENAMED.get(name, name)
+def _pass_another_way(name: str, value: Any, kwargs: dict[str, Any], known: Any) -> tuple[str | None, str | None]:
+    """Gives the argument's new name, and the class of the settings that took it."""
+    renamed, settings = _RENAMED.get(name, name), kwargs.get("args")
     for new in [renamed] if renamed in known else difflib.get_close_matches(name, known, n=1, cutoff=0.9):
         kwargs.setdefault(new, value)
-        return f"{new}={shown}  # in place of {name}"
+        return new, None
     for new in (name, renamed):
         if "args" in known and hasattr(settings, new):
             setattr(settings, new, value)
-            return f"args = {type(settings).__name__}(..., {new}={shown})"
-    return f"# Remove {name}={shown}."
+            return new, type(settings).__name__
+    return None, None
 
 
-def _for_the_cpu(subject: Subject, original: Original, args: Any) -> None:
-    subject.places["arguments"] = here()
+def _for_the_cpu(seen: Observations, original: Original, args: Any) -> None:
+    seen.lines.arguments = here()
     given = {name: getattr(args, name, None) for name in _SWITCHED_OFF}
-    subject.asked |= {name: value for name, value in given.items() if value}  # a copy of the arguments comes here again
+    for name in ("fp16", "bf16", "fp16_full_eval", "bf16_full_eval", "fsdp"):
+        if given[name]:  # never back to False: a copy of the arguments comes here again
+            setattr(seen.asked, name, True)
     for name in (name for name, value in given.items() if value):
-        subject.substituted(f"{name} was switched off.")
+        seen.substituted(f"{name} was switched off.")
         setattr(args, name, type(given[name])())
     if args.deepspeed:
-        subject.asked["deepspeed"] = _config_of(args.deepspeed)
-        subject.places["deepspeed"] = argument_origin(here(), "deepspeed", 99, subject.files)
+        seen.asked.deepspeed_config = _config_of(args.deepspeed)
+        seen.lines.deepspeed = argument_origin(here(), "deepspeed", 99, seen.files)
     if args.push_to_hub:
-        subject.held_back("Pushing to the hub.")
+        seen.held_back("Pushing to the hub.")
     if args.report_to not in (None, "none", ["none"], []):
-        subject.held_back(f"Reporting to {args.report_to}.")
+        seen.held_back(f"Reporting to {args.report_to}.")
     args.deepspeed, args.push_to_hub, args.report_to, args.use_cpu, args.ddp_backend = None, False, "none", True, None
     args.torch_compile_backend = args.torch_compile_mode = None
     original(args)
@@ -119,19 +125,20 @@ def _config_of(given: Any) -> dict[str, Any]:
     return dict(json.loads(text))
 
 
-def _plain_accelerator(subject: Subject, original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
+def _plain_accelerator(seen: Observations, original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     precision, plugin = kwargs.pop("mixed_precision", None), kwargs.pop("deepspeed_plugin", None)
     if precision in ("fp16", "bf16", "fp8"):
-        subject.asked[precision] = True
-        subject.substituted(f"{precision} was switched off.")
+        seen.asked.fp16 |= precision == "fp16"
+        seen.asked.bf16 |= precision == "bf16"
+        seen.substituted(f"{precision} was switched off.")
     if hasattr(plugin, "deepspeed_config"):
         steps = kwargs.get("gradient_accumulation_steps")
         precisions = {name: name == precision for name in ("fp16", "bf16") if precision}
-        subject.deepspeed = (
+        seen.deepspeed = (
             copy.deepcopy(plugin.deepspeed_config),
-            RunSettings(accumulation_steps=steps, **precisions),
+            ExpectedSettings(accumulation_steps=steps, **precisions),
         )
-        subject.places["deepspeed"] = here()
+        seen.lines.deepspeed = here()
     for name in ("log_with", "fsdp_plugin", "dynamo_backend"):
         kwargs.pop(name, None)
     original(self, *args, **kwargs)
@@ -156,10 +163,10 @@ class _Engine(torch.nn.Module):
         pass
 
 
-def _initialize(subject: Subject, args: Any = None, model: Any = None, optimizer: Any = None, **kwargs: Any) -> Any:
+def _initialize(seen: Observations, args: Any = None, model: Any = None, optimizer: Any = None, **kwargs: Any) -> Any:
     config = _config_of(kwargs.get("config") or kwargs.get("config_params") or args.deepspeed_config)
-    subject.deepspeed, subject.places["deepspeed"] = (config, RunSettings(fills_auto=False)), here()
-    subject.substituted("The plain model stood in for DeepSpeed's engine.")
+    seen.deepspeed, seen.lines.deepspeed = (config, ExpectedSettings(fills_auto=False)), here()
+    seen.substituted("The plain model stood in for DeepSpeed's engine.")
     size, rows = config.get("train_micro_batch_size_per_gpu"), kwargs.get("training_data")
     settings: dict[str, Any] = {
         "batch_size": size if isinstance(size, int) else 2,

@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from huggingface_hub import constants
 
-from batchwright.checks.patching import Patches, changed
-from batchwright.checks.places import frames, here, is_users
-from batchwright.checks.subject import Subject
+from batchwright.checks.code_lines import frames, here, is_users
+from batchwright.checks.hooks import Hooks, changed
+from batchwright.checks.observations import Observations
 
 _CACHE_KEEPERS = (
     "huggingface_hub.", "filelock", "datasets.builder", "datasets.download", "datasets.load", "datasets.fingerprint",
@@ -34,8 +34,8 @@ Original = Callable[..., Any]
 
 
 class FileGuard:
-    def __init__(self, subject: Subject) -> None:
-        self._subject = subject
+    def __init__(self, seen: Observations) -> None:
+        self._seen = seen
         self._new: dict[Path, None] = {}
         self._copies: dict[Path, Path] = {}
         self._deleted: set[Path] = set()
@@ -44,29 +44,27 @@ class FileGuard:
         caches = (constants.HF_HOME, constants.HF_HUB_CACHE, Path.home() / ".cache", sys.prefix, "/dev", "/proc")
         self._exempt = [Path(os.path.realpath(folder)) for folder in caches]
 
-    def install(self, patches: Patches) -> None:
-        self._scratch = Path(
-            os.path.realpath(patches.enter_context(tempfile.TemporaryDirectory(prefix="batchwright-")))
-        )
+    def install(self, hooks: Hooks) -> None:
+        self._scratch = Path(os.path.realpath(hooks.enter_context(tempfile.TemporaryDirectory(prefix="batchwright-"))))
         self._exempt.append(self._scratch)
-        patches.callback(self._remove_new_files)
-        patches.wrap(io, "open", self._open)
-        patches.set(builtins, "open", io.open)
-        patches.wrap(os, "open", self._os_open)
-        patches.wrap(os, "mkdir", self._mkdir)
-        patches.wrap(os, "truncate", partial(self._write, 0, "path"))
+        hooks.callback(self._remove_new_files)
+        hooks.wrap(io, "open", self._open)
+        hooks.set(builtins, "open", io.open)
+        hooks.wrap(os, "open", self._os_open)
+        hooks.wrap(os, "mkdir", self._mkdir)
+        hooks.wrap(os, "truncate", partial(self._write, 0, "path"))
         for owner, name in ((os, "remove"), (os, "unlink"), (os, "rmdir"), (shutil, "rmtree")):
-            patches.wrap(owner, name, self._delete)
+            hooks.wrap(owner, name, self._delete)
         for name in ("rename", "replace"):
-            patches.wrap(os, name, self._rename)
+            hooks.wrap(os, name, self._rename)
         # These write from compiled code, which `open` does not see.
-        patches.wrap(torch, "save", partial(self._write, 1, "f"))
+        hooks.wrap(torch, "save", partial(self._write, 1, "f"))
         for module, name, position, keyword in (
             ("safetensors.torch", "serialize_file", 1, "filename"),
             ("pyarrow.parquet", "write_table", 1, "where"),
         ):
             write = partial(self._write, position, keyword)
-            patches.when_imported(module, partial(patches.wrap, name=name, around=write))
+            hooks.when_imported(module, partial(hooks.wrap, name=name, around=write))
 
     def save_folder(self, original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
         """For `save_pretrained`: save elsewhere, then copy each file through the guard."""
@@ -102,7 +100,7 @@ class FileGuard:
 
     def _hold_back(self, action: str, path: Path) -> None:
         shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        self._subject.held_back(f"{action} {shown}" + (f" ({place})." if (place := here()) else "."))
+        self._seen.held_back(f"{action} {shown}" + (f" ({place})." if (place := here()) else "."))
 
     def _target(self, name: Any, *, keep: bool) -> Any:
         """Where a write to `name` goes. With `keep`, the private copy starts with the file's content."""

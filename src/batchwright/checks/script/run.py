@@ -15,20 +15,20 @@ import torch
 import transformers
 from accelerate import Accelerator
 
+from batchwright.checks.code_lines import here, is_users
 from batchwright.checks.findings import Report
-from batchwright.checks.patching import Patches, changed
-from batchwright.checks.places import here, is_users
+from batchwright.checks.hooks import Hooks, changed
+from batchwright.checks.observations import CheckOptions, Observations
 from batchwright.checks.script.arguments import watch_arguments
 from batchwright.checks.script.devices import substitute_devices
 from batchwright.checks.script.files import FileGuard
 from batchwright.checks.script.services import Inert, hold_back_services
-from batchwright.checks.script.source import Piece, read_pieces
+from batchwright.checks.script.source import Cell, read_cells
 from batchwright.checks.script.weights import substitute_loading
-from batchwright.checks.subject import Options, Subject
-from batchwright.checks.subjects.loop import LoopWatch
-from batchwright.checks.subjects.trainer import examine_trainer, note_places
-from batchwright.checks.tokenization import watch_maps, watch_tokenizers
 from batchwright.checks.verdict import report_of
+from batchwright.checks.watching.loop import LoopWatch
+from batchwright.checks.watching.tokenization import watch_maps, watch_tokenizers
+from batchwright.checks.watching.trainer import examine_trainer, note_places
 
 Original = Callable[..., Any]
 _NO_TRAINING = "The script {} before any training began: no Trainer was made, and no loop called backward()."
@@ -38,40 +38,40 @@ class _Checked(BaseException):
     """Ends the script. It is no Exception, so that the script's own handlers let it pass."""
 
 
-def check_script(path: Path, arguments: Sequence[str], options: Options) -> Report:
+def check_script(path: Path, arguments: Sequence[str], options: CheckOptions) -> Report:
     path = path.absolute()
-    pieces = read_pieces(path)
-    subject = Subject(options, files=[piece.name for piece in pieces], source="\n".join(piece.text for piece in pieces))
-    with Patches() as patches:
-        _become_main(patches, path, arguments)
+    cells = read_cells(path)
+    seen = Observations(options, files=[cell.name for cell in cells], source="\n".join(cell.text for cell in cells))
+    with Hooks() as hooks:
+        _become_main(hooks, path, arguments)
         failure = None
         try:
-            failure = _Run(subject, patches).through(pieces)
+            failure = _Run(seen, hooks).through(cells)
         except Exception as error:
             error.add_note("(in the checker itself; please report this)")
-            subject.other_crashes.append(error)
-    return report_of(subject, failure)
+            seen.other_crashes.append(error)
+    return report_of(seen, failure)
 
 
-def _become_main(patches: Patches, path: Path, arguments: Sequence[str]) -> None:
+def _become_main(hooks: Hooks, path: Path, arguments: Sequence[str]) -> None:
     main = types.ModuleType("__main__")
     vars(main).update(__file__=str(path))
     if path.suffix.lower() == ".ipynb":
         vars(main).update(display=print, get_ipython=Inert)
-    patches.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+    hooks.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
     sys.modules["__main__"] = main
-    patches.callback(os.chdir, Path.cwd())
-    patches.set(sys, "argv", [str(path), *arguments])
-    patches.set(sys, "path", [str(path.parent), *sys.path])
-    patches.wrap(SourceFileLoader, "set_data", _cache_libraries_only)
-    patches.set(sys, "stdin", io.StringIO())
-    patches.enter_context(redirect_stdout(sys.stderr))
+    hooks.callback(os.chdir, Path.cwd())
+    hooks.set(sys, "argv", [str(path), *arguments])
+    hooks.set(sys, "path", [str(path.parent), *sys.path])
+    hooks.wrap(SourceFileLoader, "set_data", _cache_libraries_only)
+    hooks.set(sys, "stdin", io.StringIO())
+    hooks.enter_context(redirect_stdout(sys.stderr))
     # Programs that the script starts inherit the descriptors, not the objects.
     with suppress(OSError), open(os.devnull, "rb") as nothing:  # noqa: PTH123
         for descriptor, stand_in in ((0, nothing.fileno()), (1, 2)):
             saved = os.dup(descriptor)
-            patches.callback(os.close, saved)
-            patches.callback(os.dup2, saved, descriptor)
+            hooks.callback(os.close, saved)
+            hooks.callback(os.dup2, saved, descriptor)
             os.dup2(stand_in, descriptor)
 
 
@@ -82,27 +82,27 @@ def _cache_libraries_only(original: Original, loader: SourceFileLoader, *args: A
 
 
 class _Run:
-    def __init__(self, subject: Subject, patches: Patches) -> None:
-        self._subject, self._patches = subject, patches
+    def __init__(self, seen: Observations, hooks: Hooks) -> None:
+        self._seen, self._hooks = seen, hooks
         self._trainer: Any = None
         self._evaluation_error: Exception | None = None
         self._begun = self._done = False
-        self._loop = LoopWatch(subject, self._begin, self._stop)
-        self._files = FileGuard(subject)
+        self._loop = LoopWatch(seen, self._begin, self._stop)
+        self._files = FileGuard(seen)
         for install in (hold_back_services, watch_arguments, substitute_loading, watch_tokenizers, watch_maps):
-            install(patches, subject)
-        self._files.install(patches)
-        substitute_devices(patches, subject)
-        self._loop.watch(patches)
+            install(hooks, seen)
+        self._files.install(hooks)
+        substitute_devices(hooks, seen)
+        self._loop.watch(hooks)
         self._watch_trainers()
         self._watch_saving()
 
-    def through(self, pieces: list[Piece]) -> str | None:
+    def through(self, cells: list[Cell]) -> str | None:
         """Gives the reason if nothing could be checked."""
-        subject, ending = self._subject, "ended"
+        seen, ending = self._seen, "ended"
         try:
-            for piece in pieces:
-                self._execute(piece)
+            for cell in cells:
+                self._execute(cell)
         except _Checked:
             return None
         except SystemExit as stop:
@@ -114,7 +114,7 @@ class _Run:
         if self._done:
             return None
         if self._trainer is not None:
-            subject.not_covered(f"The script {ending} without calling train(); its last Trainer was checked.")
+            seen.not_covered(f"The script {ending} without calling train(); its last Trainer was checked.")
             self._examine(self._trainer)
         elif self._loop.has_trained:
             self._loop.ended()
@@ -122,79 +122,79 @@ class _Run:
             return _NO_TRAINING.format(ending)
         return None
 
-    def _execute(self, piece: Piece) -> None:
-        for line in piece.skipped:
-            self._subject.not_covered(f"Skipped in {Path(piece.name).name}: {line}")
-        linecache.cache[piece.name] = (len(piece.text), None, piece.text.splitlines(keepends=True), piece.name)
-        exec(compile(piece.text, piece.name, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
+    def _execute(self, cell: Cell) -> None:
+        for line in cell.skipped:
+            self._seen.not_covered(f"Skipped in {Path(cell.name).name}: {line}")
+        linecache.cache[cell.name] = (len(cell.text), None, cell.text.splitlines(keepends=True), cell.name)
+        exec(compile(cell.text, cell.name, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
 
     def _after_crash(self, error: Exception) -> None:
-        subject = self._subject
+        seen = self._seen
         if isinstance(error, EOFError):
             error.add_note("(standard input is closed during a check)")
         if self._trainer is not None and self._trainer.train_dataset is not None:
             self._examine(self._trainer)
-            if not (error is self._evaluation_error and report_of(subject).exit_code):
-                subject.other_crashes.append(error)
+            if not (error is self._evaluation_error and report_of(seen).exit_code):
+                seen.other_crashes.append(error)
         elif self._loop.has_material:
             self._loop.crashed(error)
         else:
-            subject.other_crashes.append(error)
-            subject.not_covered("The data, the model and the training step: the script crashed before them.")
+            seen.other_crashes.append(error)
+            seen.not_covered("The data, the model and the training step: the script crashed before them.")
 
     def _begin(self) -> None:
         """From here on the script only reports and saves, which a check has no use for."""
         self._begun = True
-        self._patches.enter_context(redirect_stdout(io.StringIO()))
-        self._patches.enter_context(redirect_stderr(sys.stdout))
-        self._patches.wrap(transformers.GenerationMixin, "generate", lambda *_, **__: self._loop.finish(complete=False))
+        self._hooks.enter_context(redirect_stdout(io.StringIO()))
+        self._hooks.enter_context(redirect_stderr(sys.stdout))
+        self._hooks.wrap(transformers.GenerationMixin, "generate", lambda *_, **__: self._loop.finish(complete=False))
 
     def _stop(self) -> NoReturn:
         self._begun = self._done = True
         raise _Checked
 
     def _examine(self, trainer: Any) -> None:
-        self._loop.spy.paused = True
-        self._subject.ledgers.clear()
-        self._subject.step_crashes.clear()
-        examine_trainer(self._subject, trainer)
+        self._loop.recorder.paused = True
+        self._seen.row_facts.clear()
+        self._seen.step_crashes.clear()
+        examine_trainer(self._seen, trainer)
 
     def _watch_trainers(self) -> None:
         def made(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
             original(trainer, *args, **kwargs)
             self._trainer = trainer
-            note_places(self._subject, here())
+            note_places(self._seen, here())
 
         def train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> NoReturn:
             if not self._done:
-                self._subject.places["training"] = here()
+                self._seen.lines.training = here()
                 self._examine(trainer)
-                self._subject.not_covered(f"Whatever follows train() at {here()}.")
+                self._seen.not_covered(f"Whatever follows train() at {here()}.")
             self._stop()
 
         def predict(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
             try:
-                with changed(self._loop.spy, "paused", True):
+                with changed(self._loop.recorder, "paused", True):
                     return original(trainer, *args, **kwargs)
             except Exception as error:
                 self._evaluation_error = error
                 raise
 
-        self._patches.wrap(transformers.Trainer, "__init__", made)
-        self._patches.wrap(transformers.Trainer, "train", train)
-        self._patches.wrap(transformers.Trainer, "predict", predict)
-        self._patches.wrap(transformers.Trainer, "evaluate", predict)
+        self._hooks.wrap(transformers.Trainer, "__init__", made)
+        self._hooks.wrap(transformers.Trainer, "train", train)
+        self._hooks.wrap(transformers.Trainer, "predict", predict)
+        self._hooks.wrap(transformers.Trainer, "evaluate", predict)
 
     def _watch_saving(self) -> None:
         def unless_begun(original: Original, *args: Any, **kwargs: Any) -> Any:
             return None if self._begun else original(*args, **kwargs)
 
         def watch(owner: Any) -> None:
-            self._patches.wrap(owner, "save_pretrained", self._files.save_folder)
-            self._patches.wrap(owner, "save_pretrained", unless_begun)
+            self._hooks.wrap(owner, "save_pretrained", self._files.save_folder)
+            self._hooks.wrap(owner, "save_pretrained", unless_begun)
 
         watch(transformers.PreTrainedModel)
         watch(transformers.PreTrainedTokenizerBase)
-        self._patches.when_imported("peft", lambda peft: watch(peft.PeftModel))
+        self._hooks.when_imported("peft", lambda peft: watch(peft.PeftModel))
         for owner, name in ((torch, "save"), (Accelerator, "save_state"), (transformers.Trainer, "save_model")):
-            self._patches.wrap(owner, name, unless_begun)
+            self._hooks.wrap(owner, name, unless_begun)

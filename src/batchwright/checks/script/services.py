@@ -10,8 +10,8 @@ import huggingface_hub
 import transformers
 from accelerate import Accelerator
 
-from batchwright.checks.patching import Patches
-from batchwright.checks.subject import Subject
+from batchwright.checks.hooks import Hooks
+from batchwright.checks.observations import Observations
 
 _HUB_WRITES = (
     "create_repo", "create_commit", "create_branch", "create_tag", "upload_file", "upload_folder",
@@ -70,41 +70,41 @@ class Inert:
         vars(self).update(vars(values) if hasattr(values, "__dict__") else values)
 
 
-def hold_back_services(patches: Patches, subject: Subject) -> None:
+def hold_back_services(hooks: Hooks, seen: Observations) -> None:
     def held(what: str) -> Callable[..., Any]:
         def hold(original: Any, *args: Any, **kwargs: Any) -> Inert:
-            subject.held_back(what)
+            seen.held_back(what)
             return Inert()
 
         return hold
 
     def hold_pushes(*owners: Any) -> None:
         for owner in owners:
-            patches.wrap(owner, "push_to_hub", held("Pushing to the hub."))
+            hooks.wrap(owner, "push_to_hub", held("Pushing to the hub."))
 
     for name in _HUB_WRITES:
         for owner in (huggingface_hub, huggingface_hub.HfApi):
-            patches.wrap(owner, name, held(f"The hub call {name}()."))
+            hooks.wrap(owner, name, held(f"The hub call {name}()."))
     hold_pushes(transformers.Trainer, transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase)
     hold_pushes(transformers.PretrainedConfig, transformers.utils.PushToHubMixin)
-    patches.when_imported("datasets", lambda module: hold_pushes(module.Dataset, module.DatasetDict))
-    patches.wrap(Accelerator, "init_trackers", held("Starting Accelerate's trackers."))
-    patches.wrap(getpass, "getpass", lambda original, *args, **kwargs: input())
+    hooks.when_imported("datasets", lambda module: hold_pushes(module.Dataset, module.DatasetDict))
+    hooks.wrap(Accelerator, "init_trackers", held("Starting Accelerate's trackers."))
+    hooks.wrap(getpass, "getpass", lambda original, *args, **kwargs: input())
     for name in _TRACKERS:
-        patches.when_imported(name, partial(_silence, patches, subject))
+        hooks.when_imported(name, partial(_silence, hooks, seen))
 
 
-def _silence(patches: Patches, subject: Subject, module: ModuleType) -> None:
+def _silence(hooks: Hooks, seen: Observations, module: ModuleType) -> None:
     run = Inert(config=Inert())
 
     class Entry(Inert):
         def __call__(self, *args: Any, **kwargs: Any) -> Inert:
-            subject.held_back(f"Tracking with {module.__name__}.")
+            seen.held_back(f"Tracking with {module.__name__}.")
             run.config.update(kwargs.get("config") or {})
             return run
 
     for name in _TRACKERS[module.__name__]:
-        patches.set(module, name, Entry())
+        hooks.set(module, name, Entry())
     if _TRACKERS[module.__name__] is _RUN_CALLS:
-        patches.set(module, "run", run)
-        patches.set(module, "config", run.config)
+        hooks.set(module, "run", run)
+        hooks.set(module, "config", run.config)

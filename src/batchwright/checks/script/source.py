@@ -15,19 +15,19 @@ _PYTHON_CELL_MAGICS = ("%%time", "%%capture", "%%prun")
 
 
 @dataclass(frozen=True)
-class Piece:
+class Cell:
     name: str
     text: str
     skipped: tuple[str, ...] = ()
 
 
-def read_pieces(path: Path) -> list[Piece]:
+def read_cells(path: Path) -> list[Cell]:
     if not path.is_file():
         raise BatchwrightError(f"There is no file {path}.", "Give the path of a training script or an .ipynb notebook.")
     try:
         if path.suffix.lower() != ".ipynb":
             with tokenize.open(path) as file:
-                return [Piece(str(path), file.read())]
+                return [Cell(str(path), file.read())]
         cells = json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
         code = [
             (number, "".join(cell["source"])) for number, cell in enumerate(cells, 1) if cell["cell_type"] == "code"
@@ -36,15 +36,15 @@ def read_pieces(path: Path) -> list[Piece]:
         raise BatchwrightError(
             f"Cannot read {path}: {error}", "Give a Python file, or a notebook in format 4."
         ) from error
-    return [_cell(f"{path}[cell {number}]", text) for number, text in code]
+    return [_notebook_cell(f"{path}[cell {number}]", text) for number, text in code]
 
 
-def _cell(name: str, text: str) -> Piece:
+def _notebook_cell(name: str, text: str) -> Cell:
     """Only a line that Python itself refuses is taken for a shell line, so strings stay as they are."""
     lines, skipped = text.split("\n"), []
     first = next((line.strip() for line in lines if line.strip()), "")
     if first.startswith("%%") and not first.startswith(_PYTHON_CELL_MAGICS):
-        return Piece(name, "", (f"{first} (the whole cell)",))
+        return Cell(name, "", (f"{first} (the whole cell)",))
     while (index := _refused_line(lines)) is not None:
         if _TIMED.match(lines[index]):
             lines[index] = _TIMED.sub(r"\1", lines[index], count=1)
@@ -55,7 +55,7 @@ def _cell(name: str, text: str) -> Piece:
             lines[index : end + 1] = [stand_in, *[""] * (end - index)]
         else:
             break
-    return Piece(name, "\n".join(lines), tuple(skipped))
+    return Cell(name, "\n".join(lines), tuple(skipped))
 
 
 def _refused_line(lines: list[str]) -> int | None:

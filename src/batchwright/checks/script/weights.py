@@ -9,9 +9,10 @@ import torch
 import transformers
 from transformers import PreTrainedModel
 
-from batchwright.checks.patching import Patches
-from batchwright.checks.places import here
-from batchwright.checks.subject import Subject
+from batchwright.checks.code_lines import here
+from batchwright.checks.hooks import Hooks
+from batchwright.checks.observations import Observations
+from batchwright.model import upstream
 
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan")
 _QUANTIZATION = ("quantization_config", "load_in_4bit", "load_in_8bit")
@@ -25,64 +26,64 @@ _WIDEST_KEPT = 1024
 """Scripts for models of BERT's size often spell out the width in a head of their own."""
 
 
-def substitute_loading(patches: Patches, subject: Subject) -> None:
+def substitute_loading(hooks: Hooks, seen: Observations) -> None:
     def from_pretrained(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
         name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
-        quantized = _without_gpu_options(subject, kwargs)
-        if subject.options.no_weights:
+        quantized = _without_gpu_options(seen, kwargs)
+        if seen.options.no_weights:
             model = _shrunken(cls, name, args[1:], kwargs)
-            subject.substituted(f"A shrunken {cls.__name__} with random weights stood in for {name}.")
+            seen.substituted(f"A shrunken {cls.__name__} with random weights stood in for {name}.")
         else:
             model = original(cls, *args, **kwargs)
-        subject.asked.setdefault("checkpoints", []).append(str(name))
+        seen.asked.checkpoints.append(str(name))
         if getattr(model, "dtype", torch.float32) != torch.float32:
-            subject.asked["half"] = model.dtype
+            seen.asked.half = model.dtype
         if quantized and isinstance(model, PreTrainedModel):
             model.enable_input_require_grads()  # as PEFT would do for a model that it sees to be quantized
         return model
 
     def built(original: Callable[..., Any], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
-        if _is_gpu_attention(subject, getattr(config, "_attn_implementation", None)):
-            config._attn_implementation = "eager"
-        subject.places["model"] = here() or subject.places.get("model")
+        if _is_gpu_attention(seen, getattr(config, upstream.ATTENTION, None)):
+            setattr(config, upstream.ATTENTION, "eager")
+        seen.lines.model = here() or seen.lines.model
         original(model, config, *args, **kwargs)
 
     def from_config(original: Callable[..., Any], cls: Any, config: Any, **kwargs: Any) -> Any:
-        _without_gpu_options(subject, kwargs)
+        _without_gpu_options(seen, kwargs)
         return original(cls, config, **kwargs)
 
-    patches.wrap(PreTrainedModel, "from_pretrained", from_pretrained)
-    patches.wrap(PreTrainedModel, "_from_config", from_config)
-    patches.wrap(PreTrainedModel, "__init__", built)
-    patches.set(transformers.BitsAndBytesConfig, "post_init", lambda config: None)  # it looks for bitsandbytes
-    if subject.options.no_weights:
-        patches.when_imported("peft", lambda peft: _fresh_adapters(patches, peft))
+    hooks.wrap(PreTrainedModel, "from_pretrained", from_pretrained)
+    hooks.wrap(PreTrainedModel, upstream.FROM_CONFIG, from_config)
+    hooks.wrap(PreTrainedModel, "__init__", built)
+    hooks.set(transformers.BitsAndBytesConfig, "post_init", lambda config: None)  # it looks for bitsandbytes
+    if seen.options.no_weights:
+        hooks.when_imported("peft", lambda peft: _fresh_adapters(hooks, peft))
 
 
-def _is_gpu_attention(subject: Subject, name: Any) -> bool:
+def _is_gpu_attention(seen: Observations, name: Any) -> bool:
     if not (isinstance(name, str) and ("flash" in name or "flex" in name)):
         return False
-    subject.asked["attention"] = name
-    subject.substituted(f"Ordinary attention stood in for {name}.")
+    seen.asked.attention = name
+    seen.substituted(f"Ordinary attention stood in for {name}.")
     return True
 
 
-def _without_gpu_options(subject: Subject, kwargs: dict[str, Any]) -> bool:
+def _without_gpu_options(seen: Observations, kwargs: dict[str, Any]) -> bool:
     """Whether the model was to be quantized."""
     placement = {name: kwargs.pop(name, None) for name in _PLACEMENT}["device_map"]
     if placement not in (None, "cpu"):
-        subject.asked["device_map"] = isinstance(placement, str) and not placement.startswith("cuda")
-        subject.substituted(f"The CPU stood in for device_map={placement!r}.")
-    if _is_gpu_attention(subject, kwargs.get("attn_implementation")):
+        seen.asked.spreads_layers = isinstance(placement, str) and not placement.startswith("cuda")
+        seen.substituted(f"The CPU stood in for device_map={placement!r}.")
+    if _is_gpu_attention(seen, kwargs.get("attn_implementation")):
         kwargs["attn_implementation"] = None
-    if _is_gpu_attention(subject, getattr(kwargs.get("config"), "_attn_implementation", None)):
-        kwargs["config"]._attn_implementation = None  # the Auto classes have moved the option there
+    if _is_gpu_attention(seen, getattr(kwargs.get("config"), upstream.ATTENTION, None)):
+        setattr(kwargs["config"], upstream.ATTENTION, None)  # the Auto classes have moved the option there
     if kwargs.pop("use_flash_attention_2", False):
-        _is_gpu_attention(subject, "flash_attention_2")
+        _is_gpu_attention(seen, "flash_attention_2")
     quantized = any([kwargs.pop(name, None) for name in _QUANTIZATION])  # noqa: C419 (every name must go)
     if quantized:
-        subject.asked["quantized"] = True
-        subject.substituted("Unquantized weights stood in for 4-bit or 8-bit loading.")
+        seen.asked.quantized = True
+        seen.substituted("Unquantized weights stood in for 4-bit or 8-bit loading.")
     return quantized
 
 
@@ -117,7 +118,7 @@ def _shrink(config: Any) -> None:
         config.word_embed_proj_dim = config.hidden_size
 
 
-def _fresh_adapters(patches: Patches, peft: ModuleType) -> None:
+def _fresh_adapters(hooks: Hooks, peft: ModuleType) -> None:
     """A saved adapter does not fit the shrunken model."""
 
     def from_pretrained(original: Any, cls: Any, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
@@ -125,4 +126,4 @@ def _fresh_adapters(patches: Patches, peft: ModuleType) -> None:
         config.inference_mode = not kwargs.get("is_trainable", False)
         return peft.get_peft_model(model, config)
 
-    patches.wrap(peft.PeftModel, "from_pretrained", from_pretrained)
+    hooks.wrap(peft.PeftModel, "from_pretrained", from_pretrained)

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from batchwright.data import limits, nesting
+from batchwright.data import nesting
 from batchwright.data.files import DataFile
-from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows, Table
+from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits
 from batchwright.errors import BatchwrightError
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
@@ -79,10 +79,10 @@ def _rows(file: DataFile) -> Rows:
         for whole in batches:
             for start in range(0, whole.num_rows, _BATCH_ROWS):
                 batch = whole.slice(start, _BATCH_ROWS)
-                large = batch.nbytes > limits.MOST_CHARACTERS
+                large = batch.nbytes > MOST_CHARACTERS
                 for values in batch.to_pylist():
                     number += 1
                     place = Place(name, number, "row")
                     for column in nested:
                         values[column] = without_null_fields(values[column])
-                    yield (large and limits.beyond_limits(values, place)) or Row(values, place)
+                    yield (large and beyond_limits(values, place)) or Row(values, place)

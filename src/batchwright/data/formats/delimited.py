@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import dropwhile, islice
 
-from batchwright.data import limits
 from batchwright.data.files import DataFile
 from batchwright.data.formats.grid import LINES_TO_JUDGE, Grid, Line, filled, find_grid, known_names
-from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Rows
+from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, BadRow, Parts, Place, Rows, too_large
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _SEPARATORS = "\t;|,"  # on a tie the first wins, as text holds it least often
@@ -64,7 +63,7 @@ def _lines(file: DataFile, dialect: Dialect) -> Iterator[Line | BadRow]:
 
 
 def _parse(lines: Iterable[str], dialect: Dialect, source: str) -> Iterator[Line | BadRow]:
-    csv.field_size_limit(max(csv.field_size_limit(), limits.MOST_CHARACTERS))
+    csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
     reader = csv.reader(
         lines,
         delimiter=dialect.separator,
@@ -82,7 +81,7 @@ def _parse(lines: Iterable[str], dialect: Dialect, source: str) -> Iterator[Line
             return
         except csv.Error as error:
             if "field limit" in str(error):
-                raise limits.too_large(Place(source, start)).as_error() from None
+                raise too_large(Place(source, start)).as_error() from None
             reach = f" (it takes in the lines up to {reader.line_num})" if reader.line_num > start else ""
             cure = 'Close the quote. Inside a quoted value, write a double quote twice: "".'
             yield BadRow(Place(source, start), f"a quoted value is not closed where its cell ends{reach}", cure)

@@ -7,10 +7,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from batchwright.data import conversations, limits, names, nesting, objects
+from batchwright.data import conversations, names, nesting, objects
 from batchwright.data.files import DataFile
-from batchwright.data.formats.json_scanner import DECODER, REMARK, Scanner, broken, too_deep
-from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows, Table
+from batchwright.data.formats.json_scanner import DECODER, REMARK, JsonScanner, broken, nested_too_deep
+from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows, Table, too_deep
 from batchwright.errors import BatchwrightError
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
@@ -48,7 +48,7 @@ def read(file: DataFile) -> Parts:
     if _is_one_a_line(file):
         return _unwrapped(file, _lines)
     with file.text() as stream:
-        scanner = Scanner(stream, file.name)
+        scanner = JsonScanner(stream, file.name)
         if scanner.peek() != "{":
             return _unwrapped(file, _values)
         start = scanner.place()
@@ -94,7 +94,7 @@ def _lines(file: DataFile) -> Rows:
                     if rest and rest[0] != "{":
                         raise json.JSONDecodeError("extra text after the row", line, position)
                     position = len(line) - len(rest)
-                if bad := too_deep(value, line, 0, position, place):
+                if bad := nested_too_deep(value, line, 0, position, place):
                     yield bad
                 elif type(value) is dict:
                     yield Row(value, place)
@@ -106,25 +106,25 @@ def _lines(file: DataFile) -> Rows:
         except ValueError:
             yield broken(place, "a number is too long", line, 0)
         except RecursionError:
-            yield limits.too_deep(place)
+            yield too_deep(place)
 
 
 def _values(file: DataFile) -> Rows:
     with file.text() as stream:
-        scanner = Scanner(stream, file.name)
+        scanner = JsonScanner(stream, file.name)
         while scanner.peek():
             yield from _array_rows(scanner) if scanner.peek() == "[" else [nesting.as_row(*scanner.value())]
             scanner.skip(",")
 
 
-def _array_rows(scanner: Scanner) -> Iterator[Row | BadRow]:
+def _array_rows(scanner: JsonScanner) -> Iterator[Row | BadRow]:
     last_line = scanner.place().number
     for number, (value, place) in enumerate(scanner.items(), 1):
         shares_a_line, last_line = place.number == last_line, place.number
         yield nesting.as_row(value, Place(str(place), number, "item") if shares_a_line else place)
 
 
-def _outline(scanner: Scanner, depth: int) -> Any:
+def _outline(scanner: JsonScanner, depth: int) -> Any:
     """The value that comes next, with each list of objects cut down to its first. That keeps it small."""
     if scanner.peek() == "{" and depth < _DEEPEST_WRAPPER:
         return {key: _outline(scanner, depth + 1) for key in scanner.keys()}  # noqa: SIM118 - not a dict
@@ -133,7 +133,7 @@ def _outline(scanner: Scanner, depth: int) -> Any:
     return [item for index, (item, _) in enumerate(scanner.items()) if index == 0 or not isinstance(item, dict)]
 
 
-def _whole(scanner: Scanner, depth: int) -> Any:
+def _whole(scanner: JsonScanner, depth: int) -> Any:
     """In pieces, as the limit on size is for a row and not for a column."""
     if scanner.peek() == "{" and depth < 2:
         return {key: _whole(scanner, depth + 1) for key in scanner.keys()}  # noqa: SIM118 - not a dict
@@ -163,7 +163,7 @@ def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
         if not objects.holds_a_table(outline):
             return _unwrapped(file, _values)
         with file.text() as stream:
-            table = objects.table_of(_whole(Scanner(stream, file.name), 0), file.name, file.reading)
+            table = objects.table_of(_whole(JsonScanner(stream, file.name), 0), file.name, file.reading)
         return {UNSPLIT: file.text_table(read=table.read, reading=("json", *table.reading), header=table.header)}
     splits = {split: path for path in paths if (split := names.split_in(path[-1]))}
     if len(splits) == len(paths):
@@ -202,7 +202,7 @@ def _wrapped(file: DataFile, path: Path) -> Table:
 
 def _wrapped_rows(file: DataFile, path: Path) -> Rows:
     with file.text() as stream:
-        scanner = Scanner(stream, file.name)
+        scanner = JsonScanner(stream, file.name)
         for step in path:
             for key in scanner.keys():  # noqa: SIM118 - not a dict
                 if key == step:

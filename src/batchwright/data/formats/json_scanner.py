@@ -5,8 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import IO, Any
 
-from batchwright.data import limits
-from batchwright.data.rows import BadRow, Place
+from batchwright.data.rows import MOST_CHARACTERS, MOST_LEVELS, BadRow, Place, beyond_limits, too_deep, too_large
 from batchwright.data.values import TypedFloat
 
 DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
@@ -24,12 +23,12 @@ def broken(place: Place, reason: str, text: str, position: int) -> BadRow:
     return BadRow(place, f"broken JSON ({reason.removesuffix(' at').lower()}) near {near!r}", cure)
 
 
-def too_deep(value: Any, text: str, start: int, end: int, place: Place) -> BadRow | None:
+def nested_too_deep(value: Any, text: str, start: int, end: int, place: Place) -> BadRow | None:
     brackets = text.count("[", start, end) + text.count("{", start, end)
-    return limits.beyond_limits(value, place) if brackets > limits.MOST_LEVELS else None
+    return beyond_limits(value, place) if brackets > MOST_LEVELS else None
 
 
-class Scanner:
+class JsonScanner:
     """Raises `BatchwrightError`: after a fault in a document, there is no telling where the next row starts."""
 
     def __init__(self, stream: IO[str], source: str) -> None:
@@ -67,7 +66,7 @@ class Scanner:
             try:
                 value, end = DECODER.raw_decode(self._text, self._position)
             except RecursionError:
-                raise limits.too_deep(place).as_error() from None
+                raise too_deep(place).as_error() from None
             except json.JSONDecodeError as error:
                 cut_short = error.pos > len(self._text) - 10 or error.msg.startswith("Unterminated")
                 if not (cut_short and self._read_more()):
@@ -77,7 +76,7 @@ class Scanner:
             else:
                 if end <= len(self._text) - 3 or not self._read_more():  # a number may go on in the next chunk
                     break
-        if bad := too_deep(value, self._text, self._position, end, place):
+        if bad := nested_too_deep(value, self._text, self._position, end, place):
             raise bad.as_error()
         self._position = end
         return value, place
@@ -106,9 +105,9 @@ class Scanner:
 
     def _read_more(self) -> bool:
         held = len(self._text) - self._position
-        if held > limits.MOST_CHARACTERS:
-            raise limits.too_large(self.place()).as_error()
-        more = self._stream.read(min(max(_CHUNK, held), limits.MOST_CHARACTERS + 1 - held))
+        if held > MOST_CHARACTERS:
+            raise too_large(self.place()).as_error()
+        more = self._stream.read(min(max(_CHUNK, held), MOST_CHARACTERS + 1 - held))
         if more:
             self.place()
             self._text, self._position, self._counted = self._text[self._position :] + more, 0, 0

@@ -45,7 +45,9 @@ def _textual_format(file: DataFile) -> Format:
         raise BatchwrightError(f"{file.name} is a tar archive.", "Unpack it, and pass the folder.")
     if not file.is_text:
         cure = "Give JSON, JSONL, CSV, TSV, xlsx, Parquet, Arrow, CoNLL or plain text."
-        raise BatchwrightError(f"{file.name} is a binary file in no known data format.", cure)
+        raise BatchwrightError(
+            f"{file.name} is a binary file in no known data format.", f"{cure} If it is text, name its --encoding."
+        )
     if not file.head.strip():
         raise BatchwrightError(f"{file.name} is empty.", "Give data with at least one row.")
     return next(reader for reader in _TEXTUAL if reader.recognises(file))

@@ -1,4 +1,4 @@
-"""One device, and the interface that the other engines keep."""
+"""Engines in which every rank holds everything: one device, whose interface the others keep, and DDP."""
 
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,23 +6,25 @@ from math import isfinite
 from typing import Any
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
 from batchwright.batching.layouts import MicroBatch
-from batchwright.modeling.loss import ModelWithLoss
-from batchwright.training.hardware import DTYPES
-from batchwright.training.job import Job
+from batchwright.model import upstream
+from batchwright.model.hardware import DTYPES
+from batchwright.model.loss import ModelWithLoss
 from batchwright.training.optimizer import build_optimizer
 from batchwright.training.ranks import Ranks
+from batchwright.training.run import Run
 
 
 class Engine:
     lockstep = False
     """Whether each forward pass is a collective, so that every rank must make the same number of them."""
 
-    def __init__(self, module: ModelWithLoss, new: Collection[str], job: Job, accelerator: Any, ranks: Ranks) -> None:
+    def __init__(self, module: ModelWithLoss, new: Collection[str], run: Run, accelerator: Any, ranks: Ranks) -> None:
         """`new` names the parameters of a new head."""
-        self.module, self.job, self.accelerator, self.ranks = module, job, accelerator, ranks
-        self.settings = job.settings
+        self.module, self.run, self.accelerator, self.ranks = module, run, accelerator, ranks
+        self.settings = run.settings
         self.device: torch.device = accelerator.device
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
         self.wrapped: Any = self._wrap()
@@ -60,7 +62,7 @@ class Engine:
             limit = self.settings.max_grad_norm
             factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
             if factor != 1:
-                torch._foreach_mul_(gradients, factor)
+                upstream.multiply_all_(gradients, factor)
             self._set_rates(rate_factor)
             self.optimizer.step()
         self.clear_gradients()
@@ -121,3 +123,32 @@ class Engine:
 
     def close(self) -> None:
         self.clear_gradients()
+
+
+# Ranks make unequal numbers of forward passes, so a forward pass must not talk to the others (broadcast_buffers).
+# Looking for unused parameters also stops DDP from reordering its buckets after the first step, which would change
+# the order of its sums, and with it the last bits of a resumed run.
+DDP_OPTIONS = {"broadcast_buffers": False, "find_unused_parameters": True, "gradient_as_bucket_view": True}
+
+
+class DdpEngine(Engine):
+    def _wrap(self) -> Any:
+        # With no unused parameter at all, DDP prints advice on every rank that users could not follow.
+        self.module.register_parameter("unused", torch.nn.Parameter(torch.zeros(1)))
+        wrapped = super()._wrap()
+        assert isinstance(wrapped, DistributedDataParallel), "Accelerate fell back to one process"
+        assert wrapped.process_group.size() == self.ranks.count
+        return wrapped
+
+    def describe(self) -> str:
+        return f"DDP on {self.wrapped.process_group.size()} processes"
+
+    def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:
+        with nullcontext() if last else self.accelerator.no_sync(self.wrapped):
+            return super().accumulate(batch, weight, scale, last=last)
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad(set_to_none=False)  # they are views of DDP's buckets; new ones would double them
+
+    def close(self) -> None:
+        self.optimizer.zero_grad()

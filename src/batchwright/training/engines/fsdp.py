@@ -11,10 +11,10 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
-from torch.utils._pytree import tree_map_only
 
+from batchwright.model import upstream
+from batchwright.model.hardware import DTYPES
 from batchwright.training.engines.base import Engine
-from batchwright.training.hardware import DTYPES
 
 
 class FsdpEngine(Engine):
@@ -62,7 +62,7 @@ class FsdpEngine(Engine):
 
 def _without_views(_module: torch.nn.Module, _inputs: Any, output: Any) -> Any:
     """If the model changed a view in place, FSDP would lose the hook that gathers this block for backward."""
-    return tree_map_only(torch.Tensor, lambda tensor: tensor.clone() if tensor._is_view() else tensor, output)
+    return upstream.map_tensors(lambda tensor: tensor.clone() if upstream.is_view(tensor) else tensor, output)
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:

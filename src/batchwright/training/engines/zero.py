@@ -16,27 +16,28 @@ from deepspeed import utils as fragments
 
 from batchwright.batching.layouts import MicroBatch
 from batchwright.errors import BatchwrightError
-from batchwright.modeling.anatomy import without_adapter
-from batchwright.modeling.loss import ModelWithLoss
+from batchwright.model import upstream
+from batchwright.model.anatomy import without_adapter
+from batchwright.model.loss import ModelWithLoss
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.zero_config import build_config
-from batchwright.training.job import Job
 from batchwright.training.ranks import Ranks
+from batchwright.training.run import Run
 
 
 class ZeroEngine(Engine):
     lockstep = True
 
-    def __init__(self, module: ModelWithLoss, new: Collection[str], job: Job, accelerator: Any, ranks: Ranks) -> None:
-        if job.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+    def __init__(self, module: ModelWithLoss, new: Collection[str], run: Run, accelerator: Any, ranks: Ranks) -> None:
+        if run.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise BatchwrightError("DeepSpeed has no fp16 on this device.", "Use --precision bf16 or fp32.")
         fragments.logger.setLevel(logging.ERROR)
         # CPU ranks would otherwise compile an optional shared-memory kernel, for over a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         self.config = build_config(
-            job.settings, job.deepspeed_config, module.model.get_input_embeddings().weight.shape[1]
+            run.settings, run.deepspeed_config, module.model.get_input_embeddings().weight.shape[1]
         )
-        super().__init__(module, new, job, accelerator, ranks)
+        super().__init__(module, new, run, accelerator, ranks)
         self.wrapped, *_ = deepspeed.initialize(model=module, optimizer=self.optimizer, config=self.config)
         assert self.wrapped.zero_optimization_stage() == self.settings.zero_stage
         assert self.wrapped.zero_use_cpu_optimizer() == self.settings.offload
@@ -76,8 +77,8 @@ class ZeroEngine(Engine):
         self.wrapped.step()
         if not self.wrapped.was_step_applied():
             return inf
-        if self.wrapped.global_steps - self.wrapped.skipped_steps == 1:
-            self._link_moments()
+        if self.wrapped.global_steps - self.wrapped.skipped_steps == 1 and self.settings.zero_stage != 3:
+            upstream.link_zero_moments(self.wrapped.optimizer)
         norm = float(self.wrapped.get_global_grad_norm())
         return norm if norm >= 0 else inf  # some of its paths mark an overflow with -1
 
@@ -104,12 +105,6 @@ class ZeroEngine(Engine):
         set_weight(parameter, value)
         with deepspeed.zero.GatheredParameters([parameter], modifier_rank=0):
             parameter.detach().copy_(whole)
-
-    def _link_moments(self) -> None:
-        """Stages 1 and 2 link moments to parameters after the first group's step, when other groups have none yet."""
-        if hasattr(self.wrapped.optimizer, "_hp_optimizer_states_linked"):
-            self.wrapped.optimizer._hp_optimizer_states_linked = False
-            self.wrapped.optimizer._lazy_init_hp_params_optimizer_state()
 
     def close(self) -> None:
         self.wrapped.destroy()

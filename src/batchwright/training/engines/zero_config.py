@@ -8,10 +8,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from batchwright.deepspeed_config import AUTO, RunSettings, find_conflicts, value_at
+from batchwright.deepspeed_config import AUTO, ExpectedSettings, find_conflicts, value_at
 from batchwright.errors import BatchwrightError
 from batchwright.training.optimizer import ADAM_BETAS, ADAM_EPSILON
-from batchwright.training.settings import Settings
+from batchwright.training.run import Settings
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw"}
 _SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr": "cosine"}
@@ -25,7 +25,7 @@ def read_config(name: str) -> dict[str, Any]:
         raise BatchwrightError(f"Cannot read {name}: {error}", "Give --deepspeed-config a JSON file.") from error
     if not isinstance(config, dict):
         raise BatchwrightError(f"{name} is not a JSON object.", "Give --deepspeed-config a DeepSpeed config.")
-    _refuse_fatal(config, RunSettings())
+    _refuse_fatal(config, ExpectedSettings())
     if not value_at(config, "zero_optimization.stage"):
         raise BatchwrightError(f"{name} sets no ZeRO stage.", 'Set "stage" to 1, 2 or 3, or use --engine ddp.')
     return config
@@ -65,7 +65,7 @@ def _named(config: dict[str, Any], section: str, known: dict[str, str]) -> str |
 
 def judge(config: dict[str, Any], settings: Settings) -> list[str]:
     """Refuse a config that contradicts the settings; give a notice for each key that does nothing."""
-    run = RunSettings(
+    run = ExpectedSettings(
         processes=settings.processes,
         fp16=settings.precision == "fp16",
         bf16=settings.precision == "bf16",
@@ -89,7 +89,7 @@ def judge(config: dict[str, Any], settings: Settings) -> list[str]:
     return notices
 
 
-def _refuse_fatal(config: dict[str, Any], run: RunSettings) -> list[str]:
+def _refuse_fatal(config: dict[str, Any], run: ExpectedSettings) -> list[str]:
     conflicts = find_conflicts(config, run)
     if fatal := [conflict for conflict in conflicts if conflict.fatal]:
         raise BatchwrightError(

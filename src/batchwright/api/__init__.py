@@ -1,1 +1,0 @@
-"""Whole jobs: each module joins the packages below it for one command."""

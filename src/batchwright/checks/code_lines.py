@@ -1,0 +1,135 @@
+"""Tell the user's code from libraries, and find the line where an argument of a call was made."""
+
+import ast
+import linecache
+import os
+import sys
+import sysconfig
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from functools import cache, lru_cache
+from pathlib import Path
+from types import FrameType
+from typing import Any, NamedTuple
+
+# These hand on rows that were made elsewhere.
+_PASSING_ON = frozenset((
+    "train_test_split", "shuffle", "select", "filter", "take", "skip", "with_format", "remove_columns",
+    "select_columns", "random_split", "Subset",
+))  # fmt: skip
+
+
+class CodeLine(NamedTuple):
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        path = Path(self.file)
+        return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{self.line}"
+
+
+@cache
+def is_users(file: str) -> bool:
+    folders = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), Path(__file__).parents[1])
+    libraries = tuple(f"{folder}{os.sep}" for folder in folders)
+    installed = {"site-packages", "dist-packages", "transformers_modules"} & set(Path(file).parts)
+    generated = file.startswith("<") and not file.startswith("<ipython")
+    return not (installed or generated or file.startswith(libraries))
+
+
+def written_by_user(function: Any) -> bool:
+    code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
+    return code is not None and is_users(code.co_filename)
+
+
+def frames() -> Iterator[FrameType]:
+    """The callers, innermost first, as far as the start of the script."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
+            return
+        frame = frame.f_back
+
+
+def user_frames() -> Iterator[FrameType]:
+    return (frame for frame in frames() if is_users(frame.f_code.co_filename))
+
+
+def here() -> CodeLine | None:
+    """The line of the user's code that is running."""
+    frame = next(user_frames(), None)
+    return CodeLine(frame.f_code.co_filename, frame.f_lineno) if frame else None
+
+
+def crash_place(error: BaseException) -> CodeLine | None:
+    steps = [CodeLine(frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__)]
+    return next((place for place in reversed(steps) if is_users(place.file)), None)
+
+
+def syntax(file: str) -> list[ast.AST]:
+    return _nodes("".join(linecache.getlines(file)))
+
+
+@lru_cache(maxsize=256)
+def _nodes(source: str) -> list[ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        return list(ast.walk(ast.parse(source)))
+    return []
+
+
+def argument_origin(call: CodeLine | None, keyword: str, position: int, files: Sequence[str] = ()) -> CodeLine | None:
+    """Where the value given to the call at `call` was made. `files` are a notebook's cells, in order."""
+    if call is None:
+        return None
+    calls = [node for node in syntax(call.file) if isinstance(node, ast.Call) and node.lineno == call.line]
+    named = [item.value for node in calls for item in node.keywords if item.arg == keyword]
+    placed = [node.args[position] for node in calls if len(node.args) > position]
+    if not (values := named or placed):
+        return call
+    earlier = list(files[: files.index(call.file)]) if call.file in files else []
+    return _origin(values[0], CodeLine(call.file, values[0].lineno), [*earlier, call.file])
+
+
+def last_call_with(keyword: str, before: CodeLine | None) -> CodeLine | None:
+    if before is None:
+        return None
+    calls = (node for node in syntax(before.file) if isinstance(node, ast.Call) and node.lineno <= before.line)
+    lines = [node.lineno for node in calls if any(item.arg == keyword for item in node.keywords)]
+    return CodeLine(before.file, max(lines)) if lines else None
+
+
+def _origin(value: ast.expr, place: CodeLine, files: list[str]) -> CodeLine:
+    name = _source_name(value)
+    for file in reversed(files[: files.index(place.file) + 1] if name else []):
+        nodes = (node for node in syntax(file) if isinstance(node, ast.stmt) and _binds(node, name))
+        bindings = [node for node in nodes if file != place.file or node.lineno < place.line]
+        if bindings:
+            last = max(bindings, key=lambda node: node.lineno)
+            found = CodeLine(file, last.lineno)
+            return _origin(last.value, found, files) if isinstance(last, ast.Assign) else found
+    return place
+
+
+def _source_name(value: ast.expr) -> str | None:
+    """The variable that an expression merely hands on."""
+    match value:
+        case ast.Name(id=name):
+            return name
+        case ast.Subscript(value=inner) | ast.Tuple(elts=[ast.Subscript() as inner, *_]):
+            return _source_name(inner)
+        case ast.Call(func=ast.Attribute(value=inner, attr=method)) if method in _PASSING_ON:
+            return _source_name(inner)
+        case ast.Call(func=ast.Name(id=function), args=[inner, *_]) if function in _PASSING_ON:
+            return _source_name(inner)
+    return None
+
+
+def _binds(node: ast.stmt, name: str | None) -> bool:
+    if isinstance(node, ast.FunctionDef):
+        return node.name == name
+    if not isinstance(node, ast.Assign) or getattr(getattr(node.value, "func", None), "attr", "") == "prepare":
+        return False
+    stored = (part for target in node.targets for part in ast.walk(target) if isinstance(part, ast.Name))
+    return any(part.id == name and isinstance(part.ctx, ast.Store) for part in stored)

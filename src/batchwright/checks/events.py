@@ -1,0 +1,179 @@
+"""What hooks can observe. An event says what happened; only a rule says whether that is a fault.
+
+An `error` is the first line of an exception, and a `location` is `file:line`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from batchwright.checks.scanning.row_facts import RowFacts
+
+
+@dataclass(frozen=True)
+class Event:
+    """Something that the script did, or the outcome of a trial."""
+
+
+@dataclass(frozen=True)
+class ArgumentRefused(Event):
+    owner: str
+    name: str
+    value: str
+    error: str
+    location: str
+    accepted_as: str | None
+    """The name under which the check went on with it."""
+    accepted_by: str | None
+    """The class of the settings that took it, where the owner itself did not."""
+
+
+@dataclass(frozen=True)
+class OverrideWithoutItemCount(Event):
+    method: str
+    parameters: Sequence[str]
+    location: str
+
+
+@dataclass(frozen=True)
+class PaddingWithoutPadToken(Event):
+    error: str
+    location: str
+
+
+@dataclass(frozen=True)
+class ClassifierWithoutPadId(Event):
+    """It failed on two rows, and ran once it was lent a pad id."""
+
+    error: str
+
+
+@dataclass(frozen=True)
+class NoLabelsReachedModel(Event):
+    facts: RowFacts
+    loss_needed: bool
+
+
+@dataclass(frozen=True)
+class RemovedColumnWanted(Event):
+    """The user's collator or loss asked for a column that Trainer had removed."""
+
+    split: str
+    column: str
+    removed: Sequence[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BackwardPass(Event):
+    parameters: int
+    """The model's parameter tensors; 0 where the model is unknown."""
+    trainable: int
+    is_peft_model: bool
+    holds_adapter: bool
+    checkpointing: bool
+    """Asked only where the loss was cut off: transformers warns of the attribute."""
+    optimized: int
+    """The parameter tensors that the optimizers hold."""
+    has_gradient: bool
+    """Whether any of those got one; with no optimizer, any of the model's."""
+    crashed: bool
+    cut_off: str | None
+    """The error, where no trainable weight led to the loss."""
+
+
+@dataclass(frozen=True)
+class LoopAccumulated(Event):
+    steps: Sequence[Sequence[tuple[float, int]]]
+    """For each micro-batch of each step: the weight of its mean loss, and its number of targets."""
+
+
+@dataclass(frozen=True)
+class TrainerAccumulated(Event):
+    """The loss of two rows, in one batch and in two."""
+
+    together: float
+    apart: float
+
+
+@dataclass(frozen=True)
+class ScalarForDataParallel(Event):
+    """Trainer added it to a batch, in the belief that it had several GPUs."""
+
+    name: str
+    transformers_version: str
+
+
+@dataclass(frozen=True)
+class IgnoreIndexDecoded(Event):
+    error: str
+    location: str
+
+
+@dataclass(frozen=True)
+class IgnoreIndexLookedUp(Event):
+    error: str
+
+
+@dataclass(frozen=True)
+class Evaluated(Event):
+    metrics: Sequence[str]
+    chooses_by: str | None
+    """The metric by which training would choose its best model."""
+
+
+@dataclass(frozen=True)
+class BatchFault:
+    """Why a batch could not be made or used."""
+
+    only: Sequence[int] | None = field(default=None, kw_only=True)
+    """The rows of the batch that show it, where not all do."""
+
+
+@dataclass(frozen=True)
+class NotExamples(BatchFault):
+    type_name: str
+    of_a_row: bool
+    """Otherwise it is the data set that has this type."""
+    splits: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class RawText(BatchFault):
+    columns: Sequence[str]
+    text_column: str
+
+
+@dataclass(frozen=True)
+class TextColumns(BatchFault):
+    columns: Sequence[str]
+    in_collator: bool
+    """The collator failed with them and worked without. Otherwise it was the loop that failed."""
+
+
+@dataclass(frozen=True)
+class TextLabels(BatchFault):
+    example: str
+
+
+@dataclass(frozen=True)
+class UnevenFields(BatchFault):
+    names: Sequence[str]
+
+
+class NestedIds(BatchFault):
+    """A row's input_ids is a list of lists."""
+
+
+class EmptyLabels(BatchFault):
+    """A row's label is None."""
+
+
+class ListsForTensors(BatchFault):
+    """The batch's input_ids is a Python list."""
+
+
+class PadTokenNeeded(BatchFault):
+    """The collator failed, and worked once the tokenizer was lent a pad token."""

@@ -1,0 +1,82 @@
+"""Replace attributes for a while, also in modules that the script has yet to import."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import wraps
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+_ABSENT = object()
+
+
+class Hooks(ExitStack):
+    """Every change is undone when the `with` block ends."""
+
+    def set(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self.callback(_restore, owner, name, before)
+
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        """Send calls to `around(original, *args, **kwargs)`. A name that this version lacks is left alone."""
+        if not hasattr(owner, name):
+            return
+        found = inspect.getattr_static(owner, name, None)
+        of_class = isinstance(found, classmethod)
+        original = found.__func__ if isinstance(found, classmethod) else getattr(owner, name)
+
+        @wraps(original)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        self.set(owner, name, classmethod(wrapper) if of_class else wrapper)
+
+    def when_imported(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        """Call `patch` on the module, now or as soon as it has been imported. A name may end in `.*`."""
+        finder = _AfterImport(name, patch)
+        for loaded in [module for key, module in sys.modules.items() if finder.wants(key) and module]:
+            patch(loaded)
+        sys.meta_path.insert(0, finder)
+        self.callback(sys.meta_path.remove, finder)
+
+
+@contextmanager
+def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute that exists, which may be a property."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+def _restore(owner: Any, name: str, before: Any) -> None:
+    if before is not _ABSENT:
+        setattr(owner, name, before)
+    elif name in vars(owner):
+        delattr(owner, name)
+
+
+class _AfterImport:
+    def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
+        self._name, self._patch = name, patch
+
+    def wants(self, name: str) -> bool:
+        return name.startswith(self._name[:-1]) if self._name.endswith("*") else name == self._name
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if self.wants(name) else None
+        if spec is None or spec.loader is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: ModuleType) -> None:
+            execute(module)
+            self._patch(module)
+
+        vars(spec.loader)["exec_module"] = execute_and_patch
+        return spec

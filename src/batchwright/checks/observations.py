@@ -1,0 +1,144 @@
+"""Everything that is known about the set-up under check. Hooks fill it in; rules read it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from batchwright.checks.code_lines import CodeLine
+from batchwright.checks.events import Event
+from batchwright.checks.findings import Finding
+from batchwright.checks.model_profile import ModelProfile
+from batchwright.checks.scanning.row_facts import RowFacts
+from batchwright.deepspeed_config import ExpectedSettings
+
+STREAM_ROWS = 10_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class CheckOptions:
+    processes: int | None = None
+    no_weights: bool = False
+    stream_rows: int = STREAM_ROWS
+    on_progress: Callable[[str, int, int | None], None] | None = None
+    """Is told a label, the rows of a split that are read so far, and their total where it is known."""
+
+
+@dataclass
+class TokenizerCalls:
+    """A sample of the texts that one line of the script tokenized."""
+
+    tokenizer: Any
+    limit: int | None
+    special_tokens: bool
+    count: int = 0
+    texts: list[str] = field(default_factory=list)
+    at_limit: list[str] = field(default_factory=list)
+
+
+@dataclass
+class ScriptLines:
+    """Where the script made each thing."""
+
+    model: CodeLine | None = None
+    arguments: CodeLine | None = None
+    collator: CodeLine | None = None
+    train_rows: CodeLine | None = None
+    eval_rows: CodeLine | None = None
+    metrics: CodeLine | None = None
+    deepspeed: CodeLine | None = None
+    training: CodeLine | None = None
+
+
+@dataclass(slots=True)
+class ScriptSettings:
+    """As the script gave them, before anything was substituted."""
+
+    fp16: bool = False
+    bf16: bool = False
+    fp16_full_eval: bool = False
+    bf16_full_eval: bool = False
+    half: Any = None
+    """The dtype of a model that was loaded in 16 bits."""
+    quantized: bool = False
+    attention: str = ""
+    checkpoints: list[str] = field(default_factory=list)
+    deepspeed_config: dict[str, Any] | None = None
+    fsdp: bool = False
+    spreads_layers: bool = False
+    distributed: bool = False
+    data_parallel: bool = False
+    dispatches_batches: bool = False
+
+
+@dataclass
+class Notes:
+    """Sentences for the report, each once and in order."""
+
+    covered: dict[str, None] = field(default_factory=dict)
+    not_covered: dict[str, None] = field(default_factory=dict)
+    substituted: dict[str, None] = field(default_factory=dict)
+    held_back: dict[str, None] = field(default_factory=dict)
+
+
+@dataclass
+class Observations:
+    options: CheckOptions
+    files: list[str] = field(default_factory=list)
+    source: str = ""
+    lines: ScriptLines = field(default_factory=ScriptLines)
+
+    profile: ModelProfile | None = None
+    tokenizer: Any = None
+    """The one that was given to the Trainer or the collator."""
+    tokenizers: list[Any] = field(default_factory=list)
+    tokenizer_calls: dict[CodeLine | None, TokenizerCalls] = field(default_factory=dict)
+    remakers: list[Callable[[], list[Any]]] = field(default_factory=list)
+    """Each runs a `map` that made labels again, on a few rows."""
+    rows_were_merged: bool = False
+    row_facts: list[RowFacts] = field(default_factory=list)
+
+    asked: ScriptSettings = field(default_factory=ScriptSettings)
+    deepspeed: tuple[dict[str, Any], ExpectedSettings] | None = None
+
+    step_crashes: list[Exception] = field(default_factory=list)
+    """From forward and backward passes; the findings may explain them."""
+    other_crashes: list[BaseException] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    """Those that the rules made while the script's objects still existed."""
+    notes: Notes = field(default_factory=Notes)
+
+    @property
+    def encoding_tokenizer(self) -> Any:
+        """The Trainer's, if it encoded any text; else the one that encoded most."""
+        busiest = max(self.tokenizer_calls.values(), key=lambda calls: calls.count, default=None)
+        used = [calls.tokenizer for calls in self.tokenizer_calls.values() if calls.tokenizer is self.tokenizer]
+        candidates = [*used, busiest and busiest.tokenizer, self.tokenizer, *reversed(self.tokenizers)]
+        return next((candidate for candidate in candidates if candidate is not None), None)
+
+    @property
+    def uses_data_parallel(self) -> bool:
+        """A Trainer that is started with plain `python` wraps the model in DataParallel when it sees several GPUs."""
+        asked, by_trainer = self.asked, self.row_facts[0].split.for_trainer and self.deepspeed is None
+        return asked.data_parallel or (by_trainer and not (asked.spreads_layers or asked.fsdp or asked.distributed))
+
+    def location(self, line: CodeLine | None) -> str:
+        """Where training begins, if the line is unknown."""
+        return str(line or self.lines.training or "")
+
+    def use_model(self, model: Any) -> ModelProfile:
+        if self.profile is None or self.profile.model is not model:
+            self.profile = ModelProfile(model, self.encoding_tokenizer)
+        return self.profile
+
+    def covered(self, text: str) -> None:
+        self.notes.covered[text] = None
+
+    def not_covered(self, text: str) -> None:
+        self.notes.not_covered[text] = None
+
+    def substituted(self, text: str) -> None:
+        self.notes.substituted[text] = None
+
+    def held_back(self, text: str) -> None:
+        self.notes.held_back[text] = None

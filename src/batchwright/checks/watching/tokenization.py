@@ -1,0 +1,126 @@
+"""Watch the script's tokenizers: which texts they cut, and where they lack a pad token."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from batchwright.checks.code_lines import here
+from batchwright.checks.events import PaddingWithoutPadToken
+from batchwright.checks.findings import first_line
+from batchwright.checks.hooks import Hooks
+from batchwright.checks.observations import Observations, TokenizerCalls
+from batchwright.model import upstream
+
+_TEXTS_KEPT = 200
+_CUT_TEXTS_KEPT = 500
+_ROWS_REPLAYED = 1000
+_ROWS_REMADE = 16
+
+
+def watch_tokenizers(hooks: Hooks, seen: Observations) -> None:
+    def note_tokenizer(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+        original(tokenizer, *args, **kwargs)
+        seen.tokenizers[:] = [*seen.tokenizers[-3:], tokenizer]
+
+    def note_texts(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+        encoded = original(tokenizer, *args, **kwargs)
+        _note_texts(seen, tokenizer, args, kwargs, encoded)
+        return encoded
+
+    def lend_pad_token(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(tokenizer, *args, **kwargs)
+        except ValueError as error:
+            if tokenizer.pad_token is not None or tokenizer.eos_token is None:
+                raise
+            tokenizer.pad_token = tokenizer.eos_token
+            hooks.callback(setattr, tokenizer, "pad_token", None)
+            strategies = original(tokenizer, *args, **kwargs)
+            seen.events.append(PaddingWithoutPadToken(first_line(error), seen.location(here())))
+            seen.substituted("The end token stood in for the missing pad token.")
+            return strategies
+
+    hooks.wrap(PreTrainedTokenizerBase, "__init__", note_tokenizer)
+    hooks.wrap(PreTrainedTokenizerBase, "__call__", note_texts)
+    hooks.wrap(PreTrainedTokenizerBase, "encode", note_texts)
+    hooks.wrap(PreTrainedTokenizerBase, upstream.PADDING_STRATEGIES, lend_pad_token)
+
+
+def _note_texts(
+    seen: Observations, tokenizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: Any
+) -> None:
+    texts = args[0] if args else kwargs.get("text")
+    texts = [texts] if isinstance(texts, str) else texts
+    if not isinstance(texts, list) or (place := here()) is None:
+        return
+    limit = kwargs.get("max_length") or (tokenizer.model_max_length if kwargs.get("truncation") else None)
+    fresh = TokenizerCalls(tokenizer, limit, kwargs.get("add_special_tokens", True))
+    calls = seen.tokenizer_calls.setdefault(place, fresh)
+    calls.count += len(texts)
+    paired = len(args) > 1 or kwargs.get("text_pair") is not None
+    if paired or kwargs.get("is_split_into_words") or not all(isinstance(text, str) for text in texts[:1]):
+        return
+    calls.texts += texts[: _TEXTS_KEPT - len(calls.texts)]
+    cuts = kwargs.get("truncation") not in (False, "do_not_truncate") and not kwargs.get("return_overflowing_tokens")
+    if limit and limit == calls.limit and cuts and len(calls.at_limit) < _CUT_TEXTS_KEPT:
+        calls.at_limit += [text for text, length in zip(texts, _lengths(encoded), strict=False) if length >= limit]
+
+
+def _lengths(encoded: Any) -> list[int]:
+    masked = hasattr(encoded, "keys") and "attention_mask" in encoded
+    rows = encoded["attention_mask" if masked else "input_ids"] if hasattr(encoded, "keys") else encoded
+    rows = rows.tolist() if hasattr(rows, "tolist") else rows
+    rows = rows if rows and isinstance(rows[0], list) else [rows]
+    return [sum(row) if masked else len(row) for row in rows]
+
+
+@contextmanager
+def without_padding() -> Iterator[None]:
+    """Every tokenizer ignores requests to pad."""
+
+    def unpadded(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+        return original(tokenizer, *args, **kwargs | {"padding": False})
+
+    with Hooks() as hooks:
+        hooks.wrap(PreTrainedTokenizerBase, "__call__", unpadded)
+        yield
+
+
+def _no_bar(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs | {"disable": True})
+
+
+def watch_maps(hooks: Hooks, seen: Observations) -> None:
+    """`Dataset.map` hides the tokenizer's work when it is cached or runs in other processes, so replay a sample."""
+
+    def texts_seen() -> int:
+        return sum(calls.count for calls in seen.tokenizer_calls.values())
+
+    def watched_map(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
+        before = texts_seen()
+        result = original(source, *args, **kwargs)
+        settings = inspect.signature(original).bind(source, *args, **kwargs).arguments
+        settings = {name: value for name, value in settings.items() if name not in ("self", "cache_file_name")}
+        settings |= {"num_proc": None, "keep_in_memory": True, "load_from_cache_file": False}
+
+        def replay(rows: int) -> Any:
+            with Hooks() as quiet:
+                quiet.wrap(sys.modules["datasets.arrow_dataset"], "hf_tqdm", _no_bar)
+                return original(source.select(range(min(rows, len(source))), keep_in_memory=True), **settings)
+
+        if "input_ids" not in result.column_names:
+            return result
+        seen.rows_were_merged |= len(result) < 0.7 * len(source)  # a few rows fewer is a filter
+        new_columns = set(result.column_names) - set(source.column_names)
+        if texts_seen() == before and "input_ids" in new_columns and (result.cache_files or kwargs.get("num_proc")):
+            with suppress(Exception):
+                replay(_ROWS_REPLAYED)
+        if {"labels", "input_ids"} <= new_columns and len(result) == len(source) and not seen.remakers:
+            seen.remakers.append(lambda: replay(_ROWS_REMADE).with_format(None).to_list())
+        return result
+
+    hooks.when_imported("datasets.arrow_dataset", lambda module: hooks.wrap(module.Dataset, "map", watched_map))

@@ -1,0 +1,96 @@
+"""Run a Trainer's evaluation, `compute_metrics` included, on a few batches of different widths."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from batchwright.checks.code_lines import here, written_by_user
+from batchwright.checks.events import Evaluated, IgnoreIndexDecoded, IgnoreIndexLookedUp
+from batchwright.checks.findings import first_line
+from batchwright.checks.hooks import Hooks
+from batchwright.checks.observations import Observations
+from batchwright.checks.scanning.row_facts import RowFacts
+
+
+def try_evaluation(seen: Observations, trainer: Any, facts: RowFacts, batches: list[Any]) -> None:
+    name = facts.split.name
+    skipped = f"A pass over {name} batches, and compute_metrics: other faults came first."
+    if not batches:
+        seen.not_covered(skipped)
+        return
+    failures: list[Exception] = []
+    with Hooks() as hooks:
+        evaluate = _stock_evaluate(seen, trainer, hooks)
+        loader = torch.utils.data.DataLoader(batches, batch_size=None, collate_fn=lambda batch: batch)  # type: ignore[arg-type,var-annotated]
+        hooks.set(trainer, "get_eval_dataloader", lambda *args, **kwargs: loader)
+        hooks.set(trainer, "eval_dataset", batches)
+        hooks.set(trainer, "log", lambda *args, **kwargs: None)
+        if trainer.compute_metrics is not None:
+            hooks.set(trainer, "compute_metrics", _guarded(seen, trainer.compute_metrics, failures))
+        try:
+            metrics = evaluate()
+        except Exception as error:
+            seen.step_crashes.append(error)
+            seen.not_covered(skipped)
+            return
+        measured = trainer.compute_metrics is not None and not trainer.args.batch_eval_metrics
+        seen.covered(f"Evaluation{' with compute_metrics' * measured} on {len(batches)} {name} batch(es).")
+        whole = not (failures or trainer.args.batch_eval_metrics or written_by_user(trainer.evaluate))
+    _note_failures(seen, failures)
+    if whole and name == "eval":
+        chooses_by = trainer.args.metric_for_best_model if trainer.args.eval_strategy != "no" else None
+        seen.events.append(Evaluated(list(metrics), chooses_by))
+
+
+def _stock_evaluate(seen: Observations, trainer: Any, hooks: Hooks) -> Callable[[], Any]:
+    methods = (vars(cls)["evaluate"] for cls in type(trainer).__mro__ if "evaluate" in vars(cls))
+    stock = next(method for method in methods if not written_by_user(method))
+    if written_by_user(trainer.evaluate):
+        seen.not_covered("Your own evaluate() and its metrics: they may need every row.")
+        hooks.set(trainer, "compute_metrics", None)
+    return lambda: stock(trainer)
+
+
+def _guarded(seen: Observations, compute_metrics: Callable[..., Any], failures: list[Exception]) -> Callable[..., Any]:
+    def decode(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return original(tokenizer, *args, **kwargs)
+        except Exception as error:
+            if not args or not _has_ignore_index(args[0]):
+                raise
+            text = original(tokenizer, _without_negatives(args[0]), *args[1:], **kwargs)
+            seen.events.append(IgnoreIndexDecoded(first_line(error), str(here())))
+            return text
+
+    def guarded(*args: Any, **kwargs: Any) -> Any:
+        with Hooks() as hooks:
+            for name in ("decode", "batch_decode", "convert_ids_to_tokens"):
+                hooks.wrap(PreTrainedTokenizerBase, name, decode)
+            try:
+                return compute_metrics(*args, **kwargs)
+            except Exception as error:
+                failures.append(error)
+                return {}
+
+    return guarded
+
+
+def _has_ignore_index(ids: Any) -> bool:
+    return any(map(_has_ignore_index, ids)) if isinstance(ids, list | tuple) else bool(np.any(np.asarray(ids) == -100))
+
+
+def _without_negatives(ids: Any) -> Any:
+    return [_without_negatives(part) for part in ids] if np.iterable(ids) else max(int(ids), 0)
+
+
+def _note_failures(seen: Observations, failures: list[Exception]) -> None:
+    for error in failures[:1]:
+        if isinstance(error, KeyError | IndexError) and error.args == (-100,):
+            seen.events.append(IgnoreIndexLookedUp(first_line(error)))
+        elif isinstance(error, ValueError) and "class" in str(error) and "multiclass" not in str(error):
+            seen.not_covered(f"compute_metrics seems to need rows of every class: {first_line(error)}")
+        else:
+            seen.other_crashes.append(error)

@@ -1,1 +1,0 @@
-"""Arguments to one library call."""

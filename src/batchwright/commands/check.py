@@ -1,0 +1,95 @@
+"""`batchwright check`"""
+
+import json
+import os
+from dataclasses import fields
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batchwright.checks.findings import Report
+from batchwright.errors import BatchwrightError
+from batchwright.reports.check import check_html, check_text
+from batchwright.reports.progress import ProgressDisplay
+from batchwright.reports.terminal import console
+from batchwright.writing import output_file
+
+
+class CheckReport(Report):
+    """`findings`, `errors`, `exit_code` and `to_json()`. It prints as text, and renders in a notebook."""
+
+    def __repr__(self) -> str:
+        return check_text(self).plain
+
+    def _repr_html_(self) -> str:
+        return check_html(self)
+
+
+def check(
+    trainer: Any = None,
+    *,
+    model: Any = None,
+    dataloader: Any = None,
+    tokenizer: Any = None,
+    processes: int | None = None,
+    stream_rows: int = 10_000,
+) -> CheckReport:
+    """Check a Trainer, or a model and a data loader whose batches go to `model(**batch)`. Nothing is changed.
+
+    `processes` predicts what breaks on that many devices. Of a stream, the first `stream_rows` rows are read.
+    """
+    from batchwright.checks.observations import CheckOptions
+    from batchwright.checks.watching.objects import check_objects
+
+    for name, value in (("processes", processes), ("stream_rows", stream_rows)):
+        if value is not None and value < 1:
+            raise BatchwrightError(f"{name} is {value}.", "Give a whole number from 1 up.")
+    with ProgressDisplay() as display:
+        options = CheckOptions(processes=processes, stream_rows=stream_rows, on_progress=display.count)
+        report = check_objects(options, trainer=trainer, model=model, loader=dataloader, tokenizer=tokenizer)
+    return CheckReport(**{field.name: getattr(report, field.name) for field in fields(report)})
+
+
+def command(
+    script: Annotated[Path, typer.Argument(metavar="SCRIPT", help="A Python file or an .ipynb notebook.")],
+    arguments: Annotated[
+        list[str] | None, typer.Argument(metavar="[ARGS]...", help="Everything after SCRIPT goes to the script.")
+    ] = None,
+    json_file: Annotated[
+        Path | None, typer.Option("--json", metavar="FILE", dir_okay=False, help="Also write the report as JSON.")
+    ] = None,
+    processes: Annotated[int | None, typer.Option(metavar="N", min=1, help="Predict what breaks on N devices.")] = None,
+    no_weights: Annotated[
+        bool, typer.Option("--no-weights", help="Build a shrunken model from the config; download no weights.")
+    ] = False,
+    stream_rows: Annotated[
+        int, typer.Option(metavar="N", min=1, help="Rows to read from a streaming data set.")
+    ] = 10_000,
+) -> None:
+    """Find the faults in your own training script, before it trains.
+
+    This executes the script, up to where training would begin, and is no sandbox: check only code that you would run.
+    No optimizer step is taken, and nothing is saved or pushed.
+
+    Exits 0 if no error was found, 1 if errors were found, and 2 if the script could not be checked.
+    """
+    if not script.is_file():
+        raise BatchwrightError(f"There is no file {script}.", "Give the path of a training script or a notebook.")
+    if json_file is not None and not json_file.absolute().parent.is_dir():
+        raise BatchwrightError(f"There is no folder {json_file.parent} for --json.", "Make it, or name another file.")
+    # Before torch is imported: an index out of range on a GPU would end the process instead of raising.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    from batchwright.checks.observations import CheckOptions
+    from batchwright.checks.script.run import check_script
+
+    with ProgressDisplay() as display:
+        options = CheckOptions(
+            processes=processes, no_weights=no_weights, stream_rows=stream_rows, on_progress=display.count
+        )
+        report = check_script(script, arguments or [], options)
+    console().print(check_text(report))
+    if json_file is not None:
+        with output_file(json_file, "--json") as file:
+            file.write((json.dumps(report.to_json(), indent=2) + "\n").encode())
+    raise typer.Exit(report.exit_code)

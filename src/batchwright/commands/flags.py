@@ -1,0 +1,64 @@
+"""Turn option groups into a command's flags."""
+
+import dataclasses
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from typing import Annotated, Any
+
+import typer
+
+from batchwright.options import choices_of, flag, value_type
+
+Command = Callable[..., None]
+
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
+Data = Annotated[
+    str, typer.Argument(metavar="DATA", help="A file, a folder, a glob or a hub data set.", show_default=False)
+]
+
+
+def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command that takes `**options` one flag per field. It receives only the flags that the user gave."""
+
+    def decorate(command: Command) -> Command:
+        own = [p for p in inspect.signature(command, eval_str=True).parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = [p for group in groups for p in _parameters(group) if p.name not in without]
+        added_names = {parameter.name for parameter in added}
+
+        def run(**values: Any) -> None:
+            unset = {name for name in added_names if values[name] is None or values[name] == []}
+            command(**{name: value for name, value in values.items() if name not in unset})
+
+        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
+        run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
+        return run
+
+    return decorate
+
+
+def _parameters(group: type) -> list[inspect.Parameter]:
+    annotations = typing.get_type_hints(group)
+    parameters = []
+    for field in dataclasses.fields(group):
+        kind = value_type(annotations[field.name])
+        metavar = field.metadata["metavar"] or {int: "N", float: "X"}.get(kind)
+        names = flag(field.name)
+        if choices := choices_of(field, kind):
+            kind, metavar = str, "|".join(choices)
+        elif typing.get_origin(kind) is tuple:
+            kind = list[str]
+        elif kind is Any:
+            kind = str
+        elif kind is bool and field.default is not False:
+            names += "/--no-" + names.removeprefix("--")
+        info = typer.Option(
+            names, help=field.metadata["help"], metavar=metavar, show_default=False, rich_help_panel=group.__doc__
+        )
+        parameters.append(
+            inspect.Parameter(
+                field.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=Annotated[kind | None, info]
+            )
+        )
+    return parameters

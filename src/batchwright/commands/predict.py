@@ -1,0 +1,91 @@
+"""`batchwright predict`"""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from batchwright.commands.flags import Model, with_options
+from batchwright.errors import BatchwrightError
+from batchwright.options import TRAINING_ONLY, DataOptions, InferenceOptions, inference_options
+from batchwright.reports.terminal import console, print_notice, printable
+from batchwright.versions import needs_current_libraries
+
+_Data = Annotated[
+    str | None, typer.Argument(metavar="[DATA]", help="A file, a folder, a glob or a hub data set.", show_default=False)
+]
+_Output = Annotated[
+    str | None, typer.Option(metavar="FILE", help="A .jsonl, .json, .csv or .tsv file. Default: JSON lines, printed.")
+]
+_Text = Annotated[
+    list[str] | None, typer.Option(metavar="TEXT", help="One input, in place of DATA. Once for each of its fields.")
+]
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output replace a file that holds no predictions.")]
+
+
+def predict(
+    model: Any,
+    data: Any = None,
+    *,
+    text: str | Sequence[str] | None = None,
+    output: str | Path | None = None,
+    overwrite: bool = False,
+    tokenizer: Any = None,
+    **options: Any,
+) -> list[dict[str, Any]] | None:
+    """Give each row of `data`, in order, a "prediction". Rows need no target.
+
+    `model` is a run's folder, whose own columns, template and lengths are used, or any other model: a hub name, a
+    folder, or a loaded model with its `tokenizer`. In place of `data`, `text` is one input (or one for each field of
+    it). Returns the rows; with `output`, they are streamed to that file instead. The options are the command line's,
+    with underscores.
+    """
+    from batchwright.inference.output import check_output, write_file
+
+    if output is not None:
+        check_output(Path(output), data, overwrite=overwrite)
+    lines = _predictions(model, data, text, tokenizer, options)
+    if output is None:
+        return list(lines)
+    write_file(Path(output), lines, lines.columns)
+    print_notice(f"Wrote {output}.")
+    return None
+
+
+@needs_current_libraries
+def _predictions(
+    model: Any, data: Any, text: str | Sequence[str] | None, tokenizer: Any, options: dict[str, Any]
+) -> Any:
+    from batchwright.inference.predictions import Predictions
+    from batchwright.model.source import ModelSource
+
+    data_options, speed = inference_options(options, ("text", "output", "overwrite", "tokenizer"))
+    if (data is None) == (text is None):
+        given = "Neither DATA nor --text is" if data is None else "Both DATA and --text are"
+        raise BatchwrightError(f"{given} given.", "Give one of them.")
+    source = ModelSource.open(model, tokenizer, trust_remote_code=data_options.trust_remote_code)
+    return Predictions(source, data, text, data_options, speed)
+
+
+@with_options(DataOptions, InferenceOptions, without=TRAINING_ONLY)
+def command(
+    model: Model,
+    data: _Data = None,
+    output: _Output = None,
+    text: _Text = None,
+    overwrite: _Overwrite = False,
+    **options: Any,
+) -> None:
+    """Give each row a prediction, with the prompt that the model was trained on."""
+    from batchwright.inference.output import as_json
+
+    if output is not None:
+        predict(model, data, text=text or None, output=output, overwrite=overwrite, **options)
+        return
+    for line in _predictions(model, data, text or None, None, options):
+        if not text:
+            print(as_json(line, ascii_only=True))
+        else:
+            value = line["prediction"]
+            console().file.write(printable(value if isinstance(value, str) else as_json(value)) + "\n")

@@ -1,0 +1,26 @@
+"""`batchwright.prepare`: examples for someone else's training loop."""
+
+from typing import Any
+
+from batchwright.options import DataOptions, build, refuse_unknown
+
+
+def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> Any:
+    """Encode `data` for `model`, as `batchwright train` would. No weights are loaded.
+
+    Returns a `datasets.Dataset` of `input_ids` and `labels` (and `token_type_ids` for sentence pairs) with every row's
+    examples, in order and unpadded; batch it with `batchwright.Collator`. Given `eval_data` or an `eval_fraction`
+    above 0, it returns a `datasets.DatasetDict` with "train" and "eval", which share their label ids.
+
+    `model` is a hub name, a folder, or a loaded model with its `tokenizer`. `data` is a file, a folder, a glob, a hub
+    name, a Dataset, a DataFrame or a list of dicts. The options are the command line's data options, with underscores.
+    What was cut or skipped is reported on standard error.
+    """
+    from batchwright.encoding.dataset import prepare_for_others
+    from batchwright.model.source import ModelSource
+
+    refuse_unknown(options, [DataOptions], ("tokenizer",))
+    chosen = build(DataOptions, options)
+    return prepare_for_others(
+        ModelSource.open(model, tokenizer, trust_remote_code=chosen.trust_remote_code), data, chosen
+    )

@@ -1,0 +1,95 @@
+"""A table's rows as records, in batches of bounded size, with bad rows stopped at or set aside."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import TypeVar
+
+from batchwright.data.meaning import Columns
+from batchwright.data.records import Record
+from batchwright.data.rows import BadRow, Row, Table
+from batchwright.errors import BatchwrightError
+
+_BATCH_ROWS = 2048
+# The tokenizer's results take some 30 bytes for each character until the batch is stored.
+_BATCH_CHARACTERS = 4_000_000
+_MOST_LISTED, _MOST_SHOWN = 1000, 20
+
+Batch = list[tuple[int, Record | BadRow]]
+"""Each row with its number in the table, from 0."""
+
+
+@dataclass
+class BadRows:
+    skip: bool
+    suggests_skipping: bool = True
+    count: int = 0
+    listed: list[str] = field(default_factory=list)
+
+    def meet(self, bad: BadRow) -> None:
+        if not self.skip:
+            suggests = self.suggests_skipping and "--bad-rows" not in bad.cure
+            other = " Or pass --bad-rows skip to leave such rows out." if suggests else ""
+            raise BatchwrightError(str(bad), bad.cure + other)
+        self.count += 1
+        if len(self.listed) < _MOST_LISTED:
+            self.listed.append(str(bad))
+
+    def sentences(self) -> list[str]:
+        return [skipped_rows(f"Bad rows skipped: {self.count:,}", self.listed, self.count)] if self.count else []
+
+
+def skipped_rows(heading: str, listed: Sequence[str], count: int) -> str:
+    shown = listed[:_MOST_SHOWN]
+    return "\n  ".join([heading, *shown, *([f"and {count - len(shown):,} more"] if count > len(shown) else [])])
+
+
+def usable_records(table: Table, columns: Columns, bad_rows: BadRows) -> Iterator[Record]:
+    for _, record in read_rows(table, columns, need_target=True):
+        if isinstance(record, BadRow):
+            bad_rows.meet(record)
+        else:
+            yield record
+
+
+def read_batches(table: Table, columns: Columns) -> Iterator[Batch]:
+    batch: Batch = []
+    characters = 0
+    for number, (_, record) in enumerate(read_rows(table, columns, need_target=True)):
+        batch.append((number, record))
+        characters += 0 if isinstance(record, BadRow) else _characters(record)
+        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+            yield batch
+            batch, characters = [], 0
+    if batch:
+        yield batch
+
+
+def _characters(record: Record) -> int:
+    if record.conversation is not None:
+        return sum([len(turn.message.get("content") or "") for turn in record.conversation.turns])
+    pieces = [len(piece.text) for text in (*record.inputs, record.answer or ()) for piece in text]
+    return sum(pieces) + sum(map(len, record.words or ()))
+
+
+Item = TypeVar("Item")
+
+WINDOW_ROWS = 1024
+
+
+def windows(items: Iterable[Item]) -> Iterator[list[Item]]:
+    iterator = iter(items)
+    while window := list(islice(iterator, WINDOW_ROWS)):
+        yield window
+
+
+def read_rows(table: Table, columns: Columns, *, need_target: bool) -> Iterator[tuple[Row | None, Record | BadRow]]:
+    """Each row, if it could be read at all, with its record."""
+    for row in table:
+        if isinstance(row, BadRow):
+            yield None, row
+            continue
+        try:
+            yield row, columns.record(row, need_target=need_target)
+        except BadRow as bad:
+            yield row, bad

@@ -1,0 +1,1 @@
+"""Rows to examples, and the store that holds them."""

@@ -1,0 +1,163 @@
+"""The encoder for conversations: choose the template, then hand each row to the encoder for the model's family."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import date
+
+from batchwright.data.records import Conversation, Record
+from batchwright.data.rows import BadRow
+from batchwright.encoding.chat.causal import CausalChats
+from batchwright.encoding.chat.fitting import no_room
+from batchwright.encoding.chat.seq2seq import Seq2SeqChats
+from batchwright.encoding.chat.template import ChatTemplate, Message, Refusal, default_template, prints_date
+from batchwright.encoding.encoder import Encoded, Encoder, Prompt
+from batchwright.errors import BatchwrightError
+from batchwright.model.source import ModelSource
+from batchwright.objectives.base import Family
+from batchwright.recipe import Recipe
+
+_Chats = CausalChats | Seq2SeqChats
+
+_FIRST_TURN = (
+    "The conversation starts with an assistant's turn, which has no prompt. It is context, and is not learned."
+)
+
+
+class ChatEncoder(Encoder):
+    def __init__(self, source: ModelSource, recipe: Recipe) -> None:
+        self._source = source
+        self._templates_by_tools, notices = _templates(source, recipe.chat_template)
+        if len(set(self._templates_by_tools)) == 1:
+            recipe = replace(recipe, chat_template=self._templates_by_tools[0])
+        if any(map(prints_date, self._templates_by_tools)):
+            recipe = replace(recipe, chat_date=recipe.chat_date or date.today().isoformat())
+            notices.append(
+                f"The chat template prints the date. Examples hold {recipe.chat_date}; a prompt holds its own day."
+            )
+        self.recipe = recipe
+        self._built: dict[tuple[str, str | None], _Chats] = {}
+        encoders = [self._chats(template_text, recipe.chat_date) for template_text in self._templates_by_tools]
+        self.stop_token_ids = tuple(dict.fromkeys(token for chats in encoders for token in chats.stop_token_ids))
+        self.template_token_ids = self._unlearned_tokens(encoders)
+        self.notices = (*notices, *encoders[0].notices, *self._stop_notice())
+
+    def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
+        conversations = [_conversation(record) for record in records]
+        results: dict[int, Encoded | BadRow] = {}
+        for template_text in dict.fromkeys(self._templates_by_tools):
+            chats = self._chats(template_text, self.recipe.chat_date)
+            rows = [
+                i for i, row in enumerate(conversations) if self._templates_by_tools[bool(row.tools)] == template_text
+            ]
+            for i, result in zip(rows, chats.encode([conversations[i] for i in rows]), strict=True):
+                results[i] = self._finished(records[i], result, chats)
+        return [results[i] for i in range(len(records))]
+
+    def prompts(self, records: Sequence[Record]) -> list[Prompt | BadRow]:
+        results: list[Prompt | BadRow] = []
+        for record in records:
+            try:
+                results.append(self._prompt(_conversation(record)))
+            except Refusal as refusal:
+                results.append(BadRow(record.place, refusal.problem, refusal.cure))
+        return results
+
+    def _prompt(self, conversation: Conversation) -> Prompt:
+        """A last turn that is the assistant's is the reference; any other is answered."""
+        turns, reference = conversation.turns, None
+        if turns and turns[-1].message["role"] == "assistant":
+            turns, reference = turns[:-1], _reference(turns[-1].message)
+        if not turns:
+            raise Refusal("the conversation has no turn to answer", "Add a user's turn.")
+        chats = self._chats(self._templates_by_tools[bool(conversation.tools)], None)
+        prompt = chats.fitter.whole(replace(conversation, turns=turns))
+        if (limit := self.recipe.max_length) is not None:
+            if len(prompt.ids) > (room := chats.prompt_limit(len(prompt.ids), limit)):
+                prompt = chats.fitter.within(prompt.conversation, room)
+            if len(prompt.ids) > limit:
+                raise no_room(limit, len(prompt.ids))
+        return Prompt(prompt.ids, reference=reference, cuts=prompt.cuts)
+
+    def _chats(self, template_text: str, day: str | None) -> _Chats:
+        if (template_text, day) not in self._built:
+            kind = Seq2SeqChats if self._source.family == Family.SEQ2SEQ else CausalChats
+            pinned = date.fromisoformat(day) if day else None
+            template = ChatTemplate(template_text, self._source.tokenizer.special_tokens_map, pinned)
+            try:
+                self._built[template_text, day] = kind(self._source, self.recipe, template)
+            except Refusal as refusal:
+                raise BatchwrightError(
+                    f"Even for a plain question and answer, {refusal.problem}.",
+                    "Give another template with --chat-template.",
+                ) from refusal
+        return self._built[template_text, day]
+
+    def _finished(self, record: Record, result: Encoded | Refusal, chats: _Chats) -> Encoded | BadRow:
+        if isinstance(result, Refusal):
+            return BadRow(record.place, result.problem, result.cure)
+        if not result.examples:
+            return BadRow(record.place, "no assistant's turn to learn follows another turn", "Add one after a prompt.")
+        conversation = _conversation(record)
+        if conversation.turns[0].learned:
+            result.warnings = [*result.warnings, _FIRST_TURN]
+        if tokens := chats.marks.typed_in(conversation):
+            if getattr(self._source.tokenizer, "sanitize_control_tokens", False):
+                problem = f"a message holds {tokens[0]}, which this tokenizer reads in another way at inference"
+                return BadRow(record.place, problem, "Remove it, or leave such rows out with --bad-rows skip.")
+            result.warnings = [*result.warnings, *map(_control_warning, tokens)]
+        return result
+
+    def _unlearned_tokens(self, encoders: Sequence[_Chats]) -> tuple[int, ...]:
+        """A model that was tuned on its own template stops at that template's end token. Any other may be a base."""
+        known = {self._source.tokenizer.bos_token_id, *self._end_ids()}
+        own = self._source.tokenizer.chat_template
+        is_own = self._templates_by_tools[0] in (own.values() if isinstance(own, dict) else (own,))
+        if is_own and self.stop_token_ids[0] in known:
+            return ()
+        return tuple(sorted({token for chats in encoders for token in chats.marks.ids.values()} - known))
+
+    def _end_ids(self) -> list[int]:
+        listed = getattr(self._source.config.get_text_config(), "eos_token_id", None)
+        return [self._source.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])]
+
+    def _stop_notice(self) -> list[str]:
+        if self.stop_token_ids[0] in self._end_ids():
+            return []
+        token = self._source.tokenizer.convert_ids_to_tokens(self.stop_token_ids[0])
+        return [
+            f"An assistant's turn ends with {token}, which is not the model's end token. Generation will stop there."
+        ]
+
+
+def _templates(source: ModelSource, given: str | None) -> tuple[tuple[str, str], list[str]]:
+    """The templates for conversations without and with tools, and what to say about the choice."""
+    own = source.tokenizer.chat_template
+    if not own and (given is None or source.tokenizer.eos_token):
+        default, notice = default_template(source)
+        if given in (None, default):
+            return (default, default), [notice]
+    if given is not None:
+        return (given, given), []
+    if isinstance(own, str):
+        return (own, own), []
+    if "default" not in own:
+        raise BatchwrightError(
+            f"{source.name} has the chat templates {', '.join(own)}, and none is the default.",
+            "Save one to a file, and give it with --chat-template.",
+        )
+    return (own["default"], own.get("tool_use", own["default"])), []
+
+
+def _conversation(record: Record) -> Conversation:
+    assert record.conversation is not None
+    return record.conversation
+
+
+def _reference(message: Message) -> str:
+    calls = [json.dumps(call["function"], ensure_ascii=False) for call in message.get("tool_calls") or ()]
+    return "\n".join(filter(None, [message.get("content"), *calls]))
+
+
+def _control_warning(token: str) -> str:
+    return f"A message's text holds the control token {token}. The model reads it as that token, not as text."

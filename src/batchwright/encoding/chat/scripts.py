@@ -1,0 +1,132 @@
+"""A conversation as the text units that make up each learned turn's prompt and reply.
+
+Finding a turn's prompt and reply takes two renderings of everything before it, which is quadratic in the turns. For
+conversations of plain text that work is done once per shape, on a placeholder, and each conversation only fills the
+slots, provided that `blindness` proves the template would have done nothing else with its text.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from batchwright.data.records import Conversation
+from batchwright.encoding.chat.blindness import Conditions, Watcher
+from batchwright.encoding.chat.omissions import (
+    SLOT,
+    Shape,
+    TurnShape,
+    placeholder_conversation,
+    refuse_lost_context,
+    refuse_lost_reply,
+    shape_of,
+)
+from batchwright.encoding.chat.replies import END_THINK, Replies
+from batchwright.encoding.chat.template import Refusal
+
+_SHAPES_KEPT = 1024
+
+
+class Exchange(NamedTuple):
+    """One learned turn, as indices of units."""
+
+    turn: int
+    context: list[int]
+    """The whole prompt, or where it `continues`, the prompt from the previous reply's end token on."""
+    answered: list[int]
+    """The context's last unit with the reply appended."""
+    continues: bool
+
+
+class Script(NamedTuple):
+    units: list[str]
+    exchanges: list[Exchange]
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Form:
+    """A script whose units are format strings."""
+
+    script: Script
+    conditions: Conditions
+
+
+class Scripts:
+    def __init__(self, replies: Replies) -> None:
+        self.replies = replies
+        self._losses = lru_cache(_SHAPES_KEPT)(self._find_losses)
+        self._form = lru_cache(_SHAPES_KEPT)(self._make_form)
+
+    def of(self, conversation: Conversation) -> Script:
+        turns = conversation.turns
+        if not conversation.tools and all(len(turn.message) == 2 and "content" in turn.message for turn in turns):
+            texts = [turn.message["content"] for turn in turns]
+            form = self._form(tuple([(turn.message["role"], turn.learned) for turn in turns]))
+            if form and form.conditions.hold_for(texts):
+                return Script([unit.format(*texts) for unit in form.script.units], form.script.exchanges)
+        return self.rendered(conversation)
+
+    def rendered(self, conversation: Conversation) -> Script:
+        """The script, from the template itself."""
+        losses = self._losses(shape_of(conversation))
+        if isinstance(losses, Refusal):
+            raise Refusal(losses.problem, losses.cure)
+        marks = self.replies.marks
+        numbers: dict[str, int] = {}
+        exchanges, so_far, end = [], "", ""
+        messages = [turn.message for turn in conversation.turns]
+        for index in learned_turns(conversation):
+            reply = self.replies.reply(messages[:index], messages[index], conversation.tools)
+            continues = end in marks.anchors and reply.prompt.startswith(so_far)
+            context = marks.units(reply.prompt[len(so_far) - len(end) :] if continues else reply.prompt)
+            answered = marks.units(context[-1] + reply.text)
+            exchanges.append(Exchange(index, _numbered(context, numbers), _numbered(answered, numbers), continues))
+            so_far, end = reply.prompt + reply.text, reply.end
+        return Script(list(numbers), exchanges, losses)
+
+    def _find_losses(self, shape: Shape) -> tuple[str, ...] | Refusal:
+        conversation = placeholder_conversation(shape)
+        messages = [turn.message for turn in conversation.turns]
+        warnings: list[str] = []
+        try:
+            for index in learned_turns(conversation):
+                prompt = self.replies.template.render(messages[:index], conversation.tools, prompt=True)
+                refuse_lost_context(shape, index, prompt)
+                message = messages[index]
+                if self.replies.needs_inline_reasoning:
+                    message = message | {"content": END_THINK + message["content"]}
+                reply = self.replies.reply(messages[:index], message, conversation.tools)
+                warnings += refuse_lost_reply(shape, index, reply.text)
+        except Refusal as refusal:
+            return refusal
+        return tuple(dict.fromkeys(warnings))
+
+    def _make_form(self, roles: tuple[tuple[str, bool], ...]) -> _Form | None:
+        if any(role == "tool" for role, _ in roles):
+            return None  # a placeholder's tool turn has fields that these lack
+        conversation = placeholder_conversation(Shape(tuple(TurnShape(*turn) for turn in roles), has_tools=False))
+        try:
+            self._losses(shape_of(conversation))  # now, so that its renderings are not watched
+            with self._watcher.watching([END_THINK]) as conditions:
+                script = self.rendered(conversation)
+        except Refusal:
+            return None
+        return _Form(script._replace(units=[_format_string(unit) for unit in script.units]), conditions)
+
+    @cached_property
+    def _watcher(self) -> Watcher:
+        return Watcher(self.replies.template)
+
+
+def learned_turns(conversation: Conversation) -> list[int]:
+    """A first turn has no prompt, so it cannot be learned."""
+    return [index for index, turn in enumerate(conversation.turns) if turn.learned and index]
+
+
+def _numbered(units: Sequence[str], numbers: dict[str, int]) -> list[int]:
+    return [numbers.setdefault(unit, len(numbers)) for unit in units]
+
+
+def _format_string(unit: str) -> str:
+    return SLOT.sub(r"{\2}", unit.replace("{", "{{").replace("}", "}}"))

@@ -1,0 +1,84 @@
+"""What every encoder is given and what it gives back."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from batchwright.data.records import Record
+from batchwright.data.rows import BadRow
+from batchwright.example import Example
+from batchwright.recipe import Recipe
+
+Part = Literal["input", "answer", "turns"]
+"""Where in a row something happened: its prompt, source or text; its answer; a conversation's earlier turns."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cut:
+    """Text that did not fit."""
+
+    part: Part
+    text: str
+    tokens: int
+    at: int
+    """It stood before this index of `input_ids`; for a seq2seq answer, of `labels`."""
+    example: int = 0
+    """Which of the row's examples."""
+
+
+class Unknown(NamedTuple):
+    """Characters that became the unknown token."""
+
+    part: Part
+    characters: str
+
+
+@dataclass(slots=True)
+class Encoded:
+    """One row's examples. Each has at least one supervised item."""
+
+    examples: list[Example]
+    cuts: Sequence[Cut] = ()
+    unknown: Sequence[Unknown] = ()
+    warnings: Sequence[str] = ()
+    """Sentences that name no row. Equal ones are counted together and shown once, with the first place."""
+
+
+@dataclass(frozen=True, slots=True)
+class Prompt:
+    """What prediction feeds the model for one row."""
+
+    input_ids: list[int]
+    token_type_ids: list[int] | None = None
+    reference: str | None = None
+    """The row's own answer, uncut, if it has one."""
+    word_starts: list[int | None] | None = None
+    """For each word, the index of the token that carries its tag; None for a word that was cut."""
+    cuts: Sequence[Cut] = ()
+
+
+class Encoder(Protocol):
+    """Built as `SomeEncoder(source, recipe)`. Subclass it to inherit the defaults.
+
+    Both methods take a batch, so that the tokenizer is called once for all of it, and give one result per record, in
+    order. A row that cannot be used is returned as a `BadRow`; a fault of all rows is raised as a `BatchwrightError`.
+    """
+
+    recipe: Recipe
+    """With the chat template and its date filled in, where the given one had none."""
+    notices: tuple[str, ...] = ()
+    """What the encoder decided for the user. Read after the last row is encoded."""
+    stop_token_ids: tuple[int, ...] = ()
+    """The end tokens that are taught."""
+    template_token_ids: tuple[int, ...] = ()
+    """Special tokens of the chat template that a base model never learned."""
+    examples_are_rows: bool = False
+    """Whether a record's examples are independent (blocks of text), and need not share a step or a split."""
+
+    def settled(self, records: Iterable[Record]) -> Recipe:
+        """The recipe with what only the training rows can decide. They are read no further than that needs."""
+        return self.recipe
+
+    def encode(self, records: Sequence[Record]) -> Sequence[Encoded | BadRow]: ...
+
+    def prompts(self, records: Sequence[Record]) -> Sequence[Prompt | BadRow]: ...

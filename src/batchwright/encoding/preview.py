@@ -1,0 +1,144 @@
+"""`batchwright preview`: what the model will see and learn. No weights are loaded."""
+
+import json
+import math
+import sys
+from collections import Counter
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from batchwright.batching.grouping import LayoutPlan, computed_tokens, computed_tokens_by_layout
+from batchwright.encoding.dataset import Dataset, prepare_dataset
+from batchwright.encoding.store import PARTS, ExampleStore, StoredSteps
+from batchwright.encoding.summary import mark
+from batchwright.errors import BatchwrightError
+from batchwright.model.source import ModelSource
+from batchwright.objectives.base import Objective
+from batchwright.options import DataOptions
+from batchwright.reports.charts import Bin, round_step
+from batchwright.reports.preview import USUAL, Preview, ShownExample, Work, preview_page, print_preview
+from batchwright.reports.terminal import console, counted, elided, print_notice
+from batchwright.writing import output_file
+
+_ROWS_SHOWN, _PLACES_SHOWN, _CUT_CHARACTERS_SHOWN = 3, 5, 600
+_MOST_BINS = 14
+_STEPS_MEASURED, _MICRO_BATCH_TOKENS = 20, 4096
+
+
+def show_preview(
+    model: str,
+    data: str,
+    options: DataOptions,
+    *,
+    rows: int | None,
+    html: Path | None,
+    as_json: bool,
+    batch_size: int | None,
+) -> None:
+    if html is not None:
+        _check_destination(html, data, options.eval_data)
+    source = ModelSource.open(model, trust_remote_code=options.trust_remote_code)
+    dataset = prepare_dataset(source, data, options, hold_out=bool(options.eval_fraction) and not as_json)
+    if as_json:
+        for notice in dataset.summary.notices:
+            print_notice(notice)
+        sys.stdout.writelines(_json_lines(dataset.train, rows))
+        if html is None:
+            return
+    view = _describe(source, dataset, rows, batch_size, options.seed)
+    if not as_json:
+        print_preview(console(), view)
+    if html is not None:
+        with output_file(html, "--html") as file:
+            file.write(preview_page(view).encode())
+        print_notice(f"Wrote {html}")
+
+
+def _json_lines(store: ExampleStore, rows: int | None) -> Iterator[str]:
+    for row in islice(store, rows):
+        for example in row.examples:
+            line = {"row": row.source_row, "input_ids": example.input_ids, "labels": example.labels}
+            if example.token_type_ids is not None:
+                line["token_type_ids"] = example.token_type_ids
+            yield json.dumps(line) + "\n"
+
+
+def _describe(source: ModelSource, dataset: Dataset, rows: int | None, batch_size: int | None, seed: int) -> Preview:
+    train, objective = dataset.train, dataset.recipe.objective
+    lengths = {"Source lengths" if objective.has_decoder else "Example lengths": _bins(train.lengths())}
+    if objective.has_decoder:
+        lengths["Answer lengths"] = _bins(train.supervised())
+    assert dataset.tables is not None
+    return Preview(
+        model=source.name,
+        data=dataset.tables.main.name,
+        summary=dataset.summary,
+        examples=[shown for row in _rows_to_show(train, rows) for shown in _shown(source, dataset, row)],
+        lengths=lengths,
+        duplicates=_repeated(train, train, "row_key"),
+        overlap=[] if dataset.eval is None else _repeated(dataset.eval, train, "input_key"),
+        work=_work(train, objective, batch_size or objective.defaults.batch_size, seed),
+    )
+
+
+def _rows_to_show(store: ExampleStore, rows: int | None) -> list[int]:
+    """The first rows. Unless the user counts them, also the first with each kind of cut."""
+    first = range(min(len(store), _ROWS_SHOWN if rows is None else rows))
+    if rows is not None:
+        return list(first)
+    cut = (np.flatnonzero(store.per_row(f"cut_{part}").is_valid().to_numpy())[:1] for part in PARTS)
+    return sorted({*first, *(int(row) for found in cut for row in found)})
+
+
+def _shown(source: ModelSource, dataset: Dataset, number: int) -> Iterator[ShownExample]:
+    row, recipe = dataset.train.row(number), dataset.recipe
+    for index, example in enumerate(row.examples):
+        cuts = [cut for cut in row.cuts if cut.example == index]
+        segments = [
+            (kind, elided(text, _CUT_CHARACTERS_SHOWN) if kind == "cut" else text)
+            for kind, text in mark(example, cuts, recipe.objective, source.tokenizer, recipe.labels)
+        ]
+        which = f", example {index + 1} of {len(row.examples)}" if len(row.examples) > 1 else ""
+        size = f"{counted(len(example.input_ids), 'token')}, {recipe.objective.items(example):,} learned"
+        lost = f", {sum(cut.tokens for cut in cuts):,} cut" if cuts else ""
+        yield ShownExample(f"{row.place}{which}: {size}{lost}", segments)
+
+
+def _bins(lengths: np.ndarray) -> list[Bin]:
+    shortest, longest = int(lengths.min()), int(lengths.max())
+    width = int(round_step(math.ceil((longest - shortest + 1) / _MOST_BINS)))
+    start = shortest // width * width
+    counts = np.bincount((lengths - start) // width).tolist()
+    return [(start + n * width, start + (n + 1) * width - 1, count) for n, count in enumerate(counts)]
+
+
+def _repeated(store: ExampleStore, source: ExampleStore, key: str) -> list[tuple[str, str]]:
+    """The first few rows of `store` whose key is that of another row, in `source`."""
+    known, first_rows = np.unique(source.per_row(key).to_numpy(), return_index=True)
+    keys = store.per_row(key).to_numpy()
+    at = np.searchsorted(known, keys).clip(max=len(known) - 1)
+    found = known[at] == keys
+    if store is source:
+        found &= first_rows[at] != np.arange(len(keys))
+    return [(store.place(row), source.place(first_rows[at[row]])) for row in np.flatnonzero(found)[:_PLACES_SHOWN]]
+
+
+def _work(store: ExampleStore, objective: Objective, batch_size: int, seed: int) -> Work:
+    steps = StoredSteps(store, batch_size, seed)
+    measured, room = min(steps.order.per_epoch, _STEPS_MEASURED), max(_MICRO_BATCH_TOKENS, store.longest)
+    computed: Counter[str] = Counter()
+    for step in range(1, measured + 1):
+        examples = steps.examples(step)
+        computed[USUAL] += computed_tokens(examples, LayoutPlan(layout="padded", objective=objective))
+        computed.update(computed_tokens_by_layout(examples, objective, room))
+    return Work(measured, batch_size, dict(computed))
+
+
+def _check_destination(html: Path, *inputs: object) -> None:
+    if html.is_dir():
+        raise BatchwrightError(f"--html {html} is a folder.", f"Name a file, such as {html / 'preview.html'}.")
+    if any(isinstance(name, str) and Path(name).resolve() == html.resolve() for name in inputs):
+        raise BatchwrightError(f"--html {html} would overwrite the data.", "Name another file.")

@@ -1,0 +1,311 @@
+"""The file that holds a table's examples: Arrow IPC, one line for each example, read through a memory map.
+
+A row's examples are adjacent and lie in one record batch. Beside the tokens stand the few numbers that the hold-out and
+the summary need, so that neither reads a token. What is known only at the end travels in a last, empty batch.
+"""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import pairwise
+from operator import attrgetter
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchwright.batching.steps import Steps
+from batchwright.data.records import Record, joined
+from batchwright.data.rows import Place
+from batchwright.encoding.encoder import Cut, Encoded, Part
+from batchwright.example import IGNORE, Example
+from batchwright.objectives.base import Objective, TargetKind
+from batchwright.recipe import Recipe
+
+PARTS: tuple[Part, ...] = get_args(Part)
+
+_CUT_FIELDS = attrgetter(*(field.name for field in dataclasses.fields(Cut)))
+_IDS = pa.list_(pa.int32())
+
+
+class EncodedRow(NamedTuple):
+    source_row: int
+    record: Record
+    encoded: Encoded
+
+
+def schema_of(objective: Objective) -> pa.Schema:
+    label = pa.type_for_alias(objective.label_type)
+    return pa.schema(
+        {
+            "input_ids": _IDS,
+            "labels": pa.list_(label) if objective.labels_are_lists else label,
+            "token_type_ids": _IDS,
+            "starts_row": pa.bool_(),
+            "source_row": pa.int64(),
+            "place_source": pa.string(),
+            "place_unit": pa.string(),
+            "place_number": pa.int64(),
+            "length": pa.int32(),
+            "supervised": pa.int32(),
+            # The rest describe a whole row, and are set on its first example.
+            "input_key": pa.uint64(),
+            "row_key": pa.uint64(),
+            "cuts": pa.large_string(),
+            **{f"cut_{part}": pa.int64() for part in PARTS},
+            **{f"unknown_{part}": pa.string() for part in PARTS},
+        }
+    )
+
+
+def to_batch(rows: Sequence[EncodedRow], objective: Objective) -> pa.RecordBatch:
+    schema = schema_of(objective)
+    examples = [example for row in rows for example in row.encoded.examples]
+    counts = np.array([len(row.encoded.examples) for row in rows], dtype=np.int64)
+    starts = np.cumsum(counts) - counts
+    input_ids = pa.array([example.input_ids for example in examples], _IDS)
+    labels = pa.array([example.labels for example in examples], schema.field("labels").type)
+    owners = np.repeat(np.arange(len(rows)), counts)
+    firsts = np.arange(len(examples)) == starts[owners]
+    columns = {
+        "input_ids": input_ids,
+        "labels": labels,
+        "token_type_ids": [example.token_type_ids for example in examples],
+        "starts_row": firsts,
+        "length": pc.list_value_length(input_ids),
+        "supervised": _supervised(labels, objective),
+    }
+    keys = _keys(rows, objective, _row_bytes(input_ids, starts), _row_bytes(labels, starts))
+    for values, spread in (
+        (_origins(rows), pa.array(owners)),
+        (keys | _findings(rows), pa.array(owners, mask=~firsts)),
+    ):
+        columns |= {name: pa.array(column, schema.field(name).type).take(spread) for name, column in values.items()}
+    return pa.RecordBatch.from_pydict(columns, schema)
+
+
+class Writer:
+    def __init__(self, sink: Any, objective: Objective) -> None:
+        self._schema = schema_of(objective)
+        self._file = pa.ipc.new_file(sink, self._schema)
+
+    def write(self, batch: pa.RecordBatch) -> None:
+        self._file.write_batch(batch)
+
+    def finish(self, facts: dict[str, Any]) -> None:
+        empty = pa.RecordBatch.from_pylist([], self._schema)
+        self._file.write_batch(empty, custom_metadata={"facts": json.dumps({"format": 1, **facts})})
+        self._file.close()
+
+
+def read(path: Path) -> tuple[list[pa.RecordBatch], dict[str, Any]]:
+    """Memory-mapped batches, and the facts that ended the file."""
+    file = pa.ipc.open_file(pa.memory_map(str(path)))
+    last = file.num_record_batches - 1
+    _, metadata = file.get_batch_with_custom_metadata(last)
+    return [file.get_batch(index) for index in range(last)], json.loads(metadata[b"facts"])
+
+
+def _supervised(labels: pa.Array, objective: Objective) -> np.ndarray:
+    if not objective.per_token:
+        return np.ones(len(labels), dtype=np.int32)
+    offsets = labels.offsets.to_numpy()
+    running = np.concatenate([[0], np.cumsum(labels.values.to_numpy() != IGNORE)])
+    counts: np.ndarray = running[offsets[1:]] - running[offsets[:-1] + objective.predicts_next]
+    return counts.astype(np.int32)
+
+
+def _origins(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
+    return {
+        "source_row": [row.source_row for row in rows],
+        "place_source": [row.record.place.source for row in rows],
+        "place_unit": [row.record.place.unit for row in rows],
+        "place_number": [row.record.place.number for row in rows],
+    }
+
+
+def _findings(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
+    names = ["cuts", *(f"{kind}_{part}" for kind in ("cut", "unknown") for part in PARTS)]
+    columns: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
+    for index, (_, _, encoded) in enumerate(rows):
+        if encoded.cuts:
+            columns["cuts"][index] = json.dumps(list(map(_CUT_FIELDS, encoded.cuts)))
+        for cut in encoded.cuts:
+            columns[f"cut_{cut.part}"][index] = (columns[f"cut_{cut.part}"][index] or 0) + cut.tokens
+        for part, characters in encoded.unknown:
+            columns[f"unknown_{part}"][index] = (columns[f"unknown_{part}"][index] or "") + characters
+    return columns
+
+
+def _row_bytes(column: pa.Array, starts: np.ndarray) -> list[memoryview]:
+    """Each row's values, over all of its examples."""
+    edges = np.append(starts, len(column))
+    if pa.types.is_list(column.type):
+        edges, column = column.offsets.to_numpy()[edges], column.values
+    values, bounds = memoryview(column.to_numpy()), edges.tolist()
+    return [values[start:end] for start, end in pairwise(bounds)]
+
+
+def _keys(
+    rows: Sequence[EncodedRow], objective: Objective, inputs: list[memoryview], labels: list[memoryview]
+) -> dict[str, Any]:
+    """Rows with one `input_key` ask the model the same thing; rows with one `row_key` also want the same answer."""
+    asked = [_question(row.record, objective) or ids for row, ids in zip(rows, inputs, strict=True)]
+    return {
+        "input_key": _hashes(asked),
+        "row_key": _hashes(map(b"|".join, zip(inputs, labels, strict=True))),
+    }
+
+
+def _question(record: Record, objective: Objective) -> bytes | None:
+    """The input as text, where the tokens hold the answer too. Elsewhere tokens are the better test of sameness."""
+    if record.conversation is not None:
+        given = [turn.message.get("content") or "" for turn in record.conversation.turns if not turn.learned]
+    elif objective.predicts_next and record.answer is not None:
+        given = [joined(text).strip() for text in record.inputs]
+    else:
+        return None
+    return "\0".join(given).encode(errors="surrogatepass")
+
+
+def _hashes(values: Iterable[bytes | memoryview]) -> np.ndarray:
+    return np.frombuffer(b"".join([blake2b(value, digest_size=8).digest() for value in values]), dtype="<u8")
+
+
+_EXAMPLE_COLUMNS = ["input_ids", "labels", "token_type_ids"]
+
+
+@dataclass(frozen=True)
+class StoredRow:
+    source_row: int
+    """Its number in the table, from 0. Skipped rows keep theirs, and the blocks of a text share one."""
+    place: str
+    examples: list[Example]
+    cuts: list[Cut]
+
+
+class ExampleStore:
+    """Some of a file's rows, numbered from 0. A row has one example or several. Pickling sends only the path."""
+
+    def __init__(self, path: Path, selection: np.ndarray | None = None) -> None:
+        self._path, self._selection = path, selection
+        batches, self.facts = read(path)
+        self.recipe = Recipe.from_json(self.facts["recipe"])
+        self._table = pa.Table.from_batches(batches, schema_of(self.recipe.objective))
+        self._batches = batches
+        self._batch_starts = np.cumsum([0, *(batch.num_rows for batch in batches)])
+        edges = np.append(np.flatnonzero(self._table["starts_row"].to_numpy()), self._table.num_rows)
+        chosen = slice(None) if selection is None else selection
+        self._starts, self._counts = edges[:-1][chosen], np.diff(edges)[chosen]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExampleStore, (self._path, self._selection)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[StoredRow]:
+        return map(self.row, range(len(self)))
+
+    def select(self, rows: np.ndarray) -> "ExampleStore":
+        return ExampleStore(self._path, rows if self._selection is None else self._selection[rows])
+
+    def examples(self, rows: Sequence[int]) -> list[Example]:
+        return [example for row in rows for example in _examples(self._lines(row))]
+
+    def place(self, row: int) -> str:
+        return _place(self._lines(row))
+
+    def row(self, row: int) -> StoredRow:
+        lines = self._lines(row)
+        cuts = [Cut(*cut) for cut in json.loads(lines["cuts"][0].as_py() or "[]")]
+        return StoredRow(lines["source_row"][0].as_py(), _place(lines), _examples(lines), cuts)
+
+    def per_row(self, name: str) -> pa.ChunkedArray:
+        """A column of the file, at each row's first example."""
+        return self._table[name].take(self._starts)
+
+    def lengths(self) -> np.ndarray:
+        """The length of each example's `input_ids`."""
+        return self._per_example("length")
+
+    def supervised(self) -> np.ndarray:
+        """The number of each example's supervised items."""
+        return self._per_example("supervised")
+
+    @property
+    def longest(self) -> int:
+        return int(self.lengths().max(initial=0))
+
+    @property
+    def tokens(self) -> int:
+        """For seq2seq, sources and targets together."""
+        targets = self.supervised().sum() if self.recipe.objective.has_decoder else 0
+        return int(self.lengths().sum() + targets)
+
+    def label_ids(self) -> tuple[np.ndarray, np.ndarray]:
+        """Which row has which label, as two arrays, ordered by row and without repeats."""
+        width, found = len(self.recipe.labels), [np.empty(0, dtype=np.int64)]
+        for start, batch in zip(self._batch_starts, self._batches, strict=False):
+            lines, ids = self.recipe.objective.label_ids(batch["labels"], width)
+            found.append(np.unique((start + lines) * width + ids))
+        lines, ids = np.divmod(np.concatenate(found), width)
+        row_at = np.full(self._table.num_rows, -1)
+        row_at[self._starts] = np.arange(len(self))
+        rows = row_at[lines]
+        return rows[rows >= 0], ids[rows >= 0]
+
+    def to_dataset(self) -> Any:
+        """A `datasets.Dataset` with a line for each example."""
+        import datasets
+
+        table = self._table.select(_EXAMPLE_COLUMNS)
+        if table["token_type_ids"].null_count == table.num_rows:
+            table = table.drop_columns("token_type_ids")
+        features = datasets.Features.from_arrow_schema(table.schema)
+        labels = list(self.recipe.labels)
+        if self.recipe.columns.target_kind is TargetKind.CLASS:
+            features["labels"] = datasets.ClassLabel(names=labels)
+        about = datasets.DatasetInfo(features=features, description=json.dumps({"labels": labels}))
+        # Given no fingerprint, datasets would copy and hash the whole table.
+        dataset = datasets.Dataset(table, info=about, fingerprint=self._path.stem)
+        return dataset if self._selection is None else dataset.select(self._example_lines())
+
+    def _example_lines(self) -> np.ndarray:
+        before = np.cumsum(self._counts) - self._counts
+        lines: np.ndarray = np.repeat(self._starts - before, self._counts) + np.arange(self._counts.sum())
+        return lines
+
+    def _per_example(self, name: str) -> np.ndarray:
+        values: np.ndarray = self._table[name].to_numpy()[self._example_lines()]
+        return values.astype(np.int64)
+
+    def _lines(self, row: int) -> pa.RecordBatch:
+        start = self._starts[row]
+        batch = np.searchsorted(self._batch_starts, start, side="right") - 1
+        return self._batches[batch].slice(start - self._batch_starts[batch], self._counts[row])
+
+
+class StoredSteps:
+    """A store's rows, in the steps that the seed chooses."""
+
+    def __init__(self, store: ExampleStore, batch_size: int, seed: int) -> None:
+        self._store, self.order = store, Steps(len(store), batch_size, seed)
+
+    def examples(self, step: int) -> list[Example]:
+        return self._store.examples(self.order.rows_of(step))
+
+    def places(self, step: int) -> list[str]:
+        return [self._store.place(row) for row in sorted(self.order.rows_of(step))]
+
+
+def _examples(lines: pa.RecordBatch) -> list[Example]:
+    return list(map(Example, *(lines[name].to_pylist() for name in _EXAMPLE_COLUMNS)))
+
+
+def _place(lines: pa.RecordBatch) -> str:
+    return str(Place(*(lines[f"place_{name}"][0].as_py() for name in ("source", "number", "unit"))))

@@ -1,0 +1,284 @@
+"""New rows, and the recipe for them: the run's own with the user's changes, or for any other model a fresh one."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, cast
+
+from batchwright.data import chat_columns
+from batchwright.data.columns import (
+    choose_columns,
+    given_inputs,
+    given_target,
+    refuse_misfits,
+    require_rows,
+    with_spelling_of,
+)
+from batchwright.data.meaning import Columns, Form
+from batchwright.data.reading import BadRows, read_rows, usable_records
+from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
+from batchwright.data.rows import BadRow, Row, Table
+from batchwright.data.sources import open_splits, reading_of
+from batchwright.data.templates import Template
+from batchwright.encoding.labelled import listed_labels
+from batchwright.encoding.settling import draft_recipe, settle_recipe
+from batchwright.errors import BatchwrightError
+from batchwright.inference.predictor import Predictor
+from batchwright.model.source import ModelSource
+from batchwright.objectives.base import TargetKind
+from batchwright.options import DataOptions, InferenceOptions
+from batchwright.recipe import Recipe
+from batchwright.reports.terminal import Notify, notices_once
+
+
+@dataclass(frozen=True)
+class BoundRows:
+    """All that `predict` and `evaluate` know before they read any weights."""
+
+    source: ModelSource
+    table: Table
+    recipe: Recipe
+    options: DataOptions
+    need_target: bool
+    notify: Notify
+
+    @classmethod
+    def open(
+        cls, source: ModelSource, data: Any, options: DataOptions, *, need_target: bool, notify: Notify | None = None
+    ) -> "BoundRows":
+        source, notify = source.with_its_own_head(), notify or notices_once()
+        table = _open_table(source, data, options, notify, by_line=not need_target)
+        stored = source.record.recipe if source.record else None
+        if stored is None or options.task not in (None, stored.columns.task):
+            recipe = _recipe_from_rows(source, table, options, need_target)
+        else:
+            recipe = _bound_recipe(source, stored, table, options, need_target)
+        columns = recipe.columns
+        for sentence in (f"Task: {columns.task}; {columns.describe()}", *columns.notices):
+            notify(sentence)
+        if recipe.learns_answers and not columns.conversational and stored is None and source.tokenizer.chat_template:
+            notify("The model's chat template is not used. If it was tuned for chat, pass --as-chat.")
+        return cls(source, table, recipe, options, need_target, notify)
+
+    def __iter__(self) -> Iterator[tuple[Row | None, Record | BadRow]]:
+        return read_rows(self.table, self.recipe.columns, need_target=self.need_target)
+
+    def count(self) -> int:
+        """Reads them all, so that a bad row stops the command before any weights load."""
+        bad_rows, count = BadRows(self.options.bad_rows == "skip"), 0
+        for _, record in self:
+            count += 1
+            if isinstance(record, BadRow):
+                bad_rows.meet(record)
+        return count
+
+    def predictor(self, speed: InferenceOptions) -> Predictor:
+        options = self.options
+        predictor = Predictor.open(
+            self.source, self.recipe, speed, self.notify, seed=options.seed, most_tokens=options.max_target_length
+        )
+        predictor.expected_context = tuple(_shared_context(self.source, options))
+        return predictor
+
+
+def bind_texts(source: ModelSource, texts: Sequence[str], options: DataOptions) -> BoundRows:
+    """One row, from --text. It gets the system prompt or the tools that every training row shared."""
+    if not any(str(text).strip() for text in texts):
+        raise BatchwrightError("--text is empty.", "Give the model's input, in quotes.")
+    if source.record is not None and not options.input:
+        stored = source.record.recipe.columns
+        row = _row_of_texts(texts, stored.inputs, as_messages=stored.form == "messages")
+    else:
+        options = replace(options, input=options.input or ("text", "text_pair")[: len(texts)])
+        row = _row_of_texts(texts, [Template.parse(text, ()) for text in options.input], as_messages=False)
+    notify = notices_once()
+    if shared := {name: value for name, value in _shared_context(source, options).items() if value is not None}:
+        notify(f"As in every training row, the text is given {' and '.join(CONTEXT_PARTS[name] for name in shared)}.")
+    return BoundRows.open(source, [shared | row], options, need_target=False, notify=notify)
+
+
+def _row_of_texts(texts: Sequence[str], templates: Sequence[Template], *, as_messages: bool) -> dict[str, Any]:
+    """Each text fills one of the templates' fields."""
+    fields = list(dict.fromkeys(path for template in templates for path in template.fields))
+    if len(texts) != len(fields):
+        raise BatchwrightError(
+            f"The input has the fields {', '.join(fields)}, and --text is given {len(texts)} time(s).",
+            "Give --text once for each field, in that order.",
+        )
+    values: Sequence[Any] = [[{"role": "user", "content": texts[0]}]] if as_messages else texts
+    return dict(zip(fields, values, strict=True))
+
+
+def _shared_context(source: ModelSource, options: DataOptions) -> SharedContext:
+    record = source.record
+    return record.shared_context if record and options.task in (None, record.recipe.columns.task) else {}
+
+
+def _head_task(source: ModelSource) -> str | None:
+    return next(iter(source.head_objective.tasks)) if source.head_objective else None
+
+
+def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
+    """The held-out split, where the data has one and --split names no other.
+
+    `by_line`: a plain text file gives a row for each line, even to a model of running text.
+    """
+    record = source.record
+    task = options.task or (record.recipe.columns.task if record else _head_task(source))
+    reading = reading_of(replace(options, task=task))
+    reading = replace(reading, by_line=reading.by_line or by_line)
+    if record and not options.input:
+        fields = (path for template in record.recipe.columns.inputs for path in template.fields)
+        reading = replace(reading, expected=(*fields, *reading.expected))
+    trained_on = bool(record and isinstance(data, str | Path) and record.data in (str(data), str(Path(data).resolve())))
+    names = ("records", "subset", "encoding", "first_row") if trained_on else ("records",)
+    as_trained = {name: record.data_options.get(name) for name in names if record and not getattr(reading, name)}
+    splits = None
+    with suppress(BatchwrightError):
+        splits = open_splits(data, options, replace(reading, **cast(dict[str, Any], as_trained)))
+    if splits is None or not splits.main.sample:  # new rows need not be nested as the training file was
+        splits = open_splits(data, options, reading)
+    table = splits.main
+    if splits.eval is not None and options.split is None:
+        table = splits.eval
+        notify(f"Reading the held-out split {splits.eval_name!r}: {table.name}. --split chooses another.")
+        if table.name == splits.main.name:  # what was said of the one file is not repeated for its second split
+            table = replace(table, notices=(*splits.main.notices, *table.notices))
+    elif options.split is None and trained_on:
+        notify("The model was trained on these rows, so they say little about new ones.")
+    for sentence in table.notices:
+        notify(sentence)
+    return table
+
+
+def _recipe_from_rows(source: ModelSource, table: Table, options: DataOptions, need_target: bool) -> Recipe:
+    options = replace(options, task=options.task or _head_task(source))
+    columns = choose_columns(table, options, source.family, need_target=need_target)
+    if options.task is not None and columns.target_kind is TargetKind.WHOLE_TEXT:
+        options = replace(options, max_target_length=None)  # here it limits generation, which plain text has too
+    recipe = draft_recipe(source, columns, options)
+    if not need_target:
+        return recipe
+    if not recipe.labels:
+        return settle_recipe(source, recipe, table)
+    names = {name for record in usable_records(table, columns, BadRows(skip=True)) for name in record.labels or ()}
+    if not names & set(recipe.labels) and names <= {str(index) for index in range(len(recipe.labels))}:
+        notice = f"The rows' labels are read as ids of the model's own: {listed_labels(recipe.labels)}."
+        return replace(recipe, columns=replace(columns, label_names=recipe.labels, notices=(*columns.notices, notice)))
+    return recipe
+
+
+def _bound_recipe(source: ModelSource, stored: Recipe, table: Table, options: DataOptions, need_target: bool) -> Recipe:
+    columns = _bound_columns(source, stored, table, options, need_target)
+    recipe = replace(stored, columns=columns)
+    if options.chat_template is not None or columns.conversational != stored.columns.conversational:
+        draft = draft_recipe(source, columns, options)
+        recipe = replace(recipe, stop_token_ids=draft.stop_token_ids, chat_template=draft.chat_template)
+    if options.max_length and source.hard_limit and options.max_length > source.hard_limit:
+        raise BatchwrightError(
+            f"--max-length is past the last position of {source.name}.", f"Give at most {source.hard_limit}."
+        )
+    return replace(
+        recipe,
+        max_length=options.max_length or recipe.max_length,
+        max_target_length=options.max_target_length or recipe.max_target_length,
+    )
+
+
+def _bound_columns(
+    source: ModelSource, recipe: Recipe, table: Table, options: DataOptions, need_target: bool
+) -> Columns:
+    """The stored meaning, but for what belongs to a file: its way of writing chats, numbers and lists of labels."""
+    stored = columns = recipe.columns
+    inputs = _inputs(stored, table, options)
+    if stored.conversational and not inputs and (chat := _own_chat(source, stored, table, options, need_target)):
+        return chat
+    if inputs or options.target or options.as_chat:
+        columns = _with_changes(source, stored, table, options, inputs, need_target)
+    else:
+        _require_columns(stored, table, need_target)
+    if need_target and not columns.target_kind.is_text:
+        columns = with_spelling_of(table, columns)
+        # Labels that were trained as bare ids stay ids, even where this file names them.
+        if not set(columns.label_names) & set(recipe.labels):
+            columns = replace(columns, label_names=stored.label_names)
+    if _words(stored) and _words(columns) != _words(stored):
+        notice = f"--input replaces the template that the model was trained with ({stored.describe()})."
+        columns = replace(columns, notices=(*columns.notices, notice))
+    return columns
+
+
+def _inputs(stored: Columns, table: Table, options: DataOptions) -> tuple[Template, ...]:
+    """A bare column, or the lines of a text file, fill the one field of the run's template and keep its words."""
+    given, (template, *more) = given_inputs(table, options), stored.inputs
+    if more or len(set(template.fields)) > 1:
+        return given
+    if not given and table.columns == ("text",) and not _has_columns(stored, table):
+        given = (Template.of("text"),)
+    if len(given) != 1 or any("{" in text for text in options.input):
+        return given
+    return (Template(tuple(given[0].fields[0] if isinstance(part, str) else part for part in template.parts)),)
+
+
+def _with_changes(
+    source: ModelSource,
+    stored: Columns,
+    table: Table,
+    options: DataOptions,
+    inputs: tuple[Template, ...],
+    need_target: bool,
+) -> Columns:
+    """The stored columns, under --input, --target and --as-chat."""
+    options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
+    form: Form = "instruction" if stored.form == "instruction" and not inputs else "plain"
+    inputs, target = inputs or stored.inputs, given_target(table, options) or stored.target
+    if target is None and stored.conversational:  # its answers were inside its conversations, so none is stored
+        return choose_columns(table, options, source.family, need_target=need_target, inputs=inputs)
+    require_rows(table)
+    columns = replace(stored, inputs=inputs, target=target).for_table(table, need_target=need_target)
+    if chat := chat_columns.conversation_column(table, inputs):
+        if stored.target_kind is not TargetKind.ANSWER:
+            raise chat_columns.cannot_read_conversations(stored.task, chat.path)
+        form = "messages"
+    extras = {role: name for role, name in stored.extras.items() if role == "input" and form == "instruction"}
+    conversational = options.as_chat or form == "messages"
+    extras |= chat_columns.extras(table, columns) if conversational else {}
+    columns = replace(columns, form=form, conversational=conversational, extras=extras)
+    refuse_misfits(columns, options, source.family)
+    if len(inputs) != len(stored.inputs):
+        kind, times = ("pairs", "twice") if len(stored.inputs) == 2 else ("single texts", "once")
+        raise BatchwrightError(f"The model was trained on {kind} ({stored.describe()}).", f"Give --input {times}.")
+    return columns
+
+
+def _own_chat(
+    source: ModelSource, stored: Columns, table: Table, options: DataOptions, need_target: bool
+) -> Columns | None:
+    """Conversations give the same tokens however a file spells them, and may bring system prompts or tools."""
+    with suppress(BatchwrightError):
+        found = choose_columns(table, options, source.family, need_target=need_target)
+        if found.conversational and (found.inputs == stored.inputs or not _has_columns(stored, table)):
+            return found if found.target or not stored.target else None
+    return None
+
+
+def _words(columns: Columns) -> list[str]:
+    return [part.text for template in columns.inputs for part in template.parts if not isinstance(part, str)]
+
+
+def _has_columns(columns: Columns, table: Table) -> bool:
+    try:
+        return bool(columns.for_table(table))
+    except BatchwrightError:
+        return False
+
+
+def _require_columns(stored: Columns, table: Table, need_target: bool) -> None:
+    if not table.sample:
+        raise BatchwrightError(f"{table.name} has no readable rows.", "Give data with at least one row.")
+    try:
+        stored.for_table(table, need_target=need_target)
+    except BatchwrightError as absent:
+        cure = f"The model was trained on {stored.describe()}. Rename the column, or pass --input or --target."
+        raise BatchwrightError(absent.cause, cure) from absent

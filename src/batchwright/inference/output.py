@@ -1,0 +1,116 @@
+"""Write predicted rows as they come. The file appears whole or not at all."""
+
+import csv
+import glob
+import io
+import json
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, TextIO
+
+from batchwright.data import names
+from batchwright.data.sources import open_splits
+from batchwright.errors import BatchwrightError
+from batchwright.options import DataOptions
+from batchwright.writing import output_file
+
+Line = dict[str, Any]
+
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+
+
+def check_output(path: Path, data: Any, *, overwrite: bool) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise BatchwrightError(f"Cannot tell a format from the name {path}.", f"End it in {', '.join(_WRITERS)}.")
+    if path.is_dir():
+        raise BatchwrightError(f"{path} is a folder.", "Give --output a file's name.")
+    if not path.exists():
+        return
+    # The output lacks whatever was not read: other splits, broken lines, titles, the levels around nested rows.
+    if any(path.samefile(source) for source in _files_of(data)):
+        raise BatchwrightError(f"{path} is also the input, which is never replaced.", "Choose another --output.")
+    if not overwrite and path.stat().st_size and not _holds_predictions(path):
+        raise BatchwrightError(
+            f"{path} exists, and holds something other than predictions.",
+            "Choose another --output, or pass --overwrite.",
+        )
+
+
+def _files_of(data: Any) -> Iterator[Path]:
+    """Every file that DATA may stand for. In a folder, an earlier output is not among them."""
+    if not isinstance(data, str | Path):
+        return
+    path = Path(data)
+    if path.is_dir():
+        files = [file for file in path.rglob("*") if file.is_file()]
+        in_splits = [file for file in files if names.split_in(file.relative_to(path).as_posix())]
+        yield from in_splits or files
+    else:
+        yield from [path] if path.exists() else map(Path, glob.glob(str(data), recursive=True))  # noqa: PTH207
+
+
+def _holds_predictions(path: Path) -> bool:
+    try:
+        return "prediction" in open_splits(path, DataOptions()).main.columns
+    except BatchwrightError:
+        return False
+
+
+def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence[str]]) -> None:
+    """`columns` is asked only for a format with a header, and gives the names that the input's rows have."""
+    suffix = path.suffix.lower()
+    # Excel reads a CSV file as UTF-8 only if it starts with a byte order mark.
+    encoding = "utf-8-sig" if suffix == ".csv" else "utf-8"
+    with output_file(path, "--output") as raw, io.TextIOWrapper(raw, encoding, "backslashreplace", newline="") as file:
+        _WRITERS[suffix](file, lines, columns)
+
+
+def as_json(value: Any, *, ascii_only: bool = False) -> str:
+    return json.dumps(_plain(value), ensure_ascii=ascii_only, default=str)
+
+
+def _plain(value: Any) -> Any:
+    """Parquet files and data frames hold arrays, and NaN for an empty cell."""
+    if isinstance(value, dict):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_lines(file: TextIO, lines: Iterable[Line], _: object) -> None:
+    file.writelines(as_json(line) + "\n" for line in lines)
+
+
+def _write_array(file: TextIO, lines: Iterable[Line], _: object) -> None:
+    file.write("[")
+    file.writelines(("," if number else "") + "\n" + as_json(line) for number, line in enumerate(lines))
+    file.write("\n]\n")
+
+
+def _write_table(delimiter: str, file: TextIO, lines: Iterable[Line], columns: Callable[[], Sequence[str]]) -> None:
+    writer, header = csv.writer(file, delimiter=delimiter), list(columns())
+    writer.writerow(map(_cell, header))
+    writer.writerows([_cell(line.get(name)) for name in header] for line in lines)
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that starts like a formula. After an apostrophe it stays text."""
+    value = _plain(value)
+    text = "" if value is None else as_json(value) if isinstance(value, dict | list | bool) else str(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+_WRITERS: dict[str, Callable[[TextIO, Iterable[Line], Any], None]] = {
+    ".jsonl": _write_lines,
+    ".ndjson": _write_lines,
+    ".json": _write_array,
+    ".csv": partial(_write_table, ","),
+    ".tsv": partial(_write_table, "\t"),
+}

@@ -1,0 +1,82 @@
+"""Rows with their predictions, in the input's order, computed a window at a time."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from batchwright.data.reading import BadRows, windows
+from batchwright.data.records import Record
+from batchwright.data.rows import BadRow, Row
+from batchwright.inference.binding import BoundRows, bind_texts
+from batchwright.inference.output import Line
+from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
+from batchwright.model.source import ModelSource
+from batchwright.options import DataOptions, InferenceOptions
+from batchwright.reports.progress import OnRows, ProgressDisplay
+
+_EARLIER = "earlier_"
+
+
+class Predictions:
+    def __init__(
+        self,
+        source: ModelSource,
+        data: Any,
+        text: str | Sequence[str] | None,
+        options: DataOptions,
+        speed: InferenceOptions,
+    ) -> None:
+        """Of `data` and `text`, one is None."""
+        if text is None:
+            self._rows = BoundRows.open(source, data, options, need_target=False)
+        else:
+            self._rows = bind_texts(source, [text] if isinstance(text, str) else list(text), options)
+        recipe, self._speed = self._rows.recipe, speed
+        if recipe.objective.named_labels and not recipe.labels:
+            raise no_trained_head(source)
+        self._bad_rows = BadRows(options.bad_rows == "skip", suggests_skipping=text is None)
+        self._count = self._rows.count()
+        self._added = ("prediction", *recipe.objective.added_fields)
+
+    def columns(self) -> list[str]:
+        """Rows of a JSON file may bring new fields at any point, so all are read."""
+        own = dict.fromkeys(name for row in self._rows.table if isinstance(row, Row) for name in self._own(row))
+        return [*own, *self._added]
+
+    def __iter__(self) -> Iterator[Line]:
+        predictor = self._rows.predictor(self._speed)
+        if predictor.has_new_head:
+            raise no_trained_head(self._rows.source)
+        with ProgressDisplay() as display:
+            on_rows = display.rows("Predicting", self._count)
+            for window in windows(self._rows):
+                yield from self._lines(predictor, window, on_rows)
+        for sentence in (*predictor.findings(), *self._bad_rows.sentences()):
+            self._rows.notify(sentence)
+
+    def _lines(
+        self, predictor: Predictor, window: Sequence[tuple[Row | None, Record | BadRow]], on_rows: OnRows
+    ) -> Iterator[Line]:
+        """A skipped row keeps its line, with no prediction, so that output and input stay aligned."""
+        records = [record for _, record in window if isinstance(record, Record)]
+        results = iter(predictor.predict(records, on_rows) if records else ())
+        for row, record in window:
+            result: Prediction | BadRow = record if isinstance(record, BadRow) else next(results)
+            if isinstance(result, BadRow):
+                self._bad_rows.meet(result)
+            fields = dict.fromkeys(self._added) if isinstance(result, BadRow) else result.fields
+            yield (self._own(row) if row else {}) | fields
+
+    def _own(self, row: Row) -> Line:
+        """The row's values. One that has the name of a new field is kept under another."""
+        values = {}
+        for name, value in row.values.items():
+            kept = _EARLIER + name if self._is_displaced(name, row) else name
+            if kept != name:
+                self._rows.notify(f"The rows' own {name!r} is kept as {kept!r}.")
+            values[kept] = value
+        return values
+
+    def _is_displaced(self, name: str, row: Row) -> bool:
+        """By a new field, or by a value that one displaces. So the oldest prediction has the longest name."""
+        newer = name.removeprefix(_EARLIER)
+        return name in self._added or (newer != name and newer in row.values and self._is_displaced(newer, row))

@@ -1,0 +1,1 @@
+"""A model's source, its loading, attention, the loss and the probe."""

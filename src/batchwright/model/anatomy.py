@@ -1,0 +1,93 @@
+"""Find the parts of a transformers model, and what its config says of them."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from batchwright.errors import BatchwrightError
+from batchwright.model import upstream
+from batchwright.objectives.base import Family
+
+_POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
+
+
+def without_adapter(model: Any) -> Any:
+    """The transformers model inside a PEFT wrapper. Its layers still hold the adapters."""
+    return model.get_base_model() if hasattr(type(model), "get_base_model") else model
+
+
+def stacks(model: Any) -> tuple[Any, Any]:
+    """The module that turns input ids into hidden states, and for seq2seq the decoder (else None)."""
+    model = without_adapter(model)
+    backbone = model.base_model
+    if getattr(model.config, "is_encoder_decoder", False):
+        return backbone.get_encoder(), backbone.get_decoder()
+    if backbone is model:  # Llama 4's text model goes by another name than its prefix
+        return next((child for child in model.children() if hasattr(child, "base_model")), model), None
+    # OPT's head goes past the backbone, to the decoder inside it.
+    return getattr(backbone, "decoder", backbone), None
+
+
+def blocks(module: nn.Module) -> list[nn.Module]:
+    """The repeated layers of a stack: the list that holds the most weights."""
+    lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
+    return list(max(lists, key=lambda layers: len(list(layers.parameters())))) if lists else []
+
+
+def configs(module: nn.Module) -> list[Any]:
+    """Parts of one model may hold their own copies of its config."""
+    found = (vars(child).get("config") for child in module.modules())
+    return list({id(config): config for config in found if hasattr(config, upstream.ATTENTION)}.values())
+
+
+def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    # Only CUDA stages a pageable copy at once; elsewhere the array could be freed before it is read.
+    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type == "cuda")
+
+
+def family_of(config: Any) -> Family:
+    from transformers.models.auto import modeling_auto
+
+    if getattr(config, "is_encoder_decoder", False):
+        return Family.SEQ2SEQ
+    # BERT and its kin also have a causal class, which is causal only when the config says so.
+    if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return Family.CAUSAL if getattr(config, "is_decoder", False) else Family.ENCODER
+    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        return Family.CAUSAL
+    remote_classes = getattr(config, "auto_map", None) or {}
+    if "AutoModelForCausalLM" in remote_classes:
+        return Family.CAUSAL
+    if remote_classes or config.model_type in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES:
+        return Family.ENCODER
+    raise BatchwrightError(
+        f"A model of type {config.model_type!r} is not a text model that can be fine-tuned here.",
+        "Choose a causal, seq2seq or encoder model.",
+    )
+
+
+def position_limit(config: Any) -> int | None:
+    config = config.get_text_config()
+    if hasattr(config, "relative_attention_num_buckets") and getattr(config, "is_encoder_decoder", False):
+        return None
+    limit = next((value for key in _POSITION_KEYS if (value := getattr(config, key, None))), None)
+    if limit is None or limit < 0:
+        return None
+    return int(limit) - first_position(config)
+
+
+def first_position(config: Any) -> int:
+    """RoBERTa and its descendants number positions from just after the pad id."""
+    after_pad = {
+        "camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "roberta", "roberta-prelayernorm",
+        "xlm-roberta", "xlm-roberta-xl", "xmod",
+    }  # fmt: skip
+    return int(config.pad_token_id) + 1 if config.model_type in after_pad else 0
+
+
+def pad_id(model: Any) -> int:
+    configured = getattr(model.config.get_text_config(), "pad_token_id", None)
+    return configured if isinstance(configured, int) and configured >= 0 else 0

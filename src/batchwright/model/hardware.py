@@ -1,0 +1,104 @@
+"""What this machine offers: its device, its precision and its memory."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import psutil
+import torch
+
+from batchwright.errors import BatchwrightError
+from batchwright.options import Precision
+
+DeviceKind = Literal["cpu", "cuda", "mps"]
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+# Their activations are known to pass fp16's largest number, which no loss scale can mend.
+_OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "gemma", "pegasus")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Hardware:
+    device: DeviceKind
+    name: str
+    device_memory: int
+    """Bytes that one device can give. On CPU and MPS the processes of a machine share them."""
+    host_memory: int
+    native_bf16: bool = False
+    fast_fp16: bool = False
+
+
+def device_kind(*, distributed: bool) -> DeviceKind:
+    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+        return "cpu"
+    if torch.cuda.is_available():
+        return "cuda"
+    return "mps" if torch.backends.mps.is_available() and not distributed else "cpu"
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if device_kind(distributed=True) == "cuda" else 0
+
+
+def detect(*, distributed: bool) -> Hardware:
+    device, host = device_kind(distributed=distributed), host_memory()
+    if device == "cpu":
+        return Hardware(device=device, name="CPU", device_memory=host, host_memory=host)
+    if device == "mps":
+        memory = min(host, torch.mps.recommended_max_memory())
+        return Hardware(device=device, name="Apple GPU", device_memory=memory, host_memory=host)
+    cards = [torch.cuda.get_device_properties(i) for i in range(gpu_count() if distributed else 1)]
+    # Asking for free memory opens a context on the card, which a launcher that trains nothing should not hold.
+    memory = min(card.total_memory for card in cards) if distributed else _free_on_this_card()
+    generation = min(card.major for card in cards)
+    return Hardware(
+        device=device,
+        name=cards[0].name,
+        device_memory=memory,
+        host_memory=host,
+        native_bf16=generation >= 8,  # torch.cuda.is_bf16_supported() also counts a T4's slow emulation
+        fast_fp16=generation >= 7,
+    )
+
+
+def _free_on_this_card() -> int:
+    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+
+
+def choose_precision(requested: Precision | Literal["auto"], hardware: Hardware, config: Any) -> Precision:
+    if requested == "bf16" and hardware.device == "cuda" and not hardware.native_bf16:
+        raise BatchwrightError(f"A {hardware.name} has no native bf16.", "Use --precision fp16 or fp32.")
+    if requested != "auto":
+        return requested
+    if hardware.native_bf16:
+        return "bf16"
+    return "fp16" if hardware.fast_fp16 and not config.model_type.startswith(_OVERFLOW_IN_FP16) else "fp32"
+
+
+def host_memory() -> int:
+    """Bytes that this process can still take. In a container, psutil sees the whole machine's."""
+    return min([psutil.virtual_memory().available, *cgroup_headroom()])
+
+
+def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
+    """What each memory limit above this process leaves. The page cache counts as free."""
+    headroom = []
+    for line in _read(membership).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        limit_file, used_key = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
+        group = Path(path.lstrip("/"))
+        for folder in (root / controllers / level for level in (group, *group.parents)):
+            if (limit := _read(folder / limit_file).strip()).isdigit():
+                usage = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
+                headroom.append(max(0, int(limit) - int(usage.get(used_key, 0))))
+    return headroom
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8")
+    except OSError:
+        return ""

@@ -1,0 +1,102 @@
+"""Cross-entropy over the vocabulary, a chunk of positions at a time.
+
+Each chunk's gradient is taken while its logits exist, so no more than one chunk of logits is ever held and nothing is
+computed twice. Backward only scales what forward left.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchwright.model.cpu.products import product
+
+_CHUNK_LOGITS = {"cpu": 2**25}
+_CHUNK_LOGITS_ELSEWHERE = 2**27
+
+
+@dataclass(frozen=True)
+class LogitRule:
+    """What a model does to the projection's output: scale it, shift it, then cap it softly."""
+
+    scale: float = 1.0
+    shift: Tensor | None = None
+    cap: float | None = None
+
+    @classmethod
+    def of(cls, model: Any) -> "LogitRule":
+        """Read from the config; the probe checks it against the model's own code."""
+        config = model.config.get_text_config()
+
+        def setting(*names: str) -> Any:
+            return next((value for name in names if (value := getattr(config, name, None))), None)
+
+        scale = (setting("logit_scale", "lm_head_multiplier") or 1.0) / (setting("logits_scaling") or 1.0)
+        cap = setting("final_logit_softcapping", "logits_soft_cap")
+        return cls(scale, getattr(model, "final_logits_bias", None), cap)
+
+    def apply_(self, logits: Tensor) -> Tensor:
+        if self.scale != 1.0:
+            logits.mul_(self.scale)
+        if self.shift is not None:
+            logits.add_(self.shift)
+        return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
+
+
+def is_linear(projection: Any) -> bool:
+    """Whether `weight` and `bias` are all there is to it. PEFT's trainable rows are merged into `weight` on reading."""
+    if type(projection).__name__ == "TrainableTokensWrapper":
+        projection = projection.token_adapter.get_base_layer()
+    return type(projection) is torch.nn.Linear
+
+
+def chunked_cross_entropy(hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule) -> Tensor:
+    """The summed loss of `hidden` [N, hidden] against `targets` [N], through a linear `projection`."""
+    arguments = hidden, projection.weight, getattr(projection, "bias", None), targets, rule, torch.is_grad_enabled()
+    return torch.as_tensor(_ChunkedCrossEntropy.apply(*arguments))
+
+
+class _ChunkedCrossEntropy(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, learn: bool
+    ) -> Tensor:
+        device = hidden.device.type
+        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        exact = torch.promote_types(dtype, torch.float32)
+        wanted = [learn and needed for needed in ctx.needs_input_grad[:3]]
+        weight = weight.to(dtype)
+        chunks = -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(device, _CHUNK_LOGITS_ELSEWHERE)) or 1
+
+        loss = hidden.new_zeros((), dtype=exact)
+        for_hidden: list[Tensor] = []
+        for_weight = for_bias = None
+        for states, ids in zip(hidden.to(dtype).chunk(chunks), targets[:, None].chunk(chunks), strict=True):
+            logits = product(states, weight).to(exact)
+            logits = rule.apply_(logits if bias is None else logits.add_(bias))
+            slope = None if rule.cap is None or not any(wanted) else 1 - (logits / rule.cap).square_()
+            log_probabilities = torch.log_softmax(logits, dim=-1, out=logits)
+            loss -= log_probabilities.gather(1, ids).sum()
+            if not any(wanted):
+                continue
+            error = log_probabilities.exp_().scatter_add_(1, ids, logits.new_full(ids.shape, -1))
+            error = (error if slope is None else error.mul_(slope)).to(dtype)
+            if wanted[0]:
+                for_hidden.append(product(error, weight.T))
+            if wanted[1]:
+                for_weight = _add(for_weight, product(error.T, states.T).to(exact))
+            if wanted[2]:
+                for_bias = _add(for_bias, error.sum(0, dtype=exact))
+        ctx.scale = rule.scale
+        ctx.save_for_backward(torch.cat(for_hidden).to(exact) if wanted[0] else None, for_weight, for_bias)
+        return loss
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        factor = upstream * ctx.scale
+        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), None, None, None
+
+
+def _add(total: Tensor | None, part: Tensor) -> Tensor:
+    return part if total is None else total.add_(part)

@@ -1,0 +1,238 @@
+"""Load a model with the head that its objective needs."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+import transformers
+from torch import nn
+
+from batchwright.errors import BatchwrightError, require
+from batchwright.model import upstream
+from batchwright.model.anatomy import without_adapter
+from batchwright.objectives.base import Objective
+
+if TYPE_CHECKING:
+    from batchwright.model.source import ModelSource
+
+
+@dataclass(frozen=True)
+class Loaded:
+    model: Any
+    new_parameters: list[nn.Parameter]
+    """Those that start from random values."""
+    notices: tuple[str, ...]
+
+
+def auto_class(objective: Objective) -> Any:
+    return getattr(transformers, objective.auto_class)
+
+
+def has_head(model: Any, objective: Objective) -> bool:
+    expected = upstream.model_class(auto_class(objective), model.config)
+    if expected is not None and isinstance(model, expected):
+        return True
+    # Remote code and text-only variants are in no mapping.
+    return type(model).__name__.endswith(objective.auto_class.removeprefix("AutoModel"))
+
+
+def config_for(source: ModelSource, objective: Objective, labels: Sequence[str]) -> Any:
+    config = copy.deepcopy(source.config)
+    _name_labels(config, source, objective, labels)
+    return config
+
+
+def read_weights(
+    source: ModelSource,
+    objective: Objective,
+    labels: Sequence[str],
+    dtype: torch.dtype,
+    four_bit: bool,
+    device: torch.device | None,
+) -> Loaded:
+    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
+    if four_bit:
+        options |= _four_bit_options(dtype, device)
+    name = source.adapter.base if source.adapter else source.name
+    model, fresh = _from_pretrained(name, config_for(source, objective, labels), objective, options)
+    if source.adapter:
+        random = {name: parameter for name, parameter in model.named_parameters() if name in fresh}
+        model, fresh = _with_adapter(model, source.name, objective), set()
+        _refuse_random_layers(model, random, source.name)
+    elif not objective.over_vocabulary and not _head_fits(source, objective, labels):
+        fresh |= _reset_output_layer(model)
+    if device is not None and not four_bit:
+        model.to(device)
+    return _with_new_parameters(model, fresh)
+
+
+def require_head(model: Any, objective: Objective, other_cure: str) -> None:
+    inner = without_adapter(model)
+    if not has_head(inner, objective):
+        raise BatchwrightError(
+            f"The loaded model is a {type(inner).__name__}, which has no head for this task.",
+            f"Load it with {objective.auto_class}, or {other_cure}.",
+        )
+
+
+def enable_gradient_checkpointing(model: Any) -> None:
+    inner = without_adapter(model)
+    if not inner.supports_gradient_checkpointing:
+        raise BatchwrightError(
+            f"{type(inner).__name__} does not support gradient checkpointing.",
+            "Leave --gradient-checkpointing out, and lower --micro-batch-tokens to save memory.",
+        )
+    enable = getattr(inner, "activation_checkpointing_enable", None) or inner.gradient_checkpointing_enable
+    enable({"use_reentrant": False})
+
+
+def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
+    peft = require("peft", package="peft", purpose="Opening an adapter")
+    cure = f"Merge it first, and use the result: batchwright export {adapter} --output-dir merged"
+    config = peft.PeftConfig.from_pretrained(adapter)
+    brings_its_head = objective.over_vocabulary or getattr(config, "modules_to_save", None)
+    if config.task_type != objective.peft_task and not (config.task_type is None and brings_its_head):
+        raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
+    try:
+        return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
+    except RuntimeError as error:
+        if "size mismatch" not in str(error):
+            raise
+        raise BatchwrightError(
+            f"The adapter {adapter} does not fit this base model or these labels.",
+            f"Check base_model_name_or_path in its adapter_config.json. If that is right: {cure}",
+        ) from error
+
+
+def _refuse_random_layers(adapted: Any, random: dict[str, nn.Parameter], adapter: str) -> None:
+    """A layer that the base lacks must come whole from the adapter. PEFT then keeps the random one aside."""
+    replaced = {id(parameter) for name, parameter in adapted.named_parameters() if ".original_module." in name}
+    if lost := dict.fromkeys(name.rpartition(".")[0] for name, p in random.items() if id(p) not in replaced):
+        raise BatchwrightError(
+            f"Neither the adapter {adapter} nor its base model holds {', '.join(lost)}, which would be random.",
+            "Train the adapter again, with those layers in its modules_to_save.",
+        )
+
+
+def _name_labels(config: Any, source: ModelSource, objective: Objective, labels: Sequence[str]) -> None:
+    if objective.over_vocabulary:
+        return
+    names = objective.head_names(labels) or source.head_labels
+    config.id2label = dict(enumerate(names))
+    config.label2id = {name: index for index, name in enumerate(names)}
+    if objective.problem_type:
+        config.problem_type = objective.problem_type
+    # A causal classifier finds each example's last token by the pad id.
+    text_config, tokenizer = config.get_text_config(), source.tokenizer
+    if getattr(text_config, "pad_token_id", None) is None:
+        text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+
+
+def _head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
+    """True too where the checkpoint has no head, since transformers then makes a new one."""
+    if (own := source.head_objective) is None:
+        return True
+    if own.per_token != objective.per_token:
+        return False
+    if objective.named_labels:
+        return tuple(labels) in (source.head_labels, ())
+    return len(source.head_labels) == len(objective.head_names(labels))
+
+
+def _from_pretrained(name: str, config: Any, objective: Objective, options: dict[str, Any]) -> tuple[Any, set[str]]:
+    try:
+        with _without_load_report():
+            model, report = auto_class(objective).from_pretrained(
+                name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+            )
+    except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
+        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+            raise
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise BatchwrightError(
+            f"Cannot load {name!r} as {objective.auto_class}: {reason}",
+            "Check that its weights are whole and that this architecture has a head for the task.",
+        ) from error
+    fresh = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
+    # ignore_mismatched_sizes is meant for the head; a random layer in the body would be a broken checkpoint.
+    body = {id(p) for name, p in model.base_model.named_parameters() if not name.startswith(("pooler", "lm_head"))}
+    if lost := sorted(key for key, p in model.named_parameters() if key in fresh and id(p) in body):
+        raise BatchwrightError(
+            f"The weights in {name!r} do not fit its config: {len(lost)} are missing or misshapen, such as {lost[0]}.",
+            "Download or save the model again.",
+        )
+    return model, fresh
+
+
+def _reset_output_layer(model: Any) -> set[str]:
+    """A head of the right size that learned other labels would start out confidently wrong."""
+    name, layer = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear)][-1]
+    nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
+    if layer.bias is not None:
+        nn.init.zeros_(layer.bias)
+    return {f"{name}.weight", f"{name}.bias"}
+
+
+def _with_new_parameters(model: Any, names: set[str]) -> Loaded:
+    new = {name: parameter for name, parameter in model.named_parameters() if name in names}
+    layers = dict.fromkeys(name.rpartition(".")[0] for name in new)
+    return Loaded(model, list(new.values()), (f"New, from random values: {', '.join(layers)}.",) if new else ())
+
+
+def adopt(source: ModelSource, objective: Objective, labels: Sequence[str], dtype: torch.dtype, device: Any) -> Loaded:
+    model, inner = source.loaded, without_adapter(source.loaded)
+    require_head(model, objective, "pass its name instead")
+    outputs = len(objective.head_names(labels))
+    if outputs and inner.config.num_labels != outputs:
+        raise BatchwrightError(
+            f"The loaded model's head has {inner.config.num_labels} outputs, but the data needs {outputs}.",
+            f"Load it with num_labels={outputs}, or pass its name instead.",
+        )
+    _name_labels(inner.config, source, objective, labels)
+    if not getattr(inner, "is_quantized", False):
+        # Parameters only: Module.to(dtype) would also round RoPE's frequencies.
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter.data = parameter.data.to(dtype)
+        inner.config.dtype = dtype
+        model.to(device)
+    return Loaded(model, [], ())
+
+
+def _four_bit_options(dtype: torch.dtype, device: torch.device | None) -> dict[str, Any]:
+    require("bitsandbytes", package="bitsandbytes", purpose="4-bit loading")
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+    )
+    return {"quantization_config": quantization, "device_map": {"": device or "cpu"}}
+
+
+@contextmanager
+def quietly() -> Iterator[None]:
+    """For saving a model, which imports DeepSpeed wherever it is installed. That warns on standard output."""
+    level = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        with upstream.without_transformers_bars(), redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logging.disable(level)
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    """transformers reports a new head as a table of warnings; one notice says it instead."""
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
+    try:
+        with upstream.without_transformers_bars():
+            yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

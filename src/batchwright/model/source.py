@@ -1,0 +1,242 @@
+"""Where a model comes from, and all that is known of it before its weights are read."""
+
+import copy
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import torch
+
+from batchwright.errors import BatchwrightError
+from batchwright.model import upstream
+from batchwright.model.anatomy import family_of, position_limit, without_adapter
+from batchwright.model.loading import Loaded, adopt, read_weights
+from batchwright.objectives import OBJECTIVES
+from batchwright.objectives.base import Family, Objective
+from batchwright.run.folder import RunFolder
+from batchwright.run.record import RECORD, RunRecord
+
+# Relative positions set no hard limit, but T5's quality and cost past this length are poor.
+_RELATIVE_SOURCE_LIMIT = 1024
+_SAMPLES, _SAMPLE_BYTES = 64, 4096
+_REMEMBERED_RUN = "_batchwright_run"
+_TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """What a PEFT adapter's config says."""
+
+    base: str
+    rank: int | None
+    peft_task: str | None
+
+    @classmethod
+    def at(cls, name: str) -> "Adapter | None":
+        from transformers.utils import find_adapter_config_file
+
+        if not (found := find_adapter_config_file(name)):
+            return None
+        stored = json.loads(Path(found).read_bytes())
+        return cls(stored["base_model_name_or_path"], stored.get("r"), stored.get("task_type"))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSource:
+    """A hub name, a folder (an adapter's or a run's too), or a model that is loaded already."""
+
+    name: str
+    config: Any
+    tokenizer: Any
+    loaded: Any = None
+    """The caller's own model, which is used in place."""
+    trust_remote_code: bool = False
+
+    @classmethod
+    def open(cls, model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> "ModelSource":
+        """`tokenizer` is a name or a loaded one. Left out, it is the one saved with the model."""
+        if isinstance(model, str | Path):
+            name, loaded = str(model), None
+            config = _load_config(name, trust_remote_code)
+            tokenizer = _tokenizer_home(name) if tokenizer is None else tokenizer
+        elif not hasattr(model, "config"):
+            raise BatchwrightError(
+                f"The model is a {type(model).__name__}.", "Pass a hub name, a folder or a loaded model."
+            )
+        elif tokenizer is None:
+            raise BatchwrightError("A loaded model comes without its tokenizer.", "Pass tokenizer= as well.")
+        else:
+            name, loaded, config = model.config.name_or_path or type(model).__name__, model, model.config
+        if isinstance(tokenizer, str | Path):
+            tokenizer = _load_tokenizer(str(tokenizer), trust_remote_code)
+        family_of(config)  # refuses a model that is not for text
+        return cls(name=name, config=config, tokenizer=tokenizer, loaded=loaded, trust_remote_code=trust_remote_code)
+
+    def with_its_own_head(self) -> "ModelSource":
+        """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
+        if self.loaded is None:
+            return self
+        config = copy.deepcopy(self.config)
+        config.architectures = [type(without_adapter(self.loaded)).__name__]
+        return replace(self, config=config)
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.config)
+
+    @cached_property
+    def hard_limit(self) -> int | None:
+        """The most tokens that a sequence can hold; None where positions are relative or absent."""
+        return position_limit(self.config)
+
+    @property
+    def default_limit(self) -> int | None:
+        """The length to cut at when the user gives none."""
+        if self.hard_limit is None and self.family == Family.SEQ2SEQ:
+            return _RELATIVE_SOURCE_LIMIT
+        return self.hard_limit
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        return getattr(self.config.get_text_config(), "vocab_size", None)
+
+    @property
+    def head_labels(self) -> tuple[str, ...]:
+        """The names of an existing classifier's labels, by id; empty where the checkpoint has no such head."""
+        if not any(name.endswith("Classification") for name in self.config.architectures or ()):
+            return ()
+        return self.config_labels
+
+    @property
+    def config_labels(self) -> tuple[str, ...]:
+        """By id. Every config has some, with or without a head."""
+        return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
+
+    @property
+    def head_objective(self) -> Objective | None:
+        """What the checkpoint's own head does, where it has one with labels."""
+        fitting = (objective for objective in OBJECTIVES.values() if objective.is_head_of(self.config))
+        return next(fitting, None) if self.head_labels else None
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        if self.loaded is None:
+            return Adapter.at(self.name)
+        if without_adapter(self.loaded) is self.loaded:
+            return None
+        config = self.loaded.active_peft_config
+        return Adapter(config.base_model_name_or_path, getattr(config, "r", None), config.task_type)
+
+    def lies_in(self, folder: Path) -> bool:
+        """Whether its files are in that folder. A loaded model's are where it was loaded from."""
+        return Path(self.name).is_dir() and Path(self.name).resolve() == folder.resolve()
+
+    @cached_property
+    def record(self) -> RunRecord | None:
+        """The run that made the model: from its folder or repository, or noted on a model that was trained in place."""
+        if self.loaded is not None and (remembered := getattr(self.loaded, _REMEMBERED_RUN, None)):
+            return RunRecord.from_json(remembered)
+        if self.loaded is not None or Path(self.name).is_dir():
+            return RunFolder(Path(self.name)).record()
+        found = upstream.optional_hub_file(self.name, RECORD)
+        return None if found is None else RunFolder(Path(found).parent).record()
+
+    def remember(self, record: RunRecord) -> None:
+        """As plain values, so that the loaded model can still be copied, and unpickled without this package."""
+        setattr(self.loaded, _REMEMBERED_RUN, record.to_json())
+
+    def fingerprint(self) -> str:
+        """A folder is known by its config and samples of its weights, so it may move; any other model by its name."""
+        folder = Path(self.name)
+        if self.loaded is not None or not folder.is_dir():
+            return hashlib.sha256(self.name.encode()).hexdigest()
+        digest = hashlib.sha256()
+        for path in [*folder.glob("config.json"), *RunFolder(folder).weight_files()]:
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    file.seek(offset)
+                    digest.update(file.read(_SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def load(
+        self,
+        objective: Objective,
+        labels: Sequence[str] = (),
+        *,
+        dtype: torch.dtype = torch.float32,
+        four_bit: bool = False,
+        device: torch.device | None = None,
+    ) -> Loaded:
+        """The model, with the head that the objective needs for these labels."""
+        if self.loaded is None:
+            return read_weights(self, objective, labels, dtype, four_bit, device)
+        if four_bit:
+            raise BatchwrightError("4-bit loading needs a name or a folder.", "Pass the model's name instead.")
+        return adopt(self, objective, labels, dtype, device)
+
+
+def _tokenizer_home(name: str) -> str:
+    """Other tools save an adapter without its tokenizer."""
+    is_bare = Path(name).is_dir() and not any(Path(name).glob("tokenizer*"))
+    return adapter.base if is_bare and (adapter := Adapter.at(name)) else name
+
+
+def _load_config(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoConfig
+
+    def load(source: str) -> Any:
+        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+
+    try:
+        try:
+            return load(name)
+        except (OSError, ValueError):
+            if not (adapter := Adapter.at(name)):
+                raise
+    except (OSError, ValueError) as error:
+        raise RunFolder(Path(name)).why_no_model() or _unloadable("model", name, error) from error
+    try:
+        return load(adapter.base)
+    except (OSError, ValueError) as error:
+        raise _unloadable_base(name, adapter.base, error) from error
+
+
+def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+    from transformers import AutoTokenizer
+
+    absent = BatchwrightError(f"{name} holds no tokenizer.", "Save one there with tokenizer.save_pretrained().")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except (OSError, ValueError, ImportError, TypeError) as error:
+        is_bare = Path(name).is_dir() and not any(any(Path(name).glob(kind)) for kind in _TOKENIZER_FILES)
+        raise absent if is_bare else _unloadable("tokenizer of", name, error) from error
+    # With no vocabulary file, transformers builds a tokenizer of special tokens alone and does not complain.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise absent
+    return tokenizer
+
+
+def _unloadable_base(adapter: str, base: str, error: Exception) -> BatchwrightError:
+    moved = "Put it back, or give its new place as base_model_name_or_path in the adapter's adapter_config.json."
+    if PureWindowsPath(base).root and not Path(base).exists():  # which reads both kinds of separator
+        return BatchwrightError(f"The adapter {adapter} needs its base model, and {base} does not exist.", moved)
+    failure = _unloadable("adapter's base model", base, error)
+    return BatchwrightError(failure.cause, f"{failure.cure} The name comes from adapter_config.json in {adapter}.")
+
+
+def _unloadable(what: str, name: str, error: Exception) -> BatchwrightError:
+    reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    if "trust_remote_code" in str(error):
+        cure = "It comes with Python code of its own. Read that code, then pass --trust-remote-code."
+    elif "sentencepiece" in str(error).lower() or "protobuf" in str(error):
+        cure = "Run: pip install sentencepiece protobuf"
+    else:
+        cure = "Give a hub name (org/model) or a folder that holds config.json. A gated model needs `hf auth login`."
+    if isinstance(error, OSError) and not Path(name).exists():
+        reason = f"there is no such folder, and the hub did not supply it. {reason}"
+    return BatchwrightError(f"Cannot load the {what} {name!r}: {reason}", cure)

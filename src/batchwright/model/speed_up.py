@@ -1,0 +1,237 @@
+"""The packed and shared layouts inside someone else's loop.
+
+Each stack's `forward` is replaced: it turns the padded batch into a stream, runs the same code as our own loop, and
+pads the hidden states again. A causal model's own `forward` is wrapped too, so that its loss comes from the supervised
+positions alone while `logits` stays whole for whoever reads it. A call that a stream cannot reproduce, such as one with
+a cache, goes to the plain model.
+"""
+
+import warnings
+from collections.abc import Callable
+from functools import partial, update_wrapper
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.loss.loss_utils import ForCausalLMLoss
+
+from batchwright.batching.grouping import LayoutPlan
+from batchwright.batching.stream import Stream, build_stream
+from batchwright.errors import BatchwrightError
+from batchwright.example import IGNORE, Example, token_identity
+from batchwright.model import upstream
+from batchwright.model.anatomy import on_device, position_limit, stacks, without_adapter
+from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.head import LogitRule, chunked_cross_entropy, is_linear
+from batchwright.model.loading import has_head
+from batchwright.model.loss import ModelWithLoss, Shortcuts
+from batchwright.model.patching import Patches
+from batchwright.model.probe import choose_layout
+from batchwright.model.stack import PER_TOKEN, StackPass, named_arguments, padded_states, run_stack, takes_position_ids
+from batchwright.objectives import OBJECTIVES
+from batchwright.objectives.base import Objective
+
+_INSTALLED = "_batchwright_fast_forward"
+_KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encoder_attention_mask", "shift_labels")
+
+
+def speed_up_in_place(model: Any) -> str | None:
+    """Gives the reason where the model is left as it was."""
+    objective = _objective_of(model)
+    if _INSTALLED in vars(without_adapter(model)):
+        return None
+    module, config = ModelWithLoss(model, objective), model.config
+    verdict = choose_layout(module, _probe_examples(config, objective), "auto", longest=position_limit(config) or 0)
+    if verdict.plan.layout == "padded":
+        return " ".join(notice for notice in verdict.notices if "packed" in notice)
+    _install(model, verdict.plan, module.shortcuts)
+    return None
+
+
+def _objective_of(model: Any) -> Objective:
+    if hasattr(model, "config"):
+        for objective in OBJECTIVES.values():
+            if has_head(without_adapter(model), objective):
+                return objective
+    raise BatchwrightError(
+        f"speed_up was given a {type(model).__name__}.",
+        "Pass a transformers model with a language-model or classification head, before wrapping it for devices.",
+    )
+
+
+def _probe_examples(config: Any, objective: Objective) -> list[Example]:
+    """No data is at hand, so the probe gets ordinary ids from the middle of the vocabulary."""
+    text_config = config.get_text_config()
+    end = getattr(text_config, "eos_token_id", None)
+    middle = text_config.vocab_size // 2
+    rows = [[(middle + n + 7 * i) % text_config.vocab_size for i in range(n)] for n in (17, 15)]
+    rows = [[*row, end] if isinstance(end, int) else row for row in rows]
+    return [Example(row, row if objective.per_token else 0) for row in rows]
+
+
+def _install(model: Any, plan: LayoutPlan, shortcuts: Shortcuts) -> None:
+    model = without_adapter(model)
+    fast = vars(model)[_INSTALLED] = _FastForward(plan, shortcuts)
+    _replace_forward(model, fast.run_model)
+    for stack in stacks(model):
+        if stack is not None:
+            _replace_forward(stack, fast.run_stack)
+
+
+def _replace_forward(module: Any, wrapper: Callable[..., Any]) -> None:
+    # Trainer reads the signature to learn which columns to keep.
+    module.forward = update_wrapper(partial(wrapper, module, module.forward), module.forward)
+    setattr(module, upstream.REPLICATE, partial(_plain_replica, module))
+
+
+def _plain_replica(module: Any) -> Any:
+    """A replica would inherit a `forward` that is bound to the first device's module."""
+    _warn("DataParallel is in use; launch with torchrun instead")
+    replica = getattr(type(module), upstream.REPLICATE)(module)
+    del replica.forward
+    return replica
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(f"batchwright.speed_up leaves such batches padded: {reason}.", stacklevel=2)
+
+
+class _FastForward:
+    def __init__(self, plan: LayoutPlan, shortcuts: Shortcuts) -> None:
+        self._plan, self._shortcuts = plan, shortcuts
+        # These three describe the model's call in progress to its stack, and back.
+        self._labelled = self._reads_padding = False
+        self._stream: Stream | None = None
+
+    def run_model(self, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        inputs = named_arguments(model, args, kwargs)
+        targets = self._targets(inputs)
+        mask = inputs.get("decoder_attention_mask" if self._plan.objective.has_decoder else "attention_mask")
+        comparable = targets is not None and isinstance(mask, Tensor) and mask.shape == targets.shape
+        patches = Patches(model)
+        patches.set(self, "_stream", None)
+        patches.set(self, "_labelled", inputs.get("labels") is not None)
+        patches.set(self, "_reads_padding", comparable and bool(((targets != IGNORE) & (mask == 0)).any()))
+        if self._plan.objective.predicts_next and self._shortcuts.chunk:
+            self._patch_head(patches, model, targets if inputs.get("ignore_index", IGNORE) == IGNORE else None)
+        with patches.applied():
+            return forward(*args, **kwargs)
+
+    def run_stack(self, stack: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        inputs = named_arguments(stack, args, kwargs)
+        if self._is_generating(stack, inputs):
+            return forward(*args, **kwargs)
+        tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+        if (reason := self._obstacle(stack, inputs, tokens)) is not None:
+            _warn(reason)
+            return forward(*args, **kwargs)
+
+        real = _real(inputs.get("attention_mask"), tokens)
+        if not real[:, 0].all() and inputs.get("position_ids") is None:
+            # RoPE sees distances only, so counting from each example's start changes nothing and lets prefixes match.
+            inputs["position_ids"] = on_device((real.cumsum(1) - 1).clip(min=0), tokens.device)
+        stream = self._stream = build_stream(real, self._identities(inputs))
+        encoded = inputs.get("encoder_hidden_states")
+        memory = None if encoded is None else build_stream(_real(inputs.get("encoder_attention_mask"), encoded))
+        wants_tuple = inputs.pop("return_dict", None) is False
+        if getattr(stack.config.get_text_config(), "use_cache", False):
+            inputs["use_cache"] = False
+
+        how = StackPass(stream=stream, memory=memory, block_sparse=self._shortcuts.block_sparse)
+        with self._kernels(stack, tokens.device).applied():
+            output = run_stack(stack, forward, inputs, how)
+        if output.get("hidden_states") is not None:
+            output.hidden_states = tuple(
+                padded_states(states, stream) if states.shape[:2] == (1, len(stream)) else states
+                for states in output.hidden_states
+            )
+        return output.to_tuple() if wants_tuple else output
+
+    def _targets(self, inputs: dict[str, Any]) -> Any:
+        """[B, L] What each position predicts, for token labels."""
+        labels = inputs.get("labels")
+        if inputs.get("shift_labels") is not None:
+            return inputs["shift_labels"]
+        if labels is None or labels.ndim != 2 or labels.is_floating_point():
+            return None
+        return (
+            torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
+            if self._plan.objective.predicts_next
+            else labels
+        )
+
+    def _is_generating(self, stack: Any, inputs: dict[str, Any]) -> bool:
+        if inputs.get("use_cache") or any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
+            return True
+        if inputs.get("input_ids") is None and inputs.get("inputs_embeds") is None:
+            return True  # the plain model names the mistake
+        return not (stack.training or torch.is_grad_enabled() or self._labelled)
+
+    def _obstacle(self, stack: Any, inputs: dict[str, Any], tokens: Tensor) -> str | None:
+        mask, config = inputs.get("attention_mask"), stack.config.get_text_config()
+        if self._reads_padding:
+            return "their labels put padded positions into the loss (run `batchwright check` on the script)"
+        if any(
+            inputs.get(name, getattr(config, name, False)) for name in ("output_attentions", "output_router_logits")
+        ):
+            return "attention weights or router logits were asked for"
+        if extra := [
+            n for n, v in inputs.items() if isinstance(v, Tensor) and v.numel() > 1 and n not in _KNOWN_TENSORS
+        ]:
+            return f"they hold {extra[0]}"
+        if self._plan.goes_alone(tokens.shape[1]):
+            return "this model's RoPE depends on the batch's length"
+        if mask is None:
+            return "they are packed already" if inputs.get("position_ids") is not None else None
+        if not isinstance(mask, Tensor) or mask.shape != tokens.shape[:2]:
+            return "they bring an attention mask of their own"
+        real = _real(mask, tokens)
+        if (np.diff(real.astype(int), axis=1, prepend=0).clip(min=0).sum(1) != 1).any():
+            return "their attention mask has gaps or an empty row"
+        relative = getattr(config, "rope_parameters", None) and takes_position_ids(stack)
+        if not (real[:, 0].all() or relative or inputs.get("position_ids") is not None):
+            return "they are padded on the left, which moves this model's positions"
+        return None
+
+    def _identities(self, inputs: dict[str, Any]) -> Any:
+        if self._plan.layout != "shared" or inputs.get("input_ids") is None:
+            return None
+        parts = (inputs.get(name) for name in ("input_ids", "token_type_ids", "position_ids"))
+        return token_identity(*(0 if part is None else part.long() for part in parts)).cpu().numpy()
+
+    def _kernels(self, module: Any, device: torch.device) -> Patches:
+        patches = Patches(module)
+        if self._shortcuts.kernels:
+            use_cpu_kernels(patches, module, device)
+        return patches
+
+    def _patch_head(self, patches: Patches, model: Any, targets: Tensor | None) -> None:
+        projection, plain_loss, sums = model.get_output_embeddings(), model.loss_function, []
+        own_loss = plain_loss is ForCausalLMLoss and is_linear(projection)
+
+        def project(plain: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
+            stream = self._stream
+            if stream is None or hidden.shape[:2] != stream.slots.shape:
+                return plain(hidden)
+            if targets is not None and own_loss:
+                labels = targets.to(hidden.device)
+                read = labels != IGNORE
+                sums.append((chunked_cross_entropy(hidden[read], projection, labels[read], LogitRule.of(model)), read))
+            with self._kernels(projection, hidden.device).applied():
+                logits = plain(hidden.flatten(0, 1)[on_device(stream.source, hidden.device)])
+            slots = on_device(stream.slots.clip(min=0).ravel(), hidden.device)
+            return logits.index_select(0, slots).view(*stream.slots.shape, -1)
+
+        def loss_function(*args: Any, **kwargs: Any) -> Any:
+            if not sums:
+                return plain_loss(*args, **kwargs)
+            (total, read), items = sums[0], kwargs.get("num_items_in_batch")
+            return total / (read.sum() if items is None else torch.as_tensor(items).to(total.device))
+
+        patches.wrap(projection, "forward", project)
+        patches.set(model, upstream.LOSS_FUNCTION, loss_function)
+
+
+def _real(mask: Tensor | None, tokens: Tensor) -> Any:
+    return np.ones(tokens.shape[:2], dtype=bool) if mask is None else mask.bool().cpu().numpy()

@@ -1,0 +1,139 @@
+"""Every private name of another library that Batchwright relies on.
+
+Any of them may go in a new release of its library. tests/model/test_upstream.py proves that each still exists, and that
+no other module uses one. A library is imported where it is used, since `check` also runs on older ones.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+# transformers: attributes of a config
+ATTENTION = "_attn_implementation"
+STORED_ATTENTION = "_attn_implementation_internal"
+# transformers: attributes of a model or of its layers
+CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+LOSS_FUNCTION = "_loss_function"
+FROM_CONFIG = "_from_config"
+# transformers: a method of a tokenizer
+PADDING_STRATEGIES = "_get_padding_truncation_strategies"
+# transformers and TRL: attributes of a trainer, and of its arguments
+KEPT_COLUMNS = "_signature_columns"
+TRL_METRICS = "_metrics"
+GPU_COUNT = "_n_gpu"
+# torch: a method of a module
+REPLICATE = "_replicate_for_data_parallel"
+
+
+def uses_attention_interface(model: Any) -> bool:
+    return bool(model._can_set_attn_implementation())
+
+
+def model_class(auto_class: Any, config: Any) -> Any:
+    """What `auto_class` would build for this config; None where it knows no such model."""
+    return auto_class._model_mapping.get(type(config), None)
+
+
+def compile_chat_template(source: str) -> Any:
+    from transformers.utils.chat_template_utils import _compile_jinja_template
+
+    return _compile_jinja_template(source)
+
+
+def optional_hub_file(repository: str, name: str) -> str | None:
+    """None where the repository lacks the file, or cannot be reached and nothing is cached."""
+    from transformers.utils import cached_file
+
+    found: str | None = cached_file(
+        repository, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return found
+
+
+@contextmanager
+def without_transformers_bars() -> Iterator[None]:
+    """The public `disable_progress_bar()` would hide the hub's download bars as well."""
+    from transformers.utils import logging
+
+    before, logging._tqdm_active = logging._tqdm_active, False
+    try:
+        yield
+    finally:
+        logging._tqdm_active = before
+
+
+def kept_columns(trainer: Any) -> list[str]:
+    """Those that a Trainer leaves in a row when it removes the unused ones."""
+    trainer._set_signature_columns_if_needed()
+    return list(trainer._signature_columns)
+
+
+def column_removing_collator(trainer: Any) -> Any:
+    return trainer._get_collator_with_removed_columns(trainer.data_collator)
+
+
+def aligns_special_tokens(trainer: Any) -> bool:
+    """Whether `train()` gives the model's config the tokenizer's pad token. The function has moved between releases."""
+    import transformers
+
+    return hasattr(transformers.trainer, "align_special_tokens") or hasattr(trainer, "_align_special_tokens")
+
+
+def accelerate_states() -> list[dict[str, Any]]:
+    """The global state that every Accelerator shares."""
+    from accelerate.state import AcceleratorState, PartialState
+
+    return [AcceleratorState._shared_state, PartialState._shared_state]
+
+
+def link_zero_moments(optimizer: Any) -> None:
+    """ZeRO-1 and 2 link moments to parameters after the first group's step, when other groups have none yet."""
+    optimizer._hp_optimizer_states_linked = False
+    optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def default_store() -> Any:
+    import torch
+
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def device_parser() -> Any:
+    """The function through which `Module.to` reads its arguments."""
+    import torch
+
+    return torch._C._nn._parse_to
+
+
+def is_stored_buffer(module: Any, name: str) -> bool:
+    return name not in module._non_persistent_buffers_set
+
+
+def is_view(tensor: Any) -> bool:
+    return bool(tensor._is_view())
+
+
+def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    return tree_map_only(torch.Tensor, function, tree)
+
+
+def multiply_all_(tensors: list[Any], factor: float) -> None:
+    import torch
+
+    torch._foreach_mul_(tensors, factor)
+
+
+def softmax_backward(upstream: Any, weights: Any) -> Any:
+    import torch
+
+    return torch._softmax_backward_data(upstream, weights, -1, weights.dtype)
+
+
+def onednn_linear() -> Any:
+    """None in a build of torch without it."""
+    import torch
+
+    return getattr(torch.ops.mkldnn, "_linear_pointwise", None)

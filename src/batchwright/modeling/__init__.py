@@ -1,1 +1,0 @@
-"""Loading, attention, the loss and the probe."""

@@ -1,0 +1,296 @@
+"""Every option, declared once as a dataclass field for Python, YAML and the command line, and checked once.
+
+Among the options of `train`, None means "derive it", or on `--resume`, "as the run began".
+"""
+
+import dataclasses
+import difflib
+import math
+import os
+import types
+import typing
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from batchwright.errors import BatchwrightError
+from batchwright.objectives import tasks
+
+Group = TypeVar("Group")
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    metavar: str | None = None,
+    choices: Callable[[], Collection[str]] | None = None,
+    at_least: float | None = None,
+    below: float | None = None,
+) -> Any:
+    """A field that is also a flag and a YAML key. Its annotation gives its type, and a `Literal` its choices.
+
+    `choices` serves where they come from a registry.
+    """
+    return dataclasses.field(
+        default=default,
+        metadata={"help": help, "metavar": metavar, "choices": choices, "at_least": at_least, "below": below},
+    )
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def value_type(annotation: Any) -> Any:
+    """The annotation without its `| None`."""
+    if typing.get_origin(annotation) in (typing.Union, types.UnionType):
+        return next(member for member in typing.get_args(annotation) if member is not type(None))
+    return annotation
+
+
+def choices_of(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
+    """By the way they are typed; empty where any value of the type will do."""
+    listed = typing.get_args(kind) if typing.get_origin(kind) is Literal else (field.metadata["choices"] or tuple)()
+    return {str(choice): choice for choice in listed}
+
+
+def refuse_unknown(values: Mapping[str, Any], groups: Sequence[type], arguments: Sequence[str] = ()) -> None:
+    """`arguments`: the caller's own named ones, which a slip may have meant as well."""
+    known = [*arguments, *(field.name for group in groups for field in dataclasses.fields(group))]
+    for name in values:
+        if name not in known:
+            close = difflib.get_close_matches(name, known, n=1)
+            cure = f"Did you mean {close[0]!r}?" if close else f"The options are: {', '.join(known)}."
+            raise BatchwrightError(f"There is no option {name!r}.", cure)
+
+
+def build(group: type[Group], values: Mapping[str, Any]) -> Group:
+    """The group's share of `values`, checked. None stands for "not given"."""
+    annotations = typing.get_type_hints(group)
+    given = {
+        field.name: _checked(field, value_type(annotations[field.name]), values[field.name])
+        for field in dataclasses.fields(typing.cast(Any, group))
+        if values.get(field.name) is not None
+    }
+    return group(**given)
+
+
+def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
+    def refuse(expected: str) -> BatchwrightError:
+        return BatchwrightError(f"{flag(field.name)} cannot be {value!r}.", f"Give {expected}.")
+
+    if kind is Any:
+        return value
+    if choices := choices_of(field, kind):
+        if str(value) not in choices:
+            raise refuse("one of: " + ", ".join(choices))
+        return choices[str(value)]
+    if typing.get_origin(kind) is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        return tuple(_checked(field, str, item) for item in items)
+    if kind is bool:
+        if not isinstance(value, bool):
+            raise refuse("true or false")
+        return value
+    if kind is str:
+        # A headerless file's columns are named 1, 2, …, which YAML reads as numbers.
+        if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
+            raise refuse("a string (in YAML, quote a template that starts with a brace)")
+        return str(value)
+    number = _number(kind, value)
+    if number is None:
+        raise refuse("a whole number" if kind is int else "a number")
+    at_least, below = field.metadata["at_least"], field.metadata["below"]
+    if at_least is not None and number < at_least:
+        raise refuse(f"at least {at_least}")
+    if below is not None and number >= below:
+        raise refuse(f"less than {below}")
+    return number
+
+
+def _number(kind: type, value: Any) -> float | None:
+    if isinstance(value, bool):
+        return None
+    try:
+        number = float(value)  # YAML reads 3e-4 as a string
+    except (TypeError, ValueError):
+        return None
+    if not math.isfinite(number):
+        return None
+    if kind is int:
+        return (value if isinstance(value, int) else int(number)) if number.is_integer() else None
+    return number
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions:
+    """Data"""
+
+    task: str | None = option(None, "What to learn. Detected when left out.", choices=tasks)
+    input: tuple[str, ...] = option(
+        (), 'A column, or a template such as "{article}\\nSummary: ". Twice for a sentence pair.', metavar="COLUMN"
+    )
+    target: str | None = option(None, "The column or template to learn. Detected when left out.", metavar="COLUMN")
+    records: str | None = option(
+        None, "Where the rows lie in nested JSON, such as data.paragraphs.qas.", metavar="PATH"
+    )
+    as_chat: bool = option(False, "Wrap input and target as user and assistant turns.")
+    chat_template: str | None = option(None, "A Jinja file to use in place of the model's template.", metavar="FILE")
+    max_length: int | None = option(None, "Tokens in one example (seq2seq: in its source).", at_least=1)
+    max_target_length: int | None = option(None, "Tokens in one answer, end token included.", at_least=1)
+    bad_rows: Literal["error", "skip"] = option("error", "Stop at a bad row, or skip and list it. Default: error.")
+    encoding: str | None = option(None, "A text file's encoding. Detected when left out.", metavar="NAME")
+    first_row: Literal["header", "data"] | None = option(None, "What a table's first row is. Detected when left out.")
+    subset: str | None = option(None, "A subset of a hub data set or folder, or a workbook's sheet.", metavar="NAME")
+    split: str | None = option(None, "The split to read.", metavar="NAME")
+    max_rows: int | None = option(None, "Read only the first N rows of each split.", at_least=1)
+    eval_data: Any = option(None, "Held-out rows.", metavar="DATA")
+    eval_fraction: float | None = option(None, "Share of the rows to hold out; 0 means none.", at_least=0, below=1)
+    seed: int = option(0, "Decides the split, the steps, new weights and dropout. Default: 0.", at_least=0, below=2**32)
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+
+
+Optimizer = Literal["adamw", "adafactor", "sgd"]
+Schedule = Literal["linear", "cosine", "constant"]
+Precision = Literal["fp32", "bf16", "fp16"]
+EngineName = Literal["ddp", "fsdp", "deepspeed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    """Output"""
+
+    output_dir: str | None = option(None, "Where the model goes. Default: runs/MODEL-DATA.", metavar="DIR")
+    overwrite: bool = option(False, "Replace the model or the run that DIR holds.")
+    resume: bool = option(False, "Go on from the newest whole checkpoint in DIR, or start if there is none.")
+    config: str | None = option(None, "A YAML file of options. The command line wins.", metavar="FILE")
+    save_every: int | None = option(None, "Steps between checkpoints; 0 means none. Default: 10 minutes.", at_least=0)
+    keep_checkpoints: int = option(2, "How many of the newest checkpoints to keep. Default: 2.", at_least=1)
+    report_to: tuple[str, ...] = option((), "An Accelerate tracker, such as tensorboard or wandb.", metavar="NAME")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingOptions:
+    """Training"""
+
+    batch_size: int | None = option(None, "Rows in one optimizer step, over all devices.", at_least=1)
+    epochs: float | None = option(None, "Passes over the data. Default: more for small data sets.", at_least=0)
+    max_steps: int | None = option(None, "Optimizer steps; overrides --epochs.", at_least=1)
+    optimizer: Optimizer | None = option(None, "Default: adamw. sgd has no momentum.")
+    learning_rate: float | None = option(None, "The peak rate. Default: from the model's size.", at_least=0)
+    head_learning_rate: float | None = option(
+        None, "The peak rate of a new head. Default: --learning-rate if given, else a higher one.", at_least=0
+    )
+    schedule: Schedule | None = option(None, "How the rate falls after warm-up. Default: linear.")
+    warmup: float | None = option(None, "Steps of warm-up, or below 1 a share of all steps.", at_least=0)
+    weight_decay: float | None = option(None, "On matrices only; 0 turns it off. Default: 0.01.", at_least=0)
+    max_grad_norm: float | None = option(None, "Clip gradients to this norm; 0 turns it off. Default: 1.", at_least=0)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Default: auto, from the hardware.")
+    lora: int | None = option(None, "Train LoRA adapters of this rank, not all weights.", metavar="RANK", at_least=1)
+    four_bit: bool | None = option(None, "With --lora, hold the frozen weights in 4 bits.")
+    eval_every: int | None = option(None, "Steps between evaluations; 0 means only before and after.", at_least=0)
+    keep_best: bool | None = option(None, "Save the weights with the lowest eval loss, not the last ones.")
+    early_stopping: int | None = option(
+        None, "Stop after N evaluations with no new lowest loss, and keep the best weights.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScaleOptions:
+    """Speed and memory (these never change the result)"""
+
+    layout: Literal["auto", "padded", "packed", "shared"] = option("auto", "How a step's tokens are arranged.")
+    micro_batch_tokens: int | None = option(None, "Tokens in one forward pass. Default: from memory.", at_least=1)
+    gradient_checkpointing: bool | None = option(None, "Recompute activations to save memory.")
+    memory_check: bool = option(True, "Stop before loading weights if the run is not expected to fit.")
+    processes: int | None = option(None, "How many to launch. Default: one for each visible GPU.", at_least=1)
+    engine: EngineName | None = option(None, "How processes share the model. Default: ddp.")
+    zero_stage: Literal[1, 2, 3] | None = option(None, "DeepSpeed's ZeRO stage. Default: 2.")
+    offload: bool | None = option(None, "DeepSpeed: keep the optimizer (stage 3: the weights too) in host memory.")
+    deepspeed_config: str | None = option(None, "A DeepSpeed JSON config of your own.", metavar="FILE")
+
+
+TRAINING_ONLY = ("eval_data", "eval_fraction")
+"""Data options that mean nothing to a command that reads one split."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class InferenceOptions:
+    """Speed and memory"""
+
+    batch_size: int = option(64, "The most rows in one forward pass. Default: 64.", at_least=1)
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Default: auto, which is fp32 if that fits.")
+    four_bit: bool | None = option(None, "Hold the weights in 4 bits. Default: as in training.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HubOptions:
+    """Sharing"""
+
+    push_to_hub: str | None = option(None, "Upload the model to this hub repository.", metavar="USER/NAME")
+    public: bool = option(False, "Make a new repository public. Default: private.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ResultOptions(HubOptions):
+    """After training"""
+
+    metric_rows: int | None = option(
+        None, "Held-out rows to score before and after; 0 means none. Default: as many as cost little.", at_least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions:
+    """Export"""
+
+    overwrite: bool = option(False, "Replace the model that OUT holds.")
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "Of the saved weights. Default: fp32 if it fits."
+    )
+    trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+
+
+def inference_options(values: Mapping[str, Any], arguments: Sequence[str]) -> tuple[DataOptions, InferenceOptions]:
+    """The options of `predict` and `evaluate`, checked. `arguments` are the caller's own named ones."""
+    refuse_unknown(values, [DataOptions, InferenceOptions], arguments)
+    if idle := [name for name in TRAINING_ONLY if values.get(name) is not None]:
+        raise BatchwrightError(f"{flag(idle[0])} is for training.", "Give the rows as DATA, or choose a --split.")
+    return build(DataOptions, values), build(InferenceOptions, values)
+
+
+# Giving one of a pair sets aside the file's value for the other, which would override or contradict it.
+_RIVALS = [("epochs", "max_steps"), ("resume", "overwrite"), ("eval_data", "eval_fraction")]
+
+
+def with_config_file(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given (not None), over those of the file that `config` names."""
+    given = {name: value for name, value in given.items() if value is not None}
+    if "config" not in given:
+        return given
+    from_file = _read(Path(str(given.pop("config"))))
+    for pair in _RIVALS:
+        if any(given.get(name, False) is not False for name in pair):
+            from_file = {name: value for name, value in from_file.items() if name not in pair}
+    return from_file | given
+
+
+def _read(path: Path) -> dict[str, Any]:
+    import yaml
+
+    try:
+        content = yaml.safe_load(path.read_bytes())
+    except OSError as error:
+        raise BatchwrightError(f"Cannot read {path}: {error.strerror}.", "Give --config a YAML file.") from error
+    except yaml.YAMLError as error:
+        raise BatchwrightError(
+            f"{path} is not valid YAML: {error}", "Write one `name: value` a line, and put templates in quotes."
+        ) from error
+    if not isinstance(content, dict | None):
+        raise BatchwrightError(f"{path} does not map options to values.", "Write one `name: value` a line.")
+    values = {str(name).replace("-", "_"): value for name, value in (content or {}).items() if value is not None}
+    if "config" in values:
+        raise BatchwrightError(f"{path} names another config file.", "Put all the options in one file.")
+    return values

@@ -1,1 +1,0 @@
-"""Every option, declared once for Python, YAML and the command line."""

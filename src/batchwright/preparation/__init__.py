@@ -1,1 +1,0 @@
-"""Run a task over a data source and keep the examples in Arrow."""

@@ -1,0 +1,93 @@
+"""Everything that decides a row's tokens. It is settled before encoding starts, and stored with the run."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from batchwright.data.meaning import Columns
+from batchwright.errors import BatchwrightError
+from batchwright.objectives import OBJECTIVES
+from batchwright.objectives.base import Objective, TargetKind
+
+Newline = Literal["prompt", "answer"]
+_UNTRAINED_ANSWER_TOKENS, LEAST_ANSWER_TOKENS = 256, 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """With the tokenizer, it gives prediction the very tokens that training saw."""
+
+    columns: Columns
+    objective: Objective
+    max_length: int | None = None
+    """None: the model has no limit and the user set none."""
+    max_target_length: int | None = None
+    labels: tuple[str, ...] = ()
+    """Names, by id."""
+    newline: Newline = "prompt"
+    """Which side gets the newline between a prompt and an answer that bring no white space."""
+    chat_template: str | None = None
+    """The Jinja text; None where the tokenizer has one for chats with tools and another for the rest."""
+    chat_date: str | None = None
+    """The day, in ISO form, for a template that prints the date."""
+    seed: int = 0
+    """Chooses the tokens that a masked model must guess."""
+    stop_token_ids: tuple[int, ...] = ()
+    template_token_ids: tuple[int, ...] = ()
+    """Special tokens of the chat template that a base model never learned."""
+    longest_answer: int = 0
+    """Tokens in the longest answer trained on: the room that prediction leaves. No example depends on it."""
+
+    @property
+    def learns_answers(self) -> bool:
+        return self.columns.target_kind is TargetKind.ANSWER
+
+    @property
+    def learns_whole_text(self) -> bool:
+        return self.columns.target_kind is TargetKind.WHOLE_TEXT
+
+    def answer_limit(self) -> int:
+        """Twice the longest answer in training, so that a model which rambles does not cost a whole context."""
+        longest = self.longest_answer
+        limit = max(2 * longest, LEAST_ANSWER_TOKENS) if longest else _UNTRAINED_ANSWER_TOKENS
+        return min(limit, self.max_target_length or limit)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "format": 1,
+            "columns": self.columns.to_json(),
+            "settings": {
+                "objective": self.objective.name,
+                "max_length": self.max_length,
+                "max_target_length": self.max_target_length,
+                "labels": list(self.labels),
+                "newline": self.newline,
+                "chat_template": self.chat_template,
+                "chat_date": self.chat_date,
+                "longest_answer": self.longest_answer,
+                "seed": self.seed,
+            },
+            "stop_token_ids": list(self.stop_token_ids),
+            "template_token_ids": list(self.template_token_ids),
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Recipe":
+        if stored.get("format") != 1 or stored["settings"]["objective"] not in OBJECTIVES:
+            raise BatchwrightError(
+                "The run's recipe was written by a newer Batchwright.", "Run: pip install --upgrade batchwright"
+            )
+        settings = stored["settings"]
+        return cls(
+            columns=Columns.from_json(stored["columns"]),
+            objective=OBJECTIVES[settings["objective"]],
+            max_length=settings["max_length"],
+            max_target_length=settings["max_target_length"],
+            labels=tuple(settings["labels"]),
+            newline=settings["newline"],
+            chat_template=settings["chat_template"],
+            chat_date=settings["chat_date"],
+            longest_answer=settings["longest_answer"],
+            seed=settings["seed"],
+            stop_token_ids=tuple(stored["stop_token_ids"]),
+            template_token_ids=tuple(stored["template_token_ids"]),
+        )

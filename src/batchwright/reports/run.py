@@ -1,0 +1,103 @@
+"""A run in the terminal: what it is about to do, and what it came to."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from batchwright.reports.examples import print_summary
+from batchwright.reports.terminal import console, counted, fact_line, printable
+from batchwright.run.record import BEFORE, RUN_FIGURES
+
+if TYPE_CHECKING:
+    from batchwright.encoding.summary import DataSummary
+    from batchwright.training.memory import MemoryBudget
+    from batchwright.training.run import Settings
+
+
+def print_plan(
+    model: str, summary: "DataSummary", settings: "Settings", budget: "MemoryBudget", notices: Sequence[str]
+) -> None:
+    out = console(stderr=True)
+    print_summary(out, summary)
+    epochs = settings.max_steps / math.ceil(summary.train.rows / settings.batch_size)
+    steps = (
+        f"{settings.max_steps:,} of {settings.batch_size:,} rows ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
+    )
+    facts = {
+        "Model": f"{model}, {budget.size.parameters:,} parameters, {_trained_part(settings)}",
+        "Steps": f"{steps}{_evaluations(settings)}",
+        "Updates": _optimizer(settings, has_head=not summary.objective.over_vocabulary),
+        "Device": f"{budget.hardware.name}, {settings.precision}, {settings.micro_batch_tokens:,} tokens a micro-batch",
+        "Memory": f"about {budget.estimate(settings) / 2**30:,.1f} of {budget.hardware.device_memory / 2**30:,.1f} GiB",
+    }
+    out.print()
+    for name, fact in facts.items():
+        out.print(fact_line(name, fact))
+    for notice in notices:
+        out.print(printable(notice))
+
+
+def print_result(folder: Path, metrics: Mapping[str, Any]) -> None:
+    out = console()
+    if "train_loss" in metrics:
+        out.print(
+            fact_line("Trained", f"loss {metrics['train_loss']:.4f} at the end of {counted(metrics['steps'], 'step')}")
+        )
+    if "eval_loss" in metrics:
+        before = f"{metrics['eval_loss_before']:.4f} before, " if "eval_loss_before" in metrics else ""
+        when = f"at step {metrics['best_step']:,}, whose weights were kept" if "best_step" in metrics else "after"
+        out.print(fact_line("Held out", f"eval loss {before}{metrics['eval_loss']:.4f} {when}"))
+    out.print(fact_line("Saved to", str(folder)))
+
+
+def _trained_part(settings: "Settings") -> str:
+    if not settings.lora:
+        return "full fine-tuning"
+    return f"LoRA of rank {settings.lora}{' over 4-bit weights' if settings.four_bit else ''}"
+
+
+def _evaluations(settings: "Settings") -> str:
+    every = f", evaluating every {settings.eval_every:,}" if settings.eval_every else ""
+    return every + (" and keeping the best" if settings.keep_best else "")
+
+
+def _optimizer(settings: "Settings", *, has_head: bool) -> str:
+    head = has_head and settings.head_learning_rate != settings.learning_rate
+    rate = f"{settings.learning_rate:g}" + (f" ({settings.head_learning_rate:g} for a new head)" if head else "")
+    warmup = f" after {settings.warmup:,} steps of warm-up" if settings.warmup else ""
+    return f"{settings.optimizer}, learning rate {rate}, {settings.schedule}{warmup}"
+
+
+def figure(value: Any) -> str:
+    if value is None:
+        return "undefined"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e9 else f"{value:.2e}"
+
+
+def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Of a run's metrics, each held-out one: its name, and its value before and after training."""
+    return [
+        (name, figure(metrics[name + BEFORE]) if name + BEFORE in metrics else "–", figure(value))
+        for name, value in metrics.items()
+        if name not in RUN_FIGURES
+        and not (name.endswith(BEFORE) and name.removesuffix(BEFORE) in (*metrics, "eval_loss"))
+    ]
+
+
+def print_metrics(metrics: Mapping[str, Any]) -> None:
+    _print_rows([(name, figure(value)) for name, value in metrics.items()])
+
+
+def print_scores(metrics: Mapping[str, Any]) -> None:
+    """A run's task metrics, before and after."""
+    if rows := [row for row in before_and_after(metrics) if row[0] != "eval_loss"]:
+        _print_rows([("held out", "before", "after"), *rows])
+
+
+def _print_rows(rows: list[Any]) -> None:
+    width = max(len(name) for name, *_ in rows)
+    for name, *values in rows:
+        console().print(printable(name.ljust(width) + "".join(value.rjust(12) for value in values)))

@@ -1,0 +1,56 @@
+"""Write to the terminal without letting a user's text act as markup or escape codes."""
+
+import re
+import sys
+from collections.abc import Callable
+from functools import cache
+
+from rich.console import Console
+from rich.text import Text
+
+Notify = Callable[[str], None]
+
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Control characters other than newline and tab, written as escapes."""
+    return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode("ascii"), text)
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Results go to standard output; progress and notices to standard error."""
+    stream = sys.stderr if stderr else sys.stdout
+    # A redirected stream on Windows is often Windows-1252, which cannot hold every user's text.
+    if hasattr(stream, "reconfigure") and getattr(stream, "errors", None) == "strict":
+        stream.reconfigure(errors="backslashreplace")
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def print_notice(text: str) -> None:
+    console(stderr=True).print(printable(text))
+
+
+def notices_once() -> Notify:
+    """Prints each sentence the first time that it is given."""
+    return cache(print_notice)
+
+
+def fact_line(name: str, fact: str, style: str = "bold") -> Text:
+    return Text.assemble((f"{name:<9}", style), printable(fact))
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def elided(text: str, most: int) -> str:
+    """A long text without its middle, and saying so."""
+    if len(text) <= most + 40:
+        return text
+    half = most // 2
+    return f"{text[:half]} […{len(text) - 2 * half:,} characters not shown…] {text[-half:]}"
+
+
+def print_error(cause: str, cure: str) -> None:
+    console(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(f"{cause}\n{cure}".rstrip())))

@@ -1,0 +1,196 @@
+"""Checkpoints on disk: whole tensors by name, so that any engine on any number of processes can read them.
+
+A checkpoint is a folder of safetensors files and a `state.json` that lists their checksums. It is written under a
+hidden name, flushed, and renamed. Nothing in it is pickled.
+"""
+
+import json
+import re
+import shutil
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+
+from batchwright.run.record import RunRecord
+from batchwright.writing import PARTIAL, flush_to_disk, staging_folder, write_text
+
+_STATE = "state.json"
+_BYTES_PER_FILE = 2**30
+
+
+@dataclass(kw_only=True)
+class TrainingState:
+    """How far a run has come. With the step's number, it is all the state there is beside the tensors."""
+
+    step: int = 0
+    eval_loss_before: float | None = None
+    eval_loss: float | None = None
+    best_step: int | None = None
+    best_loss: float | None = None
+    evals_since_best: int = 0
+    loss_scale: dict[str, Any] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "step": self.step,
+            "eval_loss_before": self.eval_loss_before,
+            "eval_loss": self.eval_loss,
+            "best_step": self.best_step,
+            "best_loss": self.best_loss,
+            "evals_since_best": self.evals_since_best,
+            "loss_scale": self.loss_scale,
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "TrainingState":
+        return cls(
+            step=stored["step"],
+            eval_loss_before=stored["eval_loss_before"],
+            eval_loss=stored["eval_loss"],
+            best_step=stored["best_step"],
+            best_loss=stored["best_loss"],
+            evals_since_best=stored["evals_since_best"],
+            loss_scale=stored["loss_scale"],
+        )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    state: TrainingState
+    record: RunRecord
+    checksums: dict[str, int]
+
+    @classmethod
+    def open(cls, path: Path) -> "Checkpoint | None":
+        """None where its state cannot be read."""
+        try:
+            state = json.loads((path / _STATE).read_bytes())
+            if state.pop("checksum") != _own_checksum(state):
+                return None
+            return cls(
+                path, TrainingState.from_json(state["progress"]), RunRecord.from_json(state["run"]), state["checksums"]
+            )
+        except (OSError, ValueError, TypeError, KeyError, AttributeError):
+            return None
+
+    def is_whole(self) -> bool:
+        files = {self.path / name: checksum for name, checksum in self.checksums.items()}
+        return all(file.is_file() and _checksum(file) == checksum for file, checksum in files.items())
+
+    def tensor_files(self) -> dict[str, Path]:
+        """Which file holds each tensor."""
+        files: dict[str, Path] = {}
+        for name in self.checksums:
+            with safe_open(self.path / name, "pt") as file:
+                files |= dict.fromkeys(file.keys(), self.path / name)
+        return files
+
+
+def read_tensor(file: Path, key: str) -> torch.Tensor:
+    with safe_open(file, "pt") as opened:
+        return opened.get_tensor(key)  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """Those of one run."""
+
+    path: Path
+
+    def path_of(self, step: int) -> Path:
+        return self.path / f"step-{step:06d}"
+
+    def by_step(self) -> dict[int, Path]:
+        """Newest first, whole or not."""
+        found = filter(None, (re.fullmatch(r"step-(\d+)", path.name) for path in self.path.glob("step-*")))
+        return {int(name[1]): self.path / name[0] for name in sorted(found, key=lambda name: -int(name[1]))}
+
+    def newest_whole(self) -> tuple[Checkpoint | None, list[Path]]:
+        """The checkpoint to go on from, and the damaged ones that are newer."""
+        damaged: list[Path] = []
+        for path in self.by_step().values():
+            checkpoint = Checkpoint.open(path)
+            if checkpoint and checkpoint.is_whole() and self._its_best_is_whole(checkpoint.state):
+                return checkpoint, damaged
+            damaged.append(path)
+        return None, damaged
+
+    def write(self, tensors: Iterable[tuple[str, torch.Tensor]], state: TrainingState, record: RunRecord) -> None:
+        with staging_folder(self.path / PARTIAL) as staging:
+            checksums = {}
+            for number, group in enumerate(_in_files(tensors), 1):
+                file = staging / f"tensors-{number:05d}.safetensors"
+                save_file(group, file)
+                flush_to_disk(file)
+                checksums[file.name] = _checksum(file)
+            index = {"format": 1, "progress": state.to_json(), "checksums": checksums, "run": record.to_json()}
+            write_text(staging / _STATE, json.dumps(index | {"checksum": _own_checksum(index)}))
+            staging.rename(self.path_of(state.step))
+
+    def prune(self, keep: int) -> None:
+        """Keep the newest few, and the best step that each of those would end on."""
+        found = self.by_step()
+        newest = list(found)[:keep]
+        best = [checkpoint.state.best_step for step in newest if (checkpoint := Checkpoint.open(found[step]))]
+        for step, path in found.items():
+            if step not in newest + best:
+                self._remove(path)
+
+    def remove_after(self, step: int) -> None:
+        """Oldest first, so that a crash half-way never makes an older checkpoint the newest."""
+        for later, path in sorted(self.by_step().items()):
+            if later > step:
+                self._remove(path)
+        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
+
+    def remove_all(self) -> None:
+        self.remove_after(0)
+        with suppress(OSError):
+            self.path.rmdir()
+
+    def _its_best_is_whole(self, state: TrainingState) -> bool:
+        if state.best_step is None or state.best_step == state.step:
+            return True
+        best = Checkpoint.open(self.path_of(state.best_step))
+        return best is not None and best.is_whole()
+
+    def _remove(self, path: Path) -> None:
+        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
+        shutil.rmtree(path.rename(self.path / PARTIAL))
+
+
+def is_checkpoint(path: Path) -> bool:
+    return (path / _STATE).is_file() and any(path.glob("tensors-*.safetensors"))
+
+
+def _in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
+    """Groups of about a gigabyte, so that the host never holds a sharded model whole."""
+    group, size = {}, 0
+    for key, tensor in tensors:
+        group[key] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
+        size += tensor.nbytes
+        if size >= _BYTES_PER_FILE:
+            yield group
+            group, size = {}, 0
+    if group:
+        yield group
+
+
+def _own_checksum(state: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(state).encode())
+
+
+def _checksum(file: Path) -> int:
+    checksum = 0
+    with file.open("rb") as opened:
+        while block := opened.read(2**24):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

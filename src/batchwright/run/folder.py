@@ -1,0 +1,232 @@
+"""A run's folder: who may write to it, what it holds, and how a new model takes the old one's place.
+
+While a run is unfinished its record lies in `batchwright.running.json`. A model that was there before stays whole, with
+its own record, until the new one has been written in full beside it.
+"""
+
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import filelock
+from safetensors import SafetensorError
+
+from batchwright.errors import BatchwrightError
+from batchwright.run.checkpoints import Checkpoints, is_checkpoint
+from batchwright.run.record import RECORD, RunRecord
+from batchwright.writing import PARTIAL, flush_to_disk, staging_folder, write_text
+
+RUNNING = "batchwright.running.json"
+STEP_LOG = "metrics.jsonl"
+CARD, REPORT = "README.md", "report.html"
+_LOCK = ".batchwright.lock"
+_STAGING = ".batchwright.staging"
+_WEIGHTS = (
+    "model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json",
+    "pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json",
+    "adapter_model.safetensors", "adapter_model.bin",
+)  # fmt: skip
+# Left from another model, any of these would change how the new one loads.
+_LOADED_WITH_WEIGHTS = (
+    "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
+    "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
+)  # fmt: skip
+_PAGES = (CARD, REPORT)
+_WRITTEN_BY_A_RUN = (RECORD, RUNNING, STEP_LOG, *_PAGES)
+
+
+@dataclass(frozen=True)
+class PreviousRun:
+    """The run that a folder holds."""
+
+    record: RunRecord
+    finished: bool = False
+    checkpoint: Path | None = None
+    damaged: tuple[Path, ...] = ()
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def checkpoints(self) -> Checkpoints:
+        return Checkpoints(self.path / "checkpoints")
+
+    def record(self, name: str = RECORD) -> RunRecord | None:
+        """None where the folder holds no record."""
+        path = self.path / name
+        if not path.is_file():
+            return None
+        try:
+            return RunRecord.from_json(json.loads(path.read_text(encoding="utf-8")))
+        except (ValueError, TypeError, KeyError, AttributeError) as error:
+            raise BatchwrightError(
+                f"{path} is damaged ({type(error).__name__}: {error}).", "Restore it from a copy, or delete it."
+            ) from error
+
+    def steps(self) -> list[dict[str, Any]]:
+        """One object a step. A line that a crash tore ends the log."""
+        path, steps = self.path / STEP_LOG, []
+        for line in path.read_bytes().splitlines() if path.is_file() else []:
+            try:
+                steps.append(json.loads(line))
+            except ValueError:
+                break
+        return steps
+
+    def weight_files(self) -> list[Path]:
+        return self._matching(_WEIGHTS)
+
+    def why_no_model(self) -> BatchwrightError | None:
+        """For a folder that belongs to a run, and that someone took for its model."""
+        cure = "Finish the run with `batchwright train --resume`, and give the run's folder."
+        if is_checkpoint(self.path):
+            return BatchwrightError(f"{self} is a checkpoint, which serves only to resume a run.", cure)
+        if (self.path / RUNNING).is_file() and not (self.path / "config.json").exists():
+            return BatchwrightError(f"The run in {self} has not finished, so it holds no model yet.", cure)
+        return None
+
+    def occupants(self) -> list[str]:
+        """What a new run would replace. A run that ended before its first checkpoint left nothing worth keeping."""
+        names = [path.name for path in self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS + _WRITTEN_BY_A_RUN)]
+        names += [f"{self.checkpoints.path.name}/"] if self.checkpoints.by_step() else []
+        return [] if names in ([RUNNING], [RUNNING, STEP_LOG]) else names
+
+    def claim(self, *, overwrite: bool, resume: bool | None = None) -> PreviousRun | None:
+        """The run to go on from, if any. Refuses to replace anything unasked. `resume` is None outside training."""
+        if resume and overwrite:
+            raise BatchwrightError("--resume and --overwrite contradict each other.", "Give one of them.")
+        if not (found := self.occupants()):
+            return None
+        if resume and (previous := self._previous_run()):
+            return previous
+        if not overwrite:
+            resumable = "--resume to go on with its run, " if resume is False else ""
+            raise BatchwrightError(
+                f"{self} already holds {', '.join(found[:4])}{' and more' if found[4:] else ''}"
+                f"{', but no run to resume' if resume else ''}.",
+                f"Pass {resumable}--overwrite to replace {'them' if found[1:] else 'it'}, or another --output-dir.",
+            )
+        return None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep other writers out. The system drops the lock when its process dies. A folder left empty goes again."""
+        created = [level for level in (self.path, *self.path.parents) if not level.exists()]
+        lock = filelock.FileLock(self.path / _LOCK, timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except filelock.Timeout:
+            raise BatchwrightError(
+                f"Another run is writing to {self}.", "Wait for it to end, or choose another --output-dir."
+            ) from None
+        except OSError as error:
+            raise BatchwrightError(
+                f"Cannot write to {self}: {error.strerror}.", "Choose another --output-dir."
+            ) from error
+        try:
+            for leftover in self._matching(tuple(f".{name}.*{PARTIAL}" for name in _WRITTEN_BY_A_RUN)):
+                leftover.unlink()
+            yield
+        finally:
+            with suppress(OSError):  # Windows refuses while the file is open, and removes it on release
+                (self.path / _LOCK).unlink()
+            lock.release()
+            with suppress(OSError):
+                for level in created:
+                    level.rmdir()
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, SafetensorError) as error:
+            raise BatchwrightError(
+                f"Cannot write to {self}: {error}",
+                "If the disk is full, free some space. "
+                "Earlier checkpoints are unharmed, and --resume goes on from them.",
+            ) from error
+
+    def begin(self, record: RunRecord, steps_done: int) -> None:
+        """Take the folder for this run, and forget whatever happened in it after `steps_done`."""
+        self.checkpoints.remove_after(steps_done)
+        self.write_record(record, RUNNING)
+        write_text(self.path / STEP_LOG, "".join(json.dumps(line) + "\n" for line in self.steps()[:steps_done]))
+
+    def append_step(self, line: dict[str, Any]) -> None:
+        with (self.path / STEP_LOG).open("a", encoding="utf-8", newline="\n") as log:
+            log.write(json.dumps(line) + "\n")
+
+    def flush_steps(self) -> None:
+        flush_to_disk(self.path / STEP_LOG)
+
+    def write_record(self, record: RunRecord, name: str = RECORD) -> None:
+        write_text(self.path / name, json.dumps(record.to_json(), indent=2) + "\n")
+
+    def write_page(self, name: str, text: str) -> None:
+        with self.writing():
+            write_text(self.path / name, text)
+
+    def publish(
+        self, write_model: Callable[[Path], None], record: RunRecord | None, *, trained_here: bool
+    ) -> list[str]:
+        """Write the model aside, swap it in, and only then call the run finished. Gives the model's files.
+
+        Unless it was `trained_here`, the steps and pages of the folder's earlier run go with that run's model.
+        """
+        held_a_run = any((self.path / name).exists() for name in (RECORD, RUNNING))
+        with staging_folder(self.path / _STAGING) as staging:
+            write_model(staging)
+            names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+            for name in names:
+                flush_to_disk(staging / name)
+            stale = [path for path in self._old_model() if path.relative_to(self.path).as_posix() not in names]
+            for name in names:
+                (self.path / name).parent.mkdir(exist_ok=True)
+                (staging / name).replace(self.path / name)
+        if record is not None:
+            self._set_aside_foreign_pages()
+        if held_a_run and not trained_here:
+            stale += self._matching(_WRITTEN_BY_A_RUN)
+        for path in stale:
+            path.unlink(missing_ok=True)
+        if record is not None:
+            self.write_record(replace(record, files=names))
+        (self.path / RUNNING).unlink(missing_ok=True)
+        return names
+
+    def _previous_run(self) -> PreviousRun | None:
+        if self.weight_files() and not (self.path / RUNNING).exists() and (finished := self.record()):
+            return PreviousRun(finished, finished=True)
+        checkpoint, damaged = self.checkpoints.newest_whole()
+        record = checkpoint.record if checkpoint else self.record(RUNNING)
+        if record is None:
+            return None
+        return PreviousRun(record, checkpoint=checkpoint.path if checkpoint else None, damaged=tuple(damaged))
+
+    def _set_aside_foreign_pages(self) -> None:
+        """A README that no run wrote may be somebody's work, so it becomes README.old-1.md."""
+        if (self.path / RECORD).exists():
+            return
+        for page in self._matching(_PAGES):
+            names = (page.with_stem(f"{page.stem}.old-{number}") for number in count(1))
+            page.rename(next(name for name in names if not name.exists()))
+
+    def _old_model(self) -> list[Path]:
+        listed: list[str] = []
+        with suppress(BatchwrightError):  # a damaged record is about to be replaced anyway
+            listed = record.files if (record := self.record()) else []
+        own = [path for path in self.path.iterdir() if path.name in listed and path.is_file()]
+        return own + self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS)
+
+    def _matching(self, patterns: tuple[str, ...]) -> list[Path]:
+        return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]

@@ -1,1 +1,0 @@
-"""Rows to examples: one module per task."""

@@ -1,0 +1,219 @@
+"""What `train` does once the model is saved: score it beside the starting model, report, and upload.
+
+As many held-out rows are scored as still leave the run's time to training.
+Work is counted in tokens sent forward once, never by the clock, so that the same run scores the same rows anywhere.
+"""
+
+import gc
+import random
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
+
+import numpy as np
+import torch
+
+from batchwright.batching.grouping import LayoutPlan, computed_tokens, computed_tokens_by_layout
+from batchwright.batching.steps import StepSource
+from batchwright.data.reading import BadRows
+from batchwright.data.records import Record
+from batchwright.encoding.dataset import Dataset
+from batchwright.errors import BatchwrightError
+from batchwright.inference.predictor import Predictor
+from batchwright.inference.scoring import SAMPLES, Scores, score
+from batchwright.model.hardware import device_kind
+from batchwright.model.source import ModelSource
+from batchwright.objectives.base import Objective
+from batchwright.objectives.metrics import UserMetric
+from batchwright.options import InferenceOptions
+from batchwright.reports.model_card import model_card
+from batchwright.reports.progress import ProgressDisplay
+from batchwright.reports.run_page import run_page
+from batchwright.reports.terminal import notices_once, print_notice
+from batchwright.run import hub
+from batchwright.run.folder import CARD, REPORT
+from batchwright.run.record import BEFORE, RunRecord
+from batchwright.training.passes import is_out_of_memory
+from batchwright.training.run import Run
+
+SHARE_OF_TRAINING = 0.08
+_TRAINING_PASS = 3
+# A generated token costs more than a token of a prompt, and each step of a batch reads all the weights.
+_GENERATED_TOKEN, _DECODING_STEP = 3, 40
+_MOST_ROWS, _FEWEST_LABELLED, _SHORT_ANSWER = 5000, 200, 48
+_SAMPLED_STEPS = 20
+
+
+@dataclass(frozen=True)
+class EvalSample:
+    records: list[Record]
+    """In a seeded random order, so that the first few are as typical as any."""
+    answer_tokens: int | None
+    """The most that an answer may have; None where nothing is generated."""
+
+
+class HeldOutScoring:
+    """Scores the starting model and the trained one on the same held-out rows. For the main process alone."""
+
+    def __init__(self, run: Run, rows: int | None, metric: UserMetric | None) -> None:
+        self._run, self._rows, self._metric = run, rows, metric
+        self._start_survives = run.source.loaded is None and not run.source.lies_in(run.folder.path)
+        self.before: Scores | None = None
+        self.after: Scores | None = None
+        self.notices: list[str] = []
+
+    def before_training(self) -> None:
+        """The starting model is scored now only if training is about to overwrite it."""
+        run = self._run
+        if self._metric is not None and self._sample is None:
+            raise BatchwrightError("This run scores no rows for metric= to judge.", "Hold some out, or drop it.")
+        if not (run.was_finished or run.checkpoint or self._start_survives) and self._starts_with_a_head():
+            with self._on_the_device(run.source.loaded):
+                self.before = self._score(lambda: run.source, "Scoring the starting model")
+
+    def after_training(self) -> None:
+        start, folder = self._run.source, self._run.folder
+        if self._start_survives:
+            self.before = self._score(lambda: start, "Scoring the starting model")
+        trained = partial(ModelSource.open, folder.path, start.tokenizer, trust_remote_code=start.trust_remote_code)
+        self.after = self._score(trained, "Scoring the trained model")
+        if self.after is None:
+            return
+        if self.after.rows < (held_out := len(self._run.dataset.eval or ())):
+            self._say(
+                f"Metrics other than the loss are from {self.after.rows:,} of the {held_out:,} held-out rows, chosen "
+                "at random. --metric-rows scores more."
+            )
+        for sentence in self.after.notices:
+            self._say(sentence)
+
+    def metrics(self) -> dict[str, Any]:
+        if self.after is None:
+            return {}
+        earlier = {name + BEFORE: value for name, value in self.before.metrics.items()} if self.before else {}
+        return earlier | self.after.metrics | {"scored_rows": self.after.rows}
+
+    def _starts_with_a_head(self) -> bool:
+        """A loaded model whose head does not fit is refused by training, with the cure."""
+        model, recipe = self._run.source.loaded, self._run.recipe
+        outputs = len(recipe.objective.head_names(recipe.labels))
+        return model is None or not outputs or model.config.num_labels == outputs
+
+    @contextmanager
+    def _on_the_device(self, model: Any) -> Iterator[None]:
+        """A loaded model often waits on the CPU for training to move it."""
+        moves = self._sample and not self._run.settings.engine and str(getattr(model, "device", "")) == "cpu"
+        if moves:
+            model.to(device_kind(distributed=False))
+        try:
+            yield
+        finally:
+            if moves:
+                model.to("cpu")
+
+    @cached_property
+    def _sample(self) -> EvalSample | None:
+        run = self._run
+        if not run.dataset.eval or self._rows == 0 or run.recipe.learns_whole_text:
+            return None
+        if run.settings.shards_weights and self._rows is None:
+            self._say("Only the loss is scored, since the model may not fit on one device. See --metric-rows.")
+            return None
+        settings = run.settings
+        return choose_sample(
+            run.dataset, rows=self._rows, steps=settings.max_steps, batch_size=settings.batch_size, seed=settings.seed
+        )
+
+    def _score(self, source: Callable[[], ModelSource], doing: str) -> Scores | None:
+        if self._sample is None:
+            return None
+        settings, records = self._run.settings, self._sample.records
+        if torch.cuda.is_available():
+            gc.collect()
+            torch.cuda.empty_cache()
+        try:
+            predictor = Predictor.open(
+                source(),
+                self._run.recipe,
+                InferenceOptions(four_bit=settings.four_bit),
+                notices_once(),
+                seed=settings.seed,
+                most_tokens=self._sample.answer_tokens,
+            )
+            with ProgressDisplay() as display:
+                on_rows = display.rows(doing, len(records))
+                return score(
+                    predictor, records, BadRows(skip=True), with_loss=False, metric=self._metric, on_rows=on_rows
+                )
+        except Exception as error:  # a model that cannot be scored must not cost the run its report
+            if self._metric is not None and not is_out_of_memory(error):
+                raise
+            reason = next(iter(str(error).splitlines()), "")
+            self._say(f"{doing} failed ({type(error).__name__}: {reason}). Try `batchwright evaluate`.")
+            return None
+
+    def _say(self, sentence: str) -> None:
+        self.notices.append(sentence)
+        print_notice(sentence)
+
+
+def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repository: str | None) -> RunRecord:
+    """`record` is the finished run's. Gives it with the scores."""
+    if not run.was_finished or not (run.folder.path / REPORT).exists():
+        _write_pages(run, record, scoring, repository)  # so that an interrupted scoring still leaves a report
+        scoring.after_training()
+        record = replace(record, metrics=record.metrics | scoring.metrics())
+        _write_pages(run, record, scoring, repository)
+    if repository:
+        print_notice(f"Uploaded to {hub.push(run.folder, record.files, repository)}")
+    return record
+
+
+def _write_pages(run: Run, record: RunRecord, scoring: HeldOutScoring, repository: str | None) -> None:
+    folder = run.folder
+    with folder.writing():
+        folder.write_record(record)
+    padding = padding_factor(run.steps(), run.settings.max_steps, run.recipe.objective)
+    folder.write_page(REPORT, run_page(record, folder.steps(), scoring.before, scoring.after, scoring.notices, padding))
+    folder.write_page(CARD, model_card(record, repository or folder.path.resolve().name))
+
+
+def choose_sample(dataset: Dataset, *, rows: int | None, steps: int, batch_size: int, seed: int) -> EvalSample:
+    """`rows`: as many as the user asked for, scored as `evaluate` would."""
+    assert dataset.eval is not None
+    most = dataset.recipe.answer_limit() if dataset.recipe.learns_answers else None
+    if rows is None:
+        rows, most = _affordable(dataset, steps, batch_size, most)
+    chosen = random.Random(seed).sample(range(len(dataset.eval)), min(rows, len(dataset.eval)))
+    wanted = set(chosen)
+    found = {number: record for number, record in enumerate(dataset.rows("eval")) if number in wanted}
+    return EvalSample([found[number] for number in chosen if number in found], most)
+
+
+def padding_factor(steps: StepSource, count: int, objective: Objective) -> float:
+    """The tokens of the first of `count` steps as single padded batches, over those of their examples."""
+    batches = [steps.examples(step + 1) for step in range(min(count, _SAMPLED_STEPS))]
+    padded = sum(computed_tokens(batch, LayoutPlan(layout="padded", objective=objective)) for batch in batches)
+    return padded / sum(objective.tokens(example) for batch in batches for example in batch)
+
+
+def _affordable(dataset: Dataset, steps: int, batch_size: int, most: int | None) -> tuple[int, int | None]:
+    store, objective = dataset.eval, dataset.recipe.objective
+    assert store is not None
+    examples = dataset.train.examples(range(min(batch_size, len(dataset.train))))
+    computed = min(computed_tokens_by_layout(examples, objective, max_tokens=2**31).values())
+    unshared = computed / sum(objective.tokens(example) for example in examples)
+    trained = dataset.train.tokens / len(dataset.train) * batch_size * steps
+    allowance = SHARE_OF_TRAINING * _TRAINING_PASS * unshared * trained
+    per_row = 2 * unshared * store.tokens / len(store)
+    if most is None:
+        return min(max(int(allowance / per_row), _FEWEST_LABELLED), _MOST_ROWS), None
+    answers = store.supervised()
+    most = min(most, max(_SHORT_ANSWER, 2 * int(np.percentile(answers, 90))))
+    per_row += _GENERATED_TOKEN * (most + answers.mean())  # before training, a model may ramble to the limit
+    rows = int((allowance - 2 * _DECODING_STEP * most) / per_row)
+    if rows < SAMPLES:  # a very short run still shows a few answers
+        return SAMPLES, min(most, _SHORT_ANSWER)
+    return min(rows, _MOST_ROWS), most

@@ -1,0 +1,144 @@
+"""A run as every rank sees it, and what it tells whoever is watching."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from batchwright.encoding.dataset import Dataset
+from batchwright.encoding.store import StoredSteps
+from batchwright.model.source import ModelSource
+from batchwright.options import EngineName, Optimizer, Precision, Schedule
+from batchwright.recipe import Recipe
+from batchwright.run.folder import PreviousRun, RunFolder
+from batchwright.run.record import RunRecord
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A run's options, with nothing left to derive."""
+
+    seed: int
+    batch_size: int
+    max_steps: int
+    optimizer: Optimizer
+    learning_rate: float
+    head_learning_rate: float
+    schedule: Schedule
+    warmup: int
+    weight_decay: float
+    max_grad_norm: float
+    precision: Precision
+    lora: int | None
+    four_bit: bool
+    eval_every: int
+    keep_best: bool
+    early_stopping: int | None
+
+    layout: Literal["auto", "padded", "packed", "shared"]
+    micro_batch_tokens: int
+    gradient_checkpointing: bool
+    processes: int
+    engine: EngineName | None
+    """None: one process, with no process group."""
+    zero_stage: int | None
+    offload: bool
+
+    save_every: int | None
+    """None: by the clock."""
+    keep_checkpoints: int
+    report_to: tuple[str, ...]
+
+    @property
+    def shards_weights(self) -> bool:
+        return self.engine == "fsdp" or self.zero_stage == 3
+
+    def to_json(self) -> dict[str, Any]:
+        """By the options' names, so that a stored run reads as options again."""
+        return {
+            "seed": self.seed,
+            "batch_size": self.batch_size,
+            "max_steps": self.max_steps,
+            "optimizer": self.optimizer,
+            "learning_rate": self.learning_rate,
+            "head_learning_rate": self.head_learning_rate,
+            "schedule": self.schedule,
+            "warmup": self.warmup,
+            "weight_decay": self.weight_decay,
+            "max_grad_norm": self.max_grad_norm,
+            "precision": self.precision,
+            "lora": self.lora,
+            "four_bit": self.four_bit,
+            "eval_every": self.eval_every,
+            "keep_best": self.keep_best,
+            "early_stopping": self.early_stopping,
+            "layout": self.layout,
+            "micro_batch_tokens": self.micro_batch_tokens,
+            "gradient_checkpointing": self.gradient_checkpointing,
+            "processes": self.processes,
+            "engine": self.engine,
+            "zero_stage": self.zero_stage,
+            "offload": self.offload,
+            "save_every": self.save_every,
+            "keep_checkpoints": self.keep_checkpoints,
+            "report_to": self.report_to,
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """All that a rank needs. It is pickled for the processes that we launch."""
+
+    source: ModelSource
+    dataset: Dataset
+    settings: Settings
+    record: RunRecord
+    folder: RunFolder
+    previous: PreviousRun | None = None
+    """What --resume found in the folder."""
+    deepspeed_config: dict[str, Any] | None = None
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.dataset.recipe
+
+    @property
+    def checkpoint(self) -> Path | None:
+        """Where to go on from."""
+        return self.previous.checkpoint if self.previous else None
+
+    @property
+    def was_finished(self) -> bool:
+        return self.previous is not None and self.previous.finished
+
+    def steps(self) -> StoredSteps:
+        return StoredSteps(self.dataset.train, self.settings.batch_size, self.settings.seed)
+
+
+class Observer(Protocol):
+    """Only the main rank's observer is heard. Arguments are JSON, so that they can cross from a launched process."""
+
+    def notice(self, text: str) -> None: ...
+
+    def began(self, steps_done: int, layout: str, engine: str) -> None: ...
+
+    def stepped(self, line: dict[str, Any]) -> None:
+        """`line` is the step's line of metrics.jsonl."""
+
+
+class Unobserved:
+    def notice(self, text: str) -> None:
+        pass
+
+    def began(self, steps_done: int, layout: str, engine: str) -> None:
+        pass
+
+    def stepped(self, line: dict[str, Any]) -> None:
+        pass
+
+
+@dataclass(frozen=True)
+class Stopped:
+    """The run was asked to stop, and saved a checkpoint after `step`."""
+
+    step: int
+    signal: int | None

@@ -1,0 +1,140 @@
+"""The stages of `train`, in order: options, source, dataset, run, fit, results.
+
+Under an outside launcher every rank comes through here.
+"""
+
+import signal
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+
+from batchwright.encoding.dataset import Dataset, prepare_dataset
+from batchwright.errors import BatchwrightError
+from batchwright.model.source import ModelSource
+from batchwright.objectives.metrics import require_function
+from batchwright.reports.progress import ProgressDisplay, TrainingProgress
+from batchwright.reports.run import print_plan
+from batchwright.reports.terminal import print_notice
+from batchwright.run import hub
+from batchwright.run.folder import PreviousRun, RunFolder
+from batchwright.run.record import RunRecord
+from batchwright.training import resuming
+from batchwright.training.engines import zero_config
+from batchwright.training.launch import launch
+from batchwright.training.loop import fit
+from batchwright.training.options import Request, read_request
+from batchwright.training.planning import judge_adapter, plan_run
+from batchwright.training.ranks import Ranks, join, launched_from_outside
+from batchwright.training.results import HeldOutScoring, score_and_report
+from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
+from batchwright.training.signals import StopRequest
+from batchwright.versions import library_versions
+
+
+def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[str, Any]) -> tuple[Path, RunRecord]:
+    ranks = join() if launched_from_outside() else Ranks()
+    request = read_request(model, data, options, ranks)
+    require_function(metric)
+    folder, output = RunFolder(request.folder), request.output
+    with ExitStack() as held:
+        ranks.from_main(lambda: held.enter_context(folder.locked()))
+        previous = ranks.from_main(lambda: folder.claim(overwrite=output.overwrite, resume=output.resume))
+        source, dataset = ranks.in_turn(lambda: _understand(request, tokenizer, previous, shown=ranks.is_main))
+        settings, record = ranks.from_main(lambda: _plan(request, source, dataset, previous, ranks))
+        if not ranks.all(dataset.fingerprint == record.fingerprint):
+            raise BatchwrightError("The machines of this run read different data.", "Give each the same files.")
+        run = Run(
+            source=source,
+            dataset=dataset,
+            settings=settings,
+            record=record,
+            folder=folder,
+            previous=previous,
+            deepspeed_config=request.deepspeed_config,
+        )
+        repository = ranks.from_main(lambda: _open_repository(run, request))
+        scoring = HeldOutScoring(run, request.results.metric_rows, metric)
+        ranks.from_main(scoring.before_training)
+        if not run.was_finished and (stopped := _train(run, ranks)):
+            _leave(stopped, request, ranks)
+        final = ranks.from_main(folder.record)
+        assert final is not None
+        # The other ranks go ahead, since scoring or an upload may outlast a collective's timeout.
+        return folder.path, score_and_report(run, final, scoring, repository) if ranks.is_main else final
+
+
+def _understand(
+    request: Request, tokenizer: Any, previous: PreviousRun | None, *, shown: bool
+) -> tuple[ModelSource, Dataset]:
+    options = request.data_options
+    source = ModelSource.open(request.model, tokenizer, trust_remote_code=options.trust_remote_code)
+    # A chat template may print the date, and a resumed run must keep the day on which it began.
+    day = previous.record.recipe.chat_date if previous else None
+    with ProgressDisplay(shown=shown) as display:
+        return source, prepare_dataset(source, request.data, options, chat_date=day, on_rows=display.rows("Encoding"))
+
+
+def _plan(
+    request: Request, source: ModelSource, dataset: Dataset, previous: PreviousRun | None, ranks: Ranks
+) -> tuple[Settings, RunRecord]:
+    """Settle the settings, refuse a run that must not start, and say what will happen."""
+    folder = RunFolder(request.folder)
+    request = resuming.inherit(request, previous.record.settings) if previous else request
+    settings, budget = plan_run(request, source, dataset, ranks)
+    record = RunRecord(
+        model=str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name,
+        data=request.data_name,
+        command=request.command(),
+        settings=settings.to_json(),
+        data_options=request.stored_data_options(),
+        recipe=dataset.recipe,
+        summary=dataset.summary.to_json(),
+        fingerprint=dataset.fingerprint,
+        model_fingerprint=source.fingerprint(),
+        versions=library_versions(),
+    )
+    if previous:
+        resuming.refuse_differences(previous.record, record, folder)
+    if previous and previous.finished:
+        print_notice(f"The run in {folder} has finished; there is nothing to resume.")
+        return settings, record
+    notices = judge_adapter(source, dataset.recipe, settings, folder)
+    notices += zero_config.judge(request.deepspeed_config, settings) if request.deepspeed_config else []
+    notices += [f"{path} is damaged, and is not used." for path in (previous.damaged if previous else ())]
+    print_plan(source.name, dataset.summary, settings, budget, notices)
+    if request.scale.memory_check:
+        budget.refuse_unless_it_fits(settings)
+    return settings, record
+
+
+def _open_repository(run: Run, request: Request) -> str | None:
+    repository = hub.open_repository(request.results)
+    if repository and run.settings.lora and Path(run.source.name).is_dir():
+        print_notice("The adapter names a local folder as its base. To share a whole model, use `export`.")
+    return repository
+
+
+def _train(run: Run, ranks: Ranks) -> Stopped | None:
+    if not ranks.is_main:
+        return _fit_here(run, ranks, Unobserved())
+    with ProgressDisplay() as display:
+        observer = TrainingProgress(display, run.settings.max_steps)
+        return launch(run, observer) if run.settings.engine and not ranks.group else _fit_here(run, ranks, observer)
+
+
+def _fit_here(run: Run, ranks: Ranks, observer: Observer) -> Stopped | None:
+    """A loaded model that this changes is prompted from now on as it was in this run."""
+    changes_it = run.source.loaded is not None and (not run.settings.lora or run.source.adapter is not None)
+    stopped = fit(run, run.steps(), ranks, observer, StopRequest())
+    if changes_it:
+        run.source.remember(run.record)
+    return stopped
+
+
+def _leave(stopped: Stopped, request: Request, ranks: Ranks) -> NoReturn:
+    launcher = " under the same launcher" if ranks.group else ""
+    message = (
+        f"Stopped after step {stopped.step}, and saved. To go on, run{launcher}:\n  {request.command(resume=True)}"
+    )
+    ranks.from_main(lambda: print_notice(message))
+    raise KeyboardInterrupt if stopped.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)

@@ -1,0 +1,154 @@
+"""Each private name of another library is in upstream.py alone, and still exists."""
+
+import ast
+import inspect
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import batchwright
+from batchwright.model import upstream
+from support import tiny
+
+OLD_STACK = int(transformers.__version__.partition(".")[0]) < 5
+for_training = pytest.mark.skipif(OLD_STACK, reason="only training uses it, and training needs transformers 5")
+# The standard library documents these, in spite of their names.
+DOCUMENTED = {"_asdict", "_replace", "_getframe", "_exit"}
+
+
+def private_names_in(source):
+    """Attributes of anything but `self`, names imported from outside, and keywords, that start with one underscore."""
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Attribute(value=ast.Name(id="self" | "cls") | ast.Call(func=ast.Name(id="super"))):
+                pass
+            case ast.Attribute(attr=name) | ast.keyword(arg=str(name)):
+                yield name
+            case ast.ImportFrom(module=module, names=names):
+                yield from (*module.split("."), *(alias.name for alias in names))
+            case ast.Call(args=[owner, ast.Constant(value=str(name)), *_]) if ast.unparse(owner) != "self":
+                yield name if name.isidentifier() else ""
+
+
+def private(source):
+    return {name for name in private_names_in(source) if name[:1] == "_" and name[:2] != "__" and name[1:]} - DOCUMENTED
+
+
+def test_no_other_module_uses_a_private_name():
+    assert private("from a._b import c\nx._y(_z=1)\ngetattr(x, '_w')\nself._own") == {"_b", "_y", "_z", "_w"}
+    files = [path for path in Path(batchwright.__file__).parent.rglob("*.py") if path.name != "upstream.py"]
+    assert {path.name: found for path in files if (found := private(path.read_text(encoding="utf-8")))} == {}
+
+
+def test_every_name_in_the_module_is_tested_here():
+    own = [n for n, v in vars(upstream).items() if n.isupper() or getattr(v, "__module__", "") == upstream.__name__]
+    text = Path(__file__).read_text(encoding="utf-8")
+    assert [name for name in own if f"upstream.{name}" not in text] == []
+
+
+@pytest.fixture
+def trainer(tmp_path):
+    arguments = transformers.TrainingArguments(tmp_path, report_to=[], use_cpu=True)
+    return transformers.Trainer(tiny.model("llama"), arguments, train_dataset=[{"input_ids": [1], "other": 2}])
+
+
+def test_a_trainer_still_removes_columns_in_the_known_way(trainer):
+    assert {"input_ids", "labels"} <= set(upstream.kept_columns(trainer))
+    assert getattr(trainer, upstream.KEPT_COLUMNS) == upstream.kept_columns(trainer)
+    assert list(upstream.column_removing_collator(trainer)([{"input_ids": [1], "other": 2}])) == ["input_ids"]
+    assert upstream.aligns_special_tokens(trainer) != OLD_STACK
+    setattr(trainer.args, upstream.GPU_COUNT, 3)
+    assert trainer.args.n_gpu == 3
+
+
+@for_training
+def test_trl_still_gathers_its_metrics_on_the_trainer():
+    import trl
+
+    assert f"self.{upstream.TRL_METRICS} = " in inspect.getsource(trl.SFTTrainer)
+
+
+def test_the_methods_that_the_checker_wraps_exist():
+    assert callable(getattr(transformers.PreTrainedModel, upstream.FROM_CONFIG))
+    assert callable(getattr(transformers.PreTrainedTokenizerBase, upstream.PADDING_STRATEGIES))
+    assert upstream.device_parser()("cpu")[0] == torch.device("cpu")
+
+
+def test_a_config_keeps_its_attention_under_the_known_names():
+    config = tiny.model("llama").config
+    vars(config)[upstream.STORED_ATTENTION] = "ours"
+    assert getattr(config, upstream.ATTENTION) == "ours"
+
+
+@for_training
+def test_a_model_reads_the_attributes_that_are_patched():
+    model = tiny.model("llama")
+    assert upstream.uses_attention_interface(model)
+    assert upstream.model_class(transformers.AutoModelForCausalLM, model.config) is type(model)
+    setattr(model, upstream.LOSS_FUNCTION, print)
+    assert model.loss_function is print
+    model.gradient_checkpointing_enable()
+    assert upstream.CHECKPOINT_FUNCTION in vars(model.model.layers[0])
+    assert type(getattr(model, upstream.REPLICATE)()) is type(model)
+
+
+def test_a_chat_template_compiles_with_the_filters_of_transformers():
+    assert upstream.compile_chat_template("{{ 'é' | tojson }}").render() == '"é"'
+
+
+def test_an_absent_file_is_none(tmp_path):
+    (tmp_path / "there").touch()
+    assert upstream.optional_hub_file(str(tmp_path), "there") == str(tmp_path / "there")
+    assert upstream.optional_hub_file(str(tmp_path), "absent") is None
+
+
+def test_the_bars_of_transformers_go_and_come_back():
+    before = transformers.logging.is_progress_bar_enabled()
+    with upstream.without_transformers_bars():
+        assert not transformers.logging.is_progress_bar_enabled()
+    assert transformers.logging.is_progress_bar_enabled() == before
+
+
+def test_accelerate_keeps_its_state_in_the_known_place(trainer):
+    assert all(state["device"] == torch.device("cpu") for state in upstream.accelerate_states())
+
+
+@for_training
+def test_both_first_stages_of_zero_link_their_moments_lazily():
+    from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
+
+    source = inspect.getsource(DeepSpeedZeroOptimizer)
+    used = private(inspect.getsource(upstream.link_zero_moments))
+    assert len(used) == 2 and all(f"self.{name}" in source for name in used)
+
+
+def test_the_default_store_is_that_of_the_process_group():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        assert [upstream.default_store().add("key", 1) for _ in range(2)] == [1, 2]
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def test_the_private_operators_of_torch_compute_what_the_public_ones_do():
+    scores, weight = torch.randn(3, 4, requires_grad=True), torch.randn(2, 4)
+    weights, gradient = scores.softmax(-1), torch.randn(3, 4)
+    torch.testing.assert_close(
+        upstream.softmax_backward(gradient, weights), torch.autograd.grad(weights, scores, gradient)[0]
+    )
+    if torch.backends.mkldnn.is_available():
+        torch.testing.assert_close(
+            upstream.onednn_linear()(gradient, weight, None, "none", [], ""), gradient @ weight.T
+        )
+    upstream.multiply_all_(ones := [torch.ones(1)], 2.0)
+    assert upstream.map_tensors(float, {"a": ones, "b": "text"}) == {"a": [2.0], "b": "text"}
+    assert upstream.is_view(weight[0]) and not upstream.is_view(weight)
+
+
+def test_a_buffer_that_is_not_saved_is_told_apart():
+    module = torch.nn.BatchNorm1d(2)
+    module.register_buffer("scratch", torch.zeros(1), persistent=False)
+    assert upstream.is_stored_buffer(module, "running_mean") and not upstream.is_stored_buffer(module, "scratch")

@@ -1,0 +1,74 @@
+"""What a release stored must open in every later one. The folders under stored/ are never made again."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import batchwright
+from batchwright.run.folder import RunFolder
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path
+
+
+def test_a_run_of_format_1_opens_whole_and_gives_its_loss_again(stored):
+    content = json.loads((stored / "finished" / "batchwright.json").read_bytes())
+    assert content.items() <= RunFolder(Path("finished")).record().to_json().items()
+    loss = batchwright.evaluate("finished", "rows.jsonl")["loss"]
+    assert loss == pytest.approx(5.870327, rel=1e-5)
+
+
+def test_a_checkpoint_of_format_1_resumes_to_the_stored_weights(stored):
+    shutil.copytree("finished/checkpoints", "stopped/checkpoints")
+    shutil.copy("finished/metrics.jsonl", "stopped")
+    result = batchwright.train("base", "rows.jsonl", output_dir="stopped", resume=True, metric_rows=0)
+    assert result.metrics["steps"] == 3
+    weights = [load_file(f"{run}/model.safetensors") for run in ("stopped", "finished")]
+    torch.testing.assert_close(*weights)
+
+
+@pytest.mark.parametrize("name", ["chat", "seq2seq", "classifier", "tagger", "lora"])
+def test_every_kind_of_run_opens_whole_and_answers_as_it_did(stored, name):
+    if name == "lora":  # its base has moved, as it would have on another machine
+        adapter = stored / name / "adapter_config.json"
+        adapter.write_text(json.dumps(json.loads(adapter.read_bytes()) | {"base_model_name_or_path": "llama"}))
+    assert RunFolder(stored / name).record().to_json() == json.loads((stored / name / "batchwright.json").read_bytes())
+    expected = json.loads((stored / "expected.json").read_bytes())[name]
+    metrics = batchwright.evaluate(name, f"{name}.jsonl", **expected["options"])
+    assert {key: metrics[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-4)
+    lines = batchwright.predict(name, f"{name}.jsonl", max_rows=3, **expected["options"])
+    assert [line.get("prediction_tags", line["prediction"]) for line in lines] == expected["predictions"]
+
+
+@pytest.mark.parametrize(("name", "base"), [("chat", "llama"), ("classifier", "bert"), ("tagger", "bert")])
+def test_a_released_run_is_repeated_with_its_rows_steps_and_dropout(stored, name, base):
+    batchwright.train(
+        base, f"{name}.jsonl", output_dir="again", max_steps=6, batch_size=4, learning_rate=0.03, metric_rows=0
+    )
+    then, now = RunFolder(stored / name), RunFolder(stored / "again")
+    assert (now.record().fingerprint, now.record().recipe) == (then.record().fingerprint, then.record().recipe)
+    assert json.loads(json.dumps(now.record().summary)) == then.record().summary
+    assert [line["loss"] for line in now.steps()] == pytest.approx([line["loss"] for line in then.steps()], rel=1e-4)
+
+
+def test_an_interrupted_run_ends_where_its_uninterrupted_twin_did(stored):
+    batchwright.train("t5", "seq2seq.jsonl", output_dir="interrupted", resume=True, input="summary: {q}", target="a")
+    losses = [[line["loss"] for line in RunFolder(stored / run).steps()] for run in ("interrupted", "seq2seq")]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+    weights = [load_file(f"{run}/model.safetensors") for run in ("interrupted", "seq2seq")]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)  # Adam magnifies another processor's rounding
+
+
+def test_a_later_format_is_refused_and_not_misread(stored):
+    record = stored / "finished" / "batchwright.json"
+    record.write_text(json.dumps(json.loads(record.read_bytes()) | {"format": 2}), encoding="utf-8")
+    with pytest.raises(batchwright.BatchwrightError, match="stored in format 2"):
+        RunFolder(Path("finished")).record()

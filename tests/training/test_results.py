@@ -1,0 +1,93 @@
+import html
+from pathlib import Path
+
+import pytest
+import yaml
+
+import batchwright
+from batchwright.reports.run import figure
+from batchwright.run.folder import RunFolder
+from batchwright.training.results import choose_sample
+from support import browser, tiny
+from support.encoding import prepared
+from support.runs import JOBS, rows, sentence, trained
+
+HOSTILE = "<script>alert(1)</script><img src=x>"
+
+
+def report(run):
+    return (run / "report.html").read_text(encoding="utf-8")
+
+
+def test_scores_before_and_after_are_those_that_evaluate_gives(tiny_folder, tmp_path):
+    def length(predictions, _):
+        return sum(map(len, predictions))
+
+    model, tokenizer, options = (
+        tiny.model("llama"),
+        tiny.tokenizer("llama"),
+        JOBS["causal"][2] | {"max_target_length": 8},
+    )
+    held_out = rows("causal", 6, first=500)
+    before = batchwright.evaluate(model, held_out, tokenizer=tokenizer, metric=length, **options)
+    options |= {"eval_data": held_out, "max_steps": 10, "learning_rate": 1e-2, "metric_rows": 6, "output_dir": tmp_path}
+    metrics = batchwright.train(model, rows("causal"), tokenizer=tokenizer, metric=length, **options).metrics
+    after = batchwright.evaluate(tmp_path, held_out, metric=length)
+    assert before["chrf"] != after["chrf"]
+    for name in ("exact_match", "chrf", "stopped", "length"):
+        assert (metrics[f"{name}_before"], metrics[name]) == pytest.approx((before[name], after[name]))
+    assert RunFolder(Path(tmp_path)).record().metrics == metrics
+
+
+def test_a_model_that_cannot_be_scored_still_gets_its_report(tiny_folder, tmp_path, monkeypatch):
+    def exhausted(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("batchwright.training.results.score", exhausted)
+    batchwright.train(tiny_folder("bert"), rows("classify", 20), max_steps=1, output_dir=tmp_path)
+    assert "Scoring the trained model failed (MemoryError" in report(tmp_path)
+
+
+def test_the_rows_scored_by_default_grow_with_the_run():
+    data = [{"prompt": sentence(i, 30), "completion": sentence(-i)} for i in range(400)]
+    split = prepared("llama", data, eval_fraction=0.5)
+    sizes = [
+        len(choose_sample(split, rows=None, steps=steps, batch_size=16, seed=0).records) for steps in (1, 200, 5000)
+    ]
+    assert sizes[0] == 8 < sizes[1] < sizes[2] == 200
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_each_task_gets_a_report_and_a_card(name, tiny_folder):
+    run = trained(name, tiny_folder)
+    record, page, card = RunFolder(Path(run)).record(), report(run), (run / "README.md").read_text(encoding="utf-8")
+    for text in (figure(record.metrics["eval_loss"]), figure(record.metrics["eval_loss_before"])):
+        assert text in page and text in card
+    assert record.command in html.unescape(page)
+    assert f"{record.metrics['computed_tokens']:,}" in page
+    assert ("Sample answers" in page) == (name != "masked")
+    assert yaml.safe_load(card.split("---")[1])["library_name"] == ("peft" if "lora" in name else "transformers")
+
+
+@pytest.fixture(scope="module")
+def confused_run(tiny_folder, tmp_path_factory):
+    data = [{"text": f"{HOSTILE} {sentence(i)} {'x' * 90}", "label": f"<b>{i % 3}</b>"} for i in range(30)]
+    data += [{"text": "the " * 200, "label": "<b>0</b>"}, {"text": "", "label": "<b>0</b>"}]
+    options = {"max_steps": 2, "max_length": 160, "bad_rows": "skip", "eval_fraction": 0.3}
+    return batchwright.train(tiny_folder("bert"), data, output_dir=tmp_path_factory.mktemp("run"), **options).output_dir
+
+
+def test_the_report_names_confused_classes_and_what_was_cut_or_skipped(confused_run):
+    page = report(confused_run)
+    assert "&lt;/b&gt; → &lt;b&gt;" in page and HOSTILE not in page
+    assert "The input was cut in 1 of" in page and "Skipped 1 bad row" in page
+
+
+@pytest.mark.browser
+def test_the_report_fits_wide_and_narrow_windows_and_runs_nothing(confused_run):
+    with browser.opened(confused_run / "report.html") as page:
+        assert HOSTILE in page.inner_text("main")
+        assert page.locator("svg polyline").count() == 2
+        assert not browser.overflows(page)
+        page.set_viewport_size({"width": 360, "height": 800})
+        assert not browser.overflows(page)
