@@ -1,8 +1,9 @@
-"""Write a file or a folder whole or not at all: under a hidden name first, then flushed and renamed."""
+"""Whether a file may be written, and writing it whole or not at all: under a hidden name first, then renamed."""
 
+import glob
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
@@ -11,6 +12,44 @@ from batchwright.errors import BatchwrightError
 
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
+_NAME_KEPT = 50  # so that the hidden name is never too long for the system
+
+
+def claim_file(
+    path: Path, option: str, *, inputs: Iterable[Path], overwrite: bool, is_ours: Callable[[Path], bool]
+) -> None:
+    """The rule for a file that `option` names: never an input, and nothing that the command did not write unasked.
+
+    A folder among `inputs` stands for all its files. `is_ours` knows an earlier output of the same command.
+    """
+    with _explained(path, option):
+        if path.is_dir():
+            raise BatchwrightError(f"{option} {path} is a folder.", f"Give {option} a file's name.")
+        if not path.is_file():
+            return
+        if is_among(path, inputs):
+            raise BatchwrightError(f"{path} is also an input, which is never replaced.", f"Choose another {option}.")
+        if not overwrite and path.stat().st_size and not is_ours(path):
+            raise BatchwrightError(
+                f"{path} exists, and holds something that this command did not write.",
+                f"Choose another {option}, or pass --overwrite.",
+            )
+
+
+def is_among(path: Path, inputs: Iterable[Path]) -> bool:
+    """Under any name or link."""
+    files = (file for one in inputs for file in (one.rglob("*") if one.is_dir() else [one]))
+    return any(file.exists() and path.samefile(file) for file in files)
+
+
+def clear_leftovers(path: Path) -> None:
+    """Remove what a killed process left while it wrote this file."""
+    import psutil
+
+    for leftover in path.parent.glob(f".{glob.escape(path.name[:_NAME_KEPT])}.*-????{PARTIAL}"):
+        writer = leftover.name.split(".")[-2].partition("-")[0]
+        if writer.isdecimal() and not psutil.pid_exists(int(writer)):
+            leftover.unlink(missing_ok=True)
 
 
 @contextmanager
@@ -21,7 +60,8 @@ def whole_file(path: Path) -> Iterator[BinaryIO]:
             yield stream
         return
     path = path.resolve() if path.is_symlink() else path
-    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}{PARTIAL}")
+    clear_leftovers(path)
+    partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{os.getpid()}-{os.urandom(2).hex()}{PARTIAL}")
     try:
         with partial.open("wb") as file:
             yield file
@@ -51,11 +91,17 @@ def staging_folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def output_file(path: Path, option: str) -> Iterator[BinaryIO]:
-    """A whole file at the place that `option` names."""
-    try:
+    """A whole file at the place that `option` names. `claim_file` comes first, before any long work."""
+    with _explained(path, option):
         path.parent.mkdir(parents=True, exist_ok=True)
         with whole_file(path) as file:
             yield file
+
+
+@contextmanager
+def _explained(path: Path, option: str) -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         # Making a parent folder where a file stands fails as "File exists", which misleads.
         reason = f"{error.filename} is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
