@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import inspect
 
@@ -7,6 +8,8 @@ import pytest
 import torch
 import transformers
 import trl
+from torch.distributed.fsdp import fully_shard
+from torch.utils.flop_counter import FlopCounterMode
 
 import batchwright
 from support import tiny
@@ -31,7 +34,8 @@ def padded(objective, left=False):
 def count_tokens(model):
     counts = []
     first = next(m for m in model.modules() if isinstance(m, torch.nn.Linear | transformers.Conv1D))
-    first.register_forward_hook(lambda _module, inputs, _output: counts.append(inputs[0].shape[:-1].numel()))
+    forward = first.forward  # a hook would keep the batch padded
+    first.forward = lambda states: counts.append(states.shape[:-1].numel()) or forward(states)
     return counts
 
 
@@ -134,3 +138,176 @@ def test_a_model_that_the_probe_rejects_is_left_alone_with_a_warning():
         assert "forward" not in vars(batchwright.speed_up(build("lfm2")))
     with pytest.raises(batchwright.BatchwrightError, match="given a Linear"):
         batchwright.speed_up(torch.nn.Linear(2, 2))
+
+
+def add_hook(module, kind, seen):
+    """Notes the tensor that it is shown, and doubles its first example."""
+
+    def hook(_module, *arguments):
+        given = arguments[0] if kind == "full_backward" else arguments[-1]
+        first, *rest = given if isinstance(given, tuple) else (given,)
+        seen.append(first.detach().clone())
+        changed = torch.cat([first[:1] * 2, first[1:]]) if first.is_floating_point() else first.flip(0)
+        return (changed, *rest) if isinstance(given, tuple) else changed
+
+    return getattr(module, f"register_{kind}_hook")(hook)
+
+
+def assert_hooks_see_the_same(plain, fast, batch, layer, kind):
+    expected, found = [], []
+    handles = [add_hook(model.get_submodule(layer), kind, seen) for model, seen in ((plain, expected), (fast, found))]
+    assert_same_step(plain, fast, batch)
+    assert expected
+    torch.testing.assert_close(found, expected)
+    return handles
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize("layer", ["lm_head", "model.layers.1.mlp"])
+def test_a_hook_on_a_layer_keeps_batches_padded_until_it_is_removed(layer, kind):
+    plain, fast = pair(build("llama"))
+    batch, counts = padded("causal"), count_tokens(fast)
+    with pytest.warns(UserWarning, match=f"{layer} has a hook"):
+        handles = assert_hooks_see_the_same(plain, fast, batch, layer, kind)
+    for handle in handles:
+        handle.remove()
+    assert_same_step(plain, fast, batch)
+    assert counts[1] < batch["attention_mask"].sum() < counts[0]
+
+
+@pytest.mark.filterwarnings("ignore:Full backward hook is firing")
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward_pre"])
+def test_a_hook_on_the_embedding_sees_the_padded_batch_and_the_layers_still_skip_padding(kind):
+    plain, fast = pair(build("llama"))
+    batch, counts = padded("causal"), count_tokens(fast)
+    assert_hooks_see_the_same(plain, fast, batch, "model.embed_tokens", kind)
+    assert counts == [batch["attention_mask"].sum()]
+
+
+def test_hooks_that_were_there_first_never_see_the_probe():
+    seen, model = [], build("llama")
+    add_hook(model.model.embed_tokens, "forward", seen)
+    assert "forward" in vars(batchwright.speed_up(model))
+    model = build("llama")
+    add_hook(model.lm_head, "forward", seen)
+    with pytest.warns(UserWarning, match="leaves this model as it is.*lm_head has a hook"):
+        assert "forward" not in vars(batchwright.speed_up(model))
+    assert seen == []
+
+
+def test_a_hook_on_every_module_keeps_batches_padded():
+    models = pair(build("llama"))
+    hook = torch.nn.modules.module.register_module_forward_hook(lambda *_: None)
+    with hook, pytest.warns(UserWarning, match="every module has a hook"):
+        assert_same_step(*models, padded("causal"))
+
+
+def test_a_head_whose_forward_was_replaced_still_makes_the_loss():
+    plain, fast = pair(build("llama"))
+    for head in (plain.lm_head, fast.lm_head):
+        head.forward = lambda states, forward=head.forward: forward(states) * 3
+    assert_same_step(plain, fast, padded("causal"))
+
+
+@pytest.mark.parametrize("model_type", ["llama", "bert"])
+def test_neftune_adds_the_same_noise_in_a_stock_trainer(tmp_path, model_type):
+    def step(model):
+        settings = {"max_steps": 1, "per_device_train_batch_size": 9, "neftune_noise_alpha": 5, "optim": "sgd"}
+        settings |= {"learning_rate": 1.0, "report_to": "none", "use_cpu": True, "save_strategy": "no"}
+        before, counts = torch.nn.utils.parameters_to_vector(model.parameters()).detach(), count_tokens(model)
+        collate, data = batchwright.Collator(tiny.tokenizer("bert")), rows(ARCHITECTURES[model_type][0])
+        transformers.Trainer(model, transformers.TrainingArguments(tmp_path, **settings), collate, data).train()
+        return torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before, sum(counts)
+
+    (expected, plain_tokens), (found, fast_tokens) = map(step, pair(build(model_type)))
+    assert relative_error(found, expected) < 1e-4
+    assert fast_tokens < plain_tokens / 2
+
+
+def padded_classes(left, filler):
+    batch = padded("classify")
+    ids, mask = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, filler), batch["attention_mask"]
+    return batch | ({"input_ids": ids.flip(1), "attention_mask": mask.flip(1)} if left else {"input_ids": ids})
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings", "left", "filler", "is_read"),
+    [
+        ("modernbert", {"classifier_pooling": "cls"}, True, 0, True),
+        ("modernbert", {"classifier_pooling": "cls"}, False, 2, False),
+        ("modernbert", {"classifier_pooling": "mean"}, True, 0, False),
+        ("llama", {}, False, 2, True),
+        ("gpt2", {}, False, 2, True),
+        ("llama", {}, False, 0, False),
+        ("llama", {}, True, 2, False),
+    ],
+)
+def test_a_batch_stays_padded_just_where_the_head_reads_its_padding(model_type, settings, left, filler, is_read):
+    models = pair(build(model_type, "classify", **settings))
+    with pytest.warns(UserWarning, match="head reads their padding") if is_read else contextlib.nullcontext():
+        assert_same_step(*models, padded_classes(left, filler))
+
+
+def test_a_head_reads_padding_through_a_pooler_or_where_it_gets_no_ids():
+    batch = padded_classes(True, 0)
+    with pytest.warns(UserWarning, match="head reads their padding"):
+        assert_same_step(*pair(build("bert")), batch | {"position_ids": batch["attention_mask"].cumsum(1)})
+    batch = padded_classes(False, 0)
+    batch["inputs_embeds"] = torch.randn(*batch.pop("input_ids").shape, 32)
+    with pytest.warns(UserWarning, match="head reads their padding"):
+        assert_same_step(*pair(build("llama", "classify")), batch)
+
+
+def test_left_padding_stays_where_more_than_rope_reads_the_positions():
+    config = transformers.AutoConfig.for_model("ministral3", **ARCHITECTURES["llama"][2])
+    config.rope_parameters |= {"original_max_position_embeddings": 32, "llama_4_scaling_beta": 2.0}
+    plain, fast = pair(transformers.AutoModelForCausalLM.from_config(config))
+    assert_same_step(plain, fast, padded("causal"))
+    with pytest.warns(UserWarning, match="padded on the left"):
+        assert_same_step(plain, fast, padded("causal", left=True))
+
+
+@pytest.mark.parametrize("read", [lambda output: output.logits, lambda output: output.hidden_states[1]])
+def test_a_loss_of_ones_own_that_reads_padding_is_warned_of_and_later_batches_stay_padded(read):
+    def backward(model):
+        model.zero_grad()
+        read(model(**padded("causal"), output_hidden_states=True)).square().mean().backward()
+        return gradient(model)
+
+    plain, fast = pair(build("llama"))
+    with pytest.warns(UserWarning, match="reads outputs at padded positions.*this one batch differs"):
+        backward(fast)
+    with pytest.warns(UserWarning, match="reads outputs at padded positions"):
+        assert relative_error(backward(fast), backward(plain)) < 1e-5
+
+
+def test_a_hook_on_an_output_that_the_loss_goes_around_is_warned_of_and_then_served():
+    def loss(model):
+        output = model(**padded("causal"))
+        output.logits.register_hook(seen.append)
+        return output.loss
+
+    seen, fast = [], batchwright.speed_up(build("llama"))
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="gradient of their logits or hidden states"):
+            loss(fast).backward()
+    assert len(seen) == 1
+    output = batchwright.speed_up(build("llama"))(**padded("causal"), output_hidden_states=True)
+    output.hidden_states[1].retain_grad()
+    with pytest.warns(UserWarning, match="gradient of their logits or hidden states"):
+        output.loss.backward()
+
+
+def test_the_hooks_of_fsdp_and_of_gradient_checkpointing_cost_no_speed():
+    model, batch = batchwright.speed_up(build("llama")), padded("causal")
+    counts = count_tokens(model)
+    model.enable_input_require_grads()
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        for unit in (*model.model.layers, model):
+            fully_shard(unit, mesh=torch.distributed.init_device_mesh("cpu", (1,)))
+        with FlopCounterMode(display=False):
+            model(**batch).loss.backward()
+    finally:
+        torch.distributed.destroy_process_group()
+    assert counts[0] < batch["attention_mask"].sum()

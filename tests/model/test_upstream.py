@@ -94,6 +94,34 @@ def test_a_model_reads_the_attributes_that_are_patched():
     assert type(getattr(model, upstream.REPLICATE)()) is type(model)
 
 
+def test_hooks_are_kept_in_the_known_places_and_called_by_the_known_method():
+    layer, calls = torch.nn.Linear(1, 1), []
+    for kind in ("forward_pre", "forward", "full_backward_pre", "full_backward"):
+        getattr(layer, f"register_{kind}_hook")(lambda *_: calls.append(1))
+    assert [len(vars(layer)[name]) for name in upstream.HOOKS] == [1] * 4
+    with torch.nn.modules.module.register_module_forward_hook(print):
+        assert [list(table.values()) for table in upstream.global_hooks()] == [[], [print], [], []]
+    vars(layer)[upstream.CALL_WITH_HOOKS] = len
+    assert layer(torch.ones(3)) == 3 and not calls
+
+
+@for_training
+def test_the_hooks_that_libraries_add_in_ordinary_training_are_known():
+    from deepspeed.runtime.zero.parameter_offload import DeepSpeedZeRoOffload
+    from torch.distributed.fsdp import FSDPModule
+    from transformers.integrations.neftune import neftune_post_forward_hook
+
+    model = tiny.model("llama")
+    model.enable_input_require_grads()
+    model(torch.tensor([[3]]), output_hidden_states=True)
+    hooks = [hook for module in model.modules() for name in upstream.HOOKS for hook in vars(module)[name].values()]
+    assert len(hooks) > 2
+    assert all(
+        map(upstream.ignores_the_batch, [*hooks, FSDPModule.unshard, DeepSpeedZeRoOffload.setup_zero_stage3_hooks])
+    )
+    assert not upstream.ignores_the_batch(neftune_post_forward_hook)
+
+
 def test_a_chat_template_compiles_with_the_filters_of_transformers():
     assert upstream.compile_chat_template("{{ 'é' | tojson }}").render() == '"é"'
 

@@ -3,7 +3,8 @@
 Each stack's `forward` is replaced: it turns the padded batch into a stream, runs the same code as our own loop, and
 pads the hidden states again. A causal model's own `forward` is wrapped too, so that its loss comes from the supervised
 positions alone while `logits` stays whole for whoever reads it. A call that a stream cannot reproduce, such as one with
-a cache, goes to the plain model.
+a cache or a hook on a layer, goes to the plain model. What the caller does with the outputs shows only in backward;
+there it draws a warning, and later calls go to the plain model.
 """
 
 import warnings
@@ -24,8 +25,16 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import on_device, position_limit, stacks, without_adapter
 from batchwright.model.cpu.layers import use_cpu_kernels
 from batchwright.model.head import LogitRule, chunked_cross_entropy, is_linear
+from batchwright.model.hooks import (
+    embed_padded,
+    hook_on_a_layer,
+    outside_hooks,
+    wants_its_gradient,
+    without_outside_hooks,
+)
 from batchwright.model.loading import has_head
 from batchwright.model.loss import ModelWithLoss, Shortcuts
+from batchwright.model.padding import PaddingHabits, on_gradient_at_padding
 from batchwright.model.patching import Patches
 from batchwright.model.probe import choose_layout
 from batchwright.model.stack import PER_TOKEN, StackPass, named_arguments, padded_states, run_stack, takes_position_ids
@@ -39,13 +48,18 @@ _KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encode
 def speed_up_in_place(model: Any) -> str | None:
     """Gives the reason where the model is left as it was."""
     objective = _objective_of(model)
-    if _INSTALLED in vars(without_adapter(model)):
+    inner = without_adapter(model)
+    if _INSTALLED in vars(inner):
         return None
-    module, config = ModelWithLoss(model, objective), model.config
-    verdict = choose_layout(module, _probe_examples(config, objective), "auto", longest=position_limit(config) or 0)
-    if verdict.plan.layout == "padded":
-        return " ".join(notice for notice in verdict.notices if "packed" in notice)
-    _install(model, verdict.plan, module.shortcuts)
+    if (hook := hook_on_a_layer(inner)) is not None:
+        return f"Its layers would see other shapes, and {hook}."
+    module, examples = ModelWithLoss(model, objective), _probe_examples(model.config, objective)
+    with without_outside_hooks(model).applied():
+        verdict = choose_layout(module, examples, "auto", longest=position_limit(model.config) or 0)
+        if verdict.plan.layout == "padded":
+            return " ".join(notice for notice in verdict.notices if "packed" in notice)
+        habits = PaddingHabits.of(inner, objective, examples[0].input_ids)
+    _install(inner, _FastForward(inner, verdict.plan, module.shortcuts, habits))
     return None
 
 
@@ -70,9 +84,8 @@ def _probe_examples(config: Any, objective: Objective) -> list[Example]:
     return [Example(row, row if objective.per_token else 0) for row in rows]
 
 
-def _install(model: Any, plan: LayoutPlan, shortcuts: Shortcuts) -> None:
-    model = without_adapter(model)
-    fast = vars(model)[_INSTALLED] = _FastForward(plan, shortcuts)
+def _install(model: Any, fast: "_FastForward") -> None:
+    vars(model)[_INSTALLED] = fast
     _replace_forward(model, fast.run_model)
     for stack in stacks(model):
         if stack is not None:
@@ -98,11 +111,13 @@ def _warn(reason: str) -> None:
 
 
 class _FastForward:
-    def __init__(self, plan: LayoutPlan, shortcuts: Shortcuts) -> None:
-        self._plan, self._shortcuts = plan, shortcuts
-        # These three describe the model's call in progress to its stack, and back.
+    def __init__(self, model: Any, plan: LayoutPlan, shortcuts: Shortcuts, habits: PaddingHabits) -> None:
+        self._model, self._plan, self._shortcuts, self._habits = model, plan, shortcuts, habits
+        self._seen_in_backward: str | None = None
+        # These describe the model's call in progress to its stack, and back.
         self._labelled = self._reads_padding = False
         self._stream: Stream | None = None
+        self._loss_without_logits: Tensor | None = None
 
     def run_model(self, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inputs = named_arguments(model, args, kwargs)
@@ -111,12 +126,16 @@ class _FastForward:
         comparable = targets is not None and isinstance(mask, Tensor) and mask.shape == targets.shape
         patches = Patches(model)
         patches.set(self, "_stream", None)
+        patches.set(self, "_loss_without_logits", None)
         patches.set(self, "_labelled", inputs.get("labels") is not None)
         patches.set(self, "_reads_padding", comparable and bool(((targets != IGNORE) & (mask == 0)).any()))
         if self._plan.objective.predicts_next and self._shortcuts.chunk:
             self._patch_head(patches, model, targets if inputs.get("ignore_index", IGNORE) == IGNORE else None)
         with patches.applied():
-            return forward(*args, **kwargs)
+            output = forward(*args, **kwargs)
+            if self._loss_without_logits is not None:
+                self._watch_side_outputs(self._loss_without_logits, [output[1]])  # the logits follow the loss
+            return output
 
     def run_stack(self, stack: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inputs = named_arguments(stack, args, kwargs)
@@ -131,7 +150,10 @@ class _FastForward:
         if not real[:, 0].all() and inputs.get("position_ids") is None:
             # RoPE sees distances only, so counting from each example's start changes nothing and lets prefixes match.
             inputs["position_ids"] = on_device((real.cumsum(1) - 1).clip(min=0), tokens.device)
-        stream = self._stream = build_stream(real, self._identities(inputs))
+        # A hook on the embedding may give equal tokens other vectors, as NEFTune's noise does.
+        embedding = self._model.get_input_embeddings()
+        hooked = bool(outside_hooks(embedding)) and inputs.get("input_ids") is not None
+        stream = self._stream = build_stream(real, None if hooked else self._identities(inputs))
         encoded = inputs.get("encoder_hidden_states")
         memory = None if encoded is None else build_stream(_real(inputs.get("encoder_attention_mask"), encoded))
         wants_tuple = inputs.pop("return_dict", None) is False
@@ -139,14 +161,50 @@ class _FastForward:
             inputs["use_cache"] = False
 
         how = StackPass(stream=stream, memory=memory, block_sparse=self._shortcuts.block_sparse)
-        with self._kernels(stack, tokens.device).applied():
+        patches = self._kernels(stack, tokens.device)
+        if hooked:
+            embed_padded(patches, embedding, tokens, stream)
+        with patches.applied():
             output = run_stack(stack, forward, inputs, how)
+        output.last_hidden_state = self._watched_states(output.last_hidden_state, stream)
         if output.get("hidden_states") is not None:
-            output.hidden_states = tuple(
-                padded_states(states, stream) if states.shape[:2] == (1, len(stream)) else states
-                for states in output.hidden_states
-            )
+            self._pad_hidden_states(output, stream)
         return output.to_tuple() if wants_tuple else output
+
+    def _pad_hidden_states(self, output: Any, stream: Stream) -> None:
+        copies = {
+            index: self._watched_states(padded_states(states, stream), stream)
+            for index, states in enumerate(output.hidden_states)
+            if states is not None and states.shape[:2] == (1, len(stream))
+        }
+        output.hidden_states = tuple(copies.get(index, states) for index, states in enumerate(output.hidden_states))
+        self._watch_side_outputs(output.last_hidden_state, list(copies.values()))
+
+    def _watched_states(self, states: Tensor, stream: Stream) -> Tensor:
+        """Padding gets ones: at zeros a square has no gradient, so a loss could read them unseen."""
+        states = states.masked_fill(on_device(stream.slots[..., None] < 0, states.device), 1)
+        self._watch_padding(states, stream)
+        return states
+
+    def _watch_padding(self, output: Tensor, stream: Stream) -> None:
+        reason = "their loss reads outputs at padded positions (run `batchwright check` on the script)"
+        on_gradient_at_padding(output, stream.slots >= 0, partial(self._stand_aside, reason))
+
+    def _watch_side_outputs(self, on_the_path: Tensor, copies: list[Tensor]) -> None:
+        """The model's loss does not pass through these outputs, so a hook on one would miss its gradient."""
+        wanted = [wants_its_gradient(copy) for copy in copies if copy.requires_grad]
+
+        def look(_: Tensor) -> None:
+            if any(is_wanted() for is_wanted in wanted):
+                self._stand_aside("the gradient of their logits or hidden states was asked for")
+
+        if on_the_path.requires_grad:
+            on_the_path.register_hook(look)
+
+    def _stand_aside(self, reason: str) -> None:
+        if self._seen_in_backward is None:
+            self._seen_in_backward = reason
+            _warn(f"{reason}. That showed only in backward, so this one batch differs from the plain model's")
 
     def _targets(self, inputs: dict[str, Any]) -> Any:
         """[B, L] What each position predicts, for token labels."""
@@ -170,6 +228,8 @@ class _FastForward:
 
     def _obstacle(self, stack: Any, inputs: dict[str, Any], tokens: Tensor) -> str | None:
         mask, config = inputs.get("attention_mask"), stack.config.get_text_config()
+        if (reason := self._seen_in_backward or hook_on_a_layer(self._model)) is not None:
+            return reason
         if self._reads_padding:
             return "their labels put padded positions into the loss (run `batchwright check` on the script)"
         if any(
@@ -189,9 +249,11 @@ class _FastForward:
         real = _real(mask, tokens)
         if (np.diff(real.astype(int), axis=1, prepend=0).clip(min=0).sum(1) != 1).any():
             return "their attention mask has gaps or an empty row"
-        relative = getattr(config, "rope_parameters", None) and takes_position_ids(stack)
-        if not (real[:, 0].all() or relative or inputs.get("position_ids") is not None):
+        numbered = inputs.get("position_ids") is not None and takes_position_ids(stack)
+        if not (real[:, 0].all() or numbered or tokens.shape[1] <= self._habits.relative_up_to):
             return "they are padded on the left, which moves this model's positions"
+        if self._habits.head_reads_padding(self._model, inputs.get("input_ids"), real):
+            return "this model's head reads their padding (run `batchwright check` on the script)"
         return None
 
     def _identities(self, inputs: dict[str, Any]) -> Any:
@@ -208,7 +270,7 @@ class _FastForward:
 
     def _patch_head(self, patches: Patches, model: Any, targets: Tensor | None) -> None:
         projection, plain_loss, sums = model.get_output_embeddings(), model.loss_function, []
-        own_loss = plain_loss is ForCausalLMLoss and is_linear(projection)
+        own_loss = plain_loss is ForCausalLMLoss and is_linear(projection) and "forward" not in vars(projection)
 
         def project(plain: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
             stream = self._stream
@@ -221,12 +283,15 @@ class _FastForward:
             with self._kernels(projection, hidden.device).applied():
                 logits = plain(hidden.flatten(0, 1)[on_device(stream.source, hidden.device)])
             slots = on_device(stream.slots.clip(min=0).ravel(), hidden.device)
-            return logits.index_select(0, slots).view(*stream.slots.shape, -1)
+            logits = logits.index_select(0, slots)
+            self._watch_padding(logits, stream)
+            return logits.view(*stream.slots.shape, -1)
 
         def loss_function(*args: Any, **kwargs: Any) -> Any:
             if not sums:
                 return plain_loss(*args, **kwargs)
             (total, read), items = sums[0], kwargs.get("num_items_in_batch")
+            self._loss_without_logits = total
             return total / (read.sum() if items is None else torch.as_tensor(items).to(total.device))
 
         patches.wrap(projection, "forward", project)

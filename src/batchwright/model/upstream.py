@@ -21,8 +21,11 @@ PADDING_STRATEGIES = "_get_padding_truncation_strategies"
 KEPT_COLUMNS = "_signature_columns"
 TRL_METRICS = "_metrics"
 GPU_COUNT = "_n_gpu"
-# torch: a method of a module
+# torch: methods of a module
 REPLICATE = "_replicate_for_data_parallel"
+CALL_WITH_HOOKS = "_call_impl"
+# torch: attributes of a module
+HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
 def uses_attention_interface(model: Any) -> bool:
@@ -107,6 +110,24 @@ def device_parser() -> Any:
 
 def is_stored_buffer(module: Any, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
+
+
+def global_hooks() -> list[dict[int, Any]]:
+    from torch.nn.modules import module
+
+    return [getattr(module, f"_global{name}") for name in HOOKS]
+
+
+def ignores_the_batch(hook: Any) -> bool:
+    """Whether it is a library's own hook that only fetches weights, keeps outputs or asks for gradients."""
+    hook = getattr(hook, "func", hook)
+    name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
+    homes = (
+        "bitsandbytes.nn.", "deepspeed.runtime.", "torch.autograd.graph.", "torch.distributed.fsdp.",
+        "torch.distributed._composable.", "torch.nn.parallel.", "torch.nn.utils.", "torch.utils.module_tracker.",
+        "transformers.utils.output_capturing.",
+    )  # fmt: skip
+    return name.startswith(homes) or (name.startswith(("transformers.", "peft.")) and "make_inputs_require" in name)
 
 
 def is_view(tensor: Any) -> bool:
