@@ -180,3 +180,10 @@ def test_a_buffer_that_is_not_saved_is_told_apart():
     module = torch.nn.BatchNorm1d(2)
     module.register_buffer("scratch", torch.zeros(1), persistent=False)
     assert upstream.is_stored_buffer(module, "running_mean") and not upstream.is_stored_buffer(module, "scratch")
+
+
+@for_training
+def test_cudas_attention_operators_take_sequences_of_unequal_length():
+    """tests/support/cards.py checks whole calls against these signatures."""
+    assert all("cum_seq_k" in str(operator.default._schema) for operator in upstream.flash_attention())
+    assert all("cu_seqlens_k" in str(operator.default._schema) for operator in upstream.efficient_attention())

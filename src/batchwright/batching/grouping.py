@@ -20,6 +20,8 @@ Layout = Literal["padded", "packed", "shared"]
 LAYOUTS: tuple[Layout, ...] = ("shared", "packed", "padded")
 """In the order of fallback."""
 
+CPU_PASS_COST = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class LayoutPlan:
@@ -28,13 +30,11 @@ class LayoutPlan:
     pad_id: int = 0
     alone_above: int | None = None
     """A longer example gets a micro-batch to itself, because its neighbours would change its result."""
+    pass_cost: int = CPU_PASS_COST
+    """One more forward and backward pass costs about as much as this many tokens."""
 
     def goes_alone(self, length: int) -> bool:
         return self.alone_above is not None and length > self.alone_above
-
-
-# One more forward and backward pass costs about as much as this many tokens.
-PASS_COST = 64
 
 
 def group_examples(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[list[Example]]:
@@ -89,7 +89,8 @@ def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -
         source, target = _lengths(example, plan.objective)
         target_width = max(target_width, target)
         padding += source_width - source
-        if groups and padding <= 3 * PASS_COST and (len(groups[-1]) + 1) * (source_width + target_width) <= max_tokens:
+        has_room = groups and (len(groups[-1]) + 1) * (source_width + target_width) <= max_tokens
+        if has_room and padding <= 3 * plan.pass_cost:
             groups[-1].append(example)
         else:
             groups.append([example])
@@ -172,6 +173,7 @@ def economical_micro_batch(examples: Sequence[Example], objective: Objective, mo
     plan = LayoutPlan(layout="shared" if objective.predicts_next else "packed", objective=objective)
 
     def cost(max_tokens: int) -> int:
-        return sum(PASS_COST + computed_tokens(group, plan) for group in group_examples(examples, plan, max_tokens))
+        groups = group_examples(examples, plan, max_tokens)
+        return sum(plan.pass_cost + computed_tokens(group, plan) for group in groups)
 
     return most // 2 if cost(most // 2) <= 1.06 * cost(most) else most

@@ -20,6 +20,8 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.int64]
 
+_BAND_QUERIES = 64, 512  # the fewest and the most
+
 
 @dataclass(frozen=True)
 class Stream:
@@ -108,6 +110,21 @@ def cover(queries: Stream, keys: Stream, *, tile_tokens: int, waste: float) -> l
         else:
             stacks.append([tile])
     return [_stack(stack) for stack in stacks]
+
+
+def bands(
+    stack: TileStack, queries: Stream, keys: Stream, reach: tuple[int | None, int | None], cells: int
+) -> Iterator[TileStack]:
+    """Cut long tiles into runs of queries, each with the keys within `reach` of it: about `cells` pairs in all."""
+    before, after = (len(queries) + len(keys) if limit is None else limit for limit in reach)
+    for asking, seen in zip(stack.queries, stack.keys, strict=True):
+        asking, seen = np.unique(asking), seen[seen >= 0]
+        depths = keys.depth[seen]
+        size = int(np.clip(cells // min(len(seen), before + after + _BAND_QUERIES[1]), *_BAND_QUERIES))
+        for band in np.array_split(asking, -(-len(asking) // size)):
+            own = queries.depth[band]
+            near = np.flatnonzero((depths >= own.min() - before) & (depths <= own.max() + after))
+            yield TileStack(band[None], seen[None, near[0] : near[-1] + 1], whole=False)
 
 
 def _tiles(queries: Stream, keys: Stream, tile_tokens: int) -> Iterator[_Tile]:

@@ -1,5 +1,6 @@
 """Find the parts of a transformers model, and what its config says of them."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -44,8 +45,20 @@ def configs(module: nn.Module) -> list[Any]:
 
 
 def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    # Only CUDA stages a pageable copy at once; elsewhere the array could be freed before it is read.
-    return torch.from_numpy(np.ascontiguousarray(array)).to(device, non_blocking=device.type == "cuda")
+    tensor = torch.from_numpy(np.ascontiguousarray(array))
+    # From pinned memory, the host need not wait for the work that the card has queued.
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
+
+
+def compute_dtype(tensor: Tensor) -> torch.dtype:
+    """The type in which a matrix product of `tensor` would run here."""
+    device = tensor.device.type
+    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if autocast else tensor.dtype
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
 def family_of(config: Any) -> Family:

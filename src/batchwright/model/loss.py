@@ -13,6 +13,7 @@ from batchwright.batching.layouts import MicroBatch
 from batchwright.batching.stream import Indices
 from batchwright.example import IGNORE
 from batchwright.model.anatomy import on_device, stacks, without_adapter
+from batchwright.model.backend import Backend, default_backend
 from batchwright.model.cpu.layers import use_cpu_kernels
 from batchwright.model.head import LogitRule, chunked_cross_entropy
 from batchwright.model.patching import Patches
@@ -31,9 +32,6 @@ class Shortcuts:
     chunk: bool = False
     """The vocabulary projection runs in chunks. Needs `select`."""
     skip_last_mlp: bool = False
-    block_sparse: bool = False
-    """FlexAttention in place of tiles."""
-    tile_tokens: int = 128
 
 
 @dataclass(frozen=True)
@@ -50,6 +48,8 @@ class ModelWithLoss(nn.Module):
         self.model = model
         self.objective = objective
         self.shortcuts = Shortcuts()
+        self.backend: Backend | None = None
+        """The probe chooses one for the weights' device, unless one was put here."""
 
     def forward(self, batch: MicroBatch, inspect: bool = False) -> Any:
         """The loss summed over the batch's supervised items, or an `Inspection` when asked."""
@@ -60,6 +60,7 @@ class ModelWithLoss(nn.Module):
         chunked: list[Tensor] = []
 
         patches = Patches(self.model)
+        patches.enter((self.backend or default_backend(device)).running)
         self._patch_stacks(patches, batch, read, poison=inspect)
         if select and self.shortcuts.chunk:
             self._patch_projection(patches, targets, chunked.append)
@@ -95,7 +96,7 @@ class ModelWithLoss(nn.Module):
             return
 
         def patch(stack: Any, **how: Any) -> None:
-            each = StackPass(tile_tokens=shortcuts.tile_tokens, block_sparse=shortcuts.block_sparse, **how)
+            each = StackPass(backend=self.backend, **how)
             patches.wrap(
                 stack, "forward", lambda run, *args, **kw: run_stack(stack, run, named_arguments(stack, args, kw), each)
             )

@@ -6,20 +6,33 @@ in its example. A model that treats it as a tensor fails at once, and the probe 
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import cached_property
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
+from transformers import masking_utils
 from transformers.masking_utils import bidirectional_mask_function, causal_mask_function
 
-from batchwright.batching.stream import Stream
+from batchwright.batching.stream import Indices, Stream
 from batchwright.model.anatomy import on_device
+
+if TYPE_CHECKING:
+    from batchwright.model.backend import Backend
+    from batchwright.model.kernels.base import AttentionKernel
 
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """transformers' mask function: (batch, head, query place, key place) to whether the key is seen."""
 
 Made = TypeVar("Made")
+
+
+class Reach(NamedTuple):
+    """How many tokens a query sees on each side of itself; None for all of its example's."""
+
+    before: int | None
+    after: int | None
 
 
 @dataclass(frozen=True)
@@ -30,8 +43,7 @@ class Scope:
     memory: Stream | None
     """The encoder's stream, when the stack is a decoder."""
     eager: bool
-    tile_tokens: int
-    block_sparse: bool
+    backend: "Backend"
 
 
 class StreamMask:
@@ -42,7 +54,16 @@ class StreamMask:
         self.keys = scope.memory if self.cross and scope.memory is not None else scope.stream
         self.longest = int(self.queries.depth.max()) + 1
         self.plain = rule in (causal_mask_function, bidirectional_mask_function) or self.longest <= (window or 0)
+        self.window = _sliding_reach(rule, window) if window else None
+        self.kernel_of_layer: dict[int, AttentionKernel] = {}
         self._made: dict[Any, Any] = {}
+
+    def __getitem__(self, index: Any) -> "StreamMask":
+        """Gemma 4 slices its masks to the queries whose logits are kept, which here are all of them."""
+        parts = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
+            raise NotImplementedError("it takes a part of its attention mask")
+        return self
 
     def once(self, make: Callable[..., Made], *arguments: Any) -> Made:
         """`make(self, *arguments)`, worked out in the first layer and reused by the rest."""
@@ -51,19 +72,45 @@ class StreamMask:
         made: Made = self._made[key]
         return made
 
-    def visibility(self, multiple: int = 1) -> Callable[[Tensor, Tensor], Tensor]:
-        """Whether a query sees a key, both given as stream indices.
+    @property
+    def places(self) -> tuple[Indices, ...]:
+        """Each query's rank and depth; each key's first rank, last rank and depth."""
+        return self.queries.first_rank, self.queries.depth, self.keys.first_rank, self.keys.last_rank, self.keys.depth
 
-        Indices up to the next `multiple` are padding, which sees other padding only.
-        """
-        arrays = self.queries.first_rank, self.queries.depth, self.keys.first_rank, self.keys.last_rank, self.keys.depth
-        rank, query_depth, first, last, key_depth = (
-            on_device(np.pad(array, (0, -len(array) % multiple), constant_values=-1), self.device) for array in arrays
-        )
-        zero, rule = torch.zeros((), dtype=torch.long, device=self.device), self.rule
+    def sees(self, query: Tensor, key: Tensor) -> Tensor:
+        """Whether a query sees a key, both given as stream indices."""
+        rank, query_depth, first, last, key_depth = self._places_on_device
+        zero, own = rank.new_zeros(()), rank[query]
+        return (first[key] <= own) & (own <= last[key]) & self.rule(zero, zero, query_depth[query], key_depth[key])
 
-        def sees(query: Tensor, key: Tensor) -> Tensor:
-            same_example = (first[key] <= rank[query]) & (rank[query] <= last[key])
-            return same_example & rule(zero, zero, query_depth[query], key_depth[key])
+    @cached_property
+    def _places_on_device(self) -> list[Tensor]:
+        return [on_device(array, self.device) for array in self.places]
 
-        return sees
+
+def window_rule(window: int | None, *, causal: bool) -> MaskRule:
+    rule: MaskRule
+    if window is None:
+        rule = causal_mask_function if causal else bidirectional_mask_function
+    elif causal:
+        rule = masking_utils.sliding_window_causal_mask_function(window)
+    else:
+        rule = masking_utils.sliding_window_bidirectional_mask_function(window)
+    return rule
+
+
+def _sliding_reach(rule: MaskRule, window: int) -> Reach | None:
+    """A rule qualifies by being built just as transformers builds a sliding window, so no variant passes for it."""
+    reaches = {True: Reach(window - 1, 0), False: Reach(window, window)}
+    built = _structure(rule)
+    return next(
+        (each for causal, each in reaches.items() if built == _structure(window_rule(window, causal=causal))), None
+    )
+
+
+def _structure(part: Any) -> Any:
+    if isinstance(part, FunctionType):
+        return part.__code__, [_structure(cell.cell_contents) for cell in part.__closure__ or ()]
+    if isinstance(part, tuple):
+        return list(map(_structure, part))
+    return part if isinstance(part, int) else object()

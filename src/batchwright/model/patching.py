@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from batchwright.model import upstream
 
 _ABSENT = object()
+_IN_FORCE: ContextVar[tuple["Patches", ...]] = ContextVar("patches", default=())
 
 
 class Patches:
@@ -37,31 +40,45 @@ class Patches:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        with self._patched(), ExitStack() as undo:
+        with self.in_force(), ExitStack() as undo:
             for module in self._root.modules():
-                if (checkpoint := vars(module).get(upstream.CHECKPOINT_FUNCTION)) is not None:
-                    undo.enter_context(_set(module, upstream.CHECKPOINT_FUNCTION, partial(self._replay, checkpoint)))
+                if (own := vars(module).get(upstream.CHECKPOINT_FUNCTION)) is not None:
+                    undo.enter_context(swapped(module, upstream.CHECKPOINT_FUNCTION, partial(_replayed, (self,), own)))
             yield
 
-    def _replay(self, checkpoint: Callable[..., Any], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            with self._patched():
-                return function(*args, **kwargs)
-
-        return checkpoint(patched, *args, **kwargs)
-
     @contextmanager
-    def _patched(self) -> Iterator[None]:
+    def in_force(self) -> Iterator[None]:
+        """Like `applied`, for a stretch in which no layer is checkpointed anew."""
         if self._active:
             yield
             return
         with ExitStack() as undo:
-            undo.enter_context(_set(self, "_active", True))
+            undo.enter_context(swapped(self, "_active", True))
+            undo.callback(_IN_FORCE.reset, _IN_FORCE.set((*_IN_FORCE.get(), self)))
             for attribute in self._attributes:
-                undo.enter_context(_set(*attribute))
+                undo.enter_context(swapped(*attribute))
             for context in self._contexts:
                 undo.enter_context(context())
             yield
+
+
+def recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
+    """`function(*arguments)`, keeping nothing for backward, which runs it again under the same patches."""
+    if not torch.is_grad_enabled():
+        return function(*arguments)
+    return torch.as_tensor(_replayed(_IN_FORCE.get(), partial(checkpoint, use_reentrant=False), function, *arguments))
+
+
+def _replayed(
+    patches: tuple[Patches, ...], run: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as undo:
+            for each in patches:
+                undo.enter_context(each.in_force())
+            return function(*args, **kwargs)
+
+    return run(patched, *args, **kwargs)
 
 
 @contextmanager
@@ -78,7 +95,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def _set(owner: Any, name: str, value: Any) -> Iterator[None]:
+def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
     attributes = vars(owner)
     previous = attributes.get(name, _ABSENT)
     attributes[name] = value

@@ -18,8 +18,9 @@ from torch import nn
 from batchwright.batching.grouping import LAYOUTS, Layout, LayoutPlan, computed_tokens_by_layout
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
-from batchwright.model import block_sparse, upstream
+from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, pad_id, without_adapter
+from batchwright.model.backend import choose_backend
 from batchwright.model.comparison import Comparison
 from batchwright.model.head import LogitRule, is_linear
 from batchwright.model.loss import Inspection, ModelWithLoss, Shortcuts, ramp
@@ -58,12 +59,14 @@ def choose_layout(
     if has_balancing_loss(module.model):
         notices.append("The experts' balancing loss is left out, because it would depend on the micro-batch.")
     plan = LayoutPlan(layout="padded", objective=module.objective, pad_id=pad_id(module.model), alone_above=alone_above)
+    backend = module.backend or choose_backend(next(module.parameters()).device)
+    plan, module.backend = replace(plan, pass_cost=backend.pass_cost), replace(backend, tile_tokens=_PROBE_TILE_TOKENS)
 
     with evaluating(module), torch.random.fork_rng(devices=[]):
         trial = _Trial(module, call or module, agree or bool, _samples(examples, module.objective), plan, precision)
         plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested, longest), notices)
-        shortcuts = _exact_shortcuts(trial, plan, notices)
-        module.shortcuts = _with_block_sparse(trial, plan, shortcuts, longest)
+        module.shortcuts = _exact_shortcuts(trial, plan, notices)
+    module.backend = backend
     return Verdict(plan, tuple(notices))
 
 
@@ -117,16 +120,6 @@ def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, notices: list[str]) -> S
     return accepted
 
 
-def _with_block_sparse(trial: "_Trial", plan: LayoutPlan, shortcuts: Shortcuts, longest: int) -> Shortcuts:
-    if plan.layout == "padded":
-        return shortcuts
-    config = trial.module.model.config.get_text_config()
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    sparse = replace(shortcuts, block_sparse=True)
-    usable = trial.agree(block_sparse.worth_trying(next(trial.module.parameters()).device, longest, head_size))
-    return sparse if usable and trial.mismatch(plan, sparse) is None else shortcuts
-
-
 class _Trial:
     def __init__(
         self,
@@ -152,7 +145,7 @@ class _Trial:
         return None if self.agree(reason is None) else reason or "it did not match on another process"
 
     def _run(self, plan: LayoutPlan, shortcuts: Shortcuts) -> Inspection:
-        self.module.shortcuts = replace(shortcuts, tile_tokens=_PROBE_TILE_TOKENS)
+        self.module.shortcuts = shortcuts
         groups = [[sample] for sample in self._samples] if plan.alone_above == 0 else [self._samples]
         results = [self._call(micro_batch(group, plan), inspect=True) for group in groups]
         return Inspection(torch.stack([r.loss for r in results]).sum(), torch.cat([r.logits for r in results]).float())

@@ -160,7 +160,7 @@ class _FastForward:
         if getattr(stack.config.get_text_config(), "use_cache", False):
             inputs["use_cache"] = False
 
-        how = StackPass(stream=stream, memory=memory, block_sparse=self._shortcuts.block_sparse)
+        how = StackPass(stream=stream, memory=memory)
         patches = self._kernels(stack, tokens.device)
         if hooked:
             embed_padded(patches, embedding, tokens, stream)

@@ -13,6 +13,7 @@ from batchwright.batching.stream import Indices, Stream
 from batchwright.model import upstream
 from batchwright.model.anatomy import blocks, first_position, on_device
 from batchwright.model.attention import attend_over
+from batchwright.model.backend import Backend, default_backend
 from batchwright.model.masks import Scope
 from batchwright.model.patching import Patches
 
@@ -31,8 +32,8 @@ class StackPass:
     """Only these positions need the last layer's MLP."""
     poison: bool = False
     """Put NaN where that MLP was skipped, to prove that nothing reads there."""
-    tile_tokens: int = 128
-    block_sparse: bool = False
+    backend: Backend | None = None
+    """None for the default of the device that the inputs are on."""
 
 
 def named_arguments(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -59,7 +60,7 @@ def run_stack(stack: Any, forward: Callable[..., Any], inputs: dict[str, Any], h
     if stream is not None:
         inputs = _packed_inputs(stack, inputs, tokens, stream, how.memory)
         eager = getattr(stack.config, upstream.ATTENTION) == "eager"
-        attend_over(patches, stack, Scope(stream, how.memory, eager, how.tile_tokens, how.block_sparse))
+        attend_over(patches, stack, Scope(stream, how.memory, eager, how.backend or default_backend(device)))
         _number_positions_by_example(patches, stack, stream, device)
 
     def computed_at(positions: Indices) -> Indices:

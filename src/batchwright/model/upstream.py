@@ -153,6 +153,20 @@ def softmax_backward(upstream: Any, weights: Any) -> Any:
     return torch._softmax_backward_data(upstream, weights, -1, weights.dtype)
 
 
+def flash_attention() -> tuple[Any, Any]:
+    """CUDA's forward and backward operators, which take sequences of unequal length."""
+    import torch
+
+    return torch.ops.aten._flash_attention_forward, torch.ops.aten._flash_attention_backward
+
+
+def efficient_attention() -> tuple[Any, Any]:
+    """Likewise, for cards and builds without flash."""
+    import torch
+
+    return torch.ops.aten._efficient_attention_forward, torch.ops.aten._efficient_attention_backward
+
+
 def onednn_linear() -> Any:
     """None in a build of torch without it."""
     import torch

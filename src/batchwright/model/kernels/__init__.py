@@ -1,0 +1,1 @@
+"""Ways to compute attention over a stream. A back end lists those that its device has."""
