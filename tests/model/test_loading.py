@@ -6,6 +6,7 @@ import transformers
 
 from batchwright import BatchwrightError
 from batchwright.model.lora import add_lora
+from batchwright.model.new_head import draw_on_the_host
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES
@@ -41,6 +42,68 @@ def test_a_head_with_other_labels_starts_again(classifier, labels):
     assert not torch.equal(loaded.model.classifier.weight[:2], classifier[1])
     assert [tuple(p.shape) for p in loaded.new_parameters] == [(len(labels), 32), (len(labels),)]
     assert loaded.model.config.id2label == dict(enumerate(labels))
+
+
+@pytest.mark.parametrize(
+    ("labels", "said"),
+    [
+        (["maybe", "no", "yes"], "2 of its 2 labels. New, from random values: 'maybe'."),
+        (["yes", "never"], "1 of its 2 labels. New, from random values: 'never'. Dropped: 'no'."),
+    ],
+)
+def test_a_head_keeps_the_rows_of_the_labels_that_it_knows(classifier, labels, said, tmp_path_factory):
+    loaded = load(classifier[0], "classify", labels=labels)
+    rows = dict(zip(labels, loaded.model.classifier.weight, strict=True))
+    for name, old in zip(["no", "yes"], classifier[1], strict=True):
+        assert [label for label, row in rows.items() if torch.equal(row, old)] == [name] * (name in labels)
+    assert loaded.notices[0].endswith(said)
+    loaded.model.save_pretrained(folder := tmp_path_factory.mktemp("saved"))
+    again = transformers.AutoModelForSequenceClassification.from_pretrained(folder)
+    assert again.config.id2label == dict(enumerate(labels))
+    assert loaded.model(torch.tensor([[2, 9, 3]]), labels=torch.tensor([len(labels) - 1])).loss.isfinite()
+
+
+def test_weights_are_sent_to_the_device_as_they_are_read(tiny_folder, monkeypatch):
+    monkeypatch.setattr(torch.nn.Module, "to", lambda *_: pytest.fail("the whole model was moved"))
+    model = load(tiny_folder("llama"), "causal", dtype=torch.float16, device=torch.device("meta")).model
+    assert {(p.device.type, p.dtype) for p in model.parameters()} == {("meta", torch.float16)}
+
+
+def test_a_head_that_another_device_drew_is_drawn_again_as_the_host_would(tiny_folder):
+    torch.manual_seed(3)
+    before = torch.get_rng_state()
+    model = load(tiny_folder("bert"), "tag", labels=["a", "b"]).model
+    expected = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    model.classifier.weight.data.normal_()
+    draw_on_the_host(model, {"classifier.weight", "classifier.bias"}, before)
+    torch.testing.assert_close(dict(model.named_parameters()), expected, rtol=0, atol=0)
+
+
+def test_truncated_adapter_weights_are_a_mistake_with_a_cure(model, tmp_path):
+    shutil.copytree(model("llama", lora=True), tmp_path, dirs_exist_ok=True)
+    weights = tmp_path / "adapter_model.safetensors"
+    for content in (weights.read_bytes()[:-100], weights.read_bytes()[:20], b""):
+        weights.write_bytes(content)
+        with pytest.raises(BatchwrightError, match="Cannot read the weights of the adapter"):
+            load(tmp_path, "causal")
+
+
+def test_gguf_is_named_whatever_lies_beside_it(tmp_path):
+    (tmp_path / "model-Q4_K_M.gguf").write_bytes(b"GGUF\x03\0\0\0\xff\xfe")
+    additions = [lambda _: None, tiny.model("llama").config.save_pretrained, tiny.tokenizer("llama").save_pretrained]
+    for add in additions:
+        add(tmp_path)
+        for name in (tmp_path, tmp_path / "model-Q4_K_M.gguf"):
+            with pytest.raises(BatchwrightError, match=r"(?s)is in GGUF.*made from"):
+                load(name, "causal")
+
+
+@pytest.mark.parametrize("method", ["awq", "gptq"])
+def test_a_method_that_needs_a_package_gets_a_cure_that_fits(tiny_folder, tmp_path, method):
+    shutil.copytree(tiny_folder("llama"), tmp_path, dirs_exist_ok=True)
+    tiny.model("llama", quantization_config={"quant_method": method, "bits": 4}).config.save_pretrained(tmp_path)
+    with pytest.raises(BatchwrightError, match=rf"(?s)quantized with {method}.*pip install.*--four-bit"):
+        load(tmp_path, "causal")
 
 
 def test_weights_missing_from_the_body_are_an_error(tiny_folder, tmp_path):

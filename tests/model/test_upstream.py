@@ -152,6 +152,21 @@ def test_both_first_stages_of_zero_link_their_moments_lazily():
     assert len(used) == 2 and all(f"self.{name}" in source for name in used)
 
 
+@for_training
+def test_zero_shards_parameters_one_by_one():
+    from deepspeed.runtime.zero.partition_parameters import Init
+
+    (used,) = private(inspect.getsource(upstream.shard_for_zero))
+    assert "for param in param_list:" in inspect.getsource(getattr(Init, used))
+
+
+@for_training
+def test_weights_that_were_read_and_layers_that_were_drawn_are_marked(tiny_folder):
+    model = transformers.AutoModelForTokenClassification.from_pretrained(tiny_folder("bert"))
+    assert getattr(model.get_input_embeddings().weight, upstream.HAS_ITS_VALUES)
+    assert getattr(model.classifier, upstream.HAS_ITS_VALUES)
+
+
 def test_the_default_store_is_that_of_the_process_group():
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

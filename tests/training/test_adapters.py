@@ -1,3 +1,5 @@
+import functools
+
 import peft
 import pytest
 import torch
@@ -5,8 +7,9 @@ import transformers
 
 import batchwright
 from batchwright import BatchwrightError
-from support import tiny
-from support.training import rows
+from batchwright.training.engines import trainable
+from support import architectures, tiny
+from support.training import rows, same_weights, train
 
 SHORT = {"max_steps": 2, "metric_rows": 0, "learning_rate": 0.01}
 
@@ -51,6 +54,63 @@ def test_an_adapter_is_refused_for_another_task_other_labels_or_another_rank(tin
     for data, message in ((rows("llama"), "made for another task"), (two_labels, "does not fit")):
         with pytest.raises(BatchwrightError, match=message):
             batchwright.train(adapter, data, output_dir=tmp_path / "b", **SHORT)
+
+
+def test_a_loaded_model_that_was_widened_for_the_run_gets_its_type_back(tiny_folder, out):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder("llama"), dtype=torch.bfloat16)
+    before = {name: parameter.clone() for name, parameter in model.named_parameters()}
+    options = SHORT | {"lora": 2, "precision": "fp16"}
+    batchwright.train(model, rows("llama"), tokenizer=tiny.tokenizer("llama"), output_dir=out, **options)
+    torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
+    assert model.config.dtype == torch.bfloat16
+
+
+def resized(folder, *, tied, from_the_mean):
+    """Rows that look learned, <old> among them, and then two tokens that were added later."""
+    model, tokenizer = tiny.model("llama", tie_word_embeddings=tied), tiny.tokenizer("llama")
+    tokenizer.add_tokens(["<old>"], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        torch.nn.init.normal_(layer.weight, std=0.1)
+    tokenizer.add_tokens(["<new>", "<unused>"], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=from_the_mean)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return model, tokenizer
+
+
+TAGGED = [{"prompt": f"{word}?", "completion": "<new> good<old>"} for word in tiny.WORDS[:4]]
+
+
+@pytest.mark.parametrize(("tied", "from_the_mean"), [(True, True), (False, False)])
+def test_added_tokens_that_are_targets_and_were_never_learned_train_under_lora(tmp_path, out, tied, from_the_mean):
+    base, tokenizer = resized(tmp_path / "base", tied=tied, from_the_mean=from_the_mean)
+    _, printed = train(tmp_path / "base", TAGGED, out, lora=2, max_steps=12, learning_rate=0.05, eval_fraction=0)
+    assert "never to have learned <new>, so" in printed
+    merged = peft.AutoPeftModelForCausalLM.from_pretrained(out).merge_and_unload()
+    changed = (merged.lm_head.weight != base.lm_head.weight).any(1).nonzero().flatten().tolist()
+    assert tokenizer.convert_ids_to_tokens(changed) == ["<new>"]
+    assert merged(**tokenizer("the?", return_tensors="pt")).logits[0, -1].argmax() == changed[0]
+
+
+@pytest.mark.parametrize("began_without_them", [False, True])
+def test_a_resumed_run_trains_the_rows_that_it_began_with(tmp_path, monkeypatch, began_without_them):
+    resized(tmp_path / "base", tied=True, from_the_mean=True)
+    run = functools.partial(train, tmp_path / "base", TAGGED, lora=2, max_steps=2, eval_fraction=0)
+    with monkeypatch.context() as patch:
+        if began_without_them:
+            patch.setattr(trainable, "added_targets", lambda *_: [])
+        run(tmp_path / "unbroken")
+        run(tmp_path / "broken", stop_after=1)
+    run(tmp_path / "broken", resume=True)
+    assert same_weights(tmp_path / "broken", tmp_path / "unbroken")
+
+
+def test_lora_says_that_it_leaves_experts_alone(tmp_path, out):
+    architectures.build("mixtral", vocab_size=tiny.VOCABULARY_SIZE).save_pretrained(tmp_path / "base")
+    tiny.tokenizer("llama").save_pretrained(tmp_path / "base")
+    _, printed = train(tmp_path / "base", rows("llama"), out, lora=2, max_steps=1)
+    assert f"does not adapt the experts ({2 * 4 * 3 * 32 * 48:,} weights)" in printed
 
 
 def test_a_model_with_bare_lora_layers_inside_is_refused(tmp_path):

@@ -2,14 +2,19 @@
 
 import json
 import os
+import sys
 
 import peft
+import psutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 
 import batchwright
-from support import tiny, training
+from batchwright.run.folder import RunFolder
+from batchwright.training import model_files
+from support import architectures, tiny, training
 
 FAST = {"learning_rate": 1e-2, "eval_fraction": 0}
 PAIRS = [{"prompt": "the capital?", "completion": " a city"}, {"prompt": "how many?", "completion": " count it"}]
@@ -87,6 +92,42 @@ def test_an_adapter_holds_its_new_head_and_finds_its_base_from_anywhere(tiny_fol
     ]
     assert abs(torch.stack(losses).mean() - result.metrics["eval_loss"]) < 1e-5
     assert not (out / "config.json").exists()
+
+
+def test_generation_stops_where_predict_would(model, out):
+    training.train(model("llama"), PAIRS, out, max_steps=1, max_target_length=9, **FAST)
+    assert transformers.GenerationConfig.from_pretrained(out).max_new_tokens == 9
+
+
+@pytest.mark.parametrize("model_type", ["qwen2", "mixtral", "bart"])
+def test_a_large_model_is_saved_a_file_at_a_time_and_loads_the_same(tmp_path, monkeypatch, data, model_type):
+    plain = architectures.build(model_type, vocab_size=tiny.VOCABULARY_SIZE)
+    plain.save_pretrained(tmp_path / "base")
+    tiny.tokenizer("llama").save_pretrained(tmp_path / "base")
+    training.train(tmp_path / "base", data("llama"), tmp_path / "one", max_steps=1, **FAST)
+    monkeypatch.setattr(model_files, "BYTES_PER_FILE", 1)
+    training.train(tmp_path / "base", data("llama"), tmp_path / "many", max_steps=1, **FAST)
+
+    files = list((tmp_path / "many").glob("model-0*-of-0*.safetensors"))
+    stored = {name: tensor for file in files for name, tensor in load_file(file).items()}
+    assert len(files) > 3
+    torch.testing.assert_close(stored, training.weights(tmp_path / "one"), rtol=0, atol=0)
+    one, many = (type(plain).from_pretrained(tmp_path / name).state_dict() for name in ("one", "many"))
+    torch.testing.assert_close(many, one, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the process's maps")
+def test_no_weights_are_mapped_when_a_model_is_replaced_in_place(tmp_path, data, monkeypatch):
+    """Windows would refuse."""
+    base, mapped, publish = training.save_model(tmp_path / "base", "llama"), [], RunFolder.publish
+
+    def watched(*arguments, **options):
+        mapped.append([each.path for each in psutil.Process().memory_maps() if each.path.startswith(base)])
+        return publish(*arguments, **options)
+
+    monkeypatch.setattr(RunFolder, "publish", watched)
+    training.train(base, data("llama"), base, overwrite=True, max_steps=1, **FAST)
+    assert mapped == [[]]
 
 
 def test_tied_weights_stay_tied(model, data, out):

@@ -259,6 +259,14 @@ class ExampleStore:
         rows = row_at[lines]
         return rows[rows >= 0], ids[rows >= 0]
 
+    def target_tokens(self) -> set[int]:
+        """Every token that is a label somewhere."""
+        lines, found = self._example_lines(), set()
+        for start, batch in zip(self._batch_starts, self._batches, strict=False):
+            mine = lines[(start <= lines) & (lines < start + batch.num_rows)] - start
+            found.update(pc.unique(batch["labels"].take(mine).flatten()).to_pylist())
+        return found - {IGNORE}
+
     def to_dataset(self) -> Any:
         """A `datasets.Dataset` with a line for each example."""
         import datasets

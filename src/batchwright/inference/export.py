@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.errors import BatchwrightError
@@ -20,6 +20,7 @@ from batchwright.model.anatomy import without_adapter
 from batchwright.model.comparison import Comparison
 from batchwright.model.hardware import DTYPES
 from batchwright.model.loading import Loaded, auto_class, quietly
+from batchwright.model.multimodal import copy_processor_files
 from batchwright.model.patching import evaluating
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES, language_objective
@@ -115,6 +116,7 @@ class Export:
             source.tokenizer.chat_template = recipe.chat_template
         model.save_pretrained(staging)
         source.tokenizer.save_pretrained(staging)
+        copy_processor_files(model.config, source.homes, staging)
         loading = {"device": model.device, "dtype": model.dtype, "trust_remote_code": source.trust_remote_code}
         return partial(_verify, staging, self._objective, inputs, expected, comparison, computed_in, **loading)
 
@@ -200,7 +202,8 @@ def _verify(
     They are computed in the precision of `expected`: bf16 arithmetic alone can move a sound model's logits by a tenth.
     """
     device = loading.pop("device")
-    model = auto_class(objective).from_pretrained(folder, **loading).to(device)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=loading["trust_remote_code"])
+    model = auto_class(objective, config).from_pretrained(folder, device_map={"": device}, **loading)
     found = _logits(model, objective, inputs)
     if not found.isfinite().all():
         raise BatchwrightError(

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
+from batchwright.model.multimodal import is_multimodal
 from batchwright.objectives.base import Family
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
@@ -69,7 +70,7 @@ def family_of(config: Any) -> Family:
     # BERT and its kin also have a causal class, which is causal only when the config says so.
     if config.model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
         return Family.CAUSAL if getattr(config, "is_decoder", False) else Family.ENCODER
-    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or is_multimodal(config):
         return Family.CAUSAL
     remote_classes = getattr(config, "auto_map", None) or {}
     if "AutoModelForCausalLM" in remote_classes:

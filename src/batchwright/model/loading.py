@@ -7,7 +7,7 @@ import logging
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -17,6 +17,9 @@ from torch import nn
 from batchwright.errors import BatchwrightError, require
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
+from batchwright.model.multimodal import is_multimodal
+from batchwright.model.new_head import draw_on_the_host, head_fits, known_labels, resize_output_layer
+from batchwright.model.quantization import USE_THE_ORIGINAL, Quantization, four_bit_config, gguf_refusal
 from batchwright.objectives.base import Objective
 
 if TYPE_CHECKING:
@@ -31,12 +34,15 @@ class Loaded:
     notices: tuple[str, ...]
 
 
-def auto_class(objective: Objective) -> Any:
+def auto_class(objective: Objective, config: Any = None) -> Any:
+    """AutoModelForCausalLM would refuse some multimodal checkpoints, and drop the towers of others."""
+    if objective.predicts_next and is_multimodal(config):
+        return transformers.AutoModelForImageTextToText
     return getattr(transformers, objective.auto_class)
 
 
 def has_head(model: Any, objective: Objective) -> bool:
-    expected = upstream.model_class(auto_class(objective), model.config)
+    expected = upstream.model_class(auto_class(objective, model.config), model.config)
     if expected is not None and isinstance(model, expected):
         return True
     # Remote code and text-only variants are in no mapping.
@@ -57,20 +63,42 @@ def read_weights(
     four_bit: bool,
     device: torch.device | None,
 ) -> Loaded:
-    options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": source.trust_remote_code}
-    if four_bit:
-        options |= _four_bit_options(dtype, device)
-    name = source.adapter.base if source.adapter else source.name
-    model, fresh = _from_pretrained(name, config_for(source, objective, labels), objective, options)
+    """Each weight goes to the device as it is read, so the host never holds the model."""
+    options = {"dtype": dtype, "device_map": {"": device or "cpu"}, "trust_remote_code": source.trust_remote_code}
+    options["use_kernels"] = False  # on a GPU, transformers would fetch kernels from the hub and swap layers for them
+    if four_bit and Quantization.of(source.config) is None:
+        options["quantization_config"] = four_bit_config(dtype)
     if source.adapter:
-        random = {name: parameter for name, parameter in model.named_parameters() if name in fresh}
-        model, fresh = _with_adapter(model, source.name, objective), set()
+        base, fresh = _from_pretrained(source.adapter.base, config_for(source, objective, labels), objective, options)
+        random = {name: parameter for name, parameter in base.named_parameters() if name in fresh}
+        model = _with_adapter(base, source.name, objective)
         _refuse_random_layers(model, random, source.name)
-    elif not objective.over_vocabulary and not _head_fits(source, objective, labels):
-        fresh |= _reset_output_layer(model)
-    if device is not None and not four_bit:
-        model.to(device)
+        return Loaded(model, [], ())
+    if known_labels(source, objective, labels):
+        return _with_known_rows(source, objective, labels, options)
+    before = torch.get_rng_state()
+    model, fresh = _from_pretrained(source.name, config_for(source, objective, labels), objective, options)
+    if fresh and model.device.type != "cpu":
+        draw_on_the_host(model, fresh, before)
+    if not head_fits(source, objective, labels):
+        fresh |= resize_output_layer(model, len(objective.head_names(labels) or source.head_labels), kept={})
     return _with_new_parameters(model, fresh)
+
+
+def _with_known_rows(
+    source: ModelSource, objective: Objective, labels: Sequence[str], options: dict[str, Any]
+) -> Loaded:
+    """For other labels than the head's, of which it knows some."""
+    old, known = source.head_labels, known_labels(source, objective, labels)
+    model, fresh = _from_pretrained(source.name, config_for(source, objective, old), objective, options)
+    fresh |= resize_output_layer(model, len(labels), kept={labels.index(name): old.index(name) for name in known})
+    _name_labels(model.config, source, objective, labels)
+    changes = {"New, from random values": labels, "Dropped": old}
+    notice = f"The head keeps what it learned of {len(known):,} of its {len(old):,} labels."
+    for change, names in changes.items():
+        if changed := [repr(name) for name in names if name not in known]:
+            notice += f" {change}: {', '.join(changed)}."
+    return replace(_with_new_parameters(model, fresh), notices=(notice,))
 
 
 def require_head(model: Any, objective: Objective, other_cure: str) -> None:
@@ -93,6 +121,17 @@ def enable_gradient_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
+def adapter_tensor_names(adapter: str) -> list[str]:
+    peft = require("peft", package="peft", purpose="Opening an adapter")
+    try:
+        return list(peft.load_peft_weights(adapter, device="cpu"))
+    except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
+        raise BatchwrightError(
+            f"Cannot read the weights of the adapter {adapter}: {_first_line(error)}",
+            "Check that its adapter_model.safetensors is there and whole. Copy or download it again.",
+        ) from error
+
+
 def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
     peft = require("peft", package="peft", purpose="Opening an adapter")
     cure = f"Merge it first, and use the result: batchwright export {adapter} --output-dir merged"
@@ -100,6 +139,7 @@ def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
     brings_its_head = objective.over_vocabulary or getattr(config, "modules_to_save", None)
     if config.task_type != objective.peft_task and not (config.task_type is None and brings_its_head):
         raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
+    adapter_tensor_names(adapter)  # refuses a damaged file
     try:
         return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
     except RuntimeError as error:
@@ -135,31 +175,16 @@ def _name_labels(config: Any, source: ModelSource, objective: Objective, labels:
         text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
-def _head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
-    """True too where the checkpoint has no head, since transformers then makes a new one."""
-    if (own := source.head_objective) is None:
-        return True
-    if own.per_token != objective.per_token:
-        return False
-    if objective.named_labels:
-        return tuple(labels) in (source.head_labels, ())
-    return len(source.head_labels) == len(objective.head_names(labels))
-
-
 def _from_pretrained(name: str, config: Any, objective: Objective, options: dict[str, Any]) -> tuple[Any, set[str]]:
     try:
         with _without_load_report():
-            model, report = auto_class(objective).from_pretrained(
+            model, report = auto_class(objective, config).from_pretrained(
                 name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
         if isinstance(error, MemoryError | torch.OutOfMemoryError):
             raise
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise BatchwrightError(
-            f"Cannot load {name!r} as {objective.auto_class}: {reason}",
-            "Check that its weights are whole and that this architecture has a head for the task.",
-        ) from error
+        raise gguf_refusal(name) or _unreadable(name, config, objective, error) from error
     fresh = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
     # ignore_mismatched_sizes is meant for the head; a random layer in the body would be a broken checkpoint.
     body = {id(p) for name, p in model.base_model.named_parameters() if not name.startswith(("pooler", "lm_head"))}
@@ -171,13 +196,20 @@ def _from_pretrained(name: str, config: Any, objective: Objective, options: dict
     return model, fresh
 
 
-def _reset_output_layer(model: Any) -> set[str]:
-    """A head of the right size that learned other labels would start out confidently wrong."""
-    name, layer = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear)][-1]
-    nn.init.normal_(layer.weight, std=getattr(model.config, "initializer_range", 0.02))
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
-    return {f"{name}.weight", f"{name}.bias"}
+def _unreadable(name: str, config: Any, objective: Objective, error: Exception) -> BatchwrightError:
+    if isinstance(error, ImportError) and (quantization := Quantization.of(config)):
+        return BatchwrightError(
+            f"{name} is quantized with {quantization.method}, which needs another package: {_first_line(error)}",
+            f"Install that package, or do without it. {USE_THE_ORIGINAL}",
+        )
+    return BatchwrightError(
+        f"Cannot load {name!r} as {objective.auto_class}: {_first_line(error)}",
+        "Check that its weights are whole and that this architecture has a head for the task.",
+    )
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def _with_new_parameters(model: Any, names: set[str]) -> Loaded:
@@ -200,18 +232,11 @@ def adopt(source: ModelSource, objective: Objective, labels: Sequence[str], dtyp
         # Parameters only: Module.to(dtype) would also round RoPE's frequencies.
         for parameter in model.parameters():
             if parameter.is_floating_point():
-                parameter.data = parameter.data.to(dtype)
+                is_adapter = inner is not model and parameter.requires_grad  # which trains in fp32
+                parameter.data = parameter.data.to(device, torch.float32 if is_adapter else dtype)
         inner.config.dtype = dtype
         model.to(device)
     return Loaded(model, [], ())
-
-
-def _four_bit_options(dtype: torch.dtype, device: torch.device | None) -> dict[str, Any]:
-    require("bitsandbytes", package="bitsandbytes", purpose="4-bit loading")
-    quantization = transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
-    )
-    return {"quantization_config": quantization, "device_map": {"": device or "cpu"}}
 
 
 @contextmanager

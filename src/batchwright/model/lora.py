@@ -1,19 +1,29 @@
 """Add LoRA adapters through PEFT."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from typing import Any
 
+import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from batchwright.errors import require
 from batchwright.model.anatomy import stacks
-from batchwright.model.loading import Loaded
+from batchwright.model.loading import Loaded, adapter_tensor_names
+from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 
+_ROWS_AT_ONCE = 8192
 
-def add_lora(loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequence[int] = ()) -> Loaded:
-    """Adapt every linear layer in the blocks. A head and the embedding rows of `token_ids` train in full."""
+
+def add_lora(
+    loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequence[int] = (), left_alone: Collection[str] = ()
+) -> Loaded:
+    """Adapt every linear layer in the blocks, but for those inside the modules that `left_alone` names.
+
+    A head and the embedding rows of `token_ids` train in full.
+    """
     peft = require("peft", package="peft", purpose="--lora")
     model = loaded.model
     if isinstance(model, peft.PeftModel):
@@ -22,7 +32,7 @@ def add_lora(loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequ
     new = {id(parameter) for parameter in loaded.new_parameters}
     new_names = {name for name, parameter in model.named_parameters() if id(parameter) in new}
     in_full = _outermost_holders(new_names) if objective.over_vocabulary else _head(model)
-    targets = _block_linears(model)
+    targets = block_linears(model, left_alone)
     config = peft.LoraConfig(
         r=rank,
         lora_alpha=2 * rank,
@@ -32,10 +42,34 @@ def add_lora(loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequ
         modules_to_save=in_full or None,
         trainable_token_indices=_token_rows(model, token_ids),
     )
+    notices = (*loaded.notices, *_experts_notice(model))
     adapted = peft.get_peft_model(model, config)
     # PEFT trains copies of those layers.
     copies = [p for name, p in model.named_parameters() if name.replace(".modules_to_save.default", "") in new_names]
-    return Loaded(adapted, copies, loaded.notices)
+    return Loaded(adapted, copies, notices)
+
+
+def needs_whole_base(source: ModelSource) -> bool:
+    """Whether opening its adapter reads weights in the base's blocks, as PiSSA does, or copies whole layers there."""
+    if source.loaded is not None or not source.adapter:
+        return False
+    peft = require("peft", package="peft", purpose="Opening an adapter")
+    config = peft.PeftConfig.from_pretrained(source.name)
+    if config.peft_type != "LORA" or config.use_dora or config.init_lora_weights not in (True, False, "gaussian"):
+        return True
+    # A block's tensors have its number in their names.
+    in_blocks = (name for name in adapter_tensor_names(source.name) if re.search(r"\.\d+\.", name))
+    return any("lora_" not in name for name in in_blocks)
+
+
+def _experts_notice(model: Any) -> list[str]:
+    """transformers holds a layer's experts in one tensor, which is no linear layer."""
+    fused = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name)
+    if not fused:
+        return []
+    return [
+        f"LoRA does not adapt the experts ({fused:,} weights), which stay as they are. Full fine-tuning trains them."
+    ]
 
 
 def _head(model: Any) -> list[str]:
@@ -51,7 +85,7 @@ def _outermost_holders(parameter_names: set[str]) -> list[str]:
     return sorted(name for name in holders if not any(name.startswith(f"{other}.") for other in holders))
 
 
-def _block_linears(model: Any) -> dict[str, nn.Module]:
+def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, nn.Module]:
     lists = (m for stack in stacks(model) if stack is not None for m in stack.modules() if isinstance(m, nn.ModuleList))
     inside = {id(module) for layers in lists for module in layers.modules()}
     # Mamba's mixer reads these layers' weights without calling them, so an adapter there would do nothing.
@@ -60,10 +94,35 @@ def _block_linears(model: Any) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if id(module) in inside
         and isinstance(module, nn.Linear | Conv1D)
+        and not any(name.startswith(f"{part}.") for part in left_alone)
         and not (
             name.endswith(("out_proj", "dt_proj")) and hasattr(model.get_submodule(name.rpartition(".")[0]), "A_log")
         )
     }
+
+
+def unlearned_tokens(model: Any, candidates: Sequence[int]) -> list[int]:
+    """Those whose row in the embedding or the projection looks as it did when it was made.
+
+    Resizing makes a row from the mean of the others or from noise. Rows that pretraining never reached are alike.
+    """
+    layers = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+    noise = getattr(model.config.get_text_config(), "initializer_range", None) or 0.02
+    matrices = dict.fromkeys(layer.weight for layer in layers if layer.weight.is_floating_point())
+    return sorted({token for matrix in matrices for token in _untouched_rows(matrix.detach(), candidates, noise)})
+
+
+def _untouched_rows(matrix: torch.Tensor, candidates: Sequence[int], noise: float) -> list[int]:
+    if not candidates:
+        return []
+    ids, width = torch.tensor(candidates, device=matrix.device), matrix.shape[1]
+    rows, sample = matrix[ids].float(), matrix[:: max(1, len(matrix) // _ROWS_AT_ONCE)].float()
+    mean = sum(part.float().sum(0) for part in matrix.split(_ROWS_AT_ONCE)) / torch.tensor(len(matrix))
+    near = 0.1 * (sample - mean).norm(dim=1).median()
+    alike = sum((torch.cdist(rows, part.float()) < near).sum(1) for part in matrix.split(_ROWS_AT_ONCE))
+    # The length of a row of noise strays by 1 / sqrt(2 * width) of itself.
+    is_noise = (rows.norm(dim=1) / (noise * width**0.5) - 1).abs() < 4 / (2 * width) ** 0.5
+    return list(ids[is_noise | (alike > 1) | ((rows - mean).norm(dim=1) < near)].tolist())
 
 
 def _token_rows(model: Any, token_ids: Sequence[int]) -> dict[str, list[int]] | None:

@@ -34,7 +34,7 @@ def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = (
     config = config_for(source, objective, labels)
     try:
         with torch.device("meta"):
-            model = auto_class(objective).from_config(config, trust_remote_code=source.trust_remote_code)
+            model = auto_class(objective, config).from_config(config, trust_remote_code=source.trust_remote_code)
     except ValueError as error:
         raise BatchwrightError(
             f"Cannot build {source.name} for this task: {str(error).splitlines()[0]}", "Choose another model or --task."

@@ -14,7 +14,9 @@ import torch
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
-from batchwright.model.loading import Loaded, adopt, read_weights
+from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, read_weights
+from batchwright.model.multimodal import config_that_names, is_multimodal, processor_template
+from batchwright.model.quantization import Quantization, gguf_refusal
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.base import Family, Objective
 from batchwright.run.folder import RunFolder
@@ -72,7 +74,9 @@ class ModelSource:
         else:
             name, loaded, config = model.config.name_or_path or type(model).__name__, model, model.config
         if isinstance(tokenizer, str | Path):
-            tokenizer = _load_tokenizer(str(tokenizer), trust_remote_code)
+            home, tokenizer = str(tokenizer), _load_tokenizer(str(tokenizer), trust_remote_code)
+            if not tokenizer.chat_template and is_multimodal(config):
+                tokenizer.chat_template = processor_template(home)
         family_of(config)  # refuses a model that is not for text
         return cls(name=name, config=config, tokenizer=tokenizer, loaded=loaded, trust_remote_code=trust_remote_code)
 
@@ -131,6 +135,12 @@ class ModelSource:
         config = self.loaded.active_peft_config
         return Adapter(config.base_model_name_or_path, getattr(config, "r", None), config.task_type)
 
+    @property
+    def homes(self) -> list[str]:
+        """The folders or repositories that hold its files: an adapter's, then its base's."""
+        own = self.name if self.loaded is None else self.config.name_or_path
+        return [name for name in (own, self.adapter and self.adapter.base) if name]
+
     def lies_in(self, folder: Path) -> bool:
         """Whether its files are in that folder. A loaded model's are where it was loaded from."""
         return Path(self.name).is_dir() and Path(self.name).resolve() == folder.resolve()
@@ -175,7 +185,7 @@ class ModelSource:
         """The model, with the head that the objective needs for these labels."""
         if self.loaded is None:
             return read_weights(self, objective, labels, dtype, four_bit, device)
-        if four_bit:
+        if four_bit and Quantization.of(self.config) is None:
             raise BatchwrightError("4-bit loading needs a name or a folder.", "Pass the model's name instead.")
         return adopt(self, objective, labels, dtype, device)
 
@@ -199,17 +209,19 @@ def _load_config(name: str, trust_remote_code: bool) -> Any:
             if not (adapter := Adapter.at(name)):
                 raise
     except (OSError, ValueError) as error:
-        raise RunFolder(Path(name)).why_no_model() or _unloadable("model", name, error) from error
+        raise RunFolder(Path(name)).why_no_model() or gguf_refusal(name) or _unloadable("model", name, error) from error
     try:
-        return load(adapter.base)
+        config = load(adapter.base)
     except (OSError, ValueError) as error:
         raise _unloadable_base(name, adapter.base, error) from error
+    return config_that_names(adapter_tensor_names(name), config) if is_multimodal(config) else config
 
 
 def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     absent = BatchwrightError(f"{name} holds no tokenizer.", "Save one there with tokenizer.save_pretrained().")
+    absent = gguf_refusal(name) or absent
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError, TypeError) as error:

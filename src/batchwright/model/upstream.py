@@ -15,6 +15,8 @@ STORED_ATTENTION = "_attn_implementation_internal"
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
 LOSS_FUNCTION = "_loss_function"
 FROM_CONFIG = "_from_config"
+# transformers: true of a weight that was read, and of a layer that needs no random values
+HAS_ITS_VALUES = "_is_hf_initialized"
 # transformers: a method of a tokenizer
 PADDING_STRATEGIES = "_get_padding_truncation_strategies"
 # transformers and TRL: attributes of a trainer, and of its arguments
@@ -93,6 +95,11 @@ def link_zero_moments(optimizer: Any) -> None:
     """ZeRO-1 and 2 link moments to parameters after the first group's step, when other groups have none yet."""
     optimizer._hp_optimizer_states_linked = False
     optimizer._lazy_init_hp_params_optimizer_state()
+
+
+def shard_for_zero(init: Any, parameters: Iterator[Any]) -> None:
+    """Through a `deepspeed.zero.Init`, which asks for the next parameter only once it has sharded the last."""
+    init._convert_to_zero_parameters(parameters)
 
 
 def default_store() -> Any:

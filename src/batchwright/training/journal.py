@@ -18,7 +18,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.run.checkpoints import Checkpoint, TrainingState, read_tensor
 from batchwright.run.record import RunRecord
 from batchwright.training.engines.base import Engine
-from batchwright.training.model_files import gather_weights, stored_buffers, write_model
+from batchwright.training.model_files import gather_weights, stored_buffers, weights_are_finite, write_model
 from batchwright.training.passes import Passes
 
 _TRACKED = ("loss", "learning_rate", "grad_norm", "tokens", "computed_tokens", "seconds", "eval_loss")
@@ -61,27 +61,27 @@ class Journal:
         self.engine.ranks.wait()
 
     def save_model(self) -> None:
-        weights = gather_weights(self.engine)
-        self.engine.ranks.from_main(lambda: self._refuse_diverged(weights))
+        finite = weights_are_finite(self.engine)
+        self.engine.ranks.from_main(lambda: self._refuse_diverged(finite))
 
         def publish() -> None:
             record = dataclasses.replace(self._record(), metrics=self._final_metrics())
             self.folder.flush_steps()
-            self.folder.publish(partial(write_model, self.engine, weights), record, trained_here=True)
+            self.folder.publish(partial(write_model, self.engine), record, trained_here=True)
             if not self.engine.settings.save_every:  # nobody asked for them, and they are thrice the model's size
                 self.folder.checkpoints.remove_all()
 
         self._on_main(publish)
+        if not self.engine.ranks.is_main:
+            deque(gather_weights(self.engine), maxlen=0)
         self.engine.ranks.wait()
 
-    def _refuse_diverged(self, weights: dict[str, Any]) -> None:
+    def _refuse_diverged(self, finite: bool) -> None:
         """No later step's loss will show what the last update did."""
         state, settings = self.state, self.engine.settings
         lost_eval = state.eval_loss_before is not None and state.eval_loss is None and not state.best_step
         # In fp16 an evaluation can overflow while the weights are sound.
-        if (lost_eval and settings.precision != "fp16") or not all(
-            weights[name].isfinite().all() for name in self.engine.trained
-        ):
+        if (lost_eval and settings.precision != "fp16") or not finite:
             raise BatchwrightError(
                 f"After step {state.step} the weights or the eval loss are not finite, so no model was saved.",
                 f"Lower --learning-rate from {settings.learning_rate:g}.",

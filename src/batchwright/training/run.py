@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Protocol
 
+import torch
+
 from batchwright.encoding.dataset import Dataset
 from batchwright.encoding.store import StoredSteps
+from batchwright.model.hardware import DTYPES
 from batchwright.model.source import ModelSource
 from batchwright.options import EngineName, Optimizer, Precision, Schedule
 from batchwright.recipe import Recipe
@@ -51,6 +54,12 @@ class Settings:
     @property
     def shards_weights(self) -> bool:
         return self.engine == "fsdp" or self.zero_stage == 3
+
+    def weight_dtype(self, loaded: torch.dtype | None) -> torch.dtype:
+        """What the model is loaded as. `loaded` is the type of the user's own model, which is never rounded."""
+        compute = DTYPES[self.precision]
+        keeps_fp32_elsewhere = self.lora or self.engine == "deepspeed"
+        return compute if keeps_fp32_elsewhere and loaded in (None, compute) else torch.float32
 
     def to_json(self) -> dict[str, Any]:
         """By the options' names, so that a stored run reads as options again."""
@@ -112,6 +121,21 @@ class Run:
 
     def steps(self) -> StoredSteps:
         return StoredSteps(self.dataset.train, self.settings.batch_size, self.settings.seed)
+
+
+def added_targets(source: ModelSource, dataset: Dataset) -> list[int]:
+    """Tokens that the model must learn to say, and that may be newer than its weights."""
+    if not dataset.recipe.objective.over_vocabulary:
+        return []
+    config, tokenizer = source.config.get_text_config(), source.tokenizer
+    ends = getattr(config, "eos_token_id", None)
+    known = {
+        getattr(config, "bos_token_id", None),
+        tokenizer.unk_token_id,
+        *(ends if isinstance(ends, list) else [ends]),
+    }
+    added = set(tokenizer.added_tokens_decoder) - known - set(dataset.recipe.template_token_ids)
+    return sorted(added & dataset.train.target_tokens()) if added else []
 
 
 class Observer(Protocol):

@@ -12,6 +12,7 @@ from batchwright.batching.layouts import MicroBatch
 from batchwright.model import upstream
 from batchwright.model.hardware import DTYPES
 from batchwright.model.loss import ModelWithLoss
+from batchwright.training.engines.shares import WeightShares
 from batchwright.training.optimizer import build_optimizer
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run
@@ -21,10 +22,18 @@ class Engine:
     lockstep = False
     """Whether each forward pass is a collective, so that every rank must make the same number of them."""
 
-    def __init__(self, module: ModelWithLoss, new: Collection[str], run: Run, accelerator: Any, ranks: Ranks) -> None:
-        """`new` names the parameters of a new head."""
+    def __init__(
+        self,
+        module: ModelWithLoss,
+        new: Collection[str],
+        run: Run,
+        accelerator: Any,
+        ranks: Ranks,
+        shares: WeightShares,
+    ) -> None:
+        """`new` names the parameters of a new head. `shares` holds the blocks' weights for an engine that shards."""
         self.module, self.run, self.accelerator, self.ranks = module, run, accelerator, ranks
-        self.settings = run.settings
+        self.settings, self._shares = run.settings, shares
         self.device: torch.device = accelerator.device
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
         self.wrapped: Any = self._wrap()

@@ -24,8 +24,7 @@ class FsdpEngine(Engine):
         mesh = init_device_mesh(self.device.type, (self.ranks.count,))
         policy = MixedPrecisionPolicy(DTYPES[self.settings.precision], torch.float32, cast_forward_inputs=False)
         for unit in [*_blocks(self.module), self.module]:
-            # The model waits on the host in its stored type, so only one block is ever whole in fp32.
-            for parameter in unit.parameters():
+            for parameter in self._shares.made_whole(unit.parameters(), self.device):
                 if parameter.requires_grad and not isinstance(parameter, DTensor):
                     parameter.data = parameter.data.float()
             unit.register_forward_hook(_without_views)

@@ -20,6 +20,7 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.loss import ModelWithLoss
 from batchwright.training.engines.base import Engine
+from batchwright.training.engines.shares import WeightShares
 from batchwright.training.engines.zero_config import build_config
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run
@@ -28,7 +29,15 @@ from batchwright.training.run import Run
 class ZeroEngine(Engine):
     lockstep = True
 
-    def __init__(self, module: ModelWithLoss, new: Collection[str], run: Run, accelerator: Any, ranks: Ranks) -> None:
+    def __init__(
+        self,
+        module: ModelWithLoss,
+        new: Collection[str],
+        run: Run,
+        accelerator: Any,
+        ranks: Ranks,
+        shares: WeightShares,
+    ) -> None:
         if run.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise BatchwrightError("DeepSpeed has no fp16 on this device.", "Use --precision bf16 or fp32.")
         fragments.logger.setLevel(logging.ERROR)
@@ -37,7 +46,7 @@ class ZeroEngine(Engine):
         self.config = build_config(
             run.settings, run.deepspeed_config, module.model.get_input_embeddings().weight.shape[1]
         )
-        super().__init__(module, new, run, accelerator, ranks)
+        super().__init__(module, new, run, accelerator, ranks, shares)
         self.wrapped, *_ = deepspeed.initialize(model=module, optimizer=self.optimizer, config=self.config)
         assert self.wrapped.zero_optimization_stage() == self.settings.zero_stage
         assert self.wrapped.zero_use_cpu_optimizer() == self.settings.offload
@@ -47,7 +56,9 @@ class ZeroEngine(Engine):
         if self.settings.zero_stage != 3:
             return self.module
         # This shards tensor by tensor; `initialize` alone would first move the whole model to the device.
-        deepspeed.zero.Init(module=self.module, config_dict_or_path=self.config)
+        init = deepspeed.zero.Init(module=torch.nn.Module(), config_dict_or_path=self.config)
+        upstream.shard_for_zero(init, self._shares.made_whole(self.module.parameters(), self.device))
+        move_buffers(self.module, self.device)
         # The chunked loss leaves the projection by another way than its output, where DeepSpeed would look for it.
         projection = without_adapter(self.module.model).get_output_embeddings()
         for parameter in projection.parameters() if projection is not None else ():
@@ -108,3 +119,10 @@ class ZeroEngine(Engine):
 
     def close(self) -> None:
         self.wrapped.destroy()
+
+
+def move_buffers(model: torch.nn.Module, device: torch.device) -> None:
+    """Once the parameters are sharded, DeepSpeed moves nothing."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False):
+            setattr(module, name, buffer.to(device))

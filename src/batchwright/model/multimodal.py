@@ -1,0 +1,67 @@
+"""Checkpoints that also read images or sound. They train on text, and stay whole models of their own class."""
+
+import copy
+import inspect
+import json
+import shutil
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import nn
+
+from batchwright.model import upstream
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether this is a causal model with towers for other media, which also runs on text alone."""
+    if getattr(config, "text_config", None) is None or getattr(config, "is_encoder_decoder", False):
+        return False
+    whole = upstream.model_class(transformers.AutoModelForImageTextToText, config)
+    images = inspect.signature(whole.forward).parameters.get("pixel_values") if whole else None
+    return images is not None and images.default is None
+
+
+def towers(model: Any) -> dict[str, nn.Module]:
+    """By name, the parts that text never passes through."""
+    backbone = model.base_model
+    if (language_model := getattr(backbone, "language_model", None)) is None:
+        return {}
+    parts = [part for part in backbone.children() if part not in (language_model, model.get_output_embeddings())]
+    return {name: part for name, part in model.named_modules() if part in parts and list(part.parameters())}
+
+
+def config_that_names(tensor_names: Iterable[str], config: Any) -> Any:
+    """The text-only config, if the tensors are of that class. AutoModelForCausalLM gives it for Qwen3.5."""
+    if any("language_model." in name for name in tensor_names):
+        return config
+    text_config = copy.deepcopy(config.text_config)
+    if quantization := getattr(config, "quantization_config", None):
+        text_config.quantization_config = quantization
+    return text_config
+
+
+def copy_processor_files(config: Any, homes: Iterable[str], folder: Path) -> None:
+    """As they are, since opening a processor needs libraries for images. The first home that has a file gives it."""
+    if not is_multimodal(config):
+        return
+    for home in homes:
+        for name in _PROCESSOR_FILES:
+            if not (folder / name).exists() and (found := _file_of(home, name)):
+                shutil.copyfile(found, folder / name)
+
+
+def processor_template(home: str) -> str | None:
+    """Some checkpoints give their chat template to the processor alone."""
+    found = _file_of(home, "chat_template.json")
+    return str(json.loads(Path(found).read_bytes())["chat_template"]) if found else None
+
+
+def _file_of(home: str, name: str) -> str | None:
+    with suppress(OSError):  # a loaded model may have come from a folder that is gone
+        return upstream.optional_hub_file(home, name)
+    return None

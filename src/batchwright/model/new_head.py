@@ -1,0 +1,70 @@
+"""A head that the checkpoint lacks, or that learned other labels. It starts alike on every device and engine."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from batchwright.model import upstream
+from batchwright.objectives.base import Objective
+
+if TYPE_CHECKING:
+    from batchwright.model.source import ModelSource
+
+
+def head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
+    """True too where the checkpoint has no head, since transformers then makes a new one."""
+    if objective.over_vocabulary or (own := source.head_objective) is None:
+        return True
+    if own.per_token != objective.per_token:
+        return False
+    if objective.named_labels:
+        return tuple(labels) in (source.head_labels, ())
+    return len(source.head_labels) == len(objective.head_names(labels))
+
+
+def gets_a_new_head(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
+    """Whether a head for labels or a number starts, at least in part, from random values."""
+    if objective.over_vocabulary or source.loaded is not None or source.adapter:
+        return False
+    return source.head_objective is None or not head_fits(source, objective, labels)
+
+
+def known_labels(source: ModelSource, objective: Objective, labels: Sequence[str]) -> set[str]:
+    """Where the labels have changed, those whose rows in the head are worth keeping."""
+    own = source.head_objective
+    if own is None or not own.named_labels or own.per_token != objective.per_token:
+        return set()
+    return set() if head_fits(source, objective, labels) else set(labels) & set(source.head_labels)
+
+
+def draw_on_the_host(model: Any, names: Collection[str], generator_state: torch.Tensor) -> None:
+    """Draw these parameters again, since a GPU's generator gives other numbers for one seed."""
+    drawn = {name: (p, p.device) for name, p in model.named_parameters() if name in names}
+    for name, (parameter, _) in drawn.items():
+        parameter.data = parameter.data.cpu()
+        setattr(parameter, upstream.HAS_ITS_VALUES, False)
+        setattr(model.get_submodule(name.rpartition(".")[0]), upstream.HAS_ITS_VALUES, False)
+    torch.set_rng_state(generator_state)
+    model.initialize_weights()
+    for parameter, device in drawn.values():
+        parameter.data = parameter.data.to(device)
+
+
+def resize_output_layer(model: Any, outputs: int, kept: Mapping[int, int]) -> set[str]:
+    """`kept` gives the old row for some new ones. The rest are random: another label's row would be confidently wrong.
+
+    Gives the names of the layer's parameters.
+    """
+    name, layer = [(n, m) for n, m in model.named_modules() if isinstance(m, nn.Linear)][-1]
+    weight = torch.empty(outputs, layer.in_features, dtype=layer.weight.dtype)
+    weight.normal_(std=getattr(model.config, "initializer_range", 0.02))
+    for parameter, values in ((layer.weight, weight), (layer.bias, weight.new_zeros(outputs))):
+        if parameter is not None:
+            values[list(kept)] = parameter.detach().cpu()[list(kept.values())]
+            parameter.data = values.to(parameter.device)
+    layer.out_features = model.num_labels = outputs
+    return {f"{name}.weight", f"{name}.bias"}

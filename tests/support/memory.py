@@ -1,0 +1,72 @@
+"""Memory as it is really taken, by means that the estimate does not share."""
+
+import ctypes
+import threading
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from unittest import mock
+
+import torch
+
+from support import training
+
+
+def peak_of_tensors(work):
+    """The most bytes that torch's allocator held at once for `work`, in this thread."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+class _MallocInfo(ctypes.Structure):
+    _fields_ = [(f"field_{number}", ctypes.c_size_t) for number in range(10)]
+
+
+def _allocated():
+    """By glibc, for all threads: mapped blocks, and those in use on the heap."""
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = _MallocInfo
+    info = read()
+    return info.field_4 + info.field_7
+
+
+@contextmanager
+def _rise(found):
+    start, seen, done = _allocated(), [0], threading.Event()
+
+    def sample():
+        while not done.wait(0.002):
+            seen.append(_allocated() - start)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    try:
+        yield
+    finally:
+        done.set()
+        sampler.join()
+        found.append(max(*seen, _allocated() - start))
+
+
+def rise_in_loading_and_saving(*arguments, **options):
+    """Bytes that this process takes on its way to the first step, and then while it saves the model."""
+    from batchwright.training import loop, model_files
+    from batchwright.training.journal import Journal
+
+    found, start, save = [], loop.running_engine, Journal.save_model
+
+    @contextmanager
+    def watched_start(*arguments):
+        with ExitStack() as running:
+            with _rise(found), mock.patch("batchwright.training.engines.start.keep_freed_memory", ExitStack):
+                engine = running.enter_context(start(*arguments))
+            yield engine
+
+    with (
+        mock.patch.object(loop, "running_engine", watched_start),
+        mock.patch.object(Journal, "save_model", lambda journal: _rise(found)(save)(journal)),
+        mock.patch.object(model_files, "BYTES_PER_FILE", 1),
+    ):
+        training.train(*arguments, **options)
+    return found
