@@ -3,10 +3,12 @@ import tracemalloc
 
 import pytest
 
+from batchwright.data import names
 from batchwright.data.formats import json_scanner
 from batchwright.data.rows import MOST_CHARACTERS, MOST_LEVELS
 from batchwright.errors import BatchwrightError
-from support.reading import table, values, write
+from support import swollen
+from support.reading import examples, table, values, write
 
 ROW = '{"prompt": "a", "completion": "b"}'
 
@@ -57,3 +59,45 @@ def test_reading_holds_a_small_part_of_the_file_in_memory(tmp_path, monkeypatch,
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert count == 3000 and peak < len(content) / 10
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (swollen.huge_cell, "larger than the limit of 16,000,000"),
+        (swollen.endless_cells, "larger than the limit of 16,000,000"),
+        (swollen.far_row, "past row 1,048,576"),
+        (swollen.endless_styles, "styles.xml unpacks from"),
+        (swollen.packed_parquet_block, "fewer rows in each block"),
+        (swollen.packed_arrow_block, "fewer rows in each block"),
+        (swollen.endless_quoted_cells, "line 402: the row is larger than the limit"),
+        (swollen.endless_sentence, "line 1: the sentence goes on"),
+    ],
+)
+def test_a_small_file_that_would_fill_the_memory_is_refused(tmp_path, make, message):
+    make(tmp_path / "a")
+    with pytest.raises(BatchwrightError, match=message):
+        examples(tmp_path / "a")
+
+
+@pytest.mark.parametrize("make", [swollen.equal_parquet_rows, swollen.equal_arrow_rows, swollen.large_gzipped_rows])
+def test_the_first_of_many_large_rows_is_read_without_the_others(tmp_path, make):
+    make(tmp_path / "a")
+    tracemalloc.start()
+    found, sample = (
+        examples(tmp_path / "a", max_rows=1, encoding="utf-8"),
+        table(tmp_path / "a", encoding="utf-8").sample,
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == [("word " * 200_000, "b")] and len(sample) < 30 and peak < 100 * 2**20
+
+
+def test_a_wide_table_is_judged_by_its_first_columns(tmp_path, monkeypatch):
+    swollen.wide_table(path := tmp_path / "a.csv")
+    judged = []
+    monkeypatch.setattr(names, "is_known", judged.append)
+    with pytest.raises(BatchwrightError, match="40,000 columns"):
+        examples(path)
+    assert len(judged) < 40_000
+    assert examples(path, input="c5", target="c39999", first_row="header", task="generate")[0] == ("x5", "x39999")

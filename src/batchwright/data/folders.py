@@ -18,6 +18,7 @@ from batchwright.data.formats import conll, delimited, json_file
 from batchwright.data.formats.registry import read_file
 from batchwright.data.rows import ANY_COLUMN, UNSPLIT, Parts, Table
 from batchwright.errors import BatchwrightError
+from batchwright.shell import option
 
 DATA_SUFFIXES = (
     *(".parquet", ".pq", ".arrow", ".feather", ".xlsx", ".xlsm", ".txt", ".text", ".md"),
@@ -124,7 +125,7 @@ def _one_subset(folder: Path, by_split: dict[str, list[Path]], wanted: str | Non
     chosen = "_".join(_words(wanted or "")) if wanted or len(subsets) > 1 else subsets[0]
     if chosen not in subsets:
         cause = f"{folder} has no subset {wanted!r}" if wanted else f"{folder} holds several sets of data"
-        choices = "".join(f"--subset {subset}, " for subset in subsets[:10] if subset)
+        choices = "".join(f"{option('--subset', subset)}, " for subset in subsets[:10] if subset)
         raise BatchwrightError(
             f"{cause}: {_listed(leading, folder)}.", f"Pass {choices}one file, or a glob to join files."
         )

@@ -5,11 +5,11 @@ The limits on a row's size and depth lie far above real data, so only a wrong fi
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
-from typing import Any
+from typing import Any, TypeVar
 
 from batchwright.errors import BatchwrightError
 
@@ -86,7 +86,8 @@ class Table:
     @cached_property
     def sample(self) -> list[Row]:
         """The first readable rows."""
-        return [row for row in islice(self, SAMPLE_ROWS) if isinstance(row, Row)]
+        rows = (row for row in islice(self, SAMPLE_ROWS) if isinstance(row, Row))
+        return first_few(rows, lambda row: row.values)
 
     @cached_property
     def columns(self) -> tuple[str, ...]:
@@ -134,6 +135,25 @@ class Splits:
 
 MOST_CHARACTERS = 16_000_000
 MOST_LEVELS = 100
+_MOST_HELD, _ITEM_SIZE = 20_000_000, 100  # about in bytes
+
+Item = TypeVar("Item")
+
+
+def first_few(items: Iterable[Item], content: Callable[[Item], Any]) -> list[Item]:
+    """The items to judge a table by: fewer where they are large or wide, so that judging stays cheap."""
+    found, held = [], 0
+    for item in islice(items, SAMPLE_ROWS):
+        found.append(item)
+        if (held := held + _size(content(item))) > _MOST_HELD:
+            break
+    return found
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, dict | list):
+        return sum(map(_size, value.values() if isinstance(value, dict) else value)) + _ITEM_SIZE
+    return len(value) + _ITEM_SIZE if isinstance(value, str | bytes) else _ITEM_SIZE
 
 
 def too_large(place: Place) -> BadRow:

@@ -23,6 +23,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.objectives import tasks
 from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions
+from batchwright.shell import option
 
 
 def open_splits(data: Any, options: DataOptions, reading: Reading | None = None) -> Splits:
@@ -108,7 +109,7 @@ def _rows_of_split(table: Table, column: str, split: str, with_bad_rows: bool) -
 
 
 def _main_split(parts: Parts, wanted: str | None) -> str:
-    cure = "Pass one of: " + ", ".join(f"--split {name}" for name in parts)
+    cure = "Pass one of: " + ", ".join(option("--split", name) for name in parts)
     if wanted is None:
         for split in names.SPLITS:
             found = [name for name in parts if name == split] or [n for n in parts if names.split_in(n) == split]

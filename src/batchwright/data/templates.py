@@ -28,7 +28,7 @@ def reach(values: dict[str, Any], path: str) -> Any:
         value = unpacked(value)
         if isinstance(value, dict):
             value = value[step] if step in value else value.get(names.find(map(str, value), step))
-        elif isinstance(value, list) and re.fullmatch(r"-?\d+", step) and -len(value) <= int(step) < len(value):
+        elif isinstance(value, list) and re.fullmatch(r"-?\d{1,9}", step) and -len(value) <= int(step) < len(value):
             value = value[int(step)]
         else:
             return None

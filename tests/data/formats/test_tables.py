@@ -126,6 +126,15 @@ def test_sheets_are_splits_or_subsets_and_never_merged(tmp_path):
     both = splits(workbook(tmp_path / "a.xlsx", Test=second, Train=first))
     assert [values(part)[0]["label"] for part in (both.main, both.eval)] == ["card", "pin"]
     path = workbook(tmp_path / "b.xlsx", May=first, June=second)
-    with pytest.raises(BatchwrightError, match='--subset "May", --subset "June"'):
+    with pytest.raises(BatchwrightError, match="--subset May, --subset June"):
         table(path)
     assert examples(path, "encoder", subset="june") == EXPECTED[1:2]
+
+
+def test_a_merged_cell_gives_its_value_to_each_of_its_rows(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["prompt", "completion"], ["a", "b"], ["c"], ["d", "e"], ["f"]):
+        book.active.append(row)
+    book.active.merge_cells("B2:B3")
+    book.save(tmp_path / "a.xlsx")
+    assert [row["completion"] for row in values(table(tmp_path / "a.xlsx"))] == ["b", "b", "e", ""]

@@ -1,6 +1,7 @@
 """Parquet and Arrow files, a batch of rows at a time."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,11 +9,14 @@ from typing import Any
 
 from batchwright.data import nesting
 from batchwright.data.files import DataFile
-from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits
+from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits, too_large
 from batchwright.errors import BatchwrightError
 
 _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
-_BATCH_ROWS = 512
+# Equal values are stored once, so a file's size says nothing of its rows'. A few rows at the limit still fit in memory.
+_BATCH_ROWS = 8
+_PACKED_BUFFER = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")  # zstd or LZ4, after 8 bytes of unpacked length
+_SURELY_FITS, _MOST_SWELLING = 64 * 2**20, 200
 
 
 def recognises(file: DataFile) -> bool:
@@ -21,6 +25,7 @@ def recognises(file: DataFile) -> bool:
 
 def read(file: DataFile) -> Parts:
     with _opened(file) as (schema, _):
+        _refuse_swelling(file)
         described = json.loads((schema.metadata or {}).get(b"huggingface", b"{}"))
     table = Table(
         name=file.name,
@@ -67,9 +72,44 @@ def _opened(file: DataFile) -> Iterator[tuple[Any, Iterator[Any]]]:
             else:
                 reader = pyarrow.ipc.open_stream(stream)
                 yield reader.schema, iter(reader)
-        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+        except (pyarrow.ArrowException, ValueError) as error:
             cause = f"{file.name} is a damaged Parquet or Arrow file: {error}"
             raise BatchwrightError(cause, "Save or download it again.") from error
+
+
+def _refuse_swelling(file: DataFile) -> None:
+    """A block is unpacked whole, however few of its rows are wanted."""
+    for packed, unpacked in _parquet_blocks(file) if file.magic.startswith(_PARQUET) else _arrow_blocks(file):
+        if unpacked > max(_SURELY_FITS, _MOST_SWELLING * packed):
+            raise BatchwrightError(
+                f"In {file.name}, a block of rows unpacks from {packed:,} to {unpacked:,} bytes, all at once.",
+                "Write it with fewer rows in each block: row_group_size for Parquet, chunksize for Feather.",
+            )
+
+
+def _parquet_blocks(file: DataFile) -> Iterator[tuple[int, int]]:
+    import pyarrow.parquet
+
+    with file.binary() as stream:
+        layout = pyarrow.parquet.read_metadata(stream)
+    for group in map(layout.row_group, range(layout.num_row_groups)):
+        for column in map(group.column, range(group.num_columns)):
+            in_a_batch = column.num_values * _BATCH_ROWS // max(group.num_rows, _BATCH_ROWS)
+            yield column.total_compressed_size, max(column.total_uncompressed_size, 8 * in_a_batch)
+
+
+def _arrow_blocks(file: DataFile) -> Iterator[tuple[int, int]]:
+    import pyarrow
+
+    with file.binary() as stream:
+        stream.read(file.magic.find(_ARROW_STREAM))
+        for message in pyarrow.ipc.MessageReader.open_stream(stream):
+            if body := memoryview(message.body or b""):
+                starts = (found.start() for found in _PACKED_BUFFER.finditer(body))
+                if not _PACKED_BUFFER.match(body, 8):
+                    return
+                sizes = (int.from_bytes(body[at - 8 : at], "little") for at in starts if at % 8 == 0)
+                yield len(body), sum(size for size in sizes if size < 2**40)
 
 
 def _rows(file: DataFile) -> Rows:
@@ -78,11 +118,22 @@ def _rows(file: DataFile) -> Rows:
         nested = [column.name for column in schema if "struct<" in str(column.type)]
         for whole in batches:
             for start in range(0, whole.num_rows, _BATCH_ROWS):
-                batch = whole.slice(start, _BATCH_ROWS)
-                large = batch.nbytes > MOST_CHARACTERS
-                for values in batch.to_pylist():
+                for values in _python_rows(whole.slice(start, _BATCH_ROWS)):
                     number += 1
                     place = Place(name, number, "row")
+                    if values is None:
+                        yield too_large(place)
+                        continue
                     for column in nested:
                         values[column] = without_null_fields(values[column])
-                    yield (large and beyond_limits(values, place)) or Row(values, place)
+                    yield Row(values, place)
+
+
+def _python_rows(batch: Any) -> Iterator[dict[str, Any] | None]:
+    """None for a row beyond the limit."""
+    if batch.nbytes <= MOST_CHARACTERS:
+        yield from batch.to_pylist()
+        return
+    for index in range(batch.num_rows):
+        (values,) = batch.slice(index, 1).to_pylist()
+        yield None if beyond_limits(values, Place("", 0)) else values

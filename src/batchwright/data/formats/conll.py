@@ -8,10 +8,12 @@ from functools import partial
 from batchwright.data import names
 from batchwright.data.files import DataFile
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows
+from batchwright.errors import BatchwrightError
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _SPAN_TAG = re.compile(r"O|[BIESLU](-\S+)?")
 _CONLL_U = ("id", "tokens", "lemma", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
+_MOST_WORDS = 200_000
 
 Line = tuple[int, list[str]]
 
@@ -22,7 +24,7 @@ def _cells(line: str) -> list[str]:
     return [cell for cell in line.strip("\t").split(" ") if cell]
 
 
-def _sentences(lines: Iterable[str], width: int | None = None) -> Iterator[list[Line]]:
+def _sentences(lines: Iterable[str], width: int | None = None, source: str = "") -> Iterator[list[Line]]:
     sentence: list[Line] = []
     for number, line in enumerate(lines, 1):
         line = line.rstrip("\n")
@@ -37,6 +39,9 @@ def _sentences(lines: Iterable[str], width: int | None = None) -> Iterator[list[
         )
         if not is_comment:
             sentence.append((number, cells))
+        if len(sentence) > _MOST_WORDS:
+            cause = f"{Place(source, sentence[0][0])}: the sentence goes on for more than {_MOST_WORDS:,} words."
+            raise BatchwrightError(cause, "Put a blank line after each sentence.")
     if sentence:
         yield sentence
 
@@ -81,7 +86,7 @@ def read(file: DataFile) -> Parts:
 
 
 def _rows(file: DataFile, header: tuple[str, ...], titled: bool) -> Rows:
-    for sentence in _sentences(file.lines(), len(header)):
+    for sentence in _sentences(file.lines(), len(header), file.name):
         if titled:
             sentence, titled = sentence[1:], False
         if header == _CONLL_U:  # 1-2 and 1.1 repeat words that have lines of their own

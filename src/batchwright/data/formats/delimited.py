@@ -11,14 +11,14 @@ from functools import partial
 from itertools import dropwhile, islice
 
 from batchwright.data.files import DataFile
-from batchwright.data.formats.grid import LINES_TO_JUDGE, Grid, Line, filled, find_grid, known_names
+from batchwright.data.formats.grid import Grid, Line, filled, find_grid, first_lines, known_names
 from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, BadRow, Parts, Place, Rows, too_large
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _SEPARATORS = "\t;|,"  # on a tie the first wins, as text holds it least often
 _ONE_COLUMN = "\x1f"
 _SEPARATOR_LINE = re.compile(r'"?sep=(\\t|.)"?[,;\t]*[\r\n]', re.IGNORECASE)
-_LINES_FOR_QUOTING = 200_000
+_LINES_FOR_QUOTING, _CHARACTERS_FOR_QUOTING = 200_000, 50_000_000
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,7 @@ def read(file: DataFile) -> Parts:
     dialect = _dialect(file)
     assert dialect is not None
     dialect = _with_padding(file, _with_quoting(file, dialect))
-    first = [line for line in islice(_lines(file, dialect), LINES_TO_JUDGE) if not isinstance(line, BadRow)]
-    grid = find_grid(first, file.name, file.reading)
+    grid = find_grid(_lines(file, dialect), file.name, file.reading)
     table = file.text_table(
         read=partial(_rows, file, dialect, grid),
         reading=(dialect, grid.columns, grid.first_line),
@@ -54,8 +53,17 @@ def _rows(file: DataFile, dialect: Dialect, grid: Grid) -> Rows:
     return grid.rows(_lines(file, dialect), file.name, "line")
 
 
-def _lines(file: DataFile, dialect: Dialect) -> Iterator[Line | BadRow]:
-    lines: Iterator[str] = file.lines(newline="")
+def _start(file: DataFile) -> Iterator[str]:
+    """The lines by which quoting is judged."""
+    left = _CHARACTERS_FOR_QUOTING
+    for line in islice(file.lines(newline=""), _LINES_FOR_QUOTING):
+        yield line
+        if (left := left - len(line)) < 0:
+            return
+
+
+def _lines(file: DataFile, dialect: Dialect, lines: Iterator[str] | None = None) -> Iterator[Line | BadRow]:
+    lines = lines or file.lines(newline="")
     ending = re.search(r"\r\n|\r|\n", file.head)
     if ending and ending[0] != "\n":  # line breaks inside cells were converted along with those between rows
         lines = (line.replace(ending[0], "\n") for line in lines)
@@ -64,33 +72,39 @@ def _lines(file: DataFile, dialect: Dialect) -> Iterator[Line | BadRow]:
 
 def _parse(lines: Iterable[str], dialect: Dialect, source: str) -> Iterator[Line | BadRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
+    start, held = 1, 0
+
+    def bounded() -> Iterator[str]:
+        nonlocal held
+        for line in lines:
+            if (held := held + len(line)) > MOST_CHARACTERS:
+                raise too_large(Place(source, start)).as_error()
+            yield line
+
     reader = csv.reader(
-        lines,
+        bounded(),
         delimiter=dialect.separator,
         quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
         escapechar="\\" if dialect.backslashes else None,
         skipinitialspace=dialect.padded,
         strict=True,
     )
-    start = 1
     while True:
         try:
             for cells in reader:
                 yield start, cells
-                start = reader.line_num + 1
+                start, held = reader.line_num + 1, 0
             return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise too_large(Place(source, start)).as_error() from None
+        except csv.Error:
             reach = f" (it takes in the lines up to {reader.line_num})" if reader.line_num > start else ""
             cure = 'Close the quote. Inside a quoted value, write a double quote twice: "".'
             yield BadRow(Place(source, start), f"a quoted value is not closed where its cell ends{reach}", cure)
-            start = reader.line_num + 1
+            start, held = reader.line_num + 1, 0
 
 
 def _head_rows(file: DataFile, dialect: Dialect) -> list[list[str]]:
     """A row with broken quotes has no cells."""
-    lines = islice(_parse(io.StringIO(file.head, newline=""), dialect, file.name), LINES_TO_JUDGE)
+    lines = first_lines(_parse(io.StringIO(file.head, newline=""), dialect, file.name))
     rows = [None if isinstance(line, BadRow) else line[1] for line in lines]
     return [cells or [] for cells in rows if cells is None or filled(cells)]
 
@@ -141,7 +155,7 @@ def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
     """Many tab-separated files quote nothing, so that a quote at the start of a cell is only text."""
     if dialect.separator not in ("\t", _ONE_COLUMN):
         return dialect
-    if not any(line.startswith('"') or '\t"' in line for line in islice(file.lines(), _LINES_FOR_QUOTING)):
+    if not any(line.startswith('"') or '\t"' in line for line in _start(file)):
         return Dialect(dialect.separator)
     quoted, literal = Dialect(dialect.separator), Dialect(dialect.separator, quoted=False)
     (quoted_faults, swallows_rows), (literal_faults, _) = _survey(file, quoted), _survey(file, literal)
@@ -154,7 +168,7 @@ def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
 def _survey(file: DataFile, dialect: Dialect) -> tuple[int, bool]:
     """How many rows below any title are broken or of an odd width, and whether a cell looks like several rows."""
     widths, swallows_rows = [], False
-    for line in islice(_lines(file, dialect), _LINES_FOR_QUOTING):
+    for line in _lines(file, dialect, _start(file)):
         if isinstance(line, BadRow):
             widths.append(0)
         elif filled(cells := line[1]):

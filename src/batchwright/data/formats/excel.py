@@ -4,17 +4,21 @@ import datetime
 import re
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from batchwright.data import names
 from batchwright.data.files import DataFile
-from batchwright.data.formats.grid import LINES_TO_JUDGE, Grid, Line, find_grid, known_names
+from batchwright.data.formats.grid import Grid, Line, find_grid, known_names
+from batchwright.data.formats.workbook_parts import MOST_ROWS, Merged, survey, too_many_rows
 from batchwright.data.rows import UNSPLIT, Parts, Rows, Table
 from batchwright.errors import BatchwrightError, require
+from batchwright.shell import option
+
+_DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, SyntaxError, RuntimeError)
 
 
 def recognises(file: DataFile) -> bool:
@@ -28,23 +32,33 @@ def recognises(file: DataFile) -> bool:
 
 
 def read(file: DataFile) -> Parts:
+    try:
+        with file.binary() as stream, zipfile.ZipFile(stream) as archive:
+            merged = survey(archive, file.name)
+    except _DAMAGE as error:
+        raise _damaged(file, error) from error
     with _workbook(file) as workbook:
         wanted = file.reading.subset
         shown = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible" or wanted]
-        starts = {sheet.title: list(islice(_lines(sheet), LINES_TO_JUDGE)) for sheet in shown}
-    grids = {title: find_grid(lines, f"{file.name}, sheet {title!r}", file.reading) for title, lines in starts.items()}
+        grids = {
+            sheet.title: find_grid(_lines(file, sheet, {}), _source(file, sheet.title), file.reading) for sheet in shown
+        }
     grids = {title: grid for title, grid in grids.items() if grid.columns}
     if not grids:
         raise BatchwrightError(f"{file.name} is empty.", "Give data with at least one row.")
     chosen = _choose_sheets(file, grids)
     left = ", ".join(repr(title) for title in grids if title not in chosen.values())
     notices = (f"{file.name}: these sheets are not read: {left}. --subset chooses one.",) if left and not wanted else ()
-    return {split: _table(file, title, grids[title], notices) for split, title in chosen.items()}
+    return {split: _table(file, title, grids[title], merged[title], notices) for split, title in chosen.items()}
+
+
+def _source(file: DataFile, title: str) -> str:
+    return f"{file.name}, sheet {title!r}"
 
 
 def _choose_sheets(file: DataFile, grids: dict[str, Grid]) -> dict[str, str]:
     """Sheet titles by split."""
-    cure = "Pass one of: " + ", ".join(f'--subset "{title}"' for title in grids)
+    cure = "Pass one of: " + ", ".join(option("--subset", title) for title in grids)
     if file.reading.subset is not None:
         if (title := names.find(grids, file.reading.subset)) is None:
             raise BatchwrightError(f"{file.name} has no sheet {file.reading.subset!r} with rows.", cure)
@@ -59,10 +73,10 @@ def _choose_sheets(file: DataFile, grids: dict[str, Grid]) -> dict[str, str]:
     return {UNSPLIT: likely[0]}
 
 
-def _table(file: DataFile, title: str, grid: Grid, notices: tuple[str, ...]) -> Table:
+def _table(file: DataFile, title: str, grid: Grid, merged: Merged, notices: tuple[str, ...]) -> Table:
     return Table(
         name=file.name,
-        read=partial(_rows, file, title, grid),
+        read=partial(_rows, file, title, grid, merged),
         digest=file.digest,
         reading=(title, grid.columns, grid.first_line),
         notices=notices + grid.notices,
@@ -71,14 +85,14 @@ def _table(file: DataFile, title: str, grid: Grid, notices: tuple[str, ...]) -> 
     )
 
 
-def _rows(file: DataFile, title: str, grid: Grid) -> Rows:
+def _rows(file: DataFile, title: str, grid: Grid, merged: Merged) -> Rows:
     with _workbook(file) as workbook:
-        width = len(grid.columns)
-        lines = ((number, cells + [""] * (width - len(cells))) for number, cells in _lines(workbook[title]))
+        width, below_header = len(grid.columns), {row: spans for row, spans in merged.items() if row >= grid.first_line}
         # A note beside the table shifts no cell, as a stray comma in a CSV file would.
-        yield from grid.rows(
-            ((number, cells[:width]) for number, cells in lines), f"{file.name}, sheet {title!r}", "row"
+        lines = (
+            (number, (cells + [""] * width)[:width]) for number, cells in _lines(file, workbook[title], below_header)
         )
+        yield from grid.rows(lines, _source(file, title), "row")
 
 
 @contextmanager
@@ -89,7 +103,7 @@ def _workbook(file: DataFile) -> Iterator[Any]:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we do not use
                 workbook = openpyxl.load_workbook(stream, read_only=True, data_only=True)
             yield workbook
-        except (zipfile.BadZipFile, KeyError, ValueError, SyntaxError) as error:
+        except _DAMAGE as error:
             raise _damaged(file, error) from error
 
 
@@ -97,10 +111,26 @@ def _damaged(file: DataFile, error: Exception) -> BatchwrightError:
     return BatchwrightError(f"{file.name} is a damaged workbook or zip archive: {error}.", "Save or download it again.")
 
 
-def _lines(sheet: Any) -> Iterator[Line]:
+def _lines(file: DataFile, sheet: Any, merged: Merged) -> Iterator[Line]:
+    """A cell that spans several rows gives its value to each of them."""
+    from openpyxl.utils import column_index_from_string
+
     sheet.reset_dimensions()  # some programs state a wrong size
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield number, [_typed(cell) for cell in cells]
+    spanning: dict[int, tuple[int, str]] = {}
+    for number, row in enumerate(sheet.iter_rows(), 1):
+        if number > MOST_ROWS:
+            raise too_many_rows(_source(file, sheet.title))
+        if not row:
+            continue
+        cells = [_typed(cell) for cell in row]
+        for index, (last, value) in spanning.items() if any(cells) else ():
+            if number <= last:
+                cells += [""] * (index + 1 - len(cells))
+                cells[index] = value
+        for column, last in merged.get(number, ()):
+            if (index := column_index_from_string(column) - 1) < len(cells):
+                spanning[index] = last, cells[index]
+        yield number, cells
 
 
 def _typed(cell: Any) -> str:

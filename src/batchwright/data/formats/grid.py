@@ -12,12 +12,12 @@ from dataclasses import dataclass
 
 from batchwright.data import names
 from batchwright.data.files import Reading
-from batchwright.data.rows import BadRow, Place, Row, Rows
+from batchwright.data.rows import MOST_CHARACTERS, BadRow, Place, Row, Rows, first_few, too_large
 from batchwright.data.values import looks_numeric, shown
 
 Line = tuple[int, list[str]]
-LINES_TO_JUDGE = 500
 _MOST_TITLE_ROWS = 20
+_COLUMNS_TO_JUDGE = 1000
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,9 @@ class Grid:
                 continue
             if len(cells) == 1 < width and cells[0] == "```":  # the end of an answer pasted from a chat
                 continue
-            if len(cells) > width and filled(cells[width:]):
+            if sum(map(len, cells)) > MOST_CHARACTERS:
+                yield too_large(Place(source, number, unit))
+            elif len(cells) > width and filled(cells[width:]):
                 problem = f"the row has {len(cells)} cells, but the table has {width} columns"
                 cure = "Put double quotes around a value that holds the separator, or name the extra column."
                 yield BadRow(Place(source, number, unit), problem, cure)
@@ -49,17 +51,22 @@ class Grid:
                 yield Row(dict(zip(columns, cells, strict=False)), Place(source, number, unit))
 
 
+def first_lines(lines: Iterable[Line | BadRow]) -> list[Line | BadRow]:
+    return first_few(lines, lambda line: None if isinstance(line, BadRow) else line[1])
+
+
 def filled(cells: list[str]) -> list[str]:
     return [cell for cell in cells if cell.strip()]
 
 
 def known_names(cells: list[str], reading: Reading) -> int:
-    expected = [name for name in reading.expected if not name.isdecimal()]
-    return sum(len(cell) < 200 and (names.is_known(cell) or bool(names.find(expected, cell))) for cell in filled(cells))
+    expected = {names.plain(name) for name in reading.expected if not name.isdecimal()}
+    cells = cells[:_COLUMNS_TO_JUDGE]
+    return sum(len(cell) < 200 and (names.is_known(cell) or names.plain(cell) in expected) for cell in filled(cells))
 
 
-def find_grid(lines: list[Line], source: str, reading: Reading) -> Grid:
-    lines = [line for line in lines if filled(line[1])]
+def find_grid(all_lines: Iterable[Line | BadRow], source: str, reading: Reading) -> Grid:
+    lines = [line for line in first_lines(all_lines) if not isinstance(line, BadRow) and filled(line[1])]
     if not lines:
         return Grid((), 1, None, ())
     width = Counter(len(cells) for _, cells in reversed(lines)).most_common(1)[0][0]
@@ -116,7 +123,7 @@ def _title_length(lines: list[Line], width: int) -> int:
 
 
 def _votes(cells: list[str], below: list[list[str]]) -> int:
-    below = [row for row in below if row != cells]
+    below, cells = [row for row in below if row != cells], cells[:_COLUMNS_TO_JUDGE]
     columns = ([row[index] for row in below if index < len(row)] for index in range(len(cells)))
     return sum(_vote(cell, filled(column)) for cell, column in zip(cells, columns, strict=True) if cell.strip())
 
@@ -135,11 +142,12 @@ def _vote(cell: str, column: list[str]) -> int:
 
 
 def _column_names(cells: list[str], source: str, notices: list[str]) -> tuple[str, ...]:
-    columns: list[str] = []
+    columns: dict[str, None] = {}
     for position, cell in enumerate(cells, 1):
         name = " ".join(cell.split()).lstrip("\ufeff") or str(position)
         if name in columns:
-            notices.append(f"{source} has several columns named {name!r}; a later one is called '{name} ({position})'.")
+            said = f"{source} has several columns named {name!r}; a later one is called '{name} ({position})'."
+            notices += [said] if len(notices) < 10 else []
             name = f"{name} ({position})"
-        columns.append(name)
+        columns[name] = None
     return tuple(columns)

@@ -12,6 +12,7 @@ from batchwright.data.files import DataFile
 from batchwright.data.formats.json_scanner import DECODER, REMARK, JsonScanner, broken, nested_too_deep
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows, Table, too_deep
 from batchwright.errors import BatchwrightError
+from batchwright.shell import option
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _OPENING = re.compile(r"""\s*(\[\s*(\[|\{|\]\s*$)|\{\s*("[^\n]*"\s*:|'[^\n]*'\s*:|\}))""")
@@ -193,7 +194,7 @@ def _along_records(file: DataFile, outline: Any, paths: list[Path]) -> Table:
 
 
 def _records_cure(paths: list[Path]) -> str:
-    return "Pass one of: " + ", ".join(f"--records {'.'.join(path)}" for path in paths[:10])
+    return "Pass one of: " + ", ".join(option("--records", ".".join(path)) for path in paths[:10])
 
 
 def _wrapped(file: DataFile, path: Path) -> Table:
