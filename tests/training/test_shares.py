@@ -15,7 +15,7 @@ ROWS = training.rows("llama", 3)
 
 @pytest.fixture(scope="module")
 def experts(tmp_path_factory):
-    """A folder and its bytes in fp32. Its weights are both widened and merged as they are read, so none stays mapped."""
+    """A folder and its bytes in fp32. Its weights are widened and merged as they are read, so none stays mapped."""
     size = {"vocab_size": tiny.VOCABULARY_SIZE, "hidden_size": 128, "intermediate_size": 1024, "num_hidden_layers": 16}
     model, folder = architectures.build("mixtral", **size), tmp_path_factory.mktemp("experts")
     model.bfloat16().save_pretrained(folder)
