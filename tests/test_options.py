@@ -31,3 +31,24 @@ def test_a_wrong_value_is_refused_with_what_would_do(name, value, cure):
 def test_a_misspelt_option_gets_the_nearest_name():
     with pytest.raises(BatchwrightError, match="Did you mean 'max_length'"):
         refuse_unknown({"max_len": 5}, [DataOptions])
+
+
+ALIASES = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(
+    f"a{n}: &a{n} [{f'*a{n - 1}, ' * 9}]\n" for n in range(1, 9)
+)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        (ALIASES + "seed: *a8", "aliases written out"),
+        ("seed: &a [*a]", "nested too deeply"),
+        ("seed: " + "[" * 5000, "nested too deeply"),
+        ("split: 2024-13-45", "not valid YAML"),
+    ],
+    ids=["aliases", "cycle", "depth", "date"],
+)
+def test_a_config_that_yaml_chokes_on_is_refused(run_cli, tmp_path, text, cause):
+    (tmp_path / "run.yaml").write_text(text)
+    code, _, said = run_cli("train", "model", "data", "--config", tmp_path / "run.yaml")
+    assert code == 2 and cause in said

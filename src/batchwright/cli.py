@@ -1,8 +1,12 @@
 """The `batchwright` command: registers the subcommands and turns a user's mistake into exit code 2."""
 
+import errno
 import os
+import signal
 import sys
-from collections.abc import Sequence
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -10,7 +14,8 @@ import typer
 from batchwright import __version__
 from batchwright.commands import check, demo, evaluate, explain, export, predict, preview, train
 from batchwright.errors import BatchwrightError
-from batchwright.reports.terminal import print_error
+from batchwright.reports.terminal import print_error, silence
+from batchwright.training.signals import ending_signals, exit_for
 
 
 def _print_version(wanted: bool) -> None:
@@ -51,9 +56,56 @@ def main(argv: Sequence[str] | None = None) -> None:
     debug, arguments = _take_debug(list(sys.argv[1:] if argv is None else argv))
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     try:
-        build_app()(arguments, prog_name="batchwright")
+        with _signals_unwind():
+            _run(arguments)
     except BatchwrightError as error:
         if debug:
             raise
         print_error(error.cause, error.cure)
         sys.exit(2)
+
+
+def _run(arguments: list[str]) -> None:
+    """The system's refusals, such as a full disk, are mended by the user too."""
+    try:
+        try:
+            build_app()(arguments, prog_name="batchwright")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:  # as with `| head`, which has read all that it wanted
+        silence(sys.stdout)
+        sys.exit(1)
+    except OSError as error:
+        if error.errno is None:
+            raise
+        if error.filename is None:
+            silence(sys.stdout)
+        place = f"{str(error.filename)[:200]}: " if error.filename else ""
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        cure = "Free some space, or write somewhere else." if full else "Check the name, and that you may use it."
+        raise BatchwrightError(f"{place}{error.strerror}.", cure) from error
+
+
+class _Ended(BaseException):
+    """No SystemExit, which the checker would take for the script's own."""
+
+
+@contextmanager
+def _signals_unwind() -> Iterator[None]:
+    """By default they end the process on the spot, and what was half written would stay."""
+    process = os.getpid()
+
+    def unwind(number: int, _frame: object) -> None:
+        if os.getpid() != process:  # a forked worker
+            os._exit(128 + number)
+        raise _Ended(number)
+
+    audible = ending_signals() if threading.current_thread() is threading.main_thread() else []
+    before = {number: signal.signal(number, unwind) for number in audible}
+    try:
+        yield
+    except _Ended as ended:
+        raise exit_for(ended.args[0]) from None
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

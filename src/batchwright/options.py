@@ -79,7 +79,7 @@ def build(group: type[Group], values: Mapping[str, Any]) -> Group:
 
 def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     def refuse(expected: str) -> BatchwrightError:
-        return BatchwrightError(f"{flag(field.name)} cannot be {value!r}.", f"Give {expected}.")
+        return BatchwrightError(f"{flag(field.name)} cannot be {value!r:.200}.", f"Give {expected}.")
 
     if kind is Any:
         return value
@@ -263,6 +263,7 @@ def inference_options(values: Mapping[str, Any], arguments: Sequence[str]) -> tu
 
 # Giving one of a pair sets aside the file's value for the other, which would override or contradict it.
 _RIVALS = [("epochs", "max_steps"), ("resume", "overwrite"), ("eval_data", "eval_fraction")]
+_LARGEST_CONFIG = 200_000
 
 
 def with_config_file(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -277,16 +278,34 @@ def with_config_file(given: Mapping[str, Any]) -> dict[str, Any]:
     return from_file | given
 
 
+def _expanded_size(node: Any, sizes: dict[int, int]) -> int:
+    """Characters in a YAML node, where an alias counts as all that it stands for."""
+    if node is None or isinstance(node.value, str):
+        return 1 + len(node.value if node else "")
+    if id(node) not in sizes:
+        children = [child for item in node.value for child in (item if isinstance(item, tuple) else [item])]
+        sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
+    return sizes[id(node)]
+
+
 def _read(path: Path) -> dict[str, Any]:
     import yaml
 
     try:
-        content = yaml.safe_load(path.read_bytes())
+        with path.open("rb") as file:
+            text = file.read(_LARGEST_CONFIG + 1)
+        if len(text) > _LARGEST_CONFIG or _expanded_size(yaml.compose(text, yaml.SafeLoader), {}) > _LARGEST_CONFIG:
+            cause = f"{path} is too large for a config, by itself or with its aliases written out."
+            raise BatchwrightError(cause, "Write one `name: value` a line, and keep rows in a file of their own.")
+        content = yaml.safe_load(text)
     except OSError as error:
         raise BatchwrightError(f"Cannot read {path}: {error.strerror}.", "Give --config a YAML file.") from error
-    except yaml.YAMLError as error:
+    except RecursionError as error:
+        raise BatchwrightError(f"{path} is nested too deeply.", "Write one `name: value` a line.") from error
+    except (yaml.YAMLError, ValueError) as error:  # the second for what looks like a date and is none
         raise BatchwrightError(
-            f"{path} is not valid YAML: {error}", "Write one `name: value` a line, and put templates in quotes."
+            f"{path} is not valid YAML: {error}",
+            "Write one `name: value` a line, and put templates and dates in quotes.",
         ) from error
     if not isinstance(content, dict | None):
         raise BatchwrightError(f"{path} does not map options to values.", "Write one `name: value` a line.")

@@ -3,6 +3,7 @@
 import glob
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -111,3 +112,14 @@ def _explained(path: Path, option: str) -> Iterator[None]:
 def flush_to_disk(path: Path) -> None:
     with path.open("r+b") as file:  # Windows syncs only a file that is open for writing
         os.fsync(file.fileno())
+
+
+def sealed(page: str) -> str:
+    """An HTML or Markdown page with a last line by which an edit can be noticed."""
+    return f"{page}<!-- batchwright {zlib.crc32(page.encode()):08x} -->\n"
+
+
+def is_sealed(path: Path) -> bool:
+    """Whether the page is as we wrote it, so that nothing is lost with it."""
+    text = path.read_text(encoding="utf-8", errors="replace")
+    return text == sealed(text.rpartition("<!-- batchwright ")[0])

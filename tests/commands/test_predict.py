@@ -245,3 +245,15 @@ def test_a_baseline_whose_chat_template_is_left_out_says_so(prompts_fed, capsys)
 def test_a_misspelt_argument_is_matched_to_the_right_one(tiny_folder):
     with pytest.raises(BatchwrightError, match="Did you mean 'output'"):
         batchwright.predict(tiny_folder("llama"), text="the city", ouput="out.csv")
+
+
+def test_a_special_token_that_was_taught_is_predicted_and_counts(tmp_path):
+    from support import tiny
+
+    tokenizer = tiny.tokenizer("llama")
+    tokenizer.add_tokens(["<ticket>"], special_tokens=True)
+    table = [{"prompt": f"{word}:\n", "completion": "<ticket>good</s>"} for word in tiny.WORDS[:8]]
+    settings = {"max_steps": 20, "learning_rate": 1e-2, "metric_rows": 0, "output_dir": tmp_path}
+    batchwright.train(tiny.model("llama"), table, tokenizer=tokenizer, **settings)
+    assert batchwright.predict(tmp_path, table[:1])[0]["prediction"] == "<ticket>good"
+    assert batchwright.evaluate(tmp_path, table)["exact_match"] == 1

@@ -96,7 +96,7 @@ def test_a_users_text_cannot_style_or_command_the_terminal(run_cli, llama, write
 def test_the_page_does_not_overwrite_the_data(run_cli, llama, write):
     data = write("rows.jsonl", pairs(2))
     code, _, err = run_cli("preview", llama, data, "--html", data)
-    assert code == 2 and "would overwrite the data" in err and data.read_text(encoding="utf-8").startswith("{")
+    assert code == 2 and "also an input" in err and data.read_text(encoding="utf-8").startswith("{")
 
 
 def test_the_page_escapes_labels_and_file_names(run_cli, tiny_folder, write, tmp_path):
@@ -119,3 +119,9 @@ def test_in_a_browser_the_page_stands_alone_shows_text_as_text_and_fits_a_phone(
         assert page.locator("svg rect").first.is_visible() and not overflows(page)
         page.set_viewport_size({"width": 340, "height": 700})
         assert not overflows(page)
+
+
+
+def test_a_masked_model_is_previewed_with_the_steps_that_it_would_train(run_cli, tiny_folder, write):
+    data = write("texts.jsonl", [{"text": f"the river {number}"} for number in range(300)])
+    assert "of up to 32 rows" in " ".join(run_cli("preview", tiny_folder("bert"), data, "--task", "text")[1].split())

@@ -2,7 +2,9 @@
 
 import dataclasses
 import json
+import os
 import shlex
+import subprocess
 from pathlib import Path
 
 import datasets
@@ -133,3 +135,40 @@ def test_an_old_transformers_is_refused_with_the_cure(monkeypatch):
     monkeypatch.setattr("batchwright.versions.version", lambda _: "4.57.1")
     with pytest.raises(BatchwrightError, match=r"(?s)needs transformers 5.0 or newer, and 4.57.1.*pip install"):
         batchwright.train("model", "data")
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs a POSIX shell")
+@pytest.mark.parametrize(
+    ("column", "template", "file"),
+    [
+        ("a $(date)", None, "-rows.jsonl"),
+        ("a", "{a}\t:\r\n", "a b.jsonl"),
+        ("a\nb", None, "a.jsonl"),
+        ("-a", None, "a.jsonl"),
+        ("a", "{a}\t\\\n", "a.jsonl"),
+    ],
+)
+@pytest.mark.usefixtures("rows")
+def test_the_printed_command_goes_on_whatever_the_names_hold(tiny_folder, run_cli, column, template, file):
+    training.write_rows(file, [{column: f"what {i}", "b": f"good {i}"} for i in range(4)])
+    _, printed = training.train(
+        tiny_folder("llama"),
+        file,
+        "out",
+        stop_after=1,
+        max_steps=2,
+        input=template or column,
+        target="b",
+        task="generate",
+    )
+    typed = f"printf '%s\\0' {printed.rpartition('run:')[2].strip()}"
+    words = subprocess.run(typed, shell=True, capture_output=True, text=True, check=True).stdout.split("\0")[:-1]
+    exec(words[2]) if words[0] == "python" else run_cli(*words[1:])
+    assert training.steps("out", "step") == [(1,), (2,)]
+
+
+def test_the_plan_does_not_read_as_a_fraction_of_the_rows(tiny_folder, rows):
+    assert (
+        "Steps    1, with 4 rows in each"
+        in training.train(tiny_folder("llama"), rows, "out", max_steps=1, batch_size=4)[1]
+    )

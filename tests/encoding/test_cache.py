@@ -68,7 +68,7 @@ def test_a_failed_encoding_leaves_nothing_behind(folder):
 
 def test_those_who_want_one_file_wait_for_its_writer(folder):
     prepared("llama", questions(3))
-    content, writers, lengths = next(folder.glob("*.arrow")).read_bytes(), [], []
+    content, writers, lengths = next(folder.glob("*.arrow")).read_bytes()[:-4], [], []  # less its checksum
 
     def write(file):
         writers.append(file)
@@ -111,3 +111,23 @@ def test_a_full_disk_is_an_error_that_names_the_cure(folder):
     with pytest.raises(BatchwrightError, match=r"(?s)No space left.*BATCHWRIGHT_CACHE"):
         cache.cached("key", write)
     assert not list(folder.glob("*.partial"))
+
+
+def test_a_file_whose_tokens_were_damaged_is_encoded_again(folder):
+    rows = questions(400)
+    expected = prepared("llama", rows, hold_out=False).train.examples(range(400))
+    (file,) = folder.glob("*.arrow")
+    with file.open("r+b") as damaged:
+        damaged.seek(8192)
+        damaged.write(bytes(4096))
+    assert prepared("llama", rows, hold_out=False).train.examples(range(400)) == expected
+
+
+def test_a_file_that_is_replaced_between_hashing_and_encoding_is_not_cached(folder, tmp_path, monkeypatch):
+    from support.runs import write_lines
+
+    path, cached = write_lines(tmp_path / "rows.jsonl", questions(5)), cache.cached
+    monkeypatch.setattr(cache, "cached", lambda *args: write_lines(path, questions(6)) and cached(*args))
+    with pytest.raises(BatchwrightError, match="changed while it was being read"):
+        prepared("llama", path)
+    assert not list(folder.glob("*.arrow"))

@@ -40,3 +40,16 @@ def test_a_wrong_login_stops_the_run_before_it_trains(hub, tiny_folder, tmp_path
     with pytest.raises(BatchwrightError, match="hf auth login"):
         batchwright.train(tiny_folder("bert"), rows("classify"), output_dir=tmp_path / "run", push_to_hub="me/model")
     assert not (tmp_path / "run").exists()
+
+
+def test_a_token_that_may_only_read_stops_the_run_before_it_trains(hub, tiny_folder, tmp_path):
+    hub.may_write, hub.visibility = False, "private"
+    with pytest.raises(BatchwrightError, match="a token that may write"):
+        batchwright.train(tiny_folder("bert"), rows("classify"), output_dir=tmp_path / "run", push_to_hub="me/model")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_repository_that_is_public_already_is_named_as_such(hub, tiny_folder, tmp_path, capsys):
+    hub.visibility = "public"
+    batchwright.export(trained("chat_lora", tiny_folder), tmp_path, push_to_hub="model")
+    assert "me/model exists and is public" in capsys.readouterr().err

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import batchwright
 from batchwright.run.folder import RunFolder
@@ -42,6 +42,8 @@ def test_every_kind_of_run_opens_whole_and_answers_as_it_did(stored, name):
         adapter.write_text(json.dumps(json.loads(adapter.read_bytes()) | {"base_model_name_or_path": "llama"}))
     assert RunFolder(stored / name).record().to_json() == json.loads((stored / name / "batchwright.json").read_bytes())
     expected = json.loads((stored / "expected.json").read_bytes())[name]
+    if name == "seq2seq":  # one of its answers is padding tokens, which the first release hid from this score
+        del expected["metrics"]["chrf"]
     metrics = batchwright.evaluate(name, f"{name}.jsonl", **expected["options"])
     assert {key: metrics[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-4)
     lines = batchwright.predict(name, f"{name}.jsonl", max_rows=3, **expected["options"])
@@ -55,7 +57,7 @@ def test_a_released_run_is_repeated_with_its_rows_steps_and_dropout(stored, name
     )
     then, now = RunFolder(stored / name), RunFolder(stored / "again")
     assert (now.record().fingerprint, now.record().recipe) == (then.record().fingerprint, then.record().recipe)
-    assert json.loads(json.dumps(now.record().summary)) == then.record().summary
+    assert all(now.record().summary[side] == then.record().summary[side] for side in ("train", "eval"))
     assert [line["loss"] for line in now.steps()] == pytest.approx([line["loss"] for line in then.steps()], rel=1e-4)
 
 
@@ -72,3 +74,31 @@ def test_a_later_format_is_refused_and_not_misread(stored):
     record.write_text(json.dumps(json.loads(record.read_bytes()) | {"format": 2}), encoding="utf-8")
     with pytest.raises(batchwright.BatchwrightError, match="stored in format 2"):
         RunFolder(Path("finished")).record()
+
+
+def test_a_released_adapter_notices_another_base_too(stored):
+    for name, key in (("adapter_config.json", "base_model_name_or_path"), ("batchwright.json", "model")):
+        (stored / "lora" / name).write_text(
+            json.dumps(json.loads((stored / "lora" / name).read_bytes()) | {key: "llama"})
+        )
+    assert batchwright.predict("lora", text="a", max_target_length=1)
+    save_file(
+        {name: weight + 1 for name, weight in load_file("llama/model.safetensors").items()}, "llama/model.safetensors"
+    )
+    with pytest.raises(batchwright.BatchwrightError, match="trained on other weights"):
+        batchwright.predict("lora", text="a")
+
+
+@pytest.mark.parametrize(
+    "path", ["settings.keep_best", "summary.train.rows", "metrics.seconds", "recipe.columns.form", "versions"]
+)
+def test_a_record_that_lacks_a_key_is_named_as_damaged(stored, run_cli, path):
+    file = stored / "finished" / "batchwright.json"
+    part = record = json.loads(file.read_bytes())
+    *outer, key = path.split(".")
+    for name in outer:
+        part = part[name]
+    del part[key]
+    file.write_text(json.dumps(record))
+    code, _, said = run_cli("train", "base", "rows.jsonl", "--output-dir", "finished", "--resume")
+    assert code == 2 and "is damaged" in said and key in said

@@ -11,15 +11,24 @@ TOKEN = "hf_made_up_for_tests"
 
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        if self._is_allowed():
+        if not self._is_allowed():
+            return
+        if self.path.endswith("/auth-check/write"):
+            self._reply(200 if self.server.may_write else 403, {})
+        elif "/tree/" not in self.path:
+            self._reply(200, {"id": "me/model", "private": self.server.visibility == "private"})
+        else:
             self._reply(200, [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in self.server.files])
 
     def do_POST(self):
         body = self.rfile.read(int(self.headers["Content-Length"]))
         if not self._is_allowed():
             return
-        if self.path.endswith("/repos/create"):
+        if not self.server.may_write:
+            self._reply(403, {"error": "Forbidden"})
+        elif self.path.endswith("/repos/create"):
             self.server.created = asked = json.loads(body)
+            self.server.visibility = self.server.visibility or asked["visibility"]
             self._reply(200, {"url": f"{self.server.url}/{asked['organization'] or 'me'}/{asked['name']}"})
         elif "/preupload/" in self.path:
             modes = {"uploadMode": "regular", "shouldIgnore": False}
@@ -61,6 +70,7 @@ def mock_hub(monkeypatch):
 
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.files, server.created = f"http://127.0.0.1:{server.server_port}", {}, None
+        server.may_write, server.visibility = True, None
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)

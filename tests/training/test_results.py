@@ -1,4 +1,7 @@
 import html
+import re
+import signal
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -91,3 +94,42 @@ def test_the_report_fits_wide_and_narrow_windows_and_runs_nothing(confused_run):
         assert not browser.overflows(page)
         page.set_viewport_size({"width": 360, "height": 800})
         assert not browser.overflows(page)
+
+
+def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_their_file(
+    tiny_folder, tmp_path, monkeypatch
+):
+    from batchwright.training.passes import Passes
+    from support.runs import rows, write_lines
+
+    table, scored = [row | {"score": number} for number, row in enumerate(rows("regress", 40))], []
+    data, train = write_lines(tmp_path / "rows.jsonl", table), Passes.train
+
+    def run(name, **more):
+        batchwright.train(tiny_folder("bert"), data, output_dir=tmp_path / name, max_steps=1, **more)
+
+    run("calm", metric=lambda _, references: scored.append(references) or 0)
+    monkeypatch.setattr(Passes, "train", lambda *args: write_lines(data, table[::-1]) and train(*args))
+    monkeypatch.setattr(
+        "batchwright.objectives.sequence._errors", lambda _, references: scored.append(references) or {}
+    )
+    run("disturbed")
+    assert len(scored) == 4 and scored[-1] == scored[0]
+
+
+def test_a_run_that_was_stopped_while_it_scored_gets_its_scores_on_resuming(tiny_folder, tmp_path, monkeypatch):
+    from support.runs import rows
+
+    train = partial(batchwright.train, tiny_folder("bert"), rows("classify", 40), output_dir=tmp_path, max_steps=1)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("batchwright.training.results.score", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        train()
+    assert "accuracy" in train(resume=True).metrics
+
+
+def test_the_report_says_how_many_rows_a_headline_rests_on_and_ticks_no_guess(tiny_folder):
+    from support.runs import trained
+
+    page = (trained("classify", tiny_folder) / "report.html").read_text(encoding="utf-8")
+    assert "<dt>accuracy, on 12 rows</dt>" in page
+    assert set(re.findall(r"<th>Before</th>\s*<td>(.*?)</td>", page)) == {"a new head, which can only guess"}

@@ -180,3 +180,12 @@ def test_other_rows_or_other_weights_are_refused_but_moved_ones_are_not(base, da
     moved = shutil.copytree(base, tmp_path / "moved"), shutil.copy(data("llama"), tmp_path / "moved.jsonl")
     training.train(*moved, stopped, resume=True, **RUN)
     assert_same_run(stopped, unbroken)
+
+
+def test_a_damaged_line_of_the_log_costs_only_that_line_and_is_named(model, data, out):
+    arguments = model("llama"), data("llama"), out
+    training.train(*arguments, stop_after=3, max_steps=4)
+    first, _, third = (out / "metrics.jsonl").read_text().splitlines()
+    (out / "metrics.jsonl").write_text(f"{first}\n{{broken\n{third}\n")
+    _, printed = training.train(*arguments, resume=True)
+    assert training.steps(out, "step") == [(1,), (3,), (4,)] and "no readable line for 1 step, from step 2" in printed

@@ -8,7 +8,7 @@ import typer
 
 from batchwright.commands.flags import with_options
 from batchwright.options import ExportOptions, HubOptions, build, refuse_unknown
-from batchwright.reports.terminal import console, printable
+from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
 
 _Run = Annotated[str, typer.Argument(metavar="DIR", help="A run's folder, or any adapter.", show_default=False)]
@@ -39,7 +39,7 @@ def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportRes
     refuse_unknown(options, [ExportOptions, HubOptions])
     chosen, folder = build(ExportOptions, options), RunFolder(Path(output_dir).expanduser())
     exporting = Export(ModelSource.open(run, trust_remote_code=chosen.trust_remote_code), folder, chosen)
-    repository = hub.open_repository(build(HubOptions, options))
+    repository = hub.open_repository(build(HubOptions, options), print_notice)
     files, difference = exporting.carry_out()
     url = hub.push(folder, files, repository) if repository else None
     return ExportResult(output_dir=folder.path, difference=difference, url=url)

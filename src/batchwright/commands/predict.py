@@ -1,6 +1,7 @@
 """`batchwright predict`"""
 
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -41,10 +42,12 @@ def predict(
     it). Returns the rows; with `output`, they are streamed to that file instead. The options are the command line's,
     with underscores.
     """
+    from batchwright.encoding.input_files import data_files, model_files
     from batchwright.inference.output import check_output, write_file
 
     if output is not None:
-        check_output(Path(output), data, overwrite=overwrite)
+        inputs = chain(data_files(data, options.get("chat_template")), model_files(model))
+        check_output(Path(output), inputs, overwrite=overwrite)
     lines = _predictions(model, data, text, tokenizer, options)
     if output is None:
         return list(lines)

@@ -8,6 +8,7 @@ import dataclasses
 import json
 import re
 from collections import defaultdict
+from collections.abc import Collection
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -18,6 +19,7 @@ from batchwright.data.formats import conll, delimited, json_file
 from batchwright.data.formats.registry import read_file
 from batchwright.data.rows import ANY_COLUMN, UNSPLIT, Parts, Table
 from batchwright.errors import BatchwrightError
+from batchwright.run_files import written_by_a_run
 from batchwright.shell import option
 
 DATA_SUFFIXES = (
@@ -33,7 +35,7 @@ _MODEL_FILES = ("tokenizer_config.json", "adapter_config.json", "batchwright.jso
 
 
 def read_folder(folder: Path, reading: Reading) -> Parts:
-    everything = _files_under(folder)
+    everything = _files_under(folder, written_by_a_run(folder))
     files = [path for path in everything if _is_data(path)]
     if not files:
         held = f" It holds: {_listed(everything, folder)}." if everything else ""
@@ -56,12 +58,12 @@ def _in_natural_order(path: Path) -> list[str]:
     return [re.sub(r"\d+", lambda digits: digits[0].zfill(12), part) for part in path.parts]
 
 
-def _files_under(folder: Path) -> list[Path]:
+def _files_under(folder: Path, ignored: Collection[str] = ()) -> list[Path]:
     """Leaves out hidden files, Excel's lock files, and the models that earlier runs saved beside the data."""
     if (state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
         return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
     try:
-        entries = sorted(folder.iterdir(), key=_in_natural_order)
+        entries = sorted((entry for entry in folder.iterdir() if entry.name not in ignored), key=_in_natural_order)
     except OSError as error:
         raise BatchwrightError(f"{folder} cannot be read: {error.strerror}.", "Check that you may read it.") from error
     if any(entry.name in _MODEL_FILES for entry in entries):

@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 from filelock import FileLock
 
-from batchwright.encoding.store import ExampleStore
+from batchwright.encoding.store import ExampleStore, add_checksum, is_whole
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.writing import PARTIAL, whole_file
@@ -88,6 +88,7 @@ def _fetch(folder: Path, key: str, write: Write) -> ExampleStore:
             return store
         with whole_file(path) as file:
             write(file)
+            add_checksum(file)
     _trim(folder)
     return ExampleStore(path)
 
@@ -95,6 +96,8 @@ def _fetch(folder: Path, key: str, write: Write) -> ExampleStore:
 def _open(path: Path) -> ExampleStore | None:
     """None if the file is absent or damaged."""
     try:
+        if not is_whole(path):
+            return None
         store = ExampleStore(path)
     except (OSError, pa.ArrowException):
         return None

@@ -1,20 +1,20 @@
 """DATA to stored examples, split for training and evaluation."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, Literal
 
 import numpy as np
 
-from batchwright.data.columns import choose_columns
 from batchwright.data.records import Record
 from batchwright.data.rows import Row, Splits, Table
 from batchwright.data.sources import open_splits
 from batchwright.encoding import cache
 from batchwright.encoding.hold_out import FEWEST_ROWS, choose_held_out, held_out_size
+from batchwright.encoding.inheriting import first_draft
 from batchwright.encoding.labelled import listed_labels
-from batchwright.encoding.settling import draft_recipe, settle_recipe
+from batchwright.encoding.settling import settle_recipe
 from batchwright.encoding.store import ExampleStore
 from batchwright.encoding.summary import DataSummary, count_overlap, findings, mark, summarize
 from batchwright.encoding.tables import encode_table, refuse_unseen_labels
@@ -25,6 +25,7 @@ from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import print_notice
+from batchwright.run.record import RunRecord
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +49,7 @@ class Dataset:
         for number, row in zip(range(max(wanted) + 1), table, strict=False):
             if number in wanted and isinstance(row, Row):
                 yield self.recipe.columns.record(row)
+        _require_unchanged(table, store.facts["content"])
 
 
 def prepare_dataset(
@@ -56,14 +58,14 @@ def prepare_dataset(
     options: DataOptions,
     *,
     hold_out: bool = True,
-    chat_date: str | None = None,
+    resumed: RunRecord | None = None,
     on_rows: OnRows = lambda _: None,
 ) -> Dataset:
-    """With `hold_out=False`, no rows are taken from the main split. `chat_date` stands in for today in a template."""
+    """With `hold_out=False`, no rows are taken from the main split. `resumed` is the record of a run that goes on."""
     splits = open_splits(data, options)
     encoding = _CachedEncoding(source, options, on_rows)
     eval_table = _eval_table(splits, options, encoding.notices, hold_out=hold_out)
-    draft = draft_recipe(source, choose_columns(splits.main, options, source.family), options, chat_date)
+    draft = first_draft(source, splits.main, options, resumed)
     recipe, train = encoding.training_rows(splits.main, draft)
     _check_classes(recipe, train, splits.main, encoding.notices, training=hold_out)
     evaluation = None
@@ -88,44 +90,53 @@ class _CachedEncoding:
     def __init__(self, source: ModelSource, options: DataOptions, on_rows: OnRows) -> None:
         self._source, self._on_rows, self._skip_bad_rows = source, on_rows, options.bad_rows == "skip"
         self._model = cache.encoding_fingerprint(source)
-        self.notices: list[str] = []
+        self.notices = list(source.notices)
 
     def training_rows(self, table: Table, draft: Recipe) -> tuple[Recipe, ExampleStore]:
         """The file holds the settled recipe, so rows that are cached are not read to settle it again."""
 
-        def write(file: BinaryIO) -> None:
+        def write(file: BinaryIO, content: str) -> None:
             recipe = settle_recipe(self._source, draft, table)
-            self._encode(table, recipe, file, skip_unseen_labels=False)
+            self._encode(table, recipe, file, content, skip_unseen_labels=False)
 
         store = self._cached(table, draft, "training", write)
         longest_answer = int(store.supervised().max()) if draft.learns_answers else 0
         return replace(store.recipe, columns=draft.columns, longest_answer=longest_answer), store
 
     def eval_rows(self, table: Table, recipe: Recipe, *, skip_unseen_labels: bool) -> ExampleStore:
-        def write(file: BinaryIO) -> None:
+        def write(file: BinaryIO, content: str) -> None:
             if recipe.objective.named_labels and not (self._skip_bad_rows or skip_unseen_labels):
                 refuse_unseen_labels(table, recipe)
-            self._encode(table, recipe, file, skip_unseen_labels=skip_unseen_labels)
+            self._encode(table, recipe, file, content, skip_unseen_labels=skip_unseen_labels)
 
         if table.sample:
             recipe.columns.for_table(table, need_target=True)
         return self._cached(table, recipe, ("eval", skip_unseen_labels), write)
 
-    def _encode(self, table: Table, recipe: Recipe, file: BinaryIO, *, skip_unseen_labels: bool) -> None:
+    def _encode(self, table: Table, recipe: Recipe, file: BinaryIO, content: str, *, skip_unseen_labels: bool) -> None:
         encode_table(
             self._source,
             table,
             recipe,
             file,
+            content=content,
             skip_bad_rows=self._skip_bad_rows,
             skip_unseen_labels=skip_unseen_labels,
             on_rows=self._on_rows,
         )
 
-    def _cached(self, table: Table, recipe: Recipe, purpose: object, write: cache.Write) -> ExampleStore:
+    def _cached(
+        self, table: Table, recipe: Recipe, purpose: object, write: Callable[[BinaryIO, str], None]
+    ) -> ExampleStore:
         # The name is part of the key because the file holds each row's place.
-        key = cache.key_of(table.fingerprint(), table.name, self._model, recipe.to_json(), purpose, self._skip_bad_rows)
-        store, cache_notices = cache.cached(key, write)
+        content = table.fingerprint()
+
+        def write_if_unchanged(file: BinaryIO) -> None:
+            write(file, content)
+            _require_unchanged(table, content)
+
+        key = cache.key_of(content, table.name, self._model, recipe.to_json(), purpose, self._skip_bad_rows)
+        store, cache_notices = cache.cached(key, write_if_unchanged)
         found = findings(store, table.name)
         if not len(store):
             raise BatchwrightError(
@@ -133,6 +144,13 @@ class _CachedEncoding:
             )
         self.notices += [*table.notices, *recipe.columns.notices, *store.facts["notices"], *found, *cache_notices]
         return store
+
+
+def _require_unchanged(table: Table, fingerprint: str) -> None:
+    if table.fingerprint() != fingerprint:
+        raise BatchwrightError(
+            f"{table.name} changed while it was being read.", "Let its writer finish, and try again."
+        )
 
 
 def _eval_table(splits: Splits, options: DataOptions, notices: list[str], *, hold_out: bool) -> Table | None:

@@ -1,4 +1,4 @@
-"""The columns of a stored run, bound to a table that it has not seen."""
+"""What new rows take over from a stored run: its columns, its template and its labels."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -15,11 +15,83 @@ from batchwright.data.columns import (
 from batchwright.data.meaning import Columns, Form
 from batchwright.data.rows import Table
 from batchwright.data.templates import Template
+from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
+from batchwright.model.tokenizer import TRAINED_ON_CHATS
 from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
+from batchwright.run.record import RunRecord
+
+
+def first_draft(source: ModelSource, table: Table, options: DataOptions, resumed: RunRecord | None) -> Recipe:
+    """The recipe for training rows, before they settle it."""
+    # A chat template may print the date, and a resumed run must keep the day on which it began.
+    day = resumed.recipe.chat_date if resumed else None
+    if resumed and _reads_as_before(resumed, table, options):
+        # A later release may detect other columns or order labels otherwise, and the run must not change with it.
+        draft = draft_recipe(source, resumed.recipe.columns, options, day)
+        return replace(draft, labels=resumed.recipe.labels)
+    earlier = source.record.recipe if source.record else None
+    if earlier is None or options.task not in (None, earlier.columns.task):
+        return draft_recipe(source, detected_columns(source, table, options), options, day)
+    columns = _inherited_columns(source, earlier, table, options)
+    draft = draft_recipe(source, columns, options, day)
+    if draft.objective != earlier.objective:
+        return draft
+    return replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline)
+
+
+def detected_columns(source: ModelSource, table: Table, options: DataOptions, *, need_target: bool = True) -> Columns:
+    """For a model with no record. Its tokenizer may still say that a run of ours trained it on chats."""
+    columns = choose_columns(table, options, source.family, need_target=need_target)
+    plain_answers = columns.target_kind is TargetKind.ANSWER and not columns.conversational
+    if source.record or not (plain_answers and source.tokenizer.init_kwargs.get(TRAINED_ON_CHATS)):
+        return columns
+    columns = choose_columns(table, replace(options, as_chat=True), source.family, need_target=need_target)
+    notice = "The model was trained on chats, so the rows go through its chat template."
+    return replace(columns, notices=(*columns.notices, notice))
+
+
+def _reads_as_before(resumed: RunRecord, table: Table, options: DataOptions) -> bool:
+    given = {"task": options.task, "input": list(options.input), "target": options.target, "as_chat": options.as_chat}
+    same_options = all(resumed.data_options.get(name) == value for name, value in given.items())
+    return same_options and _has_columns(resumed.recipe.columns, table, need_target=True)
+
+
+def _inherited_columns(source: ModelSource, earlier: Recipe, table: Table, options: DataOptions) -> Columns:
+    """The earlier run's, where these rows have them. Other columns of the same task still fill its template."""
+    stored = earlier.columns
+    given = given_inputs(table, options) or stored.inputs
+    wanted = replace(stored, inputs=given, target=given_target(table, options) or stored.target)
+    if len(given) == len(stored.inputs) and _has_columns(wanted, table, need_target=True):
+        columns = bound_columns(source, earlier, table, options, need_target=True)
+    else:
+        columns = choose_columns(table, options, source.family)
+        if columns.task == stored.task and stored.conversational and not columns.conversational:
+            columns = choose_columns(table, replace(options, as_chat=True), source.family)
+        if columns.task == stored.task and columns.form == "plain" and (field := _only_field(columns.inputs)):
+            columns = replace(columns, inputs=_filled_with(stored, field) or columns.inputs)
+    if (columns.task, columns.inputs, columns.target) == (stored.task, stored.inputs, stored.target):
+        notice = f"The columns and the template are those that {source.name} was trained with."
+    else:
+        notice = (
+            f"{source.name} was trained on {stored.describe()} ({stored.task}); this run reads {columns.describe()}."
+        )
+    return replace(columns, notices=(*columns.notices, notice))
+
+
+def _only_field(inputs: tuple[Template, ...]) -> str | None:
+    return inputs[0].field if len(inputs) == 1 else None
+
+
+def _filled_with(stored: Columns, column: str) -> tuple[Template, ...]:
+    """The stored template around another column; empty unless it has exactly one field."""
+    template, *more = stored.inputs
+    if more or len(set(template.fields)) > 1:
+        return ()
+    return (Template(tuple(column if isinstance(part, str) else part for part in template.parts)),)
 
 
 def bound_columns(
@@ -47,14 +119,12 @@ def bound_columns(
 
 def _inputs(stored: Columns, table: Table, options: DataOptions) -> tuple[Template, ...]:
     """A bare column, or the lines of a text file, fill the one field of the run's template and keep its words."""
-    given, (template, *more) = given_inputs(table, options), stored.inputs
-    if more or len(set(template.fields)) > 1:
-        return given
+    given = given_inputs(table, options)
     if not given and table.columns == ("text",) and not _has_columns(stored, table):
-        given = (Template.of("text"),)
-    if len(given) != 1 or any("{" in text for text in options.input):
+        return _filled_with(stored, "text")
+    if len(given) != 1 or "{" in options.input[0]:
         return given
-    return (Template(tuple(given[0].fields[0] if isinstance(part, str) else part for part in template.parts)),)
+    return _filled_with(stored, given[0].fields[0]) or given
 
 
 def _with_changes(
@@ -103,9 +173,9 @@ def _words(columns: Columns) -> list[str]:
     return [part.text for template in columns.inputs for part in template.parts if not isinstance(part, str)]
 
 
-def _has_columns(columns: Columns, table: Table) -> bool:
+def _has_columns(columns: Columns, table: Table, *, need_target: bool = False) -> bool:
     try:
-        return bool(columns.for_table(table))
+        return bool(columns.for_table(table, need_target=need_target))
     except BatchwrightError:
         return False
 

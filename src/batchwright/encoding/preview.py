@@ -5,26 +5,27 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
 import numpy as np
 
 from batchwright.batching.grouping import LayoutPlan, computed_tokens, computed_tokens_by_layout
 from batchwright.encoding.dataset import Dataset, prepare_dataset
+from batchwright.encoding.input_files import data_files, model_files
 from batchwright.encoding.store import PARTS, ExampleStore, StoredSteps
 from batchwright.encoding.summary import mark
-from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 from batchwright.options import DataOptions
 from batchwright.reports.charts import Bin, round_step
 from batchwright.reports.preview import USUAL, Preview, ShownExample, Work, preview_page, print_preview
 from batchwright.reports.terminal import console, counted, elided, print_notice
-from batchwright.writing import output_file
+from batchwright.writing import claim_file, is_sealed, output_file, sealed
 
 _ROWS_SHOWN, _PLACES_SHOWN, _CUT_CHARACTERS_SHOWN = 3, 5, 600
 _MOST_BINS = 14
+_LARGEST_PAGE = 2**28
 _STEPS_MEASURED, _MICRO_BATCH_TOKENS = 20, 4096
 
 
@@ -35,11 +36,13 @@ def show_preview(
     *,
     rows: int | None,
     html: Path | None,
+    overwrite: bool,
     as_json: bool,
     batch_size: int | None,
 ) -> None:
     if html is not None:
-        _check_destination(html, data, options.eval_data)
+        inputs = chain(data_files(data, options.eval_data, options.chat_template), model_files(model))
+        claim_file(html, "--html", inputs=inputs, overwrite=overwrite, is_ours=_is_a_preview)
     source = ModelSource.open(model, trust_remote_code=options.trust_remote_code)
     dataset = prepare_dataset(source, data, options, hold_out=bool(options.eval_fraction) and not as_json)
     if as_json:
@@ -53,7 +56,7 @@ def show_preview(
         print_preview(console(), view)
     if html is not None:
         with output_file(html, "--html") as file:
-            file.write(preview_page(view).encode())
+            file.write(sealed(preview_page(view)).encode())
         print_notice(f"Wrote {html}")
 
 
@@ -137,8 +140,7 @@ def _work(store: ExampleStore, objective: Objective, batch_size: int, seed: int)
     return Work(measured, batch_size, dict(computed))
 
 
-def _check_destination(html: Path, *inputs: object) -> None:
-    if html.is_dir():
-        raise BatchwrightError(f"--html {html} is a folder.", f"Name a file, such as {html / 'preview.html'}.")
-    if any(isinstance(name, str) and Path(name).resolve() == html.resolve() for name in inputs):
-        raise BatchwrightError(f"--html {html} would overwrite the data.", "Name another file.")
+def _is_a_preview(path: Path) -> bool:
+    """The first release sealed no page, so one without a seal is known by its heading."""
+    text = path.read_text(encoding="utf-8", errors="replace") if path.stat().st_size < _LARGEST_PAGE else ""
+    return "BATCHWRIGHT</p><h1>Data preview</h1>" in text and (is_sealed(path) or "<!-- batchwright " not in text)

@@ -6,13 +6,14 @@ the summary need, so that neither reads a token. What is known only at the end t
 
 import dataclasses
 import json
+import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import blake2b
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, BinaryIO, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +30,7 @@ from batchwright.recipe import Recipe
 PARTS: tuple[Part, ...] = get_args(Part)
 
 _CUT_FIELDS = attrgetter(*(field.name for field in dataclasses.fields(Cut)))
+_CHECKSUM_BYTES = 4
 _IDS = pa.list_(pa.int32())
 
 
@@ -102,9 +104,28 @@ class Writer:
         self._file.close()
 
 
+def add_checksum(file: BinaryIO) -> None:
+    """After Arrow's own end. Arrow would read a damaged token as another token."""
+    file.flush()
+    file.write(_checksum(_mapped(Path(file.name))))
+
+
+def is_whole(path: Path) -> bool:
+    content = _mapped(path)
+    return bool(content[-_CHECKSUM_BYTES:].to_pybytes() == _checksum(content[:-_CHECKSUM_BYTES]))
+
+
+def _checksum(content: pa.Buffer) -> bytes:
+    return zlib.crc32(content).to_bytes(_CHECKSUM_BYTES)
+
+
+def _mapped(path: Path) -> pa.Buffer:
+    return pa.memory_map(str(path)).read_buffer()
+
+
 def read(path: Path) -> tuple[list[pa.RecordBatch], dict[str, Any]]:
     """Memory-mapped batches, and the facts that ended the file."""
-    file = pa.ipc.open_file(pa.memory_map(str(path)))
+    file = pa.ipc.open_file(_mapped(path)[:-_CHECKSUM_BYTES])
     last = file.num_record_batches - 1
     _, metadata = file.get_batch_with_custom_metadata(last)
     return [file.get_batch(index) for index in range(last)], json.loads(metadata[b"facts"])

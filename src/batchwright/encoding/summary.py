@@ -10,7 +10,7 @@ import numpy as np
 
 from batchwright.data.reading import skipped_rows
 from batchwright.data.records import SharedContext
-from batchwright.encoding.codec import Codec
+from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Cut, Part
 from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.store import PARTS, ExampleStore
@@ -52,7 +52,8 @@ def _segments(
         yield from _stretches(wanted, [True] * len(wanted), [cut for cut in cuts if cut.part == "answer"], codec)
     else:
         asked = {position: label for position, label in enumerate(wanted) if label != IGNORE}
-        yield from _stretches(ids, nothing, cuts, codec, objective.label_notes(asked, names, codec.decode))
+        end = len(ids) - len(Frame.around_text(codec).tail)
+        yield from _stretches(ids, nothing, cuts, codec, objective.label_notes(asked, names, codec.decode, end))
 
 
 def _stretches(
@@ -64,8 +65,8 @@ def _stretches(
     changes = (position for position in range(1, len(ids)) if learned[position] != learned[position - 1])
     edges = sorted({0, len(ids), *changes, *notes, *(at for at, _ in gaps)})
     for start, end in pairwise([*edges, len(ids)]):
-        yield from (("cut", text) for at, text in gaps if at == start)
         yield "learned", notes.get(start, "")
+        yield from (("cut", text) for at, text in gaps if at == start)
         if start < end:
             lead_in = ids[max(0, start - _LEAD_IN) : start]
             before, both = codec.decode(lead_in), codec.decode(lead_in + ids[start:end])

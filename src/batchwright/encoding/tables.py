@@ -42,10 +42,12 @@ def encode_table(
     recipe: Recipe,
     file: BinaryIO,
     *,
+    content: str,
     skip_bad_rows: bool,
     skip_unseen_labels: bool,
     on_rows: OnRows,
 ) -> None:
+    """`content` is the table's fingerprint, which the file keeps."""
     encoder, writer = encoder_for(source, recipe), Writer(file, recipe.objective)
     bad_rows, warnings = BadRows(skip_bad_rows), _Warnings()
     known, unseen = set(recipe.labels), Counter[str]()
@@ -65,6 +67,7 @@ def encode_table(
     writer.finish(
         {
             "recipe": recipe.to_json(),
+            "content": content,
             "notices": [*encoder.notices],
             "warnings": warnings.sentences(),
             "skipped": bad_rows.count,

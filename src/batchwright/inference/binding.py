@@ -6,15 +6,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from batchwright.data.columns import (
-    choose_columns,
-)
 from batchwright.data.reading import BadRows, read_rows, usable_records
 from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.data.templates import Template
-from batchwright.encoding.inheriting import bound_columns
+from batchwright.encoding.inheriting import bound_columns, detected_columns
 from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.settling import draft_recipe, settle_recipe
 from batchwright.errors import BatchwrightError
@@ -49,7 +46,7 @@ class BoundRows:
         else:
             recipe = _bound_recipe(source, stored, table, options, need_target)
         columns = recipe.columns
-        for sentence in (f"Task: {columns.task}; {columns.describe()}", *columns.notices):
+        for sentence in (f"Task: {columns.task}; {columns.describe()}", *source.notices, *columns.notices):
             notify(sentence)
         if recipe.learns_answers and not columns.conversational and stored is None and source.tokenizer.chat_template:
             notify("The model's chat template is not used. If it was tuned for chat, pass --as-chat.")
@@ -148,7 +145,7 @@ def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: No
 
 def _recipe_from_rows(source: ModelSource, table: Table, options: DataOptions, need_target: bool) -> Recipe:
     options = replace(options, task=options.task or _head_task(source))
-    columns = choose_columns(table, options, source.family, need_target=need_target)
+    columns = detected_columns(source, table, options, need_target=need_target)
     if options.task is not None and columns.target_kind is TargetKind.WHOLE_TEXT:
         options = replace(options, max_target_length=None)  # here it limits generation, which plain text has too
     recipe = draft_recipe(source, columns, options)

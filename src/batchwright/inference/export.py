@@ -28,7 +28,8 @@ from batchwright.objectives.base import Objective
 from batchwright.options import ExportOptions, InferenceOptions
 from batchwright.reports.model_card import model_card
 from batchwright.reports.terminal import notices_once
-from batchwright.run.folder import CARD, RunFolder
+from batchwright.run.folder import RunFolder
+from batchwright.run_files import CARD
 
 _LENGTHS = (48, 20, 7)
 _HEAD_WEIGHT = re.compile(r"\.(classifier|classification_head|score)(\.(?!lora_)\w+)?\.weight$")

@@ -1,21 +1,19 @@
 """Write predicted rows as they come. The file appears whole or not at all."""
 
 import csv
-import glob
 import io
 import json
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, TextIO
 
-from batchwright.data import names
 from batchwright.data.sources import open_splits
 from batchwright.errors import BatchwrightError
 from batchwright.options import DataOptions
-from batchwright.writing import output_file
+from batchwright.writing import claim_file, output_file
 
 Line = dict[str, Any]
 
@@ -23,34 +21,10 @@ _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
-def check_output(path: Path, data: Any, *, overwrite: bool) -> None:
+def check_output(path: Path, inputs: Iterable[Path], *, overwrite: bool) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise BatchwrightError(f"Cannot tell a format from the name {path}.", f"End it in {', '.join(_WRITERS)}.")
-    if path.is_dir():
-        raise BatchwrightError(f"{path} is a folder.", "Give --output a file's name.")
-    if not path.exists():
-        return
-    # The output lacks whatever was not read: other splits, broken lines, titles, the levels around nested rows.
-    if any(path.samefile(source) for source in _files_of(data)):
-        raise BatchwrightError(f"{path} is also the input, which is never replaced.", "Choose another --output.")
-    if not overwrite and path.stat().st_size and not _holds_predictions(path):
-        raise BatchwrightError(
-            f"{path} exists, and holds something other than predictions.",
-            "Choose another --output, or pass --overwrite.",
-        )
-
-
-def _files_of(data: Any) -> Iterator[Path]:
-    """Every file that DATA may stand for. In a folder, an earlier output is not among them."""
-    if not isinstance(data, str | Path):
-        return
-    path = Path(data)
-    if path.is_dir():
-        files = [file for file in path.rglob("*") if file.is_file()]
-        in_splits = [file for file in files if names.split_in(file.relative_to(path).as_posix())]
-        yield from in_splits or files
-    else:
-        yield from [path] if path.exists() else map(Path, glob.glob(str(data), recursive=True))  # noqa: PTH207
+    claim_file(path, "--output", inputs=inputs, overwrite=overwrite, is_ours=_holds_predictions)
 
 
 def _holds_predictions(path: Path) -> bool:

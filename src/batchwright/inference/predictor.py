@@ -138,9 +138,7 @@ class Predictor:
         for conversation in filter(None, (record.conversation for record, _ in usable)):
             self._counts.update(set(self.expected_context) - context_of(conversation).keys())
         return [
-            prompt
-            if isinstance(prompt, BadRow)
-            else Prediction(record, next(fields), self.recipe.objective.reference(record, prompt))
+            prompt if isinstance(prompt, BadRow) else Prediction(record, next(fields), self._reference(record, prompt))
             for record, prompt in zip(records, results, strict=True)
         ]
 
@@ -173,6 +171,14 @@ class Predictor:
             return BadRow(record.place, *fault)
         return prompt
 
+    def _reference(self, record: Record, prompt: Prompt) -> Any:
+        """Like a prediction, an answer goes without the end token that was typed after it."""
+        reference = self.recipe.objective.reference(record, prompt)
+        for token in self._stops if self.recipe.learns_answers and reference else ():
+            if (end := self._decode([token])) and reference.rstrip().endswith(end):
+                reference = reference.rstrip().removesuffix(end)
+        return reference
+
     def _fields(self, rows: Sequence[tuple[Record, Prompt]], on_rows: OnRows) -> list[Fields]:
         prompts = [prompt for _, prompt in rows]
         if not self.recipe.objective.generates:
@@ -201,8 +207,9 @@ class Predictor:
         return {"prediction": text, "prediction_stopped": stopped}
 
     def _decode(self, ids: Ids) -> str:
+        """Special tokens stay, since training may have taught them."""
         tokenizer = self._source.tokenizer
-        return str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+        return str(tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
     @cached_property
     def _generator(self) -> Generator:

@@ -41,6 +41,8 @@ class Scores:
     confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
     """How often a label was taken for another."""
     notices: list[str] = field(default_factory=list)
+    new_head: bool = False
+    """The head was random, so a right answer was luck."""
 
     def add_own(self, own: Metrics) -> None:
         """A user's metric never takes the place of another figure."""
@@ -169,7 +171,10 @@ class _Tally:
         self._stopped += [p.fields["prediction_stopped"] for p in predictions if "prediction_stopped" in p.fields]
 
     def scores(self, predictor: Predictor, metric: UserMetric | None) -> Scores:
-        recipe, scores = predictor.recipe, Scores(rows=self.rows, samples=self._samples)
+        recipe, scores = (
+            predictor.recipe,
+            Scores(rows=self.rows, samples=self._samples, new_head=predictor.has_new_head),
+        )
         if self._values:
             scores.metrics, scores.notices = metrics.compute(
                 recipe.objective.scorers(recipe.labels), self._values, self._references

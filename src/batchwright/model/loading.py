@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import nn
 
+from batchwright import shell
 from batchwright.errors import BatchwrightError, require
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
@@ -132,9 +133,13 @@ def adapter_tensor_names(adapter: str) -> list[str]:
         ) from error
 
 
+def merge_command(adapter: str) -> str:
+    return shell.command(["batchwright", "export", shell.path_word(adapter), "--output-dir", "merged"])
+
+
 def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
     peft = require("peft", package="peft", purpose="Opening an adapter")
-    cure = f"Merge it first, and use the result: batchwright export {adapter} --output-dir merged"
+    cure = f"Merge it first, and use the result: {merge_command(adapter)}"
     config = peft.PeftConfig.from_pretrained(adapter)
     brings_its_head = objective.over_vocabulary or getattr(config, "modules_to_save", None)
     if config.task_type != objective.peft_task and not (config.task_type is None and brings_its_head):

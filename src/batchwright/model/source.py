@@ -17,16 +17,18 @@ from batchwright.model.anatomy import family_of, position_limit, without_adapter
 from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, read_weights
 from batchwright.model.multimodal import config_that_names, is_multimodal, processor_template
 from batchwright.model.quantization import Quantization, gguf_refusal
+from batchwright.model.tokenizer import follow_its_file
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.base import Family, Objective
 from batchwright.run.folder import RunFolder
-from batchwright.run.record import RECORD, RunRecord
+from batchwright.run.record import RunRecord
+from batchwright.run_files import RECORD
 
 # Relative positions set no hard limit, but T5's quality and cost past this length are poor.
 _RELATIVE_SOURCE_LIMIT = 1024
+_TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
 _SAMPLES, _SAMPLE_BYTES = 64, 4096
 _REMEMBERED_RUN = "_batchwright_run"
-_TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,17 @@ class ModelSource:
     loaded: Any = None
     """The caller's own model, which is used in place."""
     trust_remote_code: bool = False
+    follows_tokenizer_file: bool = True
+    notices: tuple[str, ...] = ()
 
     @classmethod
-    def open(cls, model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False) -> "ModelSource":
+    def open(
+        cls, model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, follow_tokenizer_file: bool = True
+    ) -> "ModelSource":
         """`tokenizer` is a name or a loaded one. Left out, it is the one saved with the model."""
         if isinstance(model, str | Path):
             name, loaded = str(model), None
+            RunFolder(Path(name)).finish_publishing()
             config = _load_config(name, trust_remote_code)
             tokenizer = _tokenizer_home(name) if tokenizer is None else tokenizer
         elif not hasattr(model, "config"):
@@ -73,12 +80,26 @@ class ModelSource:
             raise BatchwrightError("A loaded model comes without its tokenizer.", "Pass tokenizer= as well.")
         else:
             name, loaded, config = model.config.name_or_path or type(model).__name__, model, model.config
+        notices: tuple[str, ...] = ()
         if isinstance(tokenizer, str | Path):
-            home, tokenizer = str(tokenizer), _load_tokenizer(str(tokenizer), trust_remote_code)
+            home = str(tokenizer)
+            tokenizer = automatic = _load_tokenizer(home, trust_remote_code)
+            if follow_tokenizer_file and (tokenizer := follow_its_file(automatic, home)) is not automatic:
+                notices = (
+                    f"AutoTokenizer gives other tokens than the tokenizer.json of {home}, so the file is followed.",
+                )
             if not tokenizer.chat_template and is_multimodal(config):
                 tokenizer.chat_template = processor_template(home)
         family_of(config)  # refuses a model that is not for text
-        return cls(name=name, config=config, tokenizer=tokenizer, loaded=loaded, trust_remote_code=trust_remote_code)
+        return cls(
+            name=name,
+            config=config,
+            tokenizer=tokenizer,
+            loaded=loaded,
+            trust_remote_code=trust_remote_code,
+            follows_tokenizer_file=follow_tokenizer_file,
+            notices=notices,
+        )
 
     def with_its_own_head(self) -> "ModelSource":
         """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
@@ -161,17 +182,29 @@ class ModelSource:
 
     def fingerprint(self) -> str:
         """A folder is known by its config and samples of its weights, so it may move; any other model by its name."""
-        folder = Path(self.name)
-        if self.loaded is not None or not folder.is_dir():
-            return hashlib.sha256(self.name.encode()).hexdigest()
-        digest = hashlib.sha256()
-        for path in [*folder.glob("config.json"), *RunFolder(folder).weight_files()]:
-            size = path.stat().st_size
-            with path.open("rb") as file:
-                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                    file.seek(offset)
-                    digest.update(file.read(_SAMPLE_BYTES))
-        return digest.hexdigest()
+        if self.loaded is None and Path(self.name).is_dir():
+            return _folder_fingerprint(Path(self.name))
+        return hashlib.sha256(self.name.encode()).hexdigest()
+
+    def base_fingerprint(self) -> str:
+        """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
+        base = self.adapter.base if self.adapter else self.name
+        return _folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
+
+    def _refuse_another_base(self) -> None:
+        if not (self.adapter and (record := self.record) and Path(self.adapter.base).is_dir()):
+            return
+        expected = record.base_fingerprint
+        # The first release kept only the fingerprint of the model that it began with, and none for a loaded one.
+        if expected is None and record.model == self.adapter.base and "train(model," not in record.command:
+            expected = record.model_fingerprint
+        if expected and expected != self.base_fingerprint():
+            raise BatchwrightError(
+                f"The adapter {self.name} was trained on other weights, or another config, than {self.adapter.base} "
+                "holds now.",
+                "Put that model back, or name its new place as base_model_name_or_path in adapter_config.json. To use "
+                f'the adapter on this one anyway, set "base_fingerprint" to "" in its {RECORD}.',
+            )
 
     def load(
         self,
@@ -184,10 +217,22 @@ class ModelSource:
     ) -> Loaded:
         """The model, with the head that the objective needs for these labels."""
         if self.loaded is None:
+            self._refuse_another_base()
             return read_weights(self, objective, labels, dtype, four_bit, device)
         if four_bit and Quantization.of(self.config) is None:
             raise BatchwrightError("4-bit loading needs a name or a folder.", "Pass the model's name instead.")
         return adopt(self, objective, labels, dtype, device)
+
+
+def _folder_fingerprint(folder: Path) -> str:
+    digest = hashlib.sha256()
+    for path in [*folder.glob("config.json"), *RunFolder(folder).weight_files()]:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                file.seek(offset)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()
 
 
 def _tokenizer_home(name: str) -> str:

@@ -164,8 +164,8 @@ class Objective:
         """The label of a whole text, as a preview shows it."""
         return str(labels)
 
-    def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode) -> dict[int, str]:
-        """For labels on single tokens: what a preview shows before each position."""
+    def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode, end: int) -> dict[int, str]:
+        """For labels on single tokens: what a preview shows before each position. The text stops before `end`."""
         raise NotImplementedError
 
     def prompt_problem(self, prompt: Prompt, tokenizer: Any) -> tuple[str, str] | None:

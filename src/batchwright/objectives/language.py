@@ -57,7 +57,7 @@ class Masked(_Language):
     pipeline = "fill-mask"
     added_fields = ("prediction_scores",)
 
-    def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode) -> dict[int, str]:
+    def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode, end: int) -> dict[int, str]:
         return {position + 1: f"({decode([label]).strip()})" for position, label in labels.items()}
 
     def prompt_problem(self, prompt: Prompt, tokenizer: Any) -> tuple[str, str] | None:

@@ -38,8 +38,9 @@ class Tag(Objective):
     def is_head_of(self, config: Any) -> bool:
         return any(name.endswith("TokenClassification") for name in config.architectures)
 
-    def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode) -> dict[int, str]:
-        return {position: f" {names[label]}:" for position, label in labels.items()}
+    def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode, end: int) -> dict[int, str]:
+        word_ends = [*list(labels)[1:], end]
+        return {after: f"/{names[label]}" for after, label in zip(word_ends, labels.values(), strict=True)}
 
     def decode(self, output: ModelOutput) -> Fields:
         words, starts = output.record.words or (), output.prompt.word_starts or ()

@@ -6,9 +6,11 @@ from typing import Any
 
 import yaml
 
+from batchwright import shell
 from batchwright.recipe import Recipe
 from batchwright.reports.page import render
 from batchwright.reports.run import before_and_after
+from batchwright.reports.terminal import printable
 from batchwright.run.record import RunRecord
 
 _SETTINGS = ("batch_size", "learning_rate", "optimizer", "schedule", "warmup", "precision", "lora", "seed")
@@ -35,14 +37,16 @@ def model_card(record: RunRecord, name: str) -> str:
         record=record,
         objective=recipe.objective,
         columns=recipe.columns,
-        name=name,
+        title=_plain(name.rpartition("/")[2]),
+        typed_name=shell.command([shell.path_word(name)]),
+        fence=_fence(f"{name} {example!r}"),
         metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
         is_adapter=is_adapter,
         base=base or PureWindowsPath(record.model).name,
         data=record.data and PureWindowsPath(record.data).name,
         loadable=repr("merged" if is_adapter else name),
         example=repr(example),
-        scores=before_and_after(record.metrics),
+        scores=[(_plain(metric), *values) for metric, *values in before_and_after(record.metrics)],
         settings=[row for row in settings if row[1] is not None],
         code=_code,
     )
@@ -69,4 +73,16 @@ def _example_input(recipe: Recipe) -> Any:
 
 
 def _code(text: str) -> str:
-    return "`" + " ".join(text.replace("`", "'").split()) + "`"
+    """Inline code, inside which Markdown and HTML mean nothing."""
+    text = " ".join(printable(text).split())
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
+
+
+def _fence(content: str, least: int = 3) -> str:
+    """Longer than any run of backticks that it must hold."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
+
+
+def _plain(text: str) -> str:
+    """A name as text. One that could be read as markup becomes code."""
+    return text if re.fullmatch(r"[^\W_]+([ ._-][^\W_]+)*", text) else _code(text)

@@ -22,9 +22,7 @@ class ProgressDisplay:
     """A bar appears with its first update, below whatever was printed before. No thread draws it."""
 
     def __init__(self, *, shown: bool = True) -> None:
-        # The stream is taken now: a script under check replaces sys.stderr.
         self.console: Console = console(stderr=True)
-        self.console.file = self.console.file
         self._shown = shown
         self._bars = Progress(
             TextColumn("{task.description}", markup=False),

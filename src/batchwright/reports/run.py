@@ -21,9 +21,8 @@ def print_plan(
     out = console(stderr=True)
     print_summary(out, summary)
     epochs = settings.max_steps / math.ceil(summary.train.rows / settings.batch_size)
-    steps = (
-        f"{settings.max_steps:,} of {settings.batch_size:,} rows ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
-    )
+    steps = f"{settings.max_steps:,}, with {counted(settings.batch_size, 'row')} in each"
+    steps += f" ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
     facts = {
         "Model": f"{model}, {budget.size.parameters:,} parameters, {_trained_part(settings)}",
         "Steps": f"{steps}{_evaluations(settings)}",

@@ -57,7 +57,7 @@ def run_page(
 def _headlines(record: RunRecord) -> dict[str, str]:
     metrics = record.metrics
     figures = {
-        name.replace("_", " "): f"{_brief(metrics[f'{name}_before'])}→{_brief(metrics[name])}"
+        _headline(name, metrics): f"{_brief(metrics[f'{name}_before'])}→{_brief(metrics[name])}"
         if f"{name}_before" in metrics
         else _brief(metrics[name])
         for name in _HEADLINES
@@ -66,6 +66,12 @@ def _headlines(record: RunRecord) -> dict[str, str]:
     seconds = round(metrics["seconds"])
     time = f"{seconds // 3600}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     return figures | {"steps": figure(metrics["steps"]), "time in steps": time}
+
+
+def _headline(name: str, metrics: Mapping[str, Any]) -> str:
+    """The loss is over all held-out rows; the rest may come from a few."""
+    rows = None if name == "eval_loss" else metrics.get("scored_rows")
+    return name.replace("_", " ") + (f", on {counted(rows, 'row')}" if rows else "")
 
 
 def _brief(value: float | None) -> str:
@@ -85,7 +91,9 @@ def _samples(before: "Scores | None", after: "Scores") -> Iterator[tuple[str, st
     for sample in after.samples:
         rows = [("Reference", _shown(sample, sample.reference))]
         if first := earlier.get(sample.record.place):
-            rows.append(("Before", _answer(first)))
+            rows.append(
+                ("Before", "a new head, which can only guess" if before and before.new_head else _answer(first))
+            )
         rows.append(("After", _answer(sample)))
         yield str(sample.record.place), elided(_question(sample), _MOST_CHARACTERS), rows
 

@@ -1,9 +1,12 @@
 """Write to the terminal without letting a user's text act as markup or escape codes."""
 
+import os
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
+from typing import Any, ClassVar, TextIO
 
 from rich.console import Console
 from rich.text import Text
@@ -18,13 +21,58 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: match.group().encode("unicode_escape").decode("ascii"), text)
 
 
+class _Notices:
+    """Standard error, whose reader may go away: a closed pipe, or a terminal that hung up. The work goes on."""
+
+    on_lost: ClassVar[list[Callable[[], None]]] = []
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except OSError:
+            silence(self._stream)
+            for tell in self.on_lost:
+                tell()
+
+    def flush(self) -> None:
+        pass
+
+
+class _Console(Console):
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError  # rich would exit from inside a library call
+
+
+@contextmanager
+def when_notices_are_lost(tell: Callable[[], None]) -> Iterator[None]:
+    _Notices.on_lost.append(tell)
+    try:
+        yield
+    finally:
+        _Notices.on_lost.remove(tell)
+
+
+def silence(stream: TextIO) -> None:
+    """Later writes, and the flush at exit, would fail again."""
+    with suppress(OSError), open(os.devnull, "wb") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), stream.fileno())
+
+
 def console(*, stderr: bool = False) -> Console:
-    """Results go to standard output; progress and notices to standard error."""
+    """Results go to standard output; progress and notices to standard error, as it is now."""
     stream = sys.stderr if stderr else sys.stdout
     # A redirected stream on Windows is often Windows-1252, which cannot hold every user's text.
-    if hasattr(stream, "reconfigure") and getattr(stream, "errors", None) == "strict":
+    if hasattr(stream, "reconfigure") and getattr(stream, "errors", None) in ("strict", "surrogateescape"):
         stream.reconfigure(errors="backslashreplace")
-    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    file: Any = _Notices(stream) if stderr else None
+    return _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def print_notice(text: str) -> None:

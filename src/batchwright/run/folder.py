@@ -1,11 +1,14 @@
 """A run's folder: who may write to it, what it holds, and how a new model takes the old one's place.
 
 While a run is unfinished its record lies in `batchwright.running.json`. A model that was there before stays whole, with
-its own record, until the new one has been written in full beside it.
+its own record, until the new one has been written in full beside it. One rename then makes the new one the folder's
+model: whoever opens the folder next completes the moves, if a crash cut them short.
 """
 
 import json
-from collections.abc import Callable, Iterator
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
@@ -17,14 +20,25 @@ from safetensors import SafetensorError
 
 from batchwright.errors import BatchwrightError
 from batchwright.run.checkpoints import Checkpoints, is_checkpoint
-from batchwright.run.record import RECORD, RunRecord
-from batchwright.writing import PARTIAL, flush_to_disk, staging_folder, write_text
+from batchwright.run.record import RunRecord
+from batchwright.run_files import CARD, CHECKPOINTS, RECORD, REPORT, RUNNING, STEP_LOG
+from batchwright.writing import (
+    PARTIAL,
+    clear_leftovers,
+    flush_to_disk,
+    is_among,
+    is_sealed,
+    sealed,
+    staging_folder,
+    write_text,
+)
 
-RUNNING = "batchwright.running.json"
-STEP_LOG = "metrics.jsonl"
-CARD, REPORT = "README.md", "report.html"
 _LOCK = ".batchwright.lock"
-_STAGING = ".batchwright.staging"
+_STAGING, _READY = ".batchwright.staging", ".batchwright.ready"
+_REPLACED = ".replaced.json"
+_OLD_EXPORT_STAGING = ".export????????"  # where the first release wrote an export
+_CONFIGS = ("config.json", "adapter_config.json")
+_STEP_KEYS = {"step", "loss", "tokens", "computed_tokens", "seconds"}
 _WEIGHTS = (
     "model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json",
     "pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json",
@@ -58,7 +72,7 @@ class RunFolder:
 
     @property
     def checkpoints(self) -> Checkpoints:
-        return Checkpoints(self.path / "checkpoints")
+        return Checkpoints(self.path / CHECKPOINTS)
 
     def record(self, name: str = RECORD) -> RunRecord | None:
         """None where the folder holds no record."""
@@ -73,13 +87,12 @@ class RunFolder:
             ) from error
 
     def steps(self) -> list[dict[str, Any]]:
-        """One object a step. A line that a crash tore ends the log."""
+        """One object a step. A line that a crash tore, or that was damaged later, is passed over."""
         path, steps = self.path / STEP_LOG, []
-        for line in path.read_bytes().splitlines() if path.is_file() else []:
-            try:
-                steps.append(json.loads(line))
-            except ValueError:
-                break
+        for text in path.read_bytes().splitlines() if path.is_file() else []:
+            with suppress(ValueError):
+                if isinstance(line := json.loads(text), dict) and line.keys() >= _STEP_KEYS:
+                    steps.append(line)
         return steps
 
     def weight_files(self) -> list[Path]:
@@ -100,10 +113,15 @@ class RunFolder:
         names += [f"{self.checkpoints.path.name}/"] if self.checkpoints.by_step() else []
         return [] if names in ([RUNNING], [RUNNING, STEP_LOG]) else names
 
-    def claim(self, *, overwrite: bool, resume: bool | None = None) -> PreviousRun | None:
+    def claim(self, *, overwrite: bool, resume: bool | None = None, inputs: Sequence[Path] = ()) -> PreviousRun | None:
         """The run to go on from, if any. Refuses to replace anything unasked. `resume` is None outside training."""
         if resume and overwrite:
             raise BatchwrightError("--resume and --overwrite contradict each other.", "Give one of them.")
+        for path in self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS + _WRITTEN_BY_A_RUN):
+            if is_among(path, inputs):
+                raise BatchwrightError(
+                    f"{path} is an input, and the run would replace it.", "Choose another --output-dir."
+                )
         if not (found := self.occupants()):
             return None
         if resume and (previous := self._previous_run()):
@@ -120,7 +138,7 @@ class RunFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out. The system drops the lock when its process dies. A folder left empty goes again."""
-        created = [level for level in (self.path, *self.path.parents) if not level.exists()]
+        created = [level for level in (self.path, *self.path.parents) if not os.path.lexists(level)]
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -134,8 +152,8 @@ class RunFolder:
                 f"Cannot write to {self}: {error.strerror}.", "Choose another --output-dir."
             ) from error
         try:
-            for leftover in self._matching(tuple(f".{name}.*{PARTIAL}" for name in _WRITTEN_BY_A_RUN)):
-                leftover.unlink()
+            with self.writing():
+                self._tidy()
             yield
         finally:
             with suppress(OSError):  # Windows refuses while the file is open, and removes it on release
@@ -149,7 +167,10 @@ class RunFolder:
     def writing(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, SafetensorError) as error:
+        except Exception as error:
+            # safetensors and tokenizers write from Rust, and name the system's error only in words.
+            if not isinstance(error, OSError | SafetensorError) and "(os error " not in str(error):
+                raise
             raise BatchwrightError(
                 f"Cannot write to {self}: {error}",
                 "If the disk is full, free some space. "
@@ -158,9 +179,12 @@ class RunFolder:
 
     def begin(self, record: RunRecord, steps_done: int) -> None:
         """Take the folder for this run, and forget whatever happened in it after `steps_done`."""
+        if not self._holds_a_run():
+            _set_aside(self._matching((STEP_LOG,)))
         self.checkpoints.remove_after(steps_done)
         self.write_record(record, RUNNING)
-        write_text(self.path / STEP_LOG, "".join(json.dumps(line) + "\n" for line in self.steps()[:steps_done]))
+        kept = (line for line in self.steps() if line["step"] <= steps_done)
+        write_text(self.path / STEP_LOG, "".join(json.dumps(line) + "\n" for line in kept))
 
     def append_step(self, line: dict[str, Any]) -> None:
         with (self.path / STEP_LOG).open("a", encoding="utf-8", newline="\n") as log:
@@ -173,36 +197,65 @@ class RunFolder:
         write_text(self.path / name, json.dumps(record.to_json(), indent=2) + "\n")
 
     def write_page(self, name: str, text: str) -> None:
+        """A page that someone wrote or edited is kept under another name."""
         with self.writing():
-            write_text(self.path / name, text)
+            _set_aside(page for page in self._matching((name,)) if not is_sealed(page))
+            write_text(self.path / name, sealed(text))
 
     def publish(
         self, write_model: Callable[[Path], None], record: RunRecord | None, *, trained_here: bool
     ) -> list[str]:
         """Write the model aside, swap it in, and only then call the run finished. Gives the model's files.
 
-        Unless it was `trained_here`, the steps and pages of the folder's earlier run go with that run's model.
+        Unless it was `trained_here`, the steps of the folder's earlier run go with that run's model.
         """
-        held_a_run = any((self.path / name).exists() for name in (RECORD, RUNNING))
         with staging_folder(self.path / _STAGING) as staging:
             write_model(staging)
-            names = sorted(path.relative_to(staging).as_posix() for path in staging.rglob("*") if path.is_file())
+            names = _files_under(staging)
+            if record is not None:
+                RunFolder(staging).write_record(replace(record, files=names))
             for name in names:
                 flush_to_disk(staging / name)
-            stale = [path for path in self._old_model() if path.relative_to(self.path).as_posix() not in names]
-            for name in names:
-                (self.path / name).parent.mkdir(exist_ok=True)
-                (staging / name).replace(self.path / name)
-        if record is not None:
-            self._set_aside_foreign_pages()
-        if held_a_run and not trained_here:
-            stale += self._matching(_WRITTEN_BY_A_RUN)
-        for path in stale:
-            path.unlink(missing_ok=True)
-        if record is not None:
-            self.write_record(replace(record, files=names))
-        (self.path / RUNNING).unlink(missing_ok=True)
+            old = {*self._old_model(), *self._matching((RECORD,))}
+            old.update(page for page in self._matching(_PAGES) if is_sealed(page))
+            old.update(self._matching((STEP_LOG,)) if self._holds_a_run() and not trained_here else ())
+            _set_aside(path for name in names if (path := self.path / name).exists() and path not in old)
+            write_text(staging / _REPLACED, json.dumps([path.relative_to(self.path).as_posix() for path in old]))
+            staging.rename(self.path / _READY)
+        self._swap_in()
         return names
+
+    def finish_publishing(self) -> None:
+        """For a reader: complete the swap of a command that was killed in the middle of it."""
+        if os.path.isdir(self.path / _READY):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
+            with self.locked():
+                pass
+
+    def _swap_in(self) -> None:
+        """Can start again at any point. Loading needs a config, so the old one goes first and the new comes last."""
+        ready = self.path / _READY
+        if (ready / _REPLACED).exists():
+            for name in sorted(json.loads((ready / _REPLACED).read_bytes()), key=lambda name: name not in _CONFIGS):
+                if ".." not in Path(name).parts and not Path(name).is_absolute():
+                    (self.path / name).unlink(missing_ok=True)
+            (ready / _REPLACED).unlink()
+        for name in sorted(_files_under(ready), key=lambda name: name in _CONFIGS):
+            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
+            (ready / name).replace(self.path / name)
+        (self.path / RUNNING).unlink(missing_ok=True)
+        shutil.rmtree(ready)
+
+    def _tidy(self) -> None:
+        """After a command that was killed."""
+        if (self.path / _READY).is_dir():
+            self._swap_in()
+        for leftover in (self.path / _STAGING, self.checkpoints.path / PARTIAL, *self.path.glob(_OLD_EXPORT_STAGING)):
+            shutil.rmtree(leftover, ignore_errors=True)
+        for name in _WRITTEN_BY_A_RUN:
+            clear_leftovers(self.path / name)
+
+    def _holds_a_run(self) -> bool:
+        return bool(self._matching((RECORD, RUNNING)))
 
     def _previous_run(self) -> PreviousRun | None:
         if self.weight_files() and not (self.path / RUNNING).exists() and (finished := self.record()):
@@ -213,14 +266,6 @@ class RunFolder:
             return None
         return PreviousRun(record, checkpoint=checkpoint.path if checkpoint else None, damaged=tuple(damaged))
 
-    def _set_aside_foreign_pages(self) -> None:
-        """A README that no run wrote may be somebody's work, so it becomes README.old-1.md."""
-        if (self.path / RECORD).exists():
-            return
-        for page in self._matching(_PAGES):
-            names = (page.with_stem(f"{page.stem}.old-{number}") for number in count(1))
-            page.rename(next(name for name in names if not name.exists()))
-
     def _old_model(self) -> list[Path]:
         listed: list[str] = []
         with suppress(BatchwrightError):  # a damaged record is about to be replaced anyway
@@ -230,3 +275,14 @@ class RunFolder:
 
     def _matching(self, patterns: tuple[str, ...]) -> list[Path]:
         return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
+
+
+def _files_under(folder: Path) -> list[str]:
+    return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+
+
+def _set_aside(files: Iterable[Path]) -> None:
+    """Somebody's README.md becomes README.old-1.md."""
+    for file in list(files):
+        names = (file.with_stem(f"{file.stem}.old-{number}") for number in count(1))
+        file.rename(next(name for name in names if not name.exists()))

@@ -2,30 +2,39 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from pathlib import Path
 
 from huggingface_hub import CommitOperationAdd, CommitOperationDelete, HfApi
 
+from batchwright import shell
 from batchwright.errors import BatchwrightError
 from batchwright.options import HubOptions
-from batchwright.run.folder import CARD, RunFolder
-from batchwright.run.record import RECORD, RunRecord, short_name
+from batchwright.run.folder import RunFolder
+from batchwright.run.record import RunRecord, short_name
+from batchwright.run_files import CARD, RECORD
 
 # Left in the repository by an earlier upload, these would be loaded in place of the new weights.
 _WEIGHTS = ("adapter_config.json", "adapter_model.*", "model*.safetensors*", "pytorch_model*.bin*")
 
 
-def open_repository(options: HubOptions) -> str | None:
-    """Create it if need be, so that a missing login shows before the work. Gives its full name."""
+def open_repository(options: HubOptions, notify: Callable[[str], None]) -> str | None:
+    """Create it if need be, so that a missing login or right shows before the work. Gives its full name."""
     if options.push_to_hub is None:
         if options.public:
             raise BatchwrightError("--public applies to an upload, and none is asked for.", "Add --push-to-hub.")
         return None
     with _explained(options.push_to_hub, "Run `hf auth login` with a token that may write, and name it USER/NAME."):
-        return str(HfApi().create_repo(options.push_to_hub, private=not options.public, exist_ok=True).repo_id)
+        api = HfApi()
+        name = str(api.create_repo(options.push_to_hub, private=not options.public, exist_ok=True).repo_id)
+        # Of a repository that exists, creating checks neither the right to write nor who can see it.
+        api.auth_check(name, write=True)
+        is_public = not api.model_info(name).private
+    if is_public != options.public:
+        notify(f"{name} exists and is {'public' if is_public else 'private'}, and the upload leaves it so.")
+    return name
 
 
 def push(folder: RunFolder, files: Sequence[str], repository: str) -> str:
@@ -35,8 +44,8 @@ def push(folder: RunFolder, files: Sequence[str], repository: str) -> str:
     }
     if record := folder.record():
         contents[RECORD] = json.dumps(_shareable(record).to_json(), indent=2).encode()
-    cure = f"The model is safe in {folder}. To try again: batchwright export {folder} --output-dir OUT --push-to-hub "
-    with _explained(repository, cure + repository):
+    again = ["batchwright", "export", shell.path_word(folder), "--output-dir", "OUT", "--push-to-hub", repository]
+    with _explained(repository, f"The model is safe in {folder}. To try again: {shell.command(again)}"):
         api = HfApi()
         stale = [name for name in api.list_repo_files(repository) if any(fnmatch(name, kind) for kind in _WEIGHTS)]
         operations: list[CommitOperationAdd | CommitOperationDelete] = [

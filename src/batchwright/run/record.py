@@ -12,11 +12,18 @@ from batchwright.errors import BatchwrightError
 from batchwright.recipe import Recipe
 
 FORMAT = 1
-RECORD = "batchwright.json"
 BEFORE = "_before"
 """Ends the name of a metric of the model that the run began with."""
 RUN_FIGURES = ("steps", "best_step", "train_loss", "tokens", "computed_tokens", "seconds", "scored_rows")
 """Those of a run's metrics that say what it cost, not how good its model is."""
+_SETTINGS = (
+    "seed", "batch_size", "max_steps", "optimizer", "learning_rate", "head_learning_rate", "schedule", "warmup",
+    "weight_decay", "max_grad_norm", "precision", "lora", "four_bit", "eval_every", "keep_best", "early_stopping",
+    "layout", "micro_batch_tokens", "gradient_checkpointing", "processes", "engine", "zero_stage", "save_every",
+)  # fmt: skip
+_SUMMARY = ("task", "columns", "train", "eval", "notices")
+_SPLIT = ("rows", "tokens", "longest", "cuts", "skipped")
+_FIGURES = ("steps", "tokens", "computed_tokens", "seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +46,10 @@ class RunRecord:
     metrics: dict[str, Any] = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     """The model's files, which the next run in this folder may replace."""
+    base_fingerprint: str | None = None
+    """Of the folder under an adapter. Empty where it is not to be compared; None in a run of the first release."""
+    follows_tokenizer_file: bool = False
+    """False in a run of the first release, which keeps the tokens that `AutoTokenizer` gave it."""
 
     @property
     def shared_context(self) -> SharedContext:
@@ -46,6 +57,10 @@ class RunRecord:
         return dict(self.summary.get("preamble", {}))
 
     def to_json(self) -> dict[str, Any]:
+        later_keys = {
+            "base_fingerprint": self.base_fingerprint,
+            "follows_tokenizer_file": self.follows_tokenizer_file or None,
+        }
         return {
             "format": FORMAT,
             "model": self.model,
@@ -60,6 +75,7 @@ class RunRecord:
             "versions": self.versions,
             "metrics": self.metrics,
             "files": self.files,
+            **{key: value for key, value in later_keys.items() if value is not None},
         }
 
     @classmethod
@@ -69,6 +85,7 @@ class RunRecord:
                 f"The run is stored in format {content['format']!r}, and this version reads format {FORMAT}.",
                 "Run: pip install --upgrade batchwright",
             )
+        _require_keys(content)
         return cls(
             model=content["model"],
             data=content["data"],
@@ -82,7 +99,21 @@ class RunRecord:
             versions=content["versions"],
             metrics=content.get("metrics", {}),
             files=content.get("files", []),
+            base_fingerprint=content.get("base_fingerprint"),
+            follows_tokenizer_file=content.get("follows_tokenizer_file", False),
         )
+
+
+def _require_keys(content: dict[str, Any]) -> None:
+    """Those that are read from the parts which stay plain dicts. An uploaded record has no summary of its rows."""
+    summary = content["summary"] if content["command"] else {}
+    parts = [(content["settings"], _SETTINGS), (content["data_options"], ()), (content["versions"], ())]
+    parts += [(content["summary"], _SUMMARY if content["command"] else ())]
+    parts += [(summary[side], _SPLIT) for side in ("train", "eval") if summary.get(side) is not None]
+    parts += [(content["metrics"], _FIGURES)] if content.get("files") else []
+    for part, keys in parts:
+        if missing := set(keys) - part.keys():
+            raise KeyError(min(missing))
 
 
 def short_name(name: str) -> str:

@@ -22,13 +22,12 @@ import torch
 from batchwright.errors import BatchwrightError
 from batchwright.training import worker
 from batchwright.training.run import Observer, Run, Stopped
-from batchwright.training.signals import StopRequest
+from batchwright.training.signals import StopRequest, exit_for
 
 _POLL_SECONDS = 0.05
 
 
-def launch(run: Run, observer: Observer) -> Stopped | None:
-    stop = StopRequest()
+def launch(run: Run, observer: Observer, stop: StopRequest) -> Stopped | None:
     with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name, stop.listening():
         scratch = Path(name)
         _write_run(run, scratch / worker.RUN)
@@ -79,8 +78,8 @@ def _watch(processes: list[subprocess.Popen[bytes]], scratch: Path, observer: Ob
                 raise _failure(codes, scratch)
             if None not in codes:
                 return
-            if stop and not training:  # there is nothing to save yet
-                raise KeyboardInterrupt if stop.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+            if stop and not training and not stop.is_patient:  # there is nothing to save yet
+                raise exit_for(stop.signal)
             if stop:
                 (scratch / worker.STOP).touch()
             time.sleep(_POLL_SECONDS)

@@ -15,7 +15,8 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.loading import quietly
 from batchwright.model.multimodal import copy_processor_files
-from batchwright.run.folder import CARD
+from batchwright.model.tokenizer import TRAINED_ON_CHATS
+from batchwright.run_files import CARD
 from batchwright.training.engines.base import Engine
 from batchwright.training.run import Run
 
@@ -135,6 +136,8 @@ def _tokenizer(run: Run, config: Any) -> Any:
     recipe, tokenizer = run.recipe, copy.deepcopy(run.source.tokenizer)
     if recipe.chat_template is not None:
         tokenizer.chat_template = recipe.chat_template
+    if recipe.columns.conversational or TRAINED_ON_CHATS in tokenizer.init_kwargs:
+        tokenizer.init_kwargs[TRAINED_ON_CHATS] = recipe.columns.conversational
     if not recipe.objective.over_vocabulary and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
         tokenizer.pad_token_id = config.get_text_config().pad_token_id
     return tokenizer

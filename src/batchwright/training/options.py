@@ -3,14 +3,15 @@
 import dataclasses
 import os
 import re
-import shlex
-import subprocess
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from batchwright import shell
+from batchwright.data.templates import Template
+from batchwright.encoding.input_files import data_files
 from batchwright.errors import BatchwrightError
 from batchwright.model.hardware import gpu_count
 from batchwright.options import (
@@ -24,6 +25,7 @@ from batchwright.options import (
     refuse_unknown,
     with_config_file,
 )
+from batchwright.run_files import CARD
 from batchwright.training.engines import zero_config
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Settings
@@ -43,6 +45,7 @@ class Request:
     scale: ScaleOptions
     results: ResultOptions
     deepspeed_config: dict[str, Any] | None
+    config_file: Any
 
     @property
     def folder(self) -> Path:
@@ -67,13 +70,21 @@ class Request:
         options = {name: value for name, value in self.given.items() if name not in ("overwrite", "resume")}
         options |= {"output_dir": str(self.folder)} | ({"resume": True} if resume else {})
         objects = [self.model, self.data, options.get("eval_data", "")]
+        arguments = [_literal("model", self.model), _literal("data", self.data)]
+        arguments += [f"{name}={_literal(name, value)}" for name, value in options.items()]
+        call = f"batchwright.train({', '.join(arguments)})"
         if not all(isinstance(value, str | os.PathLike) for value in objects):
-            arguments = [_literal("model", self.model), _literal("data", self.data)]
-            arguments += [f"{name}={_literal(name, value)}" for name, value in options.items()]
-            return f"batchwright.train({', '.join(arguments)})"
-        words = ["batchwright", "train", str(self.model), str(self.data)]
+            return call
+        words = ["batchwright", "train", shell.path_word(self.model), shell.path_word(self.data)]
         words += [word for name, value in options.items() for word in _flag_words(name, value)]
-        return subprocess.list2cmdline(words) if os.name == "nt" else shlex.join(words)
+        # A control character does not survive being printed and pasted, but Python's escape for it does.
+        can_be_typed = all(word.isprintable() for word in words)
+        return shell.command(words if can_be_typed else ["python", "-c", f"import batchwright; {call}"])
+
+    def input_files(self) -> list[Path]:
+        """Without the model, which --overwrite may train in its own folder, and a README that lies beside the data."""
+        named = (self.data, self.data_options.eval_data, self.scale.deepspeed_config, self.config_file)
+        return [file for file in data_files(*named) if file.name != CARD or str(file) in map(str, named)]
 
 
 def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks) -> Request:
@@ -90,9 +101,7 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
     scale = build(ScaleOptions, launched | given)
     config = zero_config.read_config(scale.deepspeed_config) if scale.deepspeed_config else None
     fixed = zero_config.options_in(config, count_processes(scale.processes, ranks)) if config else {}
-    values = (
-        launched | fixed | {name: value for name, value in given.items() if (name, str(value)) != ("precision", "auto")}
-    )
+    values = launched | fixed | {name: value for name, value in given.items() if (name, value) != ("precision", "auto")}
     output = build(OutputOptions, values)
     refuse_missing_trackers(output.report_to)
     return Request(
@@ -105,6 +114,7 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
         scale=choose_engine(build(ScaleOptions, values), ranks),
         results=build(ResultOptions, values),
         deepspeed_config=config,
+        config_file=options.get("config"),
     )
 
 
@@ -112,20 +122,27 @@ def _name(source: Any) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
+def _flag_words(name: str, value: Any) -> list[str]:
+    if value is False:
+        is_off = any(f.name == name and f.default is False for g in GROUPS for f in dataclasses.fields(g))
+        return [] if is_off else [flag(f"no_{name}")]
+    if value is True:
+        return [flag(name)]
+    items = map(str, value if isinstance(value, list | tuple) else [value])
+    if name in ("input", "target"):  # a template has escapes of its own; a column's name has none
+        items = map(_typed_template, items)
+    return [word for item in items for word in shell.option_words(flag(name), item)]
+
+
+def _typed_template(text: str) -> str:
+    typed = text.replace("\n", "\\n").replace("\t", "\\t")
+    return typed if Template.parse(typed, ()) == Template.parse(text, ()) else text
+
+
 def _literal(name: str, value: Any) -> str:
     if name in ("model", "data", "eval_data"):
         return repr(_name(value)) if _name(value) else name
     return repr(_name(value) or value)
-
-
-def _flag_words(name: str, value: Any) -> list[str]:
-    if value is False:
-        on_by_default = any(f.name == name and f.default is True for g in GROUPS for f in dataclasses.fields(g))
-        return [flag(f"no_{name}")] if on_by_default else []
-    if value is True:
-        return [flag(name)]
-    items = value if isinstance(value, list | tuple) else [value]
-    return [word for item in items for word in (flag(name), str(item).replace("\n", "\\n"))]
 
 
 def options_from_accelerate() -> dict[str, Any]:

@@ -12,6 +12,7 @@ from batchwright.encoding.dataset import Dataset
 from batchwright.encoding.store import StoredSteps
 from batchwright.errors import BatchwrightError, require
 from batchwright.model import hardware
+from batchwright.model.loading import merge_command
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Defaults
@@ -103,7 +104,7 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
     if (earlier.objective, earlier.labels) != (recipe.objective, recipe.labels):
         raise BatchwrightError(
             f"The adapter in {source.name} was trained for another task or other labels, and cannot take a new head.",
-            f"Merge it first, and train the result: batchwright export {source.name} --output-dir merged",
+            f"Merge it first, and train the result: {merge_command(source.name)}",
         )
     return []
 

@@ -33,8 +33,8 @@ from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.run_page import run_page
 from batchwright.reports.terminal import notices_once, print_notice
 from batchwright.run import hub
-from batchwright.run.folder import CARD, REPORT
 from batchwright.run.record import BEFORE, RunRecord
+from batchwright.run_files import CARD, REPORT
 from batchwright.training.passes import is_out_of_memory
 from batchwright.training.run import Run
 
@@ -65,9 +65,9 @@ class HeldOutScoring:
         self.notices: list[str] = []
 
     def before_training(self) -> None:
-        """The starting model is scored now only if training is about to overwrite it."""
+        """The rows are read now, since their file may change. So is the starting model, if training overwrites it."""
         run = self._run
-        if self._metric is not None and self._sample is None:
+        if self._sample is None and self._metric is not None:
             raise BatchwrightError("This run scores no rows for metric= to judge.", "Hold some out, or drop it.")
         if not (run.was_finished or run.checkpoint or self._start_survives) and self._starts_with_a_head():
             with self._on_the_device(run.source.loaded):
@@ -88,6 +88,10 @@ class HeldOutScoring:
             )
         for sentence in self.after.notices:
             self._say(sentence)
+
+    def is_owed(self, record: RunRecord) -> bool:
+        """The run may have been stopped while it scored."""
+        return self._sample is not None and "scored_rows" not in record.metrics
 
     def metrics(self) -> dict[str, Any]:
         if self.after is None:
@@ -161,7 +165,7 @@ class HeldOutScoring:
 
 def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repository: str | None) -> RunRecord:
     """`record` is the finished run's. Gives it with the scores."""
-    if not run.was_finished or not (run.folder.path / REPORT).exists():
+    if not run.was_finished or not (run.folder.path / REPORT).exists() or scoring.is_owed(record):
         _write_pages(run, record, scoring, repository)  # so that an interrupted scoring still leaves a report
         scoring.after_training()
         record = replace(record, metrics=record.metrics | scoring.metrics())

@@ -3,10 +3,14 @@
 from dataclasses import fields, replace
 from typing import Any
 
+from batchwright import shell
 from batchwright.errors import BatchwrightError
 from batchwright.options import TrainingOptions, flag
-from batchwright.run.folder import RunFolder
+from batchwright.reports.terminal import counted
+from batchwright.run.checkpoints import Checkpoint
+from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
+from batchwright.run_files import STEP_LOG
 from batchwright.training.options import Request
 
 _TRAINING = [option.name for option in fields(TrainingOptions) if option.name != "epochs"]  # stored as max_steps
@@ -28,7 +32,8 @@ def inherit(request: Request, saved: dict[str, Any]) -> Request:
     )
 
 
-def refuse_differences(then: RunRecord, now: RunRecord, folder: RunFolder) -> None:
+def refuse_differences(previous: PreviousRun, now: RunRecord, folder: RunFolder) -> None:
+    then = previous.record
     names = [name for name in ("seed", *_TRAINING) if name != "eval_every" or then.settings["keep_best"]]
     differences = _changes(then.settings, now.settings, names)
     if then.model_fingerprint != now.model_fingerprint:
@@ -41,12 +46,36 @@ def refuse_differences(then: RunRecord, now: RunRecord, folder: RunFolder) -> No
         differences += _changes(
             then.data_options, now.data_options, [name for name in now.data_options if name != "seed"]
         )
+    if previous.finished and now.settings["max_steps"] > then.settings["max_steps"]:
+        more = [
+            shell.path_word(folder),
+            shell.path_word(now.data or "DATA"),
+            "--output-dir",
+            shell.path_word(f"{folder}-2"),
+        ]
+        more += ["--max-steps", str(now.settings["max_steps"] - then.settings["max_steps"])]
+        raise BatchwrightError(
+            f"The run in {folder} has finished its {then.settings['max_steps']:,} steps, and its learning rate has run "
+            "its course, so it cannot be made longer.",
+            f"To go on from its model, with the same columns and template: batchwright train {shell.command(more)}",
+        )
     if differences:
         raise BatchwrightError(
             f"The run in {folder} cannot be resumed, because its result would change:"
             + "".join(f"\n  {difference}." for difference in differences),
             f"Go back to the earlier values, or start anew with --overwrite. The run began as: {then.command}",
         )
+
+
+def lost_steps(folder: RunFolder, previous: PreviousRun | None) -> list[str]:
+    """A notice, where the log lacks steps that the checkpoint has behind it."""
+    checkpoint = Checkpoint.open(previous.checkpoint) if previous and previous.checkpoint else None
+    lost = set(range(1, checkpoint.state.step + 1)) - {line["step"] for line in folder.steps()} if checkpoint else ()
+    if not lost:
+        return []
+    return [
+        f"{STEP_LOG} has no readable line for {counted(len(lost), 'step')}, from step {min(lost):,}. The rest is kept."
+    ]
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], names: list[str]) -> list[str]:

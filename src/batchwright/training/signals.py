@@ -1,4 +1,4 @@
-"""Turn Ctrl-C and SIGTERM into a request that the loop honours at the end of its step."""
+"""Turn Ctrl-C, SIGTERM, a hang-up and a closed pipe into a request that the loop honours at the end of its step."""
 
 import os
 import signal
@@ -6,6 +6,19 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+_SIGPIPE = 13  # Windows has no name for it
+
+
+def ending_signals() -> list[int]:
+    """Those by which the system or a lost connection ends a program, unless it was started to ignore them."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+
+def exit_for(number: int | None) -> BaseException:
+    """What to raise once a stop has been honoured."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + (number or signal.SIGTERM))
 
 
 class StopRequest:
@@ -22,13 +35,22 @@ class StopRequest:
     def listening(self, *, announce: bool = True) -> Iterator[None]:
         """Only the main thread can hear signals. A second Ctrl-C ends the run at once."""
         self._announces = announce and self._relay is None
-        audible = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        audible = (signal.SIGINT, *ending_signals()) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._hear) for number in audible}
         try:
             yield
         finally:
             for number, handler in before.items():
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
+    @property
+    def is_patient(self) -> bool:
+        """Nobody waits for a run whose output was lost, so it goes on until it has something to save."""
+        return self.signal == _SIGPIPE
+
+    def output_was_lost(self) -> None:
+        """Nobody reads the progress any more."""
+        self.signal = self.signal or _SIGPIPE
 
     def _hear(self, number: int, _frame: object) -> None:
         if number == self.signal == signal.SIGINT:

@@ -3,7 +3,6 @@
 Under an outside launcher every rank comes through here.
 """
 
-import signal
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,7 +13,7 @@ from batchwright.model.source import ModelSource
 from batchwright.objectives.metrics import require_function
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
 from batchwright.reports.run import print_plan
-from batchwright.reports.terminal import print_notice
+from batchwright.reports.terminal import print_notice, when_notices_are_lost
 from batchwright.run import hub
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
@@ -27,7 +26,7 @@ from batchwright.training.planning import judge_adapter, plan_run
 from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.results import HeldOutScoring, score_and_report
 from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
-from batchwright.training.signals import StopRequest
+from batchwright.training.signals import StopRequest, exit_for
 from batchwright.versions import library_versions
 
 
@@ -36,9 +35,13 @@ def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[
     request = read_request(model, data, options, ranks)
     require_function(metric)
     folder, output = RunFolder(request.folder), request.output
+    stop = StopRequest()
     with ExitStack() as held:
+        held.enter_context(when_notices_are_lost(stop.output_was_lost))
         ranks.from_main(lambda: held.enter_context(folder.locked()))
-        previous = ranks.from_main(lambda: folder.claim(overwrite=output.overwrite, resume=output.resume))
+        previous = ranks.from_main(
+            lambda: folder.claim(overwrite=output.overwrite, resume=output.resume, inputs=request.input_files())
+        )
         source, dataset = ranks.in_turn(lambda: _understand(request, tokenizer, previous, shown=ranks.is_main))
         settings, record = ranks.from_main(lambda: _plan(request, source, dataset, previous, ranks))
         if not ranks.all(dataset.fingerprint == record.fingerprint):
@@ -55,7 +58,7 @@ def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[
         repository = ranks.from_main(lambda: _open_repository(run, request))
         scoring = HeldOutScoring(run, request.results.metric_rows, metric)
         ranks.from_main(scoring.before_training)
-        if not run.was_finished and (stopped := _train(run, ranks)):
+        if not run.was_finished and (stopped := _train(run, ranks, stop)):
             _leave(stopped, request, ranks)
         final = ranks.from_main(folder.record)
         assert final is not None
@@ -66,12 +69,15 @@ def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[
 def _understand(
     request: Request, tokenizer: Any, previous: PreviousRun | None, *, shown: bool
 ) -> tuple[ModelSource, Dataset]:
-    options = request.data_options
-    source = ModelSource.open(request.model, tokenizer, trust_remote_code=options.trust_remote_code)
-    # A chat template may print the date, and a resumed run must keep the day on which it began.
-    day = previous.record.recipe.chat_date if previous else None
+    options, begun = request.data_options, previous.record if previous else None
+    source = ModelSource.open(
+        request.model,
+        tokenizer,
+        trust_remote_code=options.trust_remote_code,
+        follow_tokenizer_file=begun is None or begun.follows_tokenizer_file,
+    )
     with ProgressDisplay(shown=shown) as display:
-        return source, prepare_dataset(source, request.data, options, chat_date=day, on_rows=display.rows("Encoding"))
+        return source, prepare_dataset(source, request.data, options, resumed=begun, on_rows=display.rows("Encoding"))
 
 
 def _plan(
@@ -92,15 +98,18 @@ def _plan(
         fingerprint=dataset.fingerprint,
         model_fingerprint=source.fingerprint(),
         versions=library_versions(),
+        base_fingerprint=source.base_fingerprint() if settings.lora else None,
+        follows_tokenizer_file=source.follows_tokenizer_file,
     )
     if previous:
-        resuming.refuse_differences(previous.record, record, folder)
+        resuming.refuse_differences(previous, record, folder)
     if previous and previous.finished:
         print_notice(f"The run in {folder} has finished; there is nothing to resume.")
         return settings, record
     notices = judge_adapter(source, dataset.recipe, settings, folder)
     notices += zero_config.judge(request.deepspeed_config, settings) if request.deepspeed_config else []
     notices += [f"{path} is damaged, and is not used." for path in (previous.damaged if previous else ())]
+    notices += resuming.lost_steps(folder, previous)
     print_plan(source.name, dataset.summary, settings, budget, notices)
     if request.scale.memory_check:
         budget.refuse_unless_it_fits(settings)
@@ -108,24 +117,28 @@ def _plan(
 
 
 def _open_repository(run: Run, request: Request) -> str | None:
-    repository = hub.open_repository(request.results)
+    repository = hub.open_repository(request.results, print_notice)
     if repository and run.settings.lora and Path(run.source.name).is_dir():
         print_notice("The adapter names a local folder as its base. To share a whole model, use `export`.")
     return repository
 
 
-def _train(run: Run, ranks: Ranks) -> Stopped | None:
+def _train(run: Run, ranks: Ranks, stop: StopRequest) -> Stopped | None:
     if not ranks.is_main:
-        return _fit_here(run, ranks, Unobserved())
+        return _fit_here(run, ranks, Unobserved(), stop)
     with ProgressDisplay() as display:
         observer = TrainingProgress(display, run.settings.max_steps)
-        return launch(run, observer) if run.settings.engine and not ranks.group else _fit_here(run, ranks, observer)
+        return (
+            launch(run, observer, stop)
+            if run.settings.engine and not ranks.group
+            else _fit_here(run, ranks, observer, stop)
+        )
 
 
-def _fit_here(run: Run, ranks: Ranks, observer: Observer) -> Stopped | None:
+def _fit_here(run: Run, ranks: Ranks, observer: Observer, stop: StopRequest) -> Stopped | None:
     """A loaded model that this changes is prompted from now on as it was in this run."""
     changes_it = run.source.loaded is not None and (not run.settings.lora or run.source.adapter is not None)
-    stopped = fit(run, run.steps(), ranks, observer, StopRequest())
+    stopped = fit(run, run.steps(), ranks, observer, stop)
     if changes_it:
         run.source.remember(run.record)
     return stopped
@@ -137,4 +150,4 @@ def _leave(stopped: Stopped, request: Request, ranks: Ranks) -> NoReturn:
         f"Stopped after step {stopped.step}, and saved. To go on, run{launcher}:\n  {request.command(resume=True)}"
     )
     ranks.from_main(lambda: print_notice(message))
-    raise KeyboardInterrupt if stopped.signal == signal.SIGINT else SystemExit(128 + signal.SIGTERM)
+    raise exit_for(stopped.signal)

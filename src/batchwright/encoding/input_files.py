@@ -1,0 +1,49 @@
+"""The files that a command reads, none of which it may replace."""
+
+import glob
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from batchwright.data import names
+from batchwright.run_files import STEP_LOG, written_by_a_run
+
+_OF_A_MODEL = (
+    "*config.json",
+    "*token*",
+    "*vocab*",
+    "merges.txt",
+    "*.safetensors*",
+    "*.bin*",
+    "*.model",
+    "*.jinja",
+    "*.py",
+    "batchwright*.json",
+    STEP_LOG,
+)
+
+
+def data_files(*sources: Any) -> Iterator[Path]:
+    """Every file that each DATA, or another option's value, may stand for."""
+    for source in sources:
+        if not isinstance(source, str | Path):
+            continue
+        path = Path(source)
+        if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
+            yield from [path] if os.path.lexists(path) else map(Path, glob.glob(str(source), recursive=True))  # noqa: PTH207
+            continue
+        by_a_run = written_by_a_run(path)
+        files = [file for file in path.rglob("*") if file.is_file() and file.relative_to(path).parts[0] not in by_a_run]
+        # Beside named splits, an earlier output is not data.
+        yield from [file for file in files if names.split_in(file.relative_to(path).as_posix())] or files
+
+
+def model_files(model: Any) -> list[Path]:
+    """Those of a model's folder, and of an adapter's base. Pages or predictions beside them are not among them."""
+    if not (isinstance(model, str | Path) and os.path.isdir(model)):  # noqa: PTH112
+        return []
+    from batchwright.model.source import Adapter
+
+    folders = [Path(model), *([Path(adapter.base)] if (adapter := Adapter.at(str(model))) and adapter.base else [])]
+    return [file for folder in folders for pattern in _OF_A_MODEL for file in folder.glob(pattern)]

@@ -1,0 +1,20 @@
+"""The names of what a run leaves beside its model. Reading a folder of data must know them too."""
+
+import json
+from contextlib import suppress
+from pathlib import Path
+
+RECORD, RUNNING = "batchwright.json", "batchwright.running.json"
+STEP_LOG = "metrics.jsonl"
+CARD, REPORT = "README.md", "report.html"
+CHECKPOINTS, TRACKER_LOGS = "checkpoints", "logs"
+
+
+def written_by_a_run(folder: Path) -> set[str]:
+    """The entries of `folder` that a run put there; none where no run used it."""
+    if not any((folder / name).is_file() for name in (RECORD, RUNNING)):
+        return set()
+    names = {RECORD, RUNNING, STEP_LOG, CARD, REPORT, CHECKPOINTS, TRACKER_LOGS}
+    with suppress(OSError, ValueError, KeyError, TypeError, AttributeError):  # unfinished, or damaged
+        names.update(name.partition("/")[0] for name in json.loads((folder / RECORD).read_bytes())["files"])
+    return names
