@@ -121,7 +121,6 @@ def test_in_a_browser_the_page_stands_alone_shows_text_as_text_and_fits_a_phone(
         assert not overflows(page)
 
 
-
 def test_a_masked_model_is_previewed_with_the_steps_that_it_would_train(run_cli, tiny_folder, write):
     data = write("texts.jsonl", [{"text": f"the river {number}"} for number in range(300)])
     assert "of up to 32 rows" in " ".join(run_cli("preview", tiny_folder("bert"), data, "--task", "text")[1].split())
