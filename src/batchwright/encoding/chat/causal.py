@@ -130,9 +130,9 @@ class CausalChats:
         limit = self._recipe.max_length
         if limit is None or len(chain.ids) <= limit:
             return [chain]
+        taught = set(chain.turns)
         *earlier, last = (
-            Turn(turn.message, index in chain.turns)
-            for index, turn in enumerate(conversation.turns[: chain.turns[-1] + 1])
+            Turn(turn.message, index in taught) for index, turn in enumerate(conversation.turns[: chain.turns[-1] + 1])
         )
         history = replace(conversation, turns=tuple(earlier))
         prompt = self._prompt_beside(history, len(chain.ids) - chain.last_reply, limit)

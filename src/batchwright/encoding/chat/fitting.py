@@ -53,8 +53,8 @@ class Fitter:
             gone = set(dropped)
             return self._prompt(replace(conversation, turns=tuple(t for i, t in enumerate(turns) if i not in gone)))
 
-        choices = _droppable(turns)
-        dropped = choices[_first_to_fit(len(choices), lambda n: without(choices[n]), limit)]
+        count, choice = _droppable(turns)
+        dropped = choice(_first_to_fit(count, lambda n: without(choice(n)), limit))
         kept = without(dropped)
         fitted = kept if len(kept.ids) <= limit else self._shortened(kept.conversation, limit, least)
         if not dropped:
@@ -102,7 +102,7 @@ class Fitter:
         return [token for unit in self._marks.units(text) for token in self._unit_ids(unit)]
 
     def _refuse_losses(self, shape: Shape) -> None:
-        refuse_lost_context(shape, len(shape.turns), self._prompt(placeholder_conversation(shape)).text)
+        refuse_lost_context(shape, range(len(shape.turns)), self._prompt(placeholder_conversation(shape)).text)
 
 
 def no_room(limit: int, needed: int) -> Refusal:
@@ -117,16 +117,18 @@ def _first_to_fit(count: int, attempt: Callable[[int], Fitted], limit: int) -> i
     return bisect_left(range(count - 1), True, key=lambda n: len(attempt(n).ids) <= limit)
 
 
-def _droppable(turns: Sequence[Turn]) -> list[tuple[int, ...]]:
-    """Ever larger sets of turns that can go, starting with none."""
+def _droppable(turns: Sequence[Turn]) -> tuple[int, Callable[[int], tuple[int, ...]]]:
+    """Ever larger sets of turns that can go, starting with none: how many there are, and each by its number."""
     roles = [turn.message["role"] for turn in turns]
     questions = [i for i, role in enumerate(roles) if role == "user"]
     last_question = questions[-1] if questions else -1
     calls = [i for i in range(last_question + 2, len(roles)) if roles[i - 1 : i + 1] == ["tool", "assistant"]]
-    return [
-        tuple(i for i in range(start) if roles[i] not in ("system", "developer") and i != last_question)
-        for start in (0, *questions, *calls)
-    ]
+    starts = (0, *questions, *calls)
+
+    def choice(number: int) -> tuple[int, ...]:
+        return tuple(i for i in range(starts[number]) if roles[i] not in ("system", "developer") and i != last_question)
+
+    return len(starts), choice
 
 
 def _without_middle(turn: Turn, cap: int) -> Turn:

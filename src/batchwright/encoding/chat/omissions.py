@@ -5,7 +5,7 @@ in its own reply. A template is free to shorten what is older, as thinking model
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from batchwright.data.records import Conversation, Turn
@@ -77,13 +77,13 @@ def _message(shape: TurnShape, index: int) -> Message:
 REASONING_LOST = "The chat template has no place for an assistant's reasoning field, so the reasoning is not learned."
 
 
-def refuse_lost_context(shape: Shape, index: int, prompt: str) -> None:
-    """`prompt`: the placeholder's, for the turn at `index`."""
+def refuse_lost_context(shape: Shape, before: Sequence[int], prompt: str) -> None:
+    """`prompt`: the placeholder's, from the turns at the indices `before`."""
     if shape.has_tools and slot(0, "tool") not in prompt:
         raise Refusal("the chat template leaves out the tools, so the model would never see them")
-    earlier = shape.turns[:index]
-    last_answer = max((at for at, turn in enumerate(earlier) if turn.role == "assistant"), default=-1)
-    for at, turn in enumerate(earlier):
+    earlier = [(at, shape.turns[at]) for at in before]
+    last_answer = max((at for at, turn in earlier if turn.role == "assistant"), default=-1)
+    for at, turn in earlier:
         if turn.role == "system" or at > last_answer:
             _refuse_lost(turn, at, prompt)
 

@@ -1,6 +1,6 @@
 """A conversation as the text units that make up each learned turn's prompt and reply.
 
-Finding a turn's prompt and reply takes two renderings of everything before it, which is quadratic in the turns. For
+Finding a turn's prompt and reply takes two renderings of what comes before it, or of an excerpt of that. For
 conversations of plain text that work is done once per shape, on a placeholder, and each conversation only fills the
 slots, provided that `blindness` proves the template would have done nothing else with its text.
 """
@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 from batchwright.data.records import Conversation
 from batchwright.encoding.chat.blindness import Conditions, Watcher
+from batchwright.encoding.chat.excerpts import Excerpts
 from batchwright.encoding.chat.omissions import (
     SLOT,
     Shape,
@@ -21,7 +22,7 @@ from batchwright.encoding.chat.omissions import (
     refuse_lost_reply,
     shape_of,
 )
-from batchwright.encoding.chat.replies import END_THINK, Replies
+from batchwright.encoding.chat.replies import END_THINK, Replies, Reply
 from batchwright.encoding.chat.template import Refusal
 
 _SHAPES_KEPT = 1024
@@ -54,7 +55,7 @@ class _Form:
 
 class Scripts:
     def __init__(self, replies: Replies) -> None:
-        self.replies = replies
+        self.replies, self._excerpts = replies, Excerpts(replies)
         self._losses = lru_cache(_SHAPES_KEPT)(self._find_losses)
         self._form = lru_cache(_SHAPES_KEPT)(self._make_form)
 
@@ -74,33 +75,37 @@ class Scripts:
             raise Refusal(losses.problem, losses.cure)
         marks = self.replies.marks
         numbers: dict[str, int] = {}
-        exchanges, so_far, end = [], "", ""
-        messages = [turn.message for turn in conversation.turns]
-        for index in learned_turns(conversation):
-            reply = self.replies.reply(messages[:index], messages[index], conversation.tools)
-            continues = end in marks.anchors and reply.prompt.startswith(so_far)
-            context = marks.units(reply.prompt[len(so_far) - len(end) :] if continues else reply.prompt)
+        exchanges, messages = [], [turn.message for turn in conversation.turns]
+
+        def reply_after(before: Sequence[int], index: int) -> Reply:
+            return self.replies.reply([messages[at] for at in before], messages[index], conversation.tools)
+
+        for index, reply, added in self._excerpts.through(conversation, reply_after):
+            context = marks.units(reply.prompt if added is None else added)
             answered = marks.units(context[-1] + reply.text)
-            exchanges.append(Exchange(index, _numbered(context, numbers), _numbered(answered, numbers), continues))
-            so_far, end = reply.prompt + reply.text, reply.end
+            exchanges.append(
+                Exchange(index, _numbered(context, numbers), _numbered(answered, numbers), added is not None)
+            )
         return Script(list(numbers), exchanges, losses)
 
     def _find_losses(self, shape: Shape) -> tuple[str, ...] | Refusal:
         conversation = placeholder_conversation(shape)
         messages = [turn.message for turn in conversation.turns]
-        warnings: list[str] = []
+        warnings: dict[str, None] = {}
+
+        def checked_reply(before: Sequence[int], index: int) -> Reply:
+            context, message = [messages[at] for at in before], messages[index]
+            refuse_lost_context(shape, before, self.replies.template.render(context, conversation.tools, prompt=True))
+            if self.replies.needs_inline_reasoning:
+                message = message | {"content": END_THINK + message["content"]}
+            return self.replies.reply(context, message, conversation.tools)
+
         try:
-            for index in learned_turns(conversation):
-                prompt = self.replies.template.render(messages[:index], conversation.tools, prompt=True)
-                refuse_lost_context(shape, index, prompt)
-                message = messages[index]
-                if self.replies.needs_inline_reasoning:
-                    message = message | {"content": END_THINK + message["content"]}
-                reply = self.replies.reply(messages[:index], message, conversation.tools)
-                warnings += refuse_lost_reply(shape, index, reply.text)
+            for index, reply, _ in self._excerpts.through(conversation, checked_reply):
+                warnings |= dict.fromkeys(refuse_lost_reply(shape, index, reply.text))
         except Refusal as refusal:
             return refusal
-        return tuple(dict.fromkeys(warnings))
+        return tuple(warnings)
 
     def _make_form(self, roles: tuple[tuple[str, bool], ...]) -> _Form | None:
         if any(role == "tool" for role, _ in roles):
@@ -117,11 +122,6 @@ class Scripts:
     @cached_property
     def _watcher(self) -> Watcher:
         return Watcher(self.replies.template)
-
-
-def learned_turns(conversation: Conversation) -> list[int]:
-    """A first turn has no prompt, so it cannot be learned."""
-    return [index for index, turn in enumerate(conversation.turns) if turn.learned and index]
 
 
 def _numbered(units: Sequence[str], numbers: dict[str, int]) -> list[int]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 from batchwright.data.records import Conversation, Piece, Record
 from batchwright.data.rows import BadRow, Place
 from batchwright.encoding.answers import Seq2SeqEncoder
+from batchwright.encoding.chat.excerpts import learned_turns
 from batchwright.encoding.chat.fitting import Fitter, no_room
 from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.omissions import REASONING_LOST
-from batchwright.encoding.chat.scripts import learned_turns
 from batchwright.encoding.chat.template import ChatTemplate, Refusal, reasoning_of
 from batchwright.encoding.codec import Codec
 from batchwright.encoding.encoder import Encoded
