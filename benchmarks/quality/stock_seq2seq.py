@@ -21,7 +21,9 @@ import numpy as np
 import transformers
 
 import batchwright
-from batchwright.inference.batches import fast_kernels
+from batchwright.model.cpu.allocator import keep_freed_memory
+from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.patching import Patches
 from batchwright.objectives import metrics
 from batchwright.run.folder import RunFolder
 
@@ -58,7 +60,9 @@ def train_stock(record, rows, rows_at_once, folder):
         data_collator=transformers.DataCollatorForSeq2Seq(tokenizer, model),
         processing_class=tokenizer,
     )
-    with fast_kernels(model):
+    kernels = Patches(model)
+    use_cpu_kernels(kernels, model, model.device)
+    with kernels.applied(), keep_freed_memory():
         trainer.train()
     trainer.save_model()
 

@@ -1,4 +1,5 @@
 import random
+from functools import partial
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from support.architectures import ARCHITECTURES, build
 STOPS = [2, 7, 11, 13]
 ROUTES = {
     "shared": ["llama", "mistral", "gemma2", "gpt2", "opt", "bloom", "gpt_neo", "phi3", "mixtral"],
-    "batched": ["t5", "bart", "m2m_100", "lfm2"],
+    "batched": ["t5", "bart", "m2m_100", "lfm2", "gemma4_text"],
     "alone": ["llama4_text", "mamba"],
 }
 
@@ -128,3 +129,34 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
         return [-row for row in batch]
 
     assert halving(run, [1, 2, 3, 4, 5]) == [-1, -2, -3, -4, -5]
+
+
+def test_apples_way_of_running_out_of_memory_is_halved_too_and_other_errors_are_not():
+    def run(message, batch):
+        if len(batch) > 1:
+            raise RuntimeError(message)
+        return batch
+
+    assert halving(partial(run, "MPS backend out of memory"), [1, 2, 3]) == [1, 2, 3]
+    with pytest.raises(RuntimeError, match="shapes"):
+        halving(partial(run, "shapes cannot be multiplied"), [1, 2, 3])
+
+
+@pytest.mark.parametrize("count", [0, 3])
+def test_cpu_kernels_that_change_the_result_are_not_used(monkeypatch, count):
+    monkeypatch.setattr("batchwright.model.cpu.layers._norm", lambda _, states: states)
+    model, rows = lively("llama"), prompts(16, count=3)[: count + 1]
+    answers, generator, notices = generate(model, rows, 6)
+    with torch.no_grad():
+        assert answers == [one_at_a_time(model, row, 6) for row in rows]
+        assert generator.route == "shared"
+    assert notices == ["This model runs on torch's own CPU kernels: the faster ones change its result."]
+
+
+def test_the_plain_reference_runs_without_the_kernels_and_the_answers_with_them():
+    model, seen = lively("llama"), []
+    model.register_forward_pre_hook(
+        lambda _, __, inputs: seen.append((inputs["use_cache"], "forward" in vars(model.model.norm))), with_kwargs=True
+    )
+    generate(model, prompts(16, count=3), 2)
+    assert set(seen[1:]) == {(False, False), (True, True)}  # the first call is the kernels' own trial

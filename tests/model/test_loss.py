@@ -23,7 +23,8 @@ def assert_every_layout_is_exact(model, objective, best_layout, examples=None):
     expected = one_at_a_time_gradient(model, examples, objective)
     module = ModelWithLoss(model, OBJECTIVES[objective])
     verdict = choose_layout(module, examples, "auto", longest=200)
-    assert (verdict.plan.layout, verdict.plan.alone_above != 0) == (best_layout, True), verdict.notices
+    alone = hasattr(model.config, "expert_capacity")
+    assert (verdict.plan.layout, verdict.plan.alone_above == 0) == (best_layout, alone), verdict.notices
     for layout in LAYOUTS[LAYOUTS.index(best_layout) :]:
         for max_tokens in (1, 70, 4096):
             found = laid_out_gradient(module, examples, replace(verdict.plan, layout=layout), max_tokens)
@@ -60,7 +61,7 @@ def test_eager_attention_is_exact(model_type):
     assert_every_layout_is_exact(build(model_type, attention="eager"), *ARCHITECTURES[model_type][:2])
 
 
-@pytest.mark.parametrize("model_type", ["llama", "t5", "bart", "bert"])
+@pytest.mark.parametrize("model_type", ["llama", "t5", "bart", "bert", "big_bird"])
 def test_gradient_checkpointing_is_exact(model_type):
     model = build(model_type)
     enable_gradient_checkpointing(model)

@@ -3,10 +3,13 @@ import torch
 
 from batchwright.example import Example
 from batchwright.model import probe
+from batchwright.model.backend import Backend
+from batchwright.model.kernels.tiles import Tiles
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
 from batchwright.objectives import OBJECTIVES
 from support.architectures import build
+from support.cards import CARDS, operators_of
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 
@@ -103,3 +106,63 @@ def test_bf16_keeps_the_fast_layouts_and_the_gradient_up_to_its_rounding(model_t
     verdict = choose_layout(module, examples, "auto", longest=200, precision="bf16")
     assert not verdict.notices
     assert relative_error(laid_out_gradient(module, examples, verdict.plan, 4096), expected) < 0.08
+
+
+def test_a_layout_with_the_right_logits_and_a_wrong_gradient_is_refused():
+    class Forgetful(Tiles):
+        def attend(self, call, query, key, value):
+            return super().attend(call, query, key, value.detach())
+
+    module = ModelWithLoss(build("llama"), OBJECTIVES["causal"])
+    module.backend = Backend(kernels=(Forgetful(),))
+    verdict = choose_layout(module, step_examples("causal"), "auto", longest=200)
+    assert verdict.plan.layout == "padded" and "gradient differs" in verdict.notices[0]
+    assert all(parameter.grad is None for parameter in module.parameters())
+
+
+def test_a_shortcut_with_a_wrong_backward_is_left_off(monkeypatch):
+    monkeypatch.setattr("batchwright.model.cpu.layers._RmsNorm.backward", lambda _, upstream: (upstream, None, None))
+    shortcuts = probe_and_check(build("llama"))[0].shortcuts
+    assert (shortcuts.kernels, shortcuts.skip_last_mlp, shortcuts.chunk) == (False, True, True)
+
+
+def test_sharded_weights_see_no_backward_pass():
+    model, grad_modes = build("llama"), set()
+    model.model.norm.register_forward_hook(lambda *_: grad_modes.add(torch.is_grad_enabled()))
+    choose_layout(ModelWithLoss(model, OBJECTIVES["causal"]), step_examples("causal"), "auto", longest=9, sharded=True)
+    assert grad_modes == {False}
+
+
+def test_whatever_a_pass_changes_in_the_model_is_put_back():
+    def meddle(layer, *_):
+        layer.variance_epsilon, layer.added, layer.table = 1.0000001e-6, True, torch.ones(2)
+        layer.calls += 1
+
+    model = build("llama")
+    norm, table = model.model.norm, torch.zeros(2)
+    norm.register_buffer("calls", torch.zeros(()))
+    norm.register_buffer("table", table)
+    norm.register_forward_hook(meddle)
+    choose_layout(ModelWithLoss(model, OBJECTIVES["causal"]), step_examples("causal"), "auto", longest=200)
+    assert (norm.variance_epsilon, hasattr(norm, "added"), norm.calls, norm.table is table) == (1e-6, False, 0, True)
+
+
+def in_bf16_on_a_card(model):
+    module = ModelWithLoss(model.bfloat16(), OBJECTIVES["causal"])
+    module.backend = CARDS["H100"].backend()
+    with operators_of(CARDS["H100"]):
+        return choose_layout(module, step_examples("causal"), "auto", longest=200)
+
+
+def test_in_bf16_a_noisy_model_keeps_its_layout_and_its_kernel():
+    """The two kernels' roundings alone put its logits 0.1 apart."""
+    verdict = in_bf16_on_a_card(build("llama", initializer_range=0.3, num_hidden_layers=10))
+    assert (verdict.plan.layout, verdict.notices) == ("shared", ())
+
+
+def test_in_bf16_a_quiet_model_is_held_to_its_own_noise():
+    model = build("llama")
+    mix_tokens(model, lambda states: 0.4 * torch.nn.functional.pad(states, (0, 0, 1, -1)))
+    verdict = in_bf16_on_a_card(model)
+    error = float(verdict.notices[0].split(" by ")[1].split()[0])
+    assert verdict.plan.layout == "padded" and error < 0.08

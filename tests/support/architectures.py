@@ -19,6 +19,18 @@ _EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 _SOFT_CAPS = {"final_logit_softcapping": 2.0, "attn_logit_softcapping": 1.0}
 _CHUNKS = {"intermediate_size_mlp": 48, "attention_chunk_size": 24, "floor_scale": 32, "no_rope_layers": [1, 0]}
 _LOCAL_AND_MEAN = {"local_attention": 48, "classifier_pooling": "mean", "cls_token_id": 1, "sep_token_id": 2}
+_SHARED_KEYS = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2,
+    "global_head_dim": 16,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "vocab_size_per_layer_input": 96,
+    "hidden_size_per_layer_input": 8,
+}
+_CAPACITY = {"num_experts": 4, "expert_capacity": 16, "encoder_sparse_step": 2, "decoder_sparse_step": 2}
+_BLOCKS = {"block_size": 4, "num_random_blocks": 1}  # full attention up to 28 tokens
 _LONG_ROPE = {
     "original_max_position_embeddings": 64,
     "rope_parameters": {
@@ -43,6 +55,7 @@ ARCHITECTURES = {
     "gemma": ("causal", "shared", _LLAMA),
     "gemma2": ("causal", "shared", _LLAMA | _MIXED_WINDOWS | _SOFT_CAPS),
     "gemma3_text": ("causal", "shared", _LLAMA | _MIXED_WINDOWS),
+    "gemma4_text": ("causal", "shared", _LLAMA | _MIXED_WINDOWS | _SHARED_KEYS),
     "granite": ("causal", "shared", _LLAMA | {"logits_scaling": 4.0, "attention_multiplier": 0.3}),
     "cohere": ("causal", "shared", _LLAMA | {"logit_scale": 0.25}),
     "phi": ("causal", "shared", _LLAMA),
@@ -69,6 +82,9 @@ ARCHITECTURES = {
     "marian": ("seq2seq", "packed", _BART | {"decoder_vocab_size": 96}),
     "pegasus": ("seq2seq", "packed", _BART),
     "m2m_100": ("seq2seq", "padded", _BART),
+    "nllb-moe": ("seq2seq", "padded", _BART | _CAPACITY),
+    "bigbird_pegasus": ("seq2seq", "padded", _BART | _BLOCKS),
+    "big_bird": ("classify", "padded", _BERT | _BLOCKS | {"sep_token_id": 2}),
     "bert": ("classify", "packed", _BERT),
     "roberta": ("classify", "packed", _BERT | {"pad_token_id": 1, "bos_token_id": 0}),
     "xlm-roberta": ("classify", "packed", _BERT | {"pad_token_id": 1, "bos_token_id": 0}),

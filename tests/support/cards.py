@@ -6,11 +6,14 @@ refuse what the CUDA source refuses, and otherwise compute attention one sequenc
 
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from unittest import mock
 
+import pytest
 import torch
 
 from batchwright.model import upstream
 from batchwright.model.backend import cuda_backend
+from support import training
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -24,7 +27,7 @@ class Card:
     def backend(self, notices=None):
         """Without a list for its notices, any notice fails the test."""
         backend = cuda_backend(self.capability, built_with_flash=self.built_with_flash)
-        return replace(backend, notify=_unexpected if notices is None else notices.append)
+        return replace(backend, notify=pytest.fail if notices is None else notices.append)
 
     def sdpa_kernel(self, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
         """The kernel that torch would choose, by the conditions in sdp_utils.cpp."""
@@ -40,10 +43,6 @@ class Card:
         known_type = value.dtype != torch.bfloat16 or self.capability >= (8, 0)
         aligned = not (size % 8 or value.shape[-1] % 8) and (attn_mask is None or attn_mask.stride(-1) == 1)
         return "efficient" if dense and known_type and aligned and same_heads else "math"
-
-
-def _unexpected(notice):
-    raise KeyboardInterrupt(notice)  # no handler for a kernel's failure catches this
 
 
 CARDS = {
@@ -153,3 +152,10 @@ def operators_of(card, *, any_type=False):
         yield calls
     finally:
         library._destroy()
+
+
+def train_with_kernels(name, *arguments, **options):
+    """What `training.train` gives with that card's back end, and the calls that were made."""
+    backend = mock.patch("batchwright.training.loop.choose_backend", lambda _: CARDS[name].backend())
+    with backend, operators_of(CARDS[name]) as calls:
+        return training.train(*arguments, **options), calls

@@ -1,6 +1,7 @@
 """The promise's other side: the plain model, one example at a time, with its own loss."""
 
 import random
+from contextlib import contextmanager
 
 import torch
 
@@ -41,8 +42,21 @@ def one_at_a_time_gradient(model, examples, objective):
     for example in examples:
         inputs = {"input_ids": example.input_ids, "labels": example.labels, "token_type_ids": example.token_type_ids}
         tensors = {name: torch.tensor([v], device=model.device) for name, v in inputs.items() if v is not None}
-        (model(**tensors).loss * _items(example, objective) / total).backward()
+        with _as_freshly_loaded(model):
+            (model(**tensors).loss * _items(example, objective) / total).backward()
     return gradient(model)
+
+
+@contextmanager
+def _as_freshly_loaded(model):
+    """A short example would turn BigBird to full attention for all later ones."""
+    sparse = next((m for m in model.modules() if getattr(m, "attention_type", None) == "block_sparse"), None)
+    layers = [(module, module.self) for module in model.modules() if sparse and hasattr(module, "self")]
+    yield
+    if sparse:
+        sparse.set_attention_type("block_sparse")
+        for module, attention in layers:
+            module.self = attention
 
 
 def laid_out_gradient(module, examples, plan, max_tokens):

@@ -1,8 +1,10 @@
 """Prompts of unequal length as batches, each of which gives what its rows would alone."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 
 import torch
@@ -10,10 +12,14 @@ from torch import Tensor
 
 from batchwright.encoding.encoder import Prompt
 from batchwright.model.anatomy import pad_id
-from batchwright.model.comparison import Comparison
+from batchwright.model.backend import default_backend
+from batchwright.model.comparison import Comparison, rounding
 from batchwright.model.cpu.allocator import keep_freed_memory
 from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.device_memory import bound_reserve, is_out_of_memory, release_memory
+from batchwright.model.inspection import jittered
 from batchwright.model.patching import Patches
+from batchwright.model.state import batch_limit, keep_state, stateful_layers
 from batchwright.objectives.base import Fields
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
@@ -60,33 +66,75 @@ def padded(rows: Sequence[Ids], fill: int, device: torch.device, *, left: bool =
     return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
-def halving(run: Callable[[list[int]], list[Result]], batch: list[int]) -> list[Result]:
+def halving(run: Callable[[list[int]], list[Result]], batch: list[int], device: str = "cpu") -> list[Result]:
     """`run(batch)`, in halves if the device runs out of memory."""
     try:
-        return run(batch)
-    except torch.OutOfMemoryError:
-        if len(batch) == 1:
+        results = run(batch)
+    except (RuntimeError, MemoryError) as error:
+        if len(batch) == 1 or not is_out_of_memory(error):
             raise
+    else:
+        bound_reserve(device)
+        return results
+    release_memory(device)
     middle = len(batch) // 2
-    return halving(run, batch[:middle]) + halving(run, batch[middle:])
+    return halving(run, batch[:middle], device) + halving(run, batch[middle:], device)
 
 
-@contextmanager
-def fast_kernels(model: Any) -> Iterator[None]:
+def in_use(model: Any) -> AbstractContextManager[None]:
+    """To surround all passes, the plain references too. It changes no result of a freshly loaded model."""
     patches = Patches(model)
-    use_cpu_kernels(patches, model, model.device)
+    keep_state(patches, stateful_layers(model))
+    patches.enter(default_backend(model.device).running)
     if model.device.type == "cpu":
         patches.enter(keep_freed_memory)
-    with patches.applied():
-        yield
+    return patches.applied()
+
+
+def probed_kernels(model: Any, sample: Callable[[], Tensor], notify: Notify) -> Patches:
+    """The CPU kernels, if the logits that `sample` gives are the same with them. Otherwise no patches."""
+    patches = Patches(model)
+    if model.device.type == "cpu":
+        use_cpu_kernels(patches, model, model.device)
+        try:
+            with patches.applied():
+                found = sample()
+        except Exception as error:  # an architecture that nobody foresaw can fail in any way
+            if is_out_of_memory(error):
+                raise
+            found = None
+        expected = sample()
+        if expected.isfinite().all() and (found is None or not Comparison.in_use(model).agree(found, expected)):
+            notify("This model runs on torch's own CPU kernels: the faster ones change its result.")
+            return Patches(model)
+    return patches
+
+
+def difference(model: Any, found: Tensor, reference: Callable[[], Tensor]) -> float | None:
+    """How far `found` is from the plain model's logits; None if rounding explains it."""
+    expected, comparison = reference(), Comparison.in_use(model)
+    error = comparison.error(found, expected)
+    if error > comparison.allowed and (step := rounding(model)):
+        with jittered(model, step / 2, seed=0).applied():
+            comparison = comparison.widened_by(comparison.error(reference(), expected))
+    return None if error <= comparison.allowed else error
+
+
+def longest_in_a_batch(model: Any, longest: int, notify: Notify) -> float:
+    """Longer rows must run alone. If `longest` is among them, the user is told."""
+    limit = batch_limit(model, training=False)
+    if limit is not None and longest > limit.length:
+        notify(limit.notice("Rows"))
+    return math.inf if limit is None else limit.length
 
 
 class Labeller:
     """Batches by length. The first padded row is run again alone, and if that differs, all rows go alone."""
 
     def __init__(self, model: Any, batch_limits: BatchLimits, notify: Notify) -> None:
-        self._model, self._limits, self._notify = model, batch_limits, notify
+        self._model, self._limits, self._notify = model, batch_limits, cache(notify)
         self._pads_safely: bool | None = None
+        self._kernels: Patches | None = None
 
     def fields(self, prompts: Sequence[Prompt], read: Callable[[int, Tensor], Fields], on_rows: OnRows) -> list[Fields]:
         """`read` takes a prompt's index and its logits."""
@@ -96,21 +144,35 @@ class Labeller:
 
         results: dict[int, Fields] = {}
         lengths = [len(prompt.input_ids) for prompt in prompts]
-        for batch in by_length(lengths, self._limits.rows, self._limits.pass_tokens):
-            results.update(zip(batch, halving(run, batch), strict=True))
-            on_rows(len(batch))
+        longest = longest_in_a_batch(self._model, max(lengths, default=0), self._notify)
+        batches = [[row] for row, length in enumerate(lengths) if length > longest]
+        rows = [row for row, length in enumerate(lengths) if length <= longest]
+        for batch in by_length([lengths[row] for row in rows], self._limits.rows, self._limits.pass_tokens):
+            batches.append([rows[index] for index in batch])
+        with in_use(self._model):
+            if prompts and self._kernels is None:
+                shortest = [prompts[lengths.index(min(lengths))]]
+                self._kernels = probed_kernels(self._model, lambda: self._logits(shortest)[0], self._notify)
+            for batch in batches:
+                results.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
+                on_rows(len(batch))
         return [results[row] for row in range(len(prompts))]
 
     def _checked_logits(self, prompts: Sequence[Prompt]) -> list[Tensor]:
         if self._pads_safely is not False:
-            logits = self._logits(prompts)
+            logits = self._fast_logits(prompts)
             if self._pads_safely or len(prompts[0].input_ids) == len(prompts[-1].input_ids):
                 return logits
-            self._pads_safely = Comparison.in_use(self._model).agree(logits[-1], self._logits(prompts[-1:])[0])
+            self._pads_safely = difference(self._model, logits[-1], lambda: self._logits(prompts[-1:])[0]) is None
             if self._pads_safely:
                 return logits
             self._notify("This model reads one row at a time: padding changes its result.")
-        return [self._logits([prompt])[0] for prompt in prompts]
+        return [self._fast_logits([prompt])[0] for prompt in prompts]
+
+    def _fast_logits(self, prompts: Sequence[Prompt]) -> list[Tensor]:
+        assert self._kernels is not None
+        with self._kernels.applied():
+            return self._logits(prompts)
 
     def _logits(self, prompts: Sequence[Prompt]) -> list[Tensor]:
         device = self._model.device

@@ -5,10 +5,9 @@ leave their batch as they finish. Before the first batch, a probe compares that 
 short prompts. If they differ, the prefix is given up, and then batching: rows go one by one through `generate`.
 """
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import takewhile
 from typing import Any, Literal
 
@@ -16,12 +15,20 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig
 
-from batchwright.inference.batches import BatchLimits, Ids, by_length, halving
+from batchwright.inference.batches import (
+    BatchLimits,
+    Ids,
+    by_length,
+    difference,
+    halving,
+    in_use,
+    longest_in_a_batch,
+    probed_kernels,
+)
 from batchwright.inference.decoding import CausalDecoding, Decoding, Prefix, Seq2SeqDecoding, compute_prefix
 from batchwright.model.anatomy import position_limit
-from batchwright.model.comparison import Comparison
+from batchwright.model.device_memory import bound_reserve, is_out_of_memory
 from batchwright.model.patching import Patches
-from batchwright.model.probe import length_that_changes_positions
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
 
@@ -44,34 +51,43 @@ class Generator:
         start: Ids | None,
     ) -> None:
         """`start` is what a seq2seq model's decoder is fed first. `probe_ids` are 16 tokens of ordinary text."""
-        self._model, self._stops, self._limits, self._notify = model, frozenset(stops), batch_limits, notify
+        self._model, self._stops, self._limits, self._notify = model, frozenset(stops), batch_limits, cache(notify)
         self._probe_ids, self._start = probe_ids, start
         self._positions = position_limit(model.config)
-        self._alone_above = length_that_changes_positions(model)
         self._prefix: Prefix | None = None
 
     def answers(self, prompts: Sequence[Ids], most: int, on_rows: OnRows) -> list[Ids]:
         """Each has at most `most` tokens, and ends with its stop token if it reached one."""
         answers: dict[int, Ids] = {}
-        for batch, run in self._batches(prompts, most):
-            answers.update(zip(batch, halving(run, batch), strict=True))
-            on_rows(len(batch))
+        limits = [self._limit(prompt, most) for prompt in prompts]
+        with in_use(self._model):
+            # Both probes come first, so that their plain references run without the kernels.
+            kernels, route = self._kernels, self.route if len(prompts) > 1 else "alone"
+            with kernels.applied():
+                for batch, run in self._batches(prompts, limits, most, route):
+                    answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
+                    on_rows(len(batch))
         return [answers[row] for row in range(len(prompts))]
 
-    def _batches(
-        self, prompts: Sequence[Ids], most: int
-    ) -> Iterator[tuple[list[int], Callable[[list[int]], list[Ids]]]]:
-        limits = [self._limit(prompt, most) for prompt in prompts]
+    @cached_property
+    def _kernels(self) -> Patches:
+        sample = partial(self._plain_logits, self._probe_ids[:12], self._probe_ids[5:7])
+        return probed_kernels(self._model, sample, self._notify)
 
+    def _batches(
+        self, prompts: Sequence[Ids], limits: Sequence[int], most: int, route: Route
+    ) -> Iterator[tuple[list[int], Callable[[list[int]], list[Ids]]]]:
         def alone(batch: list[int]) -> list[Ids]:
             return [self._generate(prompts[row], limits[row]) for row in batch]
 
         def together(prefix: Prefix | None, batch: list[int]) -> list[Ids]:
             return self._greedy(self._begin([prompts[row] for row in batch], prefix), [limits[row] for row in batch])
 
-        route = self.route if len(prompts) > 1 else "alone"
-        longest = 0 if route == "alone" else self._alone_above or math.inf
-        rows = [row for row, prompt in enumerate(prompts) if len(prompt) + limits[row] <= longest]
+        ends = [
+            max(len(prompt), len(self._start or prompt) + limit) for prompt, limit in zip(prompts, limits, strict=True)
+        ]
+        longest = 0 if route == "alone" else longest_in_a_batch(self._model, max(ends), self._notify)
+        rows = [row for row, end in enumerate(ends) if end <= longest]
         yield from (([row], alone) for row in sorted(set(range(len(prompts))) - set(rows)))
         for family in _families(prompts, rows) if route == "shared" else [rows]:
             prefix = self._common_prefix([prompts[row] for row in family]) if route == "shared" else None
@@ -86,6 +102,8 @@ class Generator:
     @cached_property
     def _cache_tokens(self) -> int:
         config = self._model.config.get_text_config(decoder=True)
+        if getattr(config, "is_heterogeneous", False):  # Gemma 4's layers differ, and its config will not speak for all
+            config = config.per_layer_config[0]
         heads = getattr(config, "num_attention_heads", 1)
         width = getattr(config, "hidden_size", 4096) * (getattr(config, "num_key_value_heads", None) or heads) / heads
         token_bytes = 2 * getattr(config, "num_hidden_layers", 32) * width * self._model.dtype.itemsize
@@ -127,6 +145,7 @@ class Generator:
                 decoding.keep(kept)
                 rows, tokens = [row for row in rows if row in running], tokens[kept]
             decoding.advance(tokens)
+            bound_reserve(tokens.device.type)
 
     def _generate(self, prompt: Ids, limit: int) -> Ids:
         stops, device = sorted(self._stops), self._model.device
@@ -157,24 +176,29 @@ class Generator:
         return "batched" if reason is None else "alone"
 
     def _mismatch(self, *, share: bool) -> str | None:
-        ids, comparison = self._probe_ids, Comparison.in_use(self._model)
+        ids = self._probe_ids
         prompts, following = [ids[:12], ids[:4] + ids[12:13], ids[:4] + ids[13:16]], ids[5:7]
-        try:
-            prefix = compute_prefix(self._model, ids[:4]) if share else None
-            if prefix is not None and not prefix.is_whole:
-                return "its cache cannot be shared"
-            decoding = self._begin(prompts, prefix)
-            first, device = decoding.logits, decoding.logits.device
-            decoding.advance(torch.full((3,), following[0], device=device))
-            decoding.keep(torch.tensor([1, 2], device=device))
-            decoding.advance(torch.full((2,), following[1], device=device))
+
+        def reference() -> Tensor:
             expected = torch.stack([self._plain_logits(prompt, following) for prompt in prompts])
-            error = comparison.error(torch.cat([first, decoding.logits]), torch.cat([expected[:, 0], expected[1:, 2]]))
-        except torch.OutOfMemoryError:
-            raise
+            return torch.cat([expected[:, 0], expected[1:, 2]])
+
+        try:
+            with self._kernels.applied():
+                prefix = compute_prefix(self._model, ids[:4]) if share else None
+                if prefix is not None and not prefix.is_whole:
+                    return "its cache cannot be shared"
+                decoding = self._begin(prompts, prefix)
+                first, device = decoding.logits, decoding.logits.device
+                decoding.advance(torch.full((3,), following[0], device=device))
+                decoding.keep(torch.tensor([1, 2], device=device))
+                decoding.advance(torch.full((2,), following[1], device=device))
+            error = difference(self._model, torch.cat([first, decoding.logits]), reference)
         except Exception as failure:  # an architecture that nobody foresaw can fail in any way
+            if is_out_of_memory(failure):
+                raise
             return f"it failed on a batch ({type(failure).__name__})"
-        return None if error <= comparison.allowed else f"in a batch its logits differ by {error:.1e}"
+        return None if error is None else f"in a batch its logits differ by {error:.1e}"
 
     def _plain_logits(self, prompt: Ids, following: Ids) -> Tensor:
         """[3, V] after the prompt and after each following token, with no cache and no padding."""

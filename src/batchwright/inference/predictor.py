@@ -17,7 +17,7 @@ from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
 from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
-from batchwright.inference.batches import BatchLimits, Ids, Labeller, fast_kernels
+from batchwright.inference.batches import BatchLimits, Ids, Labeller
 from batchwright.inference.generation import Generator
 from batchwright.model import hardware
 from batchwright.model.anatomy import without_adapter
@@ -132,7 +132,7 @@ class Predictor:
         usable = [
             (record, prompt) for record, prompt in zip(records, results, strict=True) if isinstance(prompt, Prompt)
         ]
-        with evaluating(self.model), fast_kernels(self._inner):
+        with evaluating(self.model):
             fields = iter(self._fields(usable, on_rows) if usable else ())
         self._counts.update(rows=len(usable), cut=sum(bool(prompt.cuts) for _, prompt in usable))
         for conversation in filter(None, (record.conversation for record, _ in usable)):

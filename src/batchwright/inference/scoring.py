@@ -132,7 +132,7 @@ class _Loss:
     def _add_examples(self, examples: Sequence[Example]) -> None:
         with evaluating(self._module):
             if self._plan is None:
-                self._plan = choose_layout(self._module, examples, "auto", longest=0).plan
+                self._plan = choose_layout(self._module, examples, "auto", longest=0, training=False).plan
             batches = lay_out(examples, self._plan, self._predictor.limits.pass_tokens)
             self._total += sum(float(self._module(batch)) for batch in batches)
         self._items += sum(self._objective.items(example) for example in examples)

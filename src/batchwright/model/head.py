@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from batchwright.model.anatomy import compute_dtype
 from batchwright.model.cpu.products import product
 
 _CHUNK_LOGITS = {"cpu": 2**25}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
+_FP16_ROOM = 2**15
 
 
 @dataclass(frozen=True)
@@ -62,8 +64,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, learn: bool
     ) -> Tensor:
-        device = hidden.device.type
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
+        device, dtype = hidden.device.type, compute_dtype(weight)
         exact = torch.promote_types(dtype, torch.float32)
         wanted = [learn and needed for needed in ctx.needs_input_grad[:3]]
         weight = weight.to(dtype)
@@ -85,7 +86,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
             if wanted[0]:
                 for_hidden.append(product(error, weight.T))
             if wanted[1]:
-                for_weight = _add(for_weight, product(error.T, states.T).to(exact))
+                for_weight = _add(for_weight, _summed_over_rows(error, states, exact))
             if wanted[2]:
                 for_bias = _add(for_bias, error.sum(0, dtype=exact))
         ctx.scale = rule.scale
@@ -96,6 +97,15 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factor = upstream * ctx.scale
         return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), None, None, None
+
+
+def _summed_over_rows(error: Tensor, states: Tensor, exact: torch.dtype) -> Tensor:
+    """`error.T @ states`. No loss scale reaches this sum, so in fp16 a power of two keeps it in range."""
+    if states.dtype != torch.float16:
+        return product(error.T, states.T).to(exact)
+    bound = states.abs().sum(0, dtype=exact).max()  # no error is larger than 1
+    shrink = (bound / _FP16_ROOM).log2().ceil().clamp(min=0).exp2()
+    return product(error.T, (states / shrink).T).to(exact).mul_(shrink)
 
 
 def _add(total: Tensor | None, part: Tensor) -> Tensor:

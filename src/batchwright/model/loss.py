@@ -16,8 +16,10 @@ from batchwright.model.anatomy import on_device, stacks, without_adapter
 from batchwright.model.backend import Backend, default_backend
 from batchwright.model.cpu.layers import use_cpu_kernels
 from batchwright.model.head import LogitRule, chunked_cross_entropy
+from batchwright.model.inspection import EmbeddingGradient, Inspection
 from batchwright.model.patching import Patches
 from batchwright.model.stack import StackPass, named_arguments, run_stack
+from batchwright.model.state import keep_state, stateful_layers
 from batchwright.objectives.base import Objective
 
 
@@ -34,14 +36,6 @@ class Shortcuts:
     skip_last_mlp: bool = False
 
 
-@dataclass(frozen=True)
-class Inspection:
-    """What the probe compares. With `chunk`, `logits` is the model's answer to `ramp`, not to the batch."""
-
-    loss: Tensor
-    logits: Tensor
-
-
 class ModelWithLoss(nn.Module):
     def __init__(self, model: Any, objective: Objective) -> None:
         super().__init__()
@@ -50,18 +44,30 @@ class ModelWithLoss(nn.Module):
         self.shortcuts = Shortcuts()
         self.backend: Backend | None = None
         """The probe chooses one for the weights' device, unless one was put here."""
+        self._stateful = stateful_layers(model)
 
-    def forward(self, batch: MicroBatch, inspect: bool = False) -> Any:
-        """The loss summed over the batch's supervised items, or an `Inspection` when asked."""
+    def forward(self, batch: MicroBatch, inspect: bool = False, gradient: bool = False) -> Any:
+        """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked."""
+        patches = Patches(self.model)
+        if not inspect:
+            return self._run(batch, patches, poison=False)[0] * batch.weight
+        if not gradient:
+            return Inspection(*self._run(batch, patches, poison=True))
+        with torch.enable_grad():
+            watched = EmbeddingGradient(patches, self.model)
+            loss, logits = self._run(batch, patches, poison=False)
+            return Inspection(loss.detach(), logits.detach(), watched.of(loss))
+
+    def _run(self, batch: MicroBatch, patches: Patches, *, poison: bool) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.objective.supervised(batch.labels)
         targets = on_device(labels, device)
         select = read is not None and self.shortcuts.select
         chunked: list[Tensor] = []
 
-        patches = Patches(self.model)
+        keep_state(patches, self._stateful)
         patches.enter((self.backend or default_backend(device)).running)
-        self._patch_stacks(patches, batch, read, poison=inspect)
+        self._patch_stacks(patches, batch, read, poison=poison)
         if select and self.shortcuts.chunk:
             self._patch_projection(patches, targets, chunked.append)
         if self.shortcuts.kernels:
@@ -73,7 +79,7 @@ class ModelWithLoss(nn.Module):
             logits = logits.flatten(0, 1) if select else logits.flatten(0, 1)[on_device(read, device)]
         exact = torch.promote_types(logits.dtype, torch.float32)
         loss = chunked[0] if chunked else self.objective.loss(logits.to(exact), targets)
-        return Inspection(loss, logits) if inspect else loss * batch.weight
+        return loss, logits
 
     def _inputs(self, batch: MicroBatch, device: torch.device) -> dict[str, Any]:
         model = without_adapter(self.model)

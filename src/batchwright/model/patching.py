@@ -32,8 +32,9 @@ class Patches:
         self._attributes.append((owner, name, value))
 
     def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-        """`wrapper` gets the present method, then the call's arguments."""
-        self.set(owner, name, partial(wrapper, getattr(owner, name)))
+        """`wrapper` gets the method as patched so far, then the call's arguments."""
+        earlier = (value for each, key, value in reversed(self._attributes) if each is owner and key == name)
+        self.set(owner, name, partial(wrapper, next(earlier, getattr(owner, name))))
 
     def enter(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
         self._contexts.append(context)

@@ -1,13 +1,14 @@
 """Before the first step, find the fastest way to run this model that gives the plain model's result.
 
 A few short examples, cut from real ones so that they share a prefix, differ in length and repeat, go through the
-untouched model one at a time. Each layout and each shortcut must then reproduce those logits. It is forward only, with
-dropout off, through the one copy of the model, so it also works once an engine has sharded the weights.
+untouched model one at a time. Each layout and each shortcut must then reproduce those logits, and the gradient at the
+embeddings. Dropout is off, and there is only the one copy of the model, which is left as it was found.
 
 What a short probe cannot see is read from the model's config and layers instead.
 """
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
 from typing import Any, Literal
@@ -19,16 +20,24 @@ from batchwright.batching.grouping import LAYOUTS, Layout, LayoutPlan, computed_
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
 from batchwright.model import upstream
-from batchwright.model.anatomy import family_of, pad_id, without_adapter
-from batchwright.model.backend import choose_backend
-from batchwright.model.comparison import Comparison
+from batchwright.model.anatomy import family_of, pad_id, stacks, without_adapter
+from batchwright.model.backend import Backend, brief, choose_backend
+from batchwright.model.comparison import Comparison, rounding
+from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.head import LogitRule, is_linear
-from batchwright.model.loss import Inspection, ModelWithLoss, Shortcuts, ramp
-from batchwright.model.patching import evaluating
+from batchwright.model.inspection import Inspection, jittered
+from batchwright.model.loss import ModelWithLoss, Shortcuts, ramp
+from batchwright.model.patching import evaluating, swapped
+from batchwright.model.state import batch_limit, restoring, stateful_layers
 from batchwright.objectives.base import Family, Objective
 
 # Small enough that the probe's examples fill every kind of tile.
 _PROBE_TILE_TOKENS = 12
+# Beyond this, a padded batch's mask or scores may outweigh the rest of a layer.
+_LONGEST_PADDED_BY_CHOICE = 2048
+# One ReLU that rounding tips over changes a gradient by far more than it does the logits.
+_GRADIENT_IN_FP32 = 1e-2
+_LEAST_ROUNDINGS, _NOISE_DRAWS = 2, 3
 
 
 @dataclass(frozen=True)
@@ -46,27 +55,37 @@ def choose_layout(
     call: Callable[..., Any] | None = None,
     agree: Callable[[bool], bool] | None = None,
     precision: str = "fp32",
+    training: bool = True,
+    sharded: bool = False,
 ) -> Verdict:
-    """Also turns on the shortcuts of `module` that pass.
+    """Also gives `module` a back end if it has none, and turns on its shortcuts that pass.
 
     `examples` is a step's worth, the same on every rank. `call` is `module` as the engine wrapped it, and `agree`
-    gives the AND of all ranks' answers.
+    gives the AND of all ranks' answers. `sharded` weights are gathered for backward only in the engine's own steps, so
+    with those no gradient is taken through the model. The back end still tries each kernel's own.
     """
     notices = []
-    alone_above = length_that_changes_positions(module.model)
-    if alone_above is not None and longest > alone_above:
-        notices.append(f"Examples over {alone_above:,} tokens run one at a time: this model's RoPE depends on length.")
+    limit = batch_limit(module.model, training=training)
+    if limit is not None and (longest > limit.length or not limit.length):
+        notices.append(limit.notice("Examples"))
     if has_balancing_loss(module.model):
         notices.append("The experts' balancing loss is left out, because it would depend on the micro-batch.")
-    plan = LayoutPlan(layout="padded", objective=module.objective, pad_id=pad_id(module.model), alone_above=alone_above)
-    backend = module.backend or choose_backend(next(module.parameters()).device)
-    plan, module.backend = replace(plan, pass_cost=backend.pass_cost), replace(backend, tile_tokens=_PROBE_TILE_TOKENS)
-
-    with evaluating(module), torch.random.fork_rng(devices=[]):
-        trial = _Trial(module, call or module, agree or bool, _samples(examples, module.objective), plan, precision)
-        plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested, longest), notices)
+    backend = module.backend = module.backend or choose_backend(next(module.parameters()).device)
+    plan = LayoutPlan(
+        layout="padded",
+        objective=module.objective,
+        pad_id=pad_id(module.model),
+        alone_above=None if limit is None else limit.length,
+        pass_cost=backend.pass_cost,
+    )
+    with restoring(module.model, keep_additions=sharded), evaluating(module), torch.random.fork_rng(devices=[]):
+        samples, step = _samples(examples, module.objective), rounding(module, precision)
+        # On most CPUs a 16-bit backward is emulated, and would make the probe take minutes.
+        gradients = training and not sharded and not (step and backend.device == "cpu")
+        trial = _Trial(module, call or module, agree or bool, samples, plan, step, gradients=gradients)
+        if plan.alone_above != 0:
+            plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested, longest), notices)
         module.shortcuts = _exact_shortcuts(trial, plan, notices)
-    module.backend = backend
     return Verdict(plan, tuple(notices))
 
 
@@ -76,7 +95,8 @@ def _candidates(
     if requested != "auto":
         return LAYOUTS[LAYOUTS.index(requested) :]
     # Examples that all have the greatest length, such as blocks of text, have no padding to lose.
-    if len(examples) > 1 and all(len(example.input_ids) == longest for example in examples):
+    alike = len(examples) > 1 and all(len(example.input_ids) == longest for example in examples)
+    if alike and longest <= _LONGEST_PADDED_BY_CHOICE:
         cost = computed_tokens_by_layout(examples, module.objective, max_tokens=2**31)
         if min(cost.values()) > 0.99 * cost["padded"]:
             return ("padded",)
@@ -89,7 +109,7 @@ def _first_exact_layout(
     refused: dict[str, list[str]] = {}
     for layout in candidates:
         candidate = replace(plan, layout=layout)
-        reason = objection(trial.module.model, plan.objective, layout) or trial.mismatch(candidate, Shortcuts())
+        reason = objection(trial.module.model, plan.objective, layout) or trial.mismatch_of_layout(candidate)
         if reason is None:
             break
         refused.setdefault(reason, []).append(layout)
@@ -128,40 +148,108 @@ class _Trial:
         agree: Callable[[bool], bool],
         samples: list[Example],
         plan: LayoutPlan,
-        precision: str,
+        rounding: float,
+        *,
+        gradients: bool,
     ) -> None:
-        self.module, self._call, self.agree, self._samples = module, call, agree, samples
-        self._comparison = Comparison.in_training(module, precision)
-        self._expected = self._run(replace(plan, alone_above=0), Shortcuts())
+        assert module.backend is not None
+        self.module, self._call, self._agree, self._samples = module, call, agree, samples
+        self._backend: Backend = replace(module.backend, tile_tokens=_PROBE_TILE_TOKENS)
+        self._alone, self._rounding = replace(plan, alone_above=0), rounding
+        self._expected = self._reference(gradients)
+        self._gradients = self._expected.gradient is not None
+        self._strict = Comparison(_LEAST_ROUNDINGS * rounding) if rounding else Comparison.in_training(module)
+        self._of_logits = self._strict
+        self._of_gradient = Comparison(max(_GRADIENT_IN_FP32, self._of_logits.allowed))
+        self._seeds: Iterator[int] = iter(range(_NOISE_DRAWS if rounding else 0))
 
     def mismatch(self, plan: LayoutPlan, shortcuts: Shortcuts) -> str | None:
         """Why this way of running differs from the plain model, or None."""
+        found: list[Inspection] = []
+        failure = None
         try:
-            reason = self._compare(self._run(plan, shortcuts), shortcuts)
-        except torch.OutOfMemoryError:
-            raise
+            # Only without a gradient can the rows that skip the last MLP be filled with NaN.
+            for gradient in dict.fromkeys([self._gradients and not shortcuts.skip_last_mlp, self._gradients]):
+                found.append(self._run(plan, shortcuts, gradient))
         except Exception as error:  # an architecture that nobody foresaw can fail in any way
-            reason = f"the model failed in it ({type(error).__name__}: {str(error).strip().splitlines()[:1]})"
-        return None if self.agree(reason is None) else reason or "it did not match on another process"
+            if is_out_of_memory(error):
+                raise
+            failure = f"the model failed in it ({brief(error)})"
+        if not self._agree(failure is None):
+            return failure or "it failed on another process"
+        while True:
+            reason = next(filter(None, (self._compare(each, shortcuts) for each in found)), None)
+            if self._agree(reason is None):
+                return None
+            if not self._measure_noise():
+                return reason or "it did not match on another process"
 
-    def _run(self, plan: LayoutPlan, shortcuts: Shortcuts) -> Inspection:
-        self.module.shortcuts = shortcuts
+    def mismatch_of_layout(self, plan: LayoutPlan) -> str | None:
+        """Where only the back end's faster kernels are at fault, they are given up and the layout is kept."""
+        reason, backend = self.mismatch(plan, Shortcuts()), self._backend
+        if reason is None or plan.layout == "padded" or self._agree(len(backend.kernels) == 1):
+            return reason
+        with swapped(self, "_backend", replace(backend, kernels=(backend.safe_kernel,))):
+            if self.mismatch(plan, Shortcuts()) is not None:
+                return reason
+        for kernel in reversed(backend.kernels[:-1]):
+            backend.give_up(kernel, reason)
+        return None
+
+    def _reference(self, gradients: bool) -> Inspection:
+        """It has no gradient where the plain model has no backward in this mode, or one that overflows."""
+        try:
+            expected = self._run(self._alone, Shortcuts(), gradients)
+        except Exception as error:
+            if is_out_of_memory(error) or not gradients:
+                raise
+            return self._run(self._alone, Shortcuts(), False)
+        usable = expected.gradient is not None and bool(expected.gradient.isfinite().all())
+        return expected if usable else replace(expected, gradient=None)
+
+    def _measure_noise(self) -> bool:
+        """Widen the tolerances to what rounding alone does to the plain model. False once the draws are used up."""
+        if (seed := next(self._seeds, None)) is None:
+            return False
+        with jittered(self.module.model, self._rounding / 2, seed).applied():
+            other = self._run(self._alone, Shortcuts(), self._gradients)
+        self._of_logits = self._of_logits.widened_by(self._of_logits.error(other.logits, self._expected.logits))
+        # A deep model's gradient can be mostly noise in bf16, which is no fault of a layout.
+        self._of_gradient = self._of_gradient.widened_by(self._gradient_error(other), most=math.inf)
+        return True
+
+    def _run(self, plan: LayoutPlan, shortcuts: Shortcuts, gradient: bool) -> Inspection:
         groups = [[sample] for sample in self._samples] if plan.alone_above == 0 else [self._samples]
-        results = [self._call(micro_batch(group, plan), inspect=True) for group in groups]
-        return Inspection(torch.stack([r.loss for r in results]).sum(), torch.cat([r.logits for r in results]).float())
+        with swapped(self.module, "shortcuts", shortcuts), swapped(self.module, "backend", self._backend):
+            results = [self._call(micro_batch(group, plan), inspect=True, gradient=gradient) for group in groups]
+        return Inspection(
+            torch.stack([result.loss for result in results]).sum(),
+            torch.cat([result.logits for result in results]).float(),
+            torch.stack([result.gradient for result in results]).sum(0) if gradient else None,
+        )
 
     def _compare(self, found: Inspection, shortcuts: Shortcuts) -> str | None:
-        expected = self._expected.logits
+        expected, of_logits = self._expected.logits, self._of_logits
         if shortcuts.chunk:
+            of_logits = self._strict  # the ramp has been through no layer
             rule = LogitRule.of(without_adapter(self.module.model))
             expected = rule.apply_(ramp(expected.shape[1], expected.device)).expand(len(found.logits), -1)
         if found.logits.shape != expected.shape:
             return "it gave logits of another shape"
         loss_error = float((found.loss - self._expected.loss).abs() / self._expected.loss.abs().clamp(min=1))
-        error, allowed = self._comparison.error(found.logits, expected), self._comparison.allowed
-        if error <= allowed and loss_error <= allowed:
-            return None
-        return f"its logits differ from the plain model's by {error:.1e} (allowed: {allowed:.0e})"
+        for what, error, allowed in [
+            ("logits differ", of_logits.error(found.logits, expected), of_logits.allowed),
+            ("loss differs", loss_error, self._of_logits.allowed),
+            ("gradient differs", self._gradient_error(found), self._of_gradient.allowed),
+        ]:
+            if not error <= allowed:
+                return f"its {what} from the plain model's by {error:.1e} (allowed: {allowed:.0e})"
+        return None
+
+    def _gradient_error(self, found: Inspection) -> float:
+        if found.gradient is None or self._expected.gradient is None:
+            return 0.0
+        return self._of_gradient.error(found.gradient.view(1, -1), self._expected.gradient.view(1, -1))
 
 
 def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]:
@@ -195,24 +283,14 @@ def objection(model: Any, objective: Objective, layout: Layout) -> str | None:
         return "a seq2seq model's classifier builds its decoder's input from the padded batch"
     if not upstream.uses_attention_interface(model):
         return "the model does not use the transformers attention interface"
-    if any(isinstance(module, nn.Conv1d) for module in model.modules()):
+    if stateful_layers(model):
+        return "its layers depend on the shape of the batch"
+    text_stacks = (getattr(stack, "language_model", stack) for stack in stacks(model) if stack is not None)
+    if any(isinstance(module, nn.Conv1d) for stack in text_stacks for module in stack.modules()):
         return "its convolutional or recurrent layers would carry state from one example into the next"
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales attention by the place in the batch, not by the position ids"
     return None
-
-
-def length_that_changes_positions(model: Any) -> int | None:
-    """Dynamic and long RoPE change every position's angle once a batch holds a sequence longer than this."""
-    config = model.config.get_text_config()
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = [rope] if "rope_type" in rope else [kind for kind in rope.values() if isinstance(kind, dict)]
-    limits = [
-        kind["original_max_position_embeddings"] if kind["rope_type"] == "longrope" else config.max_position_embeddings
-        for kind in kinds
-        if kind.get("rope_type") == "longrope" or "dynamic" in kind.get("rope_type", "")
-    ]
-    return int(min(limits)) if limits else None
 
 
 def has_balancing_loss(model: Any) -> bool:

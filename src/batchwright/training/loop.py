@@ -4,17 +4,20 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
+from batchwright.model.backend import choose_backend
+from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.probe import choose_layout
 from batchwright.run.checkpoints import TrainingState
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.start import running_engine
 from batchwright.training.journal import Journal, restore
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import Passes, is_out_of_memory
+from batchwright.training.passes import Passes
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Observer, Run, Settings, Stopped
 from batchwright.training.signals import StopRequest
@@ -56,6 +59,9 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
 
 def _probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
     settings, data = engine.settings, engine.run.dataset
+    backend = choose_backend(engine.device)
+    # Nobody hears the other ranks' observers, so a kernel that fails on one of those stays a warning.
+    engine.module.backend = replace(backend, notify=observer.notice) if engine.ranks.is_main else backend
     with engine.evaluating():
         verdict = choose_layout(
             engine.module,
@@ -65,6 +71,7 @@ def _probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Pas
             call=engine.forward,
             agree=engine.ranks.all,
             precision=settings.precision,
+            sharded=settings.shards_weights,
         )
     for notice in verdict.notices:
         observer.notice(notice)

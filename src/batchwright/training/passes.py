@@ -3,9 +3,9 @@
 Every rank reads the step's examples, so each knows the number of supervised items without asking. It lays out its own
 share, and weighs every micro-batch's summed loss by ranks / items, because engines average over ranks. A rank with
 too few micro-batches makes up the number with fillers of weight 0. The host waits for the device once, at the update.
+Before that, while a GPU works through its queue, the host lays out the next step.
 """
 
-import gc
 import hashlib
 import math
 import time
@@ -20,6 +20,7 @@ from batchwright.batching.layouts import MicroBatch, filler, lay_out
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
+from batchwright.model.device_memory import bound_reserve, is_out_of_memory, release_memory
 from batchwright.training.engines.base import Engine
 from batchwright.training.optimizer import LossScale, rate_factor
 from batchwright.training.run import Observer
@@ -27,6 +28,16 @@ from batchwright.training.run import Observer
 Result = TypeVar("Result")
 
 _EVAL_ROWS_PER_RANK = 128
+
+
+@dataclass(frozen=True)
+class _Work:
+    """Some examples, and this rank's passes over them."""
+
+    examples: list[Example]
+    max_tokens: int
+    batches: list[MicroBatch]
+    fillers: list[MicroBatch]
 
 
 @dataclass
@@ -39,15 +50,16 @@ class Passes:
 
     def __post_init__(self) -> None:
         self.ranks, self.settings, self.data = self.engine.ranks, self.engine.settings, self.engine.run.dataset
+        self._laid_out: dict[int, _Work] = {}
 
     def train(self, step: int, steps: StepSource) -> dict[str, Any]:
         """Learn from one step, and give its line of metrics."""
         began = time.perf_counter()
-        examples = steps.examples(step)
-        factor = rate_factor(step, self.settings)
-        loss, norm, computed = self._attempt(step, examples, factor)
+        work = self._laid_out.pop(step, None) or self._work(steps.examples(step))
+        examples, factor = work.examples, rate_factor(step, self.settings)
+        loss, norm, computed = self._attempt(step, work, factor, steps)
         while self.scale and math.isfinite(loss) and not math.isfinite(norm) and self.scale.lower():
-            loss, norm, computed = self._attempt(step, examples, factor)
+            loss, norm, computed = self._attempt(step, work, factor, steps)
         if not (math.isfinite(loss) and math.isfinite(norm)):
             raise self._not_finite(step, steps, loss)
         if self.scale:
@@ -70,7 +82,7 @@ class Passes:
         with self.engine.evaluating():
             for first in range(0, len(store), chunk):
                 examples = store.examples(range(first, min(first + chunk, len(store))))
-                total += self._within_memory(self._eval_loss, examples)
+                total += self._within_memory(self._eval_loss, self._work(examples))
                 items += self._items(examples)
         return self.ranks.sum([total])[0] / max(1, items)
 
@@ -79,44 +91,52 @@ class Passes:
         self.engine.accumulate(filler(self.data.train.examples([0])[0], self.plan), 0.0, 1.0, last=True)
         self.engine.update(0.0, 1.0)
 
-    def _attempt(self, step: int, examples: list[Example], factor: float) -> tuple[float, float, int]:
-        items, scale = max(1, self._items(examples)), self.scale.value if self.scale else 1.0
+    def _attempt(self, step: int, work: _Work, factor: float, steps: StepSource) -> tuple[float, float, int]:
+        items, scale = max(1, self._items(work.examples)), self.scale.value if self.scale else 1.0
 
         def backward(batches: list[MicroBatch], fillers: list[MicroBatch]) -> tuple[list[torch.Tensor], int]:
             torch.manual_seed(_dropout_seed(self.settings.seed, step, self.ranks.rank))
             weighted = [(batch, self.ranks.count / items) for batch in batches] + [(batch, 0.0) for batch in fillers]
-            losses = [
-                self.engine.accumulate(batch, weight, scale, last=number == len(weighted))
-                for number, (batch, weight) in enumerate(weighted, 1)
-            ]
+            losses = []
+            for number, (batch, weight) in enumerate(weighted, 1):
+                losses.append(self.engine.accumulate(batch, weight, scale, last=number == len(weighted)))
+                bound_reserve(self.engine.device.type)
             return losses[: len(batches)], sum(batch.computed_tokens for batch in batches)
 
-        losses, computed = self._within_memory(backward, examples)
+        losses, computed = self._within_memory(backward, work)
+        backend = self.engine.module.backend
+        if backend and backend.is_asynchronous and step < self.settings.max_steps and not self._laid_out:
+            self._laid_out[step + 1] = self._work(steps.examples(step + 1))
+        total = _total(losses)  # before the update, which the device can then make while the next step starts
         norm = self.engine.update(factor, scale)
-        loss, all_computed = self.ranks.sum([_total(losses), computed])
+        loss, all_computed = self.ranks.sum([total, computed])
         return loss / items, norm, int(all_computed)
 
     def _eval_loss(self, batches: list[MicroBatch], fillers: list[MicroBatch]) -> float:
-        return _total([self.engine.forward(batch) for batch in batches + fillers][: len(batches)])
+        losses = []
+        for batch in batches + fillers:
+            losses.append(self.engine.forward(batch))
+            bound_reserve(self.engine.device.type)
+        return _total(losses[: len(batches)])
 
     def _items(self, examples: list[Example]) -> int:
         return sum(self.plan.objective.items(example) for example in examples)
 
-    def _my_batches(self, examples: list[Example]) -> tuple[list[MicroBatch], list[MicroBatch]]:
-        """This rank's micro-batches, and its fillers."""
+    def _work(self, examples: list[Example]) -> _Work:
         if self.ranks.count == 1:
-            return lay_out(examples, self.plan, self.max_tokens), []
+            return _Work(examples, self.max_tokens, lay_out(examples, self.plan, self.max_tokens), [])
         share = share_among_ranks(examples, self.plan, self.ranks.count)[self.ranks.rank]
         batches = lay_out(share, self.plan, self.max_tokens) if share else []
         needed = self.ranks.max(len(batches)) if self.engine.lockstep else 1
-        return batches, [filler(examples[0], self.plan) for _ in range(needed - len(batches))]
+        fillers = [filler(examples[0], self.plan) for _ in range(needed - len(batches))]
+        return _Work(examples, self.max_tokens, batches, fillers)
 
-    def _within_memory(
-        self, run: Callable[[list[MicroBatch], list[MicroBatch]], Result], examples: list[Example]
-    ) -> Result:
+    def _within_memory(self, run: Callable[[list[MicroBatch], list[MicroBatch]], Result], work: _Work) -> Result:
         """A lone process that runs out of memory starts over with micro-batches of half the size."""
         while True:
-            batches, fillers = self._my_batches(examples)
+            if work.max_tokens != self.max_tokens:
+                work = self._work(work.examples)
+            examples, batches, fillers = work.examples, work.batches, work.fillers
             try:
                 return run(batches, fillers)
             except (RuntimeError, MemoryError) as error:
@@ -125,8 +145,7 @@ class Passes:
                     raise
             # Outside the handler, where the traceback no longer holds the failed pass's tensors.
             self.engine.clear_gradients()
-            gc.collect()
-            torch.cuda.empty_cache()
+            release_memory(self.engine.device.type)
             self.max_tokens = max(1, min(self.max_tokens, max(batch.computed_tokens for batch in batches)) // 2)
             self.observer.notice(f"Out of memory: going on with micro-batches of {self.max_tokens:,} tokens.")
 
@@ -138,11 +157,6 @@ class Passes:
             f"{what}, so the run stopped and saved no model. The step's rows are:{places}",
             f"Look at those rows{precision}, or lower --learning-rate from {self.settings.learning_rate:g}.",
         )
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory")  # MPS; CPU; CPU on Windows
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
 
 
 def _total(losses: list[torch.Tensor]) -> float:

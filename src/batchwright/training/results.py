@@ -23,6 +23,7 @@ from batchwright.encoding.dataset import Dataset
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.scoring import SAMPLES, Scores, score
+from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
@@ -35,7 +36,6 @@ from batchwright.reports.terminal import notices_once, print_notice
 from batchwright.run import hub
 from batchwright.run.record import BEFORE, RunRecord
 from batchwright.run_files import CARD, REPORT
-from batchwright.training.passes import is_out_of_memory
 from batchwright.training.run import Run
 
 SHARE_OF_TRAINING = 0.08

@@ -45,7 +45,7 @@ class _Sequences:
 
 
 class _Varlen(GuardedKernel):
-    """Subclasses see [T, H, D] tensors with aligned heads."""
+    """Subclasses see [1, T, H, D] tensors with aligned heads."""
 
     takes_grouped_keys: bool
 
@@ -58,32 +58,33 @@ class _Varlen(GuardedKernel):
 
     def forward(self, call: AttentionCall, states: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
         output, *kept = self._forward(call, self._gathered(call, states), call.scale(states[0]))
-        return _cut(output, states[2]).unsqueeze(0), (output, *kept)
+        return _cut(output, states[2]), (output, *kept)
 
     def backward(
         self, call: AttentionCall, states: Sequence[Tensor], kept: Sequence[Tensor], for_output: Tensor
     ) -> Sequence[Tensor]:
         gathered, index = self._gathered(call, states), _sequences(call).index
-        for_query, *for_seen = self._backward(call, gathered, call.scale(states[0]), kept, aligned(for_output[0]))
+        for_query, *for_seen = self._backward(call, gathered, call.scale(states[0]), kept, aligned(for_output))
 
         def summed(gradient: Tensor, like: Tensor) -> Tensor:
             """In fp32, since a prefix adds up the gradients of many examples."""
-            if gradient.shape[1] != like.shape[1]:
-                gradient = gradient.unflatten(1, (like.shape[1], -1)).sum(2, dtype=torch.float32)
+            if gradient.shape[2] != like.shape[1]:
+                gradient = gradient.unflatten(2, (like.shape[1], -1)).sum(3, dtype=torch.float32)
             if index is None:
                 return gradient
-            total = gradient.new_zeros((like.shape[2], *gradient.shape[1:]), dtype=torch.float32)
-            return total.index_add_(0, index, gradient.float())
+            total = gradient.new_zeros((1, like.shape[2], *gradient.shape[2:]), dtype=torch.float32)
+            return total.index_add_(1, index, gradient.float())
 
         gradients = for_query, *map(summed, for_seen, states[1:])
-        return [_cut(each, like).transpose(0, 1).unsqueeze(0) for each, like in zip(gradients, states, strict=True)]
+        return [_cut(gradient, like).transpose(1, 2) for gradient, like in zip(gradients, states, strict=True)]
 
     def _gathered(self, call: AttentionCall, states: Sequence[Tensor]) -> list[Tensor]:
-        query, *seen = (aligned(tensor.squeeze(0).transpose(0, 1)) for tensor in states)
+        query, *seen = (aligned(tensor.transpose(1, 2)) for tensor in states)
+        if not self.takes_grouped_keys and query.shape[2] != seen[0].shape[2]:
+            heads = call.mask.once(_key_heads, query.shape[2], seen[0].shape[2])
+            seen = [tensor.index_select(2, heads) for tensor in seen]
         if (index := _sequences(call).index) is not None:
-            seen = [tensor.index_select(0, index) for tensor in seen]
-        if not self.takes_grouped_keys and (copies := query.shape[1] // seen[0].shape[1]) > 1:
-            seen = [tensor.repeat_interleave(copies, 1) for tensor in seen]
+            seen = [tensor.index_select(1, index) for tensor in seen]
         return [query, *seen]
 
     def _takes(self, call: AttentionCall, query: Tensor, value: Tensor) -> bool:
@@ -111,15 +112,17 @@ class FlashVarlen(_Varlen):
 
     def _forward(self, call: AttentionCall, states: list[Tensor], scale: float) -> Sequence[Tensor]:
         shapes, window = self._arguments(call)
-        results: Sequence[Tensor] = upstream.flash_attention()[0](*states, *shapes, False, scale=scale, **window)
-        return results[:4]
+        rows = (tensor.squeeze(0) for tensor in states)
+        output, *kept = upstream.flash_attention()[0](*rows, *shapes, False, scale=scale, **window)
+        return output.unsqueeze(0), *kept[:3]
 
     def _backward(
         self, call: AttentionCall, states: list[Tensor], scale: float, kept: Sequence[Tensor], for_output: Tensor
     ) -> Sequence[Tensor]:
         shapes, window = self._arguments(call)
-        backward = upstream.flash_attention()[1]
-        return tuple(backward(for_output, *states, *kept[:2], *shapes, *kept[2:], scale=scale, **window))
+        rows = (tensor.squeeze(0) for tensor in (for_output, *states, kept[0]))
+        gradients = upstream.flash_attention()[1](*rows, kept[1], *shapes, *kept[2:], scale=scale, **window)
+        return [gradient.unsqueeze(0) for gradient in gradients]
 
     def _arguments(self, call: AttentionCall) -> tuple[tuple[Any, ...], dict[str, int | None]]:
         sequences, (before, after) = _sequences(call), _reach(call)
@@ -144,20 +147,21 @@ class EfficientVarlen(_Varlen):
 
     def _forward(self, call: AttentionCall, states: list[Tensor], scale: float) -> Sequence[Tensor]:
         sequences, forward = _sequences(call), upstream.efficient_attention()[0]
-        batch = (tensor.unsqueeze(0) for tensor in states)
-        output, *kept = forward(
-            *batch, None, *sequences.starts, *sequences.longest, 0.0, _kind(call), True, scale=scale
-        )
-        return output.squeeze(0), *kept[:3]
+        shapes = *sequences.starts, *sequences.longest
+        return tuple(forward(*states, None, *shapes, 0.0, _kind(call), True, scale=scale)[:4])
 
     def _backward(
         self, call: AttentionCall, states: list[Tensor], scale: float, kept: Sequence[Tensor], for_output: Tensor
     ) -> Sequence[Tensor]:
         sequences, backward = _sequences(call), upstream.efficient_attention()[1]
-        *batch, output = (tensor.unsqueeze(0) for tensor in (for_output, *states, kept[0]))
-        shapes = *sequences.starts, *sequences.longest
-        gradients = backward(*batch, None, output, *shapes, kept[1], 0.0, *kept[2:], _kind(call), False, scale=scale)
-        return [gradient.squeeze(0) for gradient in gradients[:3]]
+        shapes, (output, statistics, *seed) = (*sequences.starts, *sequences.longest), kept
+        arguments = for_output, *states, None, output, *shapes, statistics, 0.0, *seed, _kind(call), False
+        return tuple(backward(*arguments, scale=scale)[:3])
+
+
+def _key_heads(mask: StreamMask, heads: int, key_heads: int) -> Tensor:
+    """For each query head."""
+    return on_device(np.arange(heads) // (heads // key_heads), mask.device)
 
 
 def _reach(call: AttentionCall) -> Reach:

@@ -1,0 +1,93 @@
+"""A kernel that is wrong, or that fails at any moment, gives way."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from batchwright.model.backend import cuda_backend
+from batchwright.model.kernels.tiles import Tiles
+from batchwright.model.kernels.varlen import EfficientVarlen
+from batchwright.model.loading import enable_gradient_checkpointing
+from batchwright.model.loss import ModelWithLoss
+from batchwright.model.probe import choose_layout
+from batchwright.objectives import OBJECTIVES
+from support.architectures import build
+from support.cards import CARDS, operators_of
+from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
+
+
+class Failing(EfficientVarlen):
+    """Works until it has been called `left` more times in one direction."""
+
+    def __init__(self, direction, error=RuntimeError("no kernel image\nmore")):  # noqa: B008
+        self.direction, self.error, self.left = direction, error, None
+
+    def forward(self, *arguments):
+        self._count("forward")
+        return super().forward(*arguments)
+
+    def backward(self, *arguments):
+        self._count("backward")
+        return super().backward(*arguments)
+
+    def _count(self, direction):
+        if direction == self.direction and self.left is not None:
+            self.left -= 1
+            if self.left == -1:
+                raise self.error
+
+
+def notices_of_an_exact_step(kernel, *, after_probe=lambda: None, checkpointing=False, **options):
+    model, examples, notices = build("llama", num_hidden_layers=3), step_examples("causal"), []
+    expected = one_at_a_time_gradient(model, examples, "causal")
+    if checkpointing:
+        enable_gradient_checkpointing(model)
+    module = ModelWithLoss(model, OBJECTIVES["causal"])
+    module.backend = replace(CARDS["T4"].backend(notices), kernels=(kernel, Tiles()))
+    with operators_of(CARDS["T4"]):
+        plan = choose_layout(module, examples, "auto", longest=200, **options).plan
+        after_probe()
+        for _ in range(2):
+            assert relative_error(laid_out_gradient(module, examples, plan, 4096), expected) < 1e-5
+    assert (plan.layout, module.backend.kernels_in_use) == ("shared", ["tiles"])
+    return notices
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("direction", ["forward", "backward"])
+def test_a_kernel_that_fails_in_the_middle_of_a_step_gives_way_and_the_step_stays_exact(direction, checkpointing):
+    kernel = Failing(direction)
+    notices = notices_of_an_exact_step(
+        kernel, after_probe=lambda: setattr(kernel, "left", 1), checkpointing=checkpointing
+    )
+    assert notices == [f"Using tiles, not {kernel.name}: it failed in {direction} (RuntimeError: no kernel image)."]
+
+
+def test_running_out_of_memory_is_no_fault_of_the_kernel():
+    kernel = Failing("backward", torch.OutOfMemoryError())
+    with pytest.raises(torch.OutOfMemoryError):
+        notices_of_an_exact_step(kernel, after_probe=lambda: setattr(kernel, "left", 0))
+
+
+def test_a_gradient_that_goes_wrong_only_past_the_probes_lengths_is_found_with_sharded_weights_too():
+    class ShortSighted(EfficientVarlen):
+        def backward(self, *arguments):
+            for_query, for_key, for_value = super().backward(*arguments)
+            return for_query, for_key * (torch.arange(for_key.shape[2]) < 128)[:, None], for_value
+
+    (notice,) = notices_of_an_exact_step(ShortSighted(), sharded=True)
+    assert "its gradient is off by" in notice
+
+
+def test_a_kernel_that_is_wrong_only_inside_the_model_costs_no_layout():
+    class WrongWhenShort(EfficientVarlen):
+        def attend(self, call, *states):
+            return super().attend(call, *states) * (1 + (call.mask.longest < 100))
+
+    (notice,) = notices_of_an_exact_step(WrongWhenShort())
+    assert "logits differ" in notice
+
+
+def test_amds_cards_get_only_tiles():
+    assert [kernel.name for kernel in cuda_backend((9, 4), built_with_flash=True, is_nvidia=False).kernels] == ["tiles"]
