@@ -26,9 +26,10 @@ lint: .venv/.installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/mypy
 
-# docs/rules.md is made from the rules themselves.
+# docs/rules.md and docs/schemas.md are made from the rules and the schemas themselves.
 docs: .venv/.installed
 	$(BIN)/python -m batchwright.checks.rules docs/rules.md
+	$(BIN)/python -m batchwright.data docs/schemas.md
 
 # make bench DATA=folder ARGS="--only geoquery"
 bench: .venv/.installed-dev

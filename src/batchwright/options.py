@@ -144,6 +144,7 @@ class DataOptions:
     encoding: str | None = option(None, "A text file's encoding. Detected when left out.", metavar="NAME")
     first_row: Literal["header", "data"] | None = option(None, "What a table's first row is. Detected when left out.")
     subset: str | None = option(None, "A subset of a hub data set or folder, or a workbook's sheet.", metavar="NAME")
+    data_revision: str | None = option(None, "A branch, tag or commit of a hub data set.", metavar="NAME")
     split: str | None = option(None, "The split to read.", metavar="NAME")
     max_rows: int | None = option(None, "Read only the first N rows of each split.", at_least=1)
     eval_data: Any = option(None, "Held-out rows.", metavar="DATA")

@@ -1,6 +1,7 @@
 """Words as they must be typed in this system's shell. Every suggested command or option comes from here."""
 
 import os
+import re
 import shlex
 import subprocess
 from collections.abc import Iterable
@@ -12,6 +13,8 @@ def command(words: Iterable[object]) -> str:
 
 
 def option(flag: str, value: object) -> str:
+    if re.fullmatch(r"\w[\w ]*", str(value)):  # plain words in double quotes can be pasted into every shell
+        return subprocess.list2cmdline([flag, str(value)])
     return command(option_words(flag, value))
 
 

@@ -8,7 +8,7 @@ from batchwright.data.meaning import Columns
 from batchwright.data.records import Piece
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError
-from support.reading import columns, examples, records, table, write
+from support.reading import columns, examples, options_in, records, table, write
 
 TEXTS = [f"This is sentence {word} of several." for word in ("one", "two", "three", "four", "five", "six")]
 OTHERS = [text.replace("This is", "Here comes") for text in TEXTS]
@@ -153,7 +153,7 @@ def test_where_it_is_ambiguous_the_columns_are_listed_with_options_that_work(dat
     offers = [shlex.split(line) for line in refusal.value.cure.splitlines()[1:]]
     assert len(offers) > 1
     for words in offers:
-        assert len(records(data, **{flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)})) == 6
+        assert len(records(data, **options_in(words))) == 6
 
 
 def test_a_template_marks_its_own_words_and_never_reads_braces_in_a_value():

@@ -44,6 +44,14 @@ CALL_AS_TEXT = {"name": "weather", "arguments": '{"city": "Oslo"}'}
         {"prompt": [SYSTEM, HI], "completion": [HELLO]},
         {"messages": [SYSTEM, HI], "response": "Hello"},
         {"system": "Be kind.", "prompt": "Hi", "completion": [HELLO]},
+        {
+            "systemInstruction": {"parts": [{"text": "Be kind."}]},
+            "contents": [{"role": "user", "parts": [{"text": "Hi"}]}, {"role": "model", "parts": [{"text": "Hello"}]}],
+        },
+        {"system": [{"text": "Be kind."}], "messages": [HI, said("assistant", [{"text": "Hello"}])]},
+        {"messages": [said("System", "Be kind."), said("User", "Hi"), said("Chatbot", "Hello")]},
+        {"conversation": [{"system": "Be kind.", "input": "Hi", "output": "Hello"}]},
+        {"prompt": SYSTEM | {"replies": [HI | {"replies": [said("assistant", "Go", rank=1), HELLO | {"rank": 0}]}]}},
     ],
 )
 def test_every_form_gives_the_same_conversation(row):
@@ -72,6 +80,22 @@ def test_every_form_gives_the_same_conversation(row):
                 told("observation", '{"c": 3}'),
             ],
             "tools": json.dumps([TOOL]),
+        },
+        {
+            "contents": [
+                {"role": "user", "parts": [{"text": "Hi"}]},
+                {"role": "model", "parts": [{"functionCall": {"name": "weather", "args": {"city": "Oslo"}}}]},
+                {"role": "user", "parts": [{"functionResponse": {"name": "weather", "response": {"c": 3}}}]},
+            ],
+            "tools": [{"functionDeclarations": [TOOL]}],
+        },
+        {
+            "messages": [
+                HI,
+                said("assistant", [{"toolUse": {"name": "weather", "input": {"city": "Oslo"}}}]),
+                said("user", [{"toolResult": {"content": [{"text": '{"c": 3}'}]}}]),
+            ],
+            "toolConfig": {"tools": [{"toolSpec": {"name": "weather", "inputSchema": {"json": {"type": "object"}}}}]},
         },
     ],
 )

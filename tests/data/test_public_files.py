@@ -45,7 +45,7 @@ REFUSED = {
     "formats/llamafactory_dpo.json": "is preference data",
     "formats/torchtune_hh_rlhf_tiny.json": "is preference data",
     "formats/axolotl_sharegpt_missing_turns.json": "turn 2: the assistant's message is empty",
-    "formats/translation_en_ro.json": '--input "{translation.en}" --target "{translation.ro}"',
+    "formats/translation_en_ro.json": "--input translation.en --target translation.ro",
     "formats/squad_nested.json": "--records data.paragraphs.qas",
     "geoquery/geography.sqlite": "SQLite database",
     "sql/databases": "holds no data files",

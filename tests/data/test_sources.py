@@ -176,7 +176,7 @@ def hub(monkeypatch, tmp_path):
     """Stands in for the hub, and lists what was asked of it."""
     asked = []
 
-    def load_dataset(name, subset):
+    def load_dataset(name, subset, revision, streaming):
         asked.append((name, subset))
         if name != "acme/pairs":
             raise FileNotFoundError(f"Dataset {name!r} doesn't exist")

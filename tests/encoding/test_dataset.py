@@ -182,7 +182,7 @@ def test_a_head_that_has_the_labels_keeps_its_ids():
 
 
 def test_labels_that_differ_in_case_are_pointed_out():
-    assert "differ only in case" in said(prepared("bert", labelled("Good", "good", "bad")))
+    assert "look alike" in said(prepared("bert", labelled("Good", "good", "bad")))
 
 
 def test_a_single_class_is_refused_for_training():

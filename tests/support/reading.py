@@ -48,3 +48,14 @@ def brief(record):
 
 def examples(data, family="causal", **options):
     return [brief(record) for record in records(data, family, **options)]
+
+
+def options_in(words):
+    """Options as they are typed, as keywords."""
+    options, words = {}, list(words)
+    while words:
+        flag, joined_to_it, value = words.pop(0).partition("=")
+        name = flag[2:].replace("-", "_")
+        value = True if name == "as_chat" else value if joined_to_it else words.pop(0)
+        options[name] = [*options.get(name, []), value] if name == "input" else value
+    return options

@@ -4,23 +4,27 @@ A message has a `role` (system, user, assistant or tool) and a string `content`.
 each `{"type": "function", "function": {"name", "arguments"}}` with the arguments as an object, not as JSON text.
 """
 
-import json
 from typing import Any
 
 from batchwright.data import names
 from batchwright.data.records import Turn
-from batchwright.data.values import BadValue, as_text, flag_of, is_blank, kind_of, shown, unpacked
+from batchwright.data.rows import Table
+from batchwright.data.values import BadValue, as_json, as_text, flag_of, is_blank, kind_of, shown, unpacked
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(
+        ("assistant", "gpt", "chatgpt", "bot", "chatbot", "model", "ai", "function_call", "tool_call"), "assistant"
+    ),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from", "speaker")
-_CONTENT_KEYS = ("content", "value", "text")
+_CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
+_CALL_KEYS, _RESULT_KEYS = ("functionCall", "function_call", "toolUse"), ("functionResponse", "toolResult")
+_EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("user", "bot"))
 _READ_KEYS = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS, *_WEIGHT_KEYS, "tool_calls", "function_call"))
 
 
@@ -32,9 +36,46 @@ def is_message(value: Any) -> bool:
     return said is not None and names.find(map(str, value), *_ROLE_KEYS) is not None
 
 
+def reads(key: str) -> bool:
+    return names.plain(key) in (*_READ_KEYS, "tool_call_id")
+
+
+def is_a_message_a_row(table: Table) -> bool:
+    return {role_at([row.values], 0) for row in table.sample} >= {"user", "assistant"}
+
+
 def is_conversation(value: Any) -> bool:
     value = unpacked(value)
     return isinstance(value, list) and any(map(is_message, value[:3]))
+
+
+def are_exchanges(value: Any) -> bool:
+    """A list in which each object holds a user's turn and its answer."""
+    return isinstance(value, list) and bool(value) and all(map(_exchange, value))
+
+
+def _exchange(item: Any) -> list[dict[str, Any]]:
+    if not isinstance(item, dict) or is_message(item):
+        return []
+    keys = next((pair for pair in _EXCHANGE_KEYS if all(key in item for key in pair)), ())
+    system = [{"role": "system", "content": item["system"]}] if keys and item.get("system") else []
+    return system + [
+        {"role": role, "content": item[key]} for role, key in zip(("user", "assistant"), keys, strict=False)
+    ]
+
+
+def _as_messages(items: list[Any]) -> list[Any]:
+    """Bare texts take turns, from the user's on."""
+    if all(isinstance(item, str) and not is_message(item) for item in items):
+        return [{"role": ("user", "assistant")[index % 2], "content": item} for index, item in enumerate(items)]
+    return [message for item in items for message in _exchange(item)] if are_exchanges(items) else items
+
+
+def read_system(value: Any) -> str:
+    """Text, or the parts that Gemini and Bedrock wrap it in."""
+    if isinstance(value, dict):
+        value = _first(value, _CONTENT_KEYS) or [value]
+    return "" if is_blank(value) else str(_message({"role": "system", "content": value})["content"])
 
 
 def role_at(value: Any, position: int) -> str | None:
@@ -56,9 +97,9 @@ def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
         cure = 'Write it as [{"role": "user", "content": "…"}, {"role": "assistant", "content": "…"}].'
         raise BadValue(f"expected a list of messages, found {kind_of(value)}: {shown(value)}", cure)
     turns = []
-    for number, message in enumerate(value, 1):
+    for number, message in enumerate(_as_messages(value), 1):
         try:
-            turns.append(_read_turn(message, learned))
+            turns += [_read_turn(each, learned) for each in _tool_results(message) or [message]]
         except BadValue as bad:
             raise BadValue(f"turn {number}: {bad.problem}", bad.cure) from None
     _name_results(turns)
@@ -91,16 +132,25 @@ def _read_turn(source: Any, learned: bool) -> Turn:
     source = {names.plain(str(key)): value for key, value in source.items() if value is not None}
     message = _message(source)
     if len(message) > 2:
-        _as_json(message)
+        as_json(message)
     learned = _weight(source, message["role"]) and learned
     if is_blank(message["content"]) and "tool_calls" not in message and (learned or message["role"] == "user"):
         raise BadValue(f"the {message['role']}'s message is empty", "Fill it in, or remove the exchange.")
     return Turn(message, learned)
 
 
-def _as_json(value: Any) -> str:
-    """Also the check that every string inside is sound text."""
-    return as_text(json.dumps(value, ensure_ascii=False, default=str))
+def _tool_results(source: Any) -> list[dict[str, Any]]:
+    """Gemini, Bedrock and Anthropic put the results of calls among the parts of a user's message."""
+    parts = source.get("parts") or source.get("content") if isinstance(source, dict) else None
+    results, others = [], []
+    for part in parts if isinstance(parts, list) else ():
+        result = isinstance(part, dict) and (_first(part, _RESULT_KEYS) or (part.get("type") == "tool_result" and part))
+        if not isinstance(result, dict):
+            others.append(part)
+            continue
+        ids = {"name": result.get("name"), "tool_call_id": _first(result, ("toolUseId", "tool_use_id"))}
+        results.append({"role": "tool", "content": _first(result, ("response", "content")), **ids})
+    return results + ([{"role": "user", "content": others}] if results and others else [])
 
 
 def _first(source: dict[str, Any], keys: tuple[str, ...]) -> Any:
@@ -119,7 +169,7 @@ def _message(source: dict[str, Any]) -> dict[str, Any]:
     if speaker in _CALLING_ROLES:
         calls += _listed(content)
     elif message["role"] == "tool" and isinstance(content, dict | list) and not _are_parts(content):
-        message["content"] = _as_json(content)
+        message["content"] = as_json(content)
     elif isinstance(content, list):
         calls += _add_parts(message, content)
     elif content is not None:
@@ -132,7 +182,9 @@ def _message(source: dict[str, Any]) -> dict[str, Any]:
 
 
 def _are_parts(content: Any) -> bool:
-    return isinstance(content, list) and any(isinstance(part, dict) and part.get("type") == "text" for part in content)
+    return isinstance(content, list) and any(
+        isinstance(part, dict) and (part.get("type") == "text" or list(part) == ["text"]) for part in content
+    )
 
 
 def _add_parts(message: dict[str, Any], parts: list[Any]) -> list[Any]:
@@ -141,6 +193,8 @@ def _add_parts(message: dict[str, Any], parts: list[Any]) -> list[Any]:
     for part in parts:
         part = {k: v for k, v in part.items() if v is not None} if isinstance(part, dict) else {"text": part}
         kind, value = part.get("type", "text"), _first(part, (*_CONTENT_KEYS, "thinking"))
+        if "type" not in part and value is None:  # its one key names its type
+            kind, value = "tool_call" if _first(part, _CALL_KEYS) else next(iter(part), ""), _first(part, _CALL_KEYS)
         if kind in ("text", "input_text", "output_text"):
             message["content"] += as_text(value)
         elif kind in ("reasoning", "thinking"):
@@ -180,18 +234,31 @@ def _function(entry: Any, what: str) -> dict[str, Any]:
 
 def _tool_call(call: Any) -> dict[str, Any]:
     function = _function(call, "a tool call")
-    arguments = _first(function, ("arguments", "parameters", "input"))
+    arguments = _first(function, ("arguments", "parameters", "input", "args"))
     arguments = {} if is_blank(arguments) else unpacked(arguments)
     if not isinstance(arguments, dict):
         problem = f"the arguments of {function['name']} are not a JSON object: {shown(arguments)}"
         raise BadValue(problem, 'Write them as {"name": value}.')
-    identity = {"id": call["id"]} if isinstance(call, dict) and call.get("id") else {}
+    given = _first(call, ("id", "toolUseId")) if isinstance(call, dict) else None
+    identity = {"id": given} if given else {}
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
+def _declared(entry: Any) -> list[Any]:
+    """Gemini and Bedrock wrap their tools."""
+    if not isinstance(entry, dict) or "name" in entry:
+        return [entry]
+    if isinstance(spec := entry.get("toolSpec"), dict):
+        schema = spec.get("inputSchema")
+        parameters = {"parameters": schema.get("json", schema)} if isinstance(schema, dict) else {}
+        return [{key: value for key, value in spec.items() if key != "inputSchema"} | parameters]
+    inner = _first(entry, ("functionDeclarations", "function_declarations", "tools"))
+    return [tool for each in inner for tool in _declared(each)] if isinstance(inner, list) else [entry]
+
+
 def read_tools(value: Any) -> list[dict[str, Any]] | None:
-    functions = [_function(tool, "a tool") for tool in _listed(value)]
-    _as_json(functions)
+    functions = [_function(tool, "a tool") for entry in _listed(value) for tool in _declared(entry)]
+    as_json(functions)
     return [
         {"type": "function", "function": {key: value for key, value in function.items() if key != "type"}}
         for function in functions
@@ -200,11 +267,11 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
 
 def read_history(value: Any) -> list[Turn]:
     """Alpaca's earlier exchanges: [user, assistant] pairs."""
-    if is_conversation(value):
+    if is_conversation(value) or are_exchanges(value):
         return read_turns(value)
     messages = []
     for pair in _listed(value):
-        if not isinstance(pair, list) or len(pair) != 2:
+        if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise BadValue(
                 f"expected a [user, assistant] pair, found {shown(pair)}", "Write the history as such pairs."
             )

@@ -17,8 +17,10 @@ from typing import IO, Any, Literal, cast
 
 import chardet
 
+from batchwright.data import archives
 from batchwright.data.rows import MOST_CHARACTERS, Place, Table, too_large
 from batchwright.errors import BatchwrightError
+from batchwright.objectives.base import TargetKind
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _HEAD_CHARACTERS = 500_000
@@ -33,6 +35,10 @@ class Reading:
     subset: str | None = None
     encoding: str | None = None
     first_row: Literal["header", "data"] | None = None
+    revision: str | None = None
+    most_rows: int | None = None
+    kind: TargetKind | None = None
+    """What --task says the rows hold."""
     by_line: bool = False
     """Plain text is one row a line, not running text."""
     expected: tuple[str, ...] = ()
@@ -59,7 +65,7 @@ class DataFile:
     @contextmanager
     def binary(self) -> Iterator[IO[bytes]]:
         try:
-            with self.path.open("rb") as raw, _decompressed(raw) as stream:
+            with archives.open_file(self.path) as raw, _decompressed(raw) as stream:
                 yield stream
         except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
             reason = getattr(error, "strerror", None) or error
@@ -122,8 +128,8 @@ class DataFile:
         return len(re.findall(r"[\x00-\x08\x0e-\x19]", start)) <= max(len(start) / 50, 2)
 
     def digest(self) -> str:
-        with self.path.open("rb") as raw:
-            return hashlib.file_digest(raw, "sha256").hexdigest()
+        with self.binary() if not self.path.exists() else self.path.open("rb") as raw:
+            return hashlib.file_digest(cast(io.BufferedReader, raw), "sha256").hexdigest()
 
     def text_table(self, *, reading: tuple[Any, ...], notices: tuple[str, ...] = (), **fields: Any) -> Table:
         if self.reading.encoding is None and self.encoding not in ("utf-8", "utf-16", "utf-32"):
@@ -132,7 +138,7 @@ class DataFile:
         return Table(name=self.name, digest=self.digest, reading=(self.encoding, *reading), notices=notices, **fields)
 
 
-def _decompressed(raw: io.BufferedReader) -> IO[bytes]:
+def _decompressed(raw: Any) -> IO[bytes]:
     magic = raw.peek(10)
     stream: Any = raw
     if magic.startswith(b"\x1f\x8b"):

@@ -13,12 +13,14 @@ from functools import partial
 from itertools import chain
 from pathlib import Path
 
-from batchwright.data import names
+from batchwright.data import archives, names, text_folders
 from batchwright.data.files import DataFile, Reading, suffix_of
 from batchwright.data.formats import conll, delimited, json_file
 from batchwright.data.formats.registry import read_file
 from batchwright.data.rows import ANY_COLUMN, UNSPLIT, Parts, Table
 from batchwright.errors import BatchwrightError
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import TargetKind
 from batchwright.run_files import written_by_a_run
 from batchwright.shell import option
 
@@ -35,7 +37,15 @@ _MODEL_FILES = ("tokenizer_config.json", "adapter_config.json", "batchwright.jso
 
 
 def read_folder(folder: Path, reading: Reading) -> Parts:
-    everything = _files_under(folder, written_by_a_run(folder))
+    """Or a zip archive."""
+    everything = (
+        _files_under(folder, written_by_a_run(folder))
+        if folder.is_dir()
+        else sorted(archives.members(folder), key=_in_natural_order)
+    )
+    everything = [path for path in everything if path.name.lower() not in _BOOKKEEPING]
+    if parts := _read_texts(folder, everything, reading):
+        return parts
     files = [path for path in everything if _is_data(path)]
     if not files:
         held = f" It holds: {_listed(everything, folder)}." if everything else ""
@@ -43,15 +53,71 @@ def read_folder(folder: Path, reading: Reading) -> Parts:
             raise BatchwrightError(f"{folder} holds a model or a tokenizer, not data.", "MODEL comes first, then DATA.")
         raise BatchwrightError(f"{folder} holds no data files.{held}", "Give a folder with a train file, or one file.")
     by_split = _one_subset(folder, _by_split(files, folder), reading.subset)
-    parts = _read_splits(folder, by_split, files, reading)
-    label_file = next((folder / name for name in _LABEL_FILES if (folder / name).is_file()), None)
+    label_file = _label_file(everything)
+    parts = _read_splits(folder, by_split, [path for path in everything if path != label_file], reading)
+    if reading.kind is None and _classes(folder, files):
+        notice = f"If each subfolder of {folder} is a class, pass --task {usual_task(TargetKind.CLASS)}."
+        parts = {split: dataclasses.replace(table, notices=(*table.notices, notice)) for split, table in parts.items()}
     return parts if label_file is None else {split: _with_labels(table, label_file) for split, table in parts.items()}
+
+
+def _label_file(files: list[Path]) -> Path | None:
+    """Beside the data or above it, and not in one of several subsets' folders."""
+    top = min((len(path.parts) for path in files), default=0)
+    found = [
+        path
+        for name in (*_LABEL_FILES, "mapping.txt")
+        for path in files
+        if path.name == name and len(path.parts) == top
+    ]
+    return found[0] if found and (len(found) == 1 or found[0].parent == found[1].parent) else None
+
+
+def _classes(root: Path, files: list[Path]) -> dict[str, dict[Path, str]]:
+    """By split, each file's class. A file's own name says nothing of its split here."""
+    by_split = defaultdict(list)
+    for path in files:
+        splits = map(names.split_in, path.relative_to(root).parts[:-2])
+        by_split[next(filter(None, splits), UNSPLIT)].append(path)
+    return {split: found for split, paths in by_split.items() if (found := text_folders.classes_of(root, paths))}
+
+
+def _read_texts(root: Path, everything: list[Path], reading: Reading) -> Parts:
+    """Where plain text files make a table together; else nothing."""
+    files = [path for path in everything if not _ABOUT_THE_DATA.match(path.name)]
+    classes = _classes(root, files)
+    # Files with no extension would not be read at all as running text.
+    if classes and (reading.kind is TargetKind.CLASS or (reading.kind is None and not any(map(_is_data, files)))):
+        parts = {split: text_folders.by_class(root, found, reading) for split, found in classes.items()}
+        return _naming_the_rest(parts, root, everything, set(chain.from_iterable(classes.values())))
+    tables = [path for path in files if _is_data(path) and not text_folders.is_plain(path)]
+    tables += [
+        path for path in files if _is_data(path) and names.split_named(path.stem) and text_folders.is_plain(path)
+    ]
+    sides = _by_split([path for path in files if text_folders.column_of_file(path)], root)
+    if tables or (reading.kind is TargetKind.WHOLE_TEXT and all(map(text_folders.is_plain, files))):
+        return {}
+    parts = {split: table for split in sides if (table := text_folders.side_by_side(root, sides[split], reading))}
+    if not {UNSPLIT, "train"} & set(parts) and len(parts) < len(sides):
+        return {}
+    used = {path for split in parts for path in sides[split]}
+    if label_file := _label_file([path for path in everything if path not in used]):
+        parts = {split: _with_labels(table, label_file) for split, table in parts.items()}
+    return _naming_the_rest(parts, root, everything, used | {label_file or root})
+
+
+def _naming_the_rest(parts: Parts, root: Path, files: list[Path], used: set[Path]) -> Parts:
+    left = [path for path in files if path not in used]
+    notice = f"In {root}, these files are not read: {_listed(left, root)}."
+    notices = (notice + " To read one, pass it as DATA." * any(map(_is_data, left)),) if left else ()
+    return {split: dataclasses.replace(table, notices=notices + table.notices) for split, table in parts.items()}
 
 
 def read_matches(root: Path, files: list[Path], reading: Reading) -> Parts:
     """A glob's files are all wanted, so those of one split are joined whatever their names."""
-    files = [path for path in files if _is_data(path)] or files
-    return _read_splits(root, _by_split(sorted(files, key=_in_natural_order), root), files, reading)
+    files = sorted(files, key=_in_natural_order)
+    wanted = [path for path in files if _is_data(path)] or files
+    return _read_texts(root, files, reading) or _read_splits(root, _by_split(wanted, root), files, reading)
 
 
 def _in_natural_order(path: Path) -> list[str]:
@@ -140,14 +206,12 @@ def _one_subset(folder: Path, by_split: dict[str, list[Path]], wanted: str | Non
 
 def _read_splits(root: Path, by_split: dict[str, list[Path]], files: list[Path], reading: Reading) -> Parts:
     used = set(chain.from_iterable(by_split.values()))
-    left = [path for path in files if path not in used]
-    notices = (f"In {root}, these files are not read: {_listed(left, root)}.",) if left else ()
     reading = dataclasses.replace(reading, subset=None)
     if list(by_split) == [UNSPLIT] and len(used) == 1:
-        parts = read_file(DataFile(used.pop(), reading))
+        parts = read_file(DataFile(by_split[UNSPLIT][0], reading))
     else:
         parts = {split: _joined(root, paths, reading) for split, paths in by_split.items()}
-    return {split: dataclasses.replace(table, notices=notices + table.notices) for split, table in parts.items()}
+    return _naming_the_rest(parts, root, files, used)
 
 
 def _joined(root: Path, paths: list[Path], reading: Reading) -> Table:
@@ -188,8 +252,10 @@ def _only_table(path: Path, reading: Reading) -> Table:
 
 
 def _with_labels(table: Table, path: Path) -> Table:
-    """Line n of the file, counted from 0, names label id n."""
-    labels = tuple(line.strip() for line in DataFile(path, Reading()).lines() if line.strip())
+    """The lines name the label ids in order. They may start with the id."""
+    lines = [line.strip() for line in DataFile(path, Reading()).lines() if line.strip()]
+    numbered = [re.fullmatch(rf"(?:{index}|{index + 1})[\t ,:]+(.+)", line) for index, line in enumerate(lines)]
+    labels = tuple(found[1] for found in numbered if found) if all(numbered) else tuple(lines)
     notices = (*table.notices, f"Label ids, if the target holds them, take their names from {path}.")
     label_names = {**table.label_names, ANY_COLUMN: labels}
     return dataclasses.replace(table, label_names=label_names, reading=(*table.reading, labels), notices=notices)

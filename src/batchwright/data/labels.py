@@ -1,8 +1,9 @@
 """Target columns that hold labels or numbers: which task they call for, and how their values are spelled."""
 
 import re
+import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from batchwright.data import names
@@ -45,20 +46,36 @@ def flag_count(values: list[Any]) -> int:
     return len(flags[0])
 
 
-def named(label: str, label_names: tuple[str, ...]) -> str:
+def named(label: str, label_names: tuple[str, ...], first: int) -> str:
     if not re.fullmatch(r"-?\d{1,9}", label.strip()):
         return label
-    if not 0 <= int(label) < len(label_names):
-        raise BadValue(f"the label id {label} has no name", f"Use an id from 0 to {len(label_names) - 1}.")
-    return label_names[int(label)]
+    if not 0 <= int(label) - first < len(label_names):
+        raise BadValue(
+            f"the label id {label} has no name", f"Use an id from {first} to {first + len(label_names) - 1}."
+        )
+    return label_names[int(label) - first]
+
+
+def first_id(ids: Iterable[str], label_names: tuple[str, ...], usual: int) -> tuple[int, list[str]]:
+    """The id of a list's first name, and what there is to say of it."""
+    found = {text.strip() for text in ids}
+    if not label_names or "0" in found:
+        return (0 if label_names else usual), []
+    first = 1 if str(len(label_names)) in found else usual
+    return first, [f"No label id is 0. They are counted from {first}, which is {shown(label_names[0])}."]
 
 
 def are_fractions(spellings: Counter[str]) -> bool:
     return 2 * sum(bool(re.fullmatch(r"-?\d+\.\d+", text)) for text in spellings) > len(spellings)
 
 
-def separator_of(spellings: Iterable[str]) -> str:
+def separator_of(spellings: Collection[str]) -> str:
+    """doccano joins labels with #, which is also part of names such as C# and FOOD#PRICE."""
     counts = Counter(mark for text in spellings for mark in ",;|" if mark in text)
+    if not counts and any(
+        part in spellings for text in spellings if re.search(r"\w#\w", text) for part in text.split("#")
+    ):
+        return "#"
     return counts.most_common(1)[0][0] if counts else ","
 
 
@@ -121,14 +138,17 @@ def _kinds_for_commas(column: str, counts: Counter[str], decimal_comma: bool) ->
     )
 
 
-def near_duplicates(labels: Iterable[str]) -> list[str]:
-    """A notice for each set of labels that differ only in case or spaces."""
+def look_alikes(labels: Iterable[str]) -> list[str]:
+    """A notice for each set of labels that differ only in case, spaces, accents or punctuation."""
     groups = defaultdict(list)
-    for label in dict.fromkeys(labels):
-        groups["".join(label.casefold().split())].append(label)
+    for label in dict.fromkeys(unicodedata.normalize("NFC", label) for label in labels):
+        bare = unicodedata.normalize("NFKD", label).casefold().strip()
+        groups[
+            re.sub(r"(?<=\d)\.0+$|[\s\u0300-\u036f\u200b-\u200f\ufeff_'\"!]|(?<=\w)-(?=\w)|\.(?!\d)", "", bare) or bare
+        ].append(label)
     return [
-        f"The labels {' and '.join(map(shown, group))} differ only in case or spaces, and count as different labels."
+        f"The labels {' and '.join(map(shown, group))} look alike, but count as different labels."
         " If they mean the same, spell them alike."
         for group in groups.values()
         if len(group) > 1
-    ]
+    ][:10]

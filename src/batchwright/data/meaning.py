@@ -1,21 +1,23 @@
 """What the columns mean, and one row read by that meaning."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import unicodedata
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
-from batchwright.data import conversations, labels, names, profiles
+from batchwright.data import conversations, labels, names, profiles, words
 from batchwright.data.records import Conversation, Piece, Record, Text, Turn, joined
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, reach
-from batchwright.data.values import BadValue, as_label, as_number, as_text, is_blank, shown, unpacked
+from batchwright.data.values import BadValue, as_label, as_lines, as_number, as_text, is_blank, shown, unpacked
 from batchwright.objectives import tasks
 from batchwright.objectives.base import TargetKind
 
-Form = Literal["plain", "instruction", "messages"]
+Form = Literal["plain", "instruction", "messages", "spans"]
 Values = dict[str, Any]
 Value = TypeVar("Value")
+_SPAN_INSIDE_A_WORD = "A span starts or ends inside a word, which is divided there. Check its offsets."
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,8 @@ class Columns:
     inputs: tuple[Template, ...]
     target: Template | None = None
     form: Form = "plain"
-    """`messages`: the input, and the target if there is one, hold lists of messages."""
+    """`messages`: the input, and the target if there is one, hold lists of messages. `spans`: the target holds
+    stretches of the input by their characters."""
     conversational: bool = False
     extras: dict[str, str] = field(default_factory=dict)
     """The columns, where a row has them, that give its "system", "tools", "history" or an instruction's "input"."""
@@ -33,7 +36,14 @@ class Columns:
     label_separator: str = ","
     label_flags: bool = False
     """Multilabel targets are a 0 or 1 for each label: in one list, or in a column each."""
+    first_label_id: int = 0
+    """The id of the first of `label_names`."""
+    normal_labels: bool = field(default=False, compare=False)
+    """Labels that are equal under Unicode normalization are one label."""
     decimal_mark: str | None = None
+    word_rule: words.WordRule | None = field(default=None, compare=False)
+    """How a tagger divides raw text. None: at white space."""
+    schema: str = field(default="", compare=False)
     notices: tuple[str, ...] = field(default=(), compare=False)
 
     @cached_property
@@ -41,13 +51,18 @@ class Columns:
         return tasks()[self.task]
 
     def describe(self) -> str:
-        first = {"plain": "input", "instruction": "instruction", "messages": "conversation"}[self.form]
+        first = {"instruction": "instruction", "messages": "conversation"}.get(self.form, "input")
         first = "text" if self.target_kind is TargetKind.WHOLE_TEXT else first
         parts = [f"{first}: {' and '.join(map(_quoted, self.inputs))}"]
         parts += [f"{role}: {column}" for role, column in self.extras.items()]
         return "; ".join([*parts, f"target: {_quoted(self.target)}"] if self.target else parts)
 
     def to_json(self) -> dict[str, Any]:
+        later = {
+            "first_label_id": self.first_label_id,
+            "normal_labels": self.normal_labels,
+            "word_rule": self.word_rule and self.word_rule.to_json(),
+        }
         return {
             "task": self.task,
             "inputs": [template.to_json() for template in self.inputs],
@@ -59,6 +74,7 @@ class Columns:
             "label_separator": self.label_separator,
             "label_flags": self.label_flags,
             "decimal_mark": self.decimal_mark,
+            **{key: value for key, value in later.items() if value},
         }
 
     @classmethod
@@ -73,7 +89,10 @@ class Columns:
             label_names=tuple(stored["label_names"]),
             label_separator=stored["label_separator"],
             label_flags=stored["label_flags"],
+            first_label_id=stored.get("first_label_id", 0),
+            normal_labels=stored.get("normal_labels", False),
             decimal_mark=stored["decimal_mark"],
+            word_rule=words.WordRule.from_json(stored["word_rule"]) if stored.get("word_rule") else None,
         )
 
     def for_table(self, table: Table, *, need_target: bool = False) -> "Columns":
@@ -81,6 +100,15 @@ class Columns:
         for template in (*self.inputs, *([self.target] if need_target and self.target else [])):
             profiles.require_fields(table, template)
         return self
+
+    def finds_targets_in(self, table: Table) -> bool:
+        """A competition's test file has none: the column is absent, empty, or -1 throughout."""
+        if self.target is None or not table.sample:
+            return True
+        hidden = (-1, "-1") if self.target_kind is TargetKind.CLASS else ()
+        rows = (row.values for row in table if isinstance(row, Row))
+        cells = (reach(values, path) for values in rows for path in self.target.fields)
+        return any(not is_blank(cell) and cell not in hidden for cell in cells)
 
     def record(self, row: Row, *, need_target: bool = True) -> Record:
         """Raises `BadRow`. With `need_target=False` a target that is absent or unusable is left out."""
@@ -132,17 +160,40 @@ class Columns:
             found = labels.several(value, self.label_separator)
         else:
             found = [as_label(tag) for tag in _items(value)]
-        return tuple(labels.named(label, self.label_names) for label in found) if self.label_names else tuple(found)
+        if self.label_names:
+            found = [labels.named(label, self.label_names, self.first_label_id) for label in found]
+        if self.normal_labels and not "".join(found).isascii():
+            found = [unicodedata.normalize("NFC", label) for label in found]
+        return tuple(found)
 
     def _tagged(self, row: Row, need_target: bool) -> Record:
-        words = _read(row.values, self.inputs[0].fields[0], lambda value: tuple(map(as_text, _items(value))))
+        path = self.inputs[0].fields[0]
+        value = unpacked(reach(row.values, path))
+        if self.form == "spans" and not isinstance(value, list):
+            return self._spanned(row, joined(self._inputs(row.values)[0]), need_target)
+        listed = _read(row.values, path, lambda value: tuple(map(as_text, _items(value))))
         tags = self._target(self._labels, row.values, need_target)
-        if tags is not None and len(tags) != len(words):
+        if tags is not None and len(tags) != len(listed):
             if need_target:
-                problem = f"there are {len(words)} words but {len(tags)} tags"
+                problem = f"there are {len(listed)} words but {len(tags)} tags"
                 raise BadValue(problem, "Give each word one tag.", str(self.target))
             tags = None
-        return Record(row.place, words=words, labels=tags)
+        if not isinstance(value, str):
+            return Record(row.place, words=listed, labels=tags)
+        # A text that comes with a tag for each word is divided already.
+        return _cut_into_words(row, value, words.divided(value, None if tags else self.word_rule), tags)
+
+    def _spanned(self, row: Row, text: str, need_target: bool) -> Record:
+        offsets = words.divided(text, self.word_rule)
+        if not need_target:
+            return _cut_into_words(row, text, offsets, None)
+        spans = self._target(
+            lambda target, values: words.read_spans(target_value(target, values), text), row.values, True
+        )
+        pieces, tags = zip(*words.tagged(offsets, spans or ()), strict=True)
+        warnings = (_SPAN_INSIDE_A_WORD,) if len(pieces) > len(offsets) else ()
+        tags = tuple(unicodedata.normalize("NFC", tag) for tag in tags)
+        return replace(_cut_into_words(row, text, pieces, tags), warnings=warnings)
 
     def _conversation(self, values: Values, need_target: bool) -> Conversation:
         if self.form == "messages":
@@ -164,7 +215,7 @@ class Columns:
 
     def _with_extras(self, turns: list[Turn], values: Values, extras: dict[str, str]) -> Conversation:
         turns = _read(values, extras.get("history"), conversations.read_history) + turns
-        system = _read(values, extras.get("system"), _optional_text)
+        system = _read(values, extras.get("system"), conversations.read_system)
         if system and turns[0].message != {"role": "system", "content": system}:
             if turns[0].message["role"] == "system":
                 problem = "the row has a system prompt here and another in its first turn"
@@ -196,7 +247,12 @@ def _read(values: Values, path: str | None, read: Callable[[Any], Value]) -> Val
 
 
 def _optional_text(value: Any) -> str:
-    return "" if is_blank(value) else as_text(value)
+    return "" if is_blank(value) else as_lines(value)
+
+
+def _cut_into_words(row: Row, text: str, offsets: Sequence[words.Offsets], tags: tuple[str, ...] | None) -> Record:
+    found = tuple(text[start:end] for start, end in offsets)
+    return Record(row.place, words=found, raw_text=text, offsets=tuple(offsets), labels=tags)
 
 
 def _items(value: Any) -> list[Any]:

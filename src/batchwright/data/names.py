@@ -11,29 +11,36 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-INPUTS = _names(
-    "prompt input input_text inputs question query instruction problem source_text src document article dialogue"
-    " text sentence review tweet comment comment_text message content body utterance passage source"
+PROMPTS = _names("prompt input input_text inputs question query")
+INPUTS = PROMPTS + _names(
+    "instruction problem source_text src document article dialogue text sentence review tweet comment comment_text"
+    " message content body utterance passage"
 )
 RUNNING_TEXT = _names("text content document body article code")
-CONTEXTS = _names("context passage schema")
+CONTEXTS = _names("context passage schema contexts passages")
 ANSWERS = _names(
     "completion response output output_text answer answers summary highlights target_text tgt solution reply"
     " abstract translation sql query target targets"
 )
 LABELS = _names("label labels category categories class classes intent sentiment topic topics emotion tag tags y")
 SCORES = _names("score similarity similarity_score relatedness rating price value")
-WORDS = _names("tokens words")
-TAGS = _names("ner_tags ner tags labels tag label")
+WORDS = _names("tokens words word token")
+TAGS = _names("ner_tags ner tags labels tag label ner_tag")
+SPANS = _names("entities spans label labels")
+QUESTIONS = _names("question stem ctx goal")
+CHOICES = _names("choices options endings answer_choices")
+RIGHT_CHOICES = _names(
+    "answer answerkey answer_key answer_idx answer_index correct correct_answer correct_option cop gold label"
+)
 PAIRS = (
     ("premise", "hypothesis"),
     ("claim", "evidence"),
     *product(("question", "query", "prompt"), ("sentence", "passage", "context", "document", "answer", "response")),
 )
 
-MESSAGES = _names("messages conversations conversation chat dialogue dialog")
-SYSTEM = _names("system system_prompt system_message")
-EXTRAS = {"system": SYSTEM, "tools": _names("tools functions"), "history": _names("history")}
+MESSAGES = _names("messages conversations conversation chat dialogue dialog contents")
+SYSTEM = _names("system system_prompt system_message systeminstruction system_instruction")
+EXTRAS = {"system": SYSTEM, "tools": _names("tools functions toolconfig"), "history": _names("history chat_history")}
 PREFERENCES = (
     ("chosen", "rejected"),
     ("chosen_response", "rejected_response"),
@@ -49,7 +56,9 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("test", "testing", "testset", "testb"), "test"),
 }
 
-_KNOWN = frozenset((*INPUTS, *CONTEXTS, *ANSWERS, *LABELS, *SCORES, *WORDS, *TAGS, *MESSAGES, *SYSTEM, *sum(PAIRS, ())))
+_KNOWN = frozenset(
+    sum((INPUTS, CONTEXTS, ANSWERS, LABELS, SCORES, WORDS[:2], TAGS, MESSAGES, SYSTEM, *PAIRS), ("source",))
+)
 
 
 @lru_cache(maxsize=4096)
@@ -64,7 +73,12 @@ def find(columns: Iterable[str], *wanted: str) -> str | None:
 
 
 def is_identifier(name: str) -> bool:
-    return bool(re.search(r"(^|_)(id|idx|index|uid|uuid|guid)$|^unnamed:|^_index_level", plain(name)))
+    return bool(re.search(r"(^|_)(id|idx|index|uid|uuid|guid|hash)$|^unnamed:|^_index_level", plain(name)))
+
+
+def speaks_of_labels(name: str) -> bool:
+    """As label_id and Class Index do, which are no ids of rows."""
+    return plain(name).partition("_")[0] in LABELS
 
 
 def is_known(name: str) -> bool:
@@ -72,9 +86,12 @@ def is_known(name: str) -> bool:
 
 
 def are_twins(first: str, second: str) -> bool:
-    """Whether two names differ only in a counter, as sentence1 and sentence2 or text_a and text_b do."""
+    """Whether two names are a pair's, in order: sentence1 and sentence2, or text_a and text_b."""
     stems = {re.sub(r"\d|(?<=_)[ab]$|_pair$", "", plain(name)) for name in (first, second)}
-    return (len(stems) == 1 and stems != {""}) or (plain(first), plain(second)) in PAIRS
+    return (len(stems) == 1 and stems != {""} and plain(first) < plain(second)) or (
+        plain(first),
+        plain(second),
+    ) in PAIRS
 
 
 def split_named(name: str) -> str | None:

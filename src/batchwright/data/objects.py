@@ -15,6 +15,8 @@ from batchwright.data.files import Reading
 from batchwright.data.formats import arrow, grid
 from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits
 from batchwright.errors import BatchwrightError
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import TargetKind
 
 _BATCH_ROWS = 512
 _SCALARS = frozenset((str, int, float, bool, type(None)))
@@ -37,13 +39,17 @@ def _descended(data: Any, name: str, reading: Reading) -> Table:
 
 
 def table_of(data: Any, name: str, reading: Reading) -> Table:
+    if isinstance(data, Mapping) and _are_texts_by_label(data, reading):
+        return _by_label(data, name, reading)
     values = _values_of(data, name)
     rows = partial(_rows, values, name)
     features = getattr(data, "features", None)
     label_names = (
         arrow.label_names(features.to_dict()) if isinstance(features, dict) and hasattr(features, "to_dict") else {}
     )
-    table = Table(name=name, read=rows, digest=partial(_digest, rows), reading=(label_names,), label_names=label_names)
+    table = Table(
+        name=name, read=rows, digest=partial(digest_of, rows), reading=(label_names,), label_names=label_names
+    )
     return with_header_found(table, reading)
 
 
@@ -104,6 +110,23 @@ def holds_a_table(data: Mapping[str, Any]) -> bool:
     return bool(data) and (of_lists or of_objects or is_by_columns(data))
 
 
+def _are_texts_by_label(data: Mapping[str, Any], reading: Reading) -> bool:
+    """Whether the keys could be labels, each with its texts, and not columns."""
+    of_texts = all(isinstance(texts, list) and all(isinstance(text, str) for text in texts) for texts in data.values())
+    return len(data) > 1 and of_texts and 2 * grid.known_names(list(map(str, data)), reading) < len(data)
+
+
+def _by_label(data: Mapping[str, Any], name: str, reading: Reading) -> Table:
+    """Lists of one length may as well be columns, so --task must say that they are not."""
+    if len(set(map(len, data.values()))) == 1 and reading.kind is not TargetKind.CLASS:
+        task = usual_task(TargetKind.CLASS)
+        notice = f"The keys of {name} are read as columns. If each is a label with its texts, pass --task {task}."
+        return dataclasses.replace(table_of(_mapping_rows(data, name), name, reading), notices=(notice,))
+    rows = [{"text": text, "label": label} for label, texts in data.items() for text in texts]
+    notice = f"Each key of {name} is read as a label, with its texts."
+    return dataclasses.replace(table_of(rows, name, reading), notices=(notice,), reading=("by label",))
+
+
 def _mapping_rows(data: Mapping[str, Any], name: str) -> list[Any]:
     if isinstance(data.get("columns"), list) and isinstance(data.get("data"), list):
         return [dict(zip(data["columns"], cells, strict=False)) for cells in data["data"]]
@@ -137,7 +160,7 @@ def _plain(value: Any) -> Any:
     return _plain(value.tolist()) if hasattr(value, "tolist") else value
 
 
-def _digest(rows: Callable[[], Rows]) -> str:
+def digest_of(rows: Callable[[], Rows]) -> str:
     digest = hashlib.sha256()
     for row in rows():
         digest.update(repr(row.values if isinstance(row, Row) else row.problem).encode())

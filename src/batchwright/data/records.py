@@ -47,6 +47,10 @@ class Record:
     """In place of inputs and answer."""
     words: tuple[str, ...] | None = None
     """Words to tag, in place of inputs."""
+    raw_text: str | None = None
+    """The text that the words were cut from, unless the row listed them."""
+    offsets: tuple[tuple[int, int], ...] = ()
+    """Of each word in `raw_text`."""
     labels: tuple[str, ...] | None = None
     """One class, any number of classes, or a tag for each word."""
     number: float | None = None

@@ -75,6 +75,8 @@ class Table:
     headerless: bool = False
     decimal_comma: bool = False
     """The file was saved the way that countries with a decimal comma save theirs."""
+    streamed: bool = False
+    """Only the rows that are wanted may be read: the rest would have to be downloaded."""
     records: str = ""
     """Where the rows lie in nested JSON."""
     label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
@@ -92,6 +94,11 @@ class Table:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         return self.header or tuple(dict.fromkeys(name for row in self.sample for name in row.values))
+
+    @cached_property
+    def profiles(self) -> dict[str, Any]:
+        """What `profiles.profile` has found, by path."""
+        return {}
 
     def fingerprint(self) -> str:
         """A hash of the content and of how it is read, never of a path or a time."""

@@ -13,10 +13,12 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from batchwright.data import folders, names, objects
+from batchwright.data import archives, folders, names, objects
 from batchwright.data.files import COMPRESSED_SUFFIXES, DataFile, Reading
 from batchwright.data.formats import excel
 from batchwright.data.formats.registry import read_file
+from batchwright.data.hub import read_hub
+from batchwright.data.regrouping import regrouped
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Rows, Splits, Table
 from batchwright.data.templates import Template
 from batchwright.errors import BatchwrightError
@@ -30,7 +32,7 @@ def open_splits(data: Any, options: DataOptions, reading: Reading | None = None)
     reading = reading or reading_of(options)
     parts = _read(data, "the data", reading)
     split = _main_split(parts, options.split)
-    main, held_out, following = parts[split], None, None
+    main, held_out, following = regrouped(parts[split], reading), None, None
     if options.eval_data is not None:
         held_out = _read_eval(options.eval_data, data, dataclasses.replace(reading, expected=main.columns))
     elif (options.split is None or names.split_in(split) == "train") and (following := _eval_split(parts, split)):
@@ -39,7 +41,7 @@ def open_splits(data: Any, options: DataOptions, reading: Reading | None = None)
             notice = f"The split {following!r} is the one for evaluation; not read: {', '.join(others)}."
             main = dataclasses.replace(main, notices=(*main.notices, notice))
     if held_out is not None:
-        held_out = held_out.lined_up_with(main)
+        held_out = regrouped(held_out, reading).lined_up_with(main)
         own_notices = tuple(notice for notice in held_out.notices if notice not in main.notices)
         held_out = _first_rows(dataclasses.replace(held_out, notices=own_notices), options.max_rows)
     return Splits(_first_rows(main, options.max_rows), held_out, following or "")
@@ -52,6 +54,9 @@ def reading_of(options: DataOptions) -> Reading:
         subset=options.subset,
         encoding=options.encoding,
         first_row=options.first_row,
+        revision=options.data_revision,
+        most_rows=options.max_rows,
+        kind=None if options.task is None else tasks()[options.task],
         by_line=options.task is not None and tasks()[options.task] is not TargetKind.WHOLE_TEXT,
         expected=tuple(path for source in sources for path in Template.parse(source, ()).fields),
     )
@@ -69,9 +74,9 @@ def _read(data: Any, name: str, reading: Reading) -> Parts:
 
 
 def _read_eval(data: Any, training_data: Any, reading: Reading) -> Table:
-    """--subset chose among the training data, so it only counts here where both are the same place."""
+    """--subset and --data-revision chose the training data, so they only count here where both are the same place."""
     if not (_is_location(data) and _is_location(training_data) and os.fspath(data) == os.fspath(training_data)):
-        reading = dataclasses.replace(reading, subset=None)
+        reading = dataclasses.replace(reading, subset=None, revision=None)
     parts = _read(data, "the eval data", reading)
     return parts[_eval_split(parts, "train") or _main_split(parts, None)]
 
@@ -138,7 +143,9 @@ def _eval_split(parts: Parts, main: str) -> str | None:
 def _first_rows(table: Table, count: int | None) -> Table:
     if count is None:
         return table
-    return dataclasses.replace(table, read=lambda: islice(table, count), reading=(*table.reading, count))
+    read = partial(islice, table, count)
+    digest = partial(objects.digest_of, read) if table.streamed else table.digest
+    return dataclasses.replace(table, read=read, digest=digest, reading=(*table.reading, count))
 
 
 _HUB_PREFIX = "hf://datasets/"
@@ -148,7 +155,7 @@ _WILDCARD = re.compile(r"[*?[]")
 
 def read_location(location: str, reading: Reading) -> Parts:
     if location.startswith(_HUB_PREFIX):
-        return _read_hub(location.removeprefix(_HUB_PREFIX), reading)
+        return read_hub(location.removeprefix(_HUB_PREFIX), reading)
     if re.match(r"\w{2,}://", location):
         raise BatchwrightError(f"{location} is an address, not a file.", "Download it, or give a hub data set's name.")
     if not location.strip():
@@ -158,12 +165,14 @@ def read_location(location: str, reading: Reading) -> Parts:
         exists = path.exists()
     except (OSError, RuntimeError) as error:
         raise BatchwrightError(f"{location[:200]} cannot be read: {error}"[:500], "Check the path.") from error
+    if reading.revision is not None and (exists or _WILDCARD.search(location)):
+        raise BatchwrightError(f"--data-revision is for hub data sets, and {location} is on this machine.", "Drop it.")
     if exists:
         return _read_path(path, reading)
     if _WILDCARD.search(location):
         return _read_glob(path, reading)
     if _could_be_on_the_hub(location, path):
-        return _read_hub(location, reading)
+        return read_hub(location, reading)
     near = _near_names(path, cutoff=0.6)
     cure = f"Did you mean {' or '.join(near)}?" if near else f"Check the path; it is read from {Path.cwd()}."
     if _HUB_NAME.fullmatch(location) and not _has_a_data_suffix(path):
@@ -172,7 +181,7 @@ def read_location(location: str, reading: Reading) -> Parts:
 
 
 def _read_path(path: Path, reading: Reading) -> Parts:
-    if path.is_dir():
+    if path.is_dir() or (path.is_file() and archives.members(path)):
         return folders.read_folder(path, reading)
     if not path.is_file():
         raise BatchwrightError(f"{path} is a pipe or a device, and data is read more than once.", "Save it to a file.")
@@ -218,15 +227,3 @@ def _near_names(path: Path, cutoff: float) -> list[str]:
     near += difflib.get_close_matches(wanted, entries, n=3, cutoff=cutoff)
     found = [entries[name] / path.relative_to(missing) for name in dict.fromkeys(near)]
     return [str(candidate) for candidate in found if candidate.exists()][:3]
-
-
-def _read_hub(name: str, reading: Reading) -> Parts:
-    import datasets
-
-    try:
-        loaded = datasets.load_dataset(name, reading.subset)
-    except Exception as error:  # the hub, the network and each builder raise their own kinds
-        cause = f"There is no such file or folder as {name}, and it could not be loaded from the hub: {error}"
-        cure = "Check the name and the connection. Choose a subset with --subset; for private data, run: hf auth login"
-        raise BatchwrightError(cause, cure) from error
-    return objects.read_object(loaded, name, reading)

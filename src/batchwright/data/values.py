@@ -63,8 +63,23 @@ def as_text(value: Any) -> str:
     cure = "Make it a string."
     if value and isinstance(value, dict | list):
         inner = next(iter(value)) if isinstance(value, dict) else 0
-        cure = f"Make it a string, or reach into it with a template such as {{COLUMN.{inner}}}."
+        cure = f"Make it a string, take all of it with {{COLUMN:json}}, or reach into it with {{COLUMN.{inner}}}."
     raise BadValue(f"expected text, found {kind_of(value)}: {shown(value)}", cure)
+
+
+def as_json(value: Any) -> str:
+    """Also the check that every string inside is sound text."""
+    try:
+        return as_text(json.dumps(value, ensure_ascii=False, default=str))
+    except TypeError:  # a cell written in Python may have any key
+        raise BadValue(f"{shown(value)} cannot be written as JSON", "Give its objects names as keys.") from None
+
+
+def as_lines(value: Any) -> str:
+    """A list an item a line, and an object as JSON."""
+    if isinstance(value, list):
+        return "\n".join(as_json(item) if isinstance(item, dict | list) else as_text(item) for item in value)
+    return as_json(value) if isinstance(value, dict) else as_text(value)
 
 
 def _refuse_surrogates(text: str) -> None:
@@ -102,14 +117,27 @@ def unpacked(value: Any) -> Any:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError):
         pass
-    if re.fullmatch(r"\[('[^'\\]*'\s+)+'[^'\\]*'\]", value):  # NumPy prints no commas, and Python would join these
-        return re.findall(r"'([^']*)'", value)
     try:
         with warnings.catch_warnings(action="ignore"):  # text that is no Python makes the parser complain
-            parsed = ast.literal_eval(value.strip())
+            parsed = ast.literal_eval(_with_commas(value.strip()))
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         return value
     return parsed if isinstance(parsed, list | dict) else value
+
+
+_TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|array\(|,\s*dtype=[^)]*|[\w.+-]+|\S""", re.DOTALL)
+
+
+def _with_commas(text: str) -> str:
+    """NumPy prints no commas between items, and wraps inner lists in array(…). `Dataset.to_csv` stores them so."""
+    pieces, after_a_value = [], False
+    for token in _TOKEN.findall(text):
+        if token[0] == "," and len(token) > 1:
+            continue
+        pieces += [","] if after_a_value and token not in ",:]})" else []
+        pieces.append("(" if token == "array(" else token)
+        after_a_value = token not in (*",:[{(", "array(")
+    return "".join(pieces)
 
 
 _SPACING = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}(?!\d))")

@@ -64,9 +64,11 @@ def prepare_dataset(
     """With `hold_out=False`, no rows are taken from the main split. `resumed` is the record of a run that goes on."""
     splits = open_splits(data, options)
     encoding = _CachedEncoding(source, options, on_rows)
-    eval_table = _eval_table(splits, options, encoding.notices, hold_out=hold_out)
     draft = first_draft(source, splits.main, options, resumed)
+    eval_table = _eval_table(splits, draft, options, encoding.notices, hold_out=hold_out)
     recipe, train = encoding.training_rows(splits.main, draft)
+    if draft.learns_answers and not draft.columns.conversational and source.tokenizer.chat_template:
+        encoding.notices.append("The model's chat template is not used. To learn these rows as chats, pass --as-chat.")
     _check_classes(recipe, train, splits.main, encoding.notices, training=hold_out)
     evaluation = None
     if eval_table is not None:
@@ -153,10 +155,15 @@ def _require_unchanged(table: Table, fingerprint: str) -> None:
         )
 
 
-def _eval_table(splits: Splits, options: DataOptions, notices: list[str], *, hold_out: bool) -> Table | None:
+def _eval_table(
+    splits: Splits, draft: Recipe, options: DataOptions, notices: list[str], *, hold_out: bool
+) -> Table | None:
     """What the user asks for goes before an eval split that merely came with the data."""
     if options.eval_data is not None and options.eval_fraction:
         raise BatchwrightError("--eval-data and --eval-fraction both say what to evaluate on.", "Give one of them.")
+    if splits.eval is not None and options.eval_data is None and not draft.columns.finds_targets_in(splits.eval):
+        notices.append(f"{splits.eval.name} has no targets, so it is not evaluated on. `batchwright predict` reads it.")
+        return None
     if splits.eval is None or options.eval_data is not None or options.eval_fraction is None:
         return splits.eval
     if options.eval_fraction and hold_out:
@@ -216,6 +223,7 @@ def _summary(
     return DataSummary(
         task=recipe.columns.task,
         objective=recipe.objective,
+        schema=recipe.columns.schema,
         columns=recipe.columns.describe(),
         max_length=recipe.max_length,
         max_target_length=recipe.max_target_length,

@@ -4,16 +4,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from batchwright.data import chat_columns
-from batchwright.data.columns import (
-    choose_columns,
-    given_inputs,
-    given_target,
-    refuse_misfits,
-    require_rows,
-    with_spelling_of,
-)
+from batchwright.data.columns import choose_columns
+from batchwright.data.given import given_inputs, given_target, refuse_misfits, require_rows
 from batchwright.data.meaning import Columns, Form
 from batchwright.data.rows import Table
+from batchwright.data.targets import with_spelling_of
 from batchwright.data.templates import Template
 from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
@@ -137,7 +132,7 @@ def _with_changes(
 ) -> Columns:
     """The stored columns, under --input, --target and --as-chat."""
     options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
-    form: Form = "instruction" if stored.form == "instruction" and not inputs else "plain"
+    form: Form = stored.form if stored.form == "spans" or (stored.form == "instruction" and not inputs) else "plain"
     inputs, target = inputs or stored.inputs, given_target(table, options) or stored.target
     if target is None and stored.conversational:  # its answers were inside its conversations, so none is stored
         return choose_columns(table, options, source.family, need_target=need_target, inputs=inputs)

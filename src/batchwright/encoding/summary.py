@@ -131,6 +131,7 @@ class SplitSummary:
 class DataSummary:
     task: str
     objective: Objective
+    schema: str
     columns: str
     max_length: int | None
     max_target_length: int | None
@@ -148,6 +149,7 @@ class DataSummary:
         return {
             "task": self.task,
             "objective": self.objective.name,
+            "schema": self.schema,
             "columns": self.columns,
             "max_length": self.max_length,
             "max_target_length": self.max_target_length,

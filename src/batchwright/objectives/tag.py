@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from itertools import accumulate
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 from batchwright.errors import require
 from batchwright.objectives.base import Decode, Fields, ModelOutput, Objective, TargetKind, short
 from batchwright.objectives.metrics import Metrics, Scorer, Values, accuracy_and_f1
-
-if TYPE_CHECKING:
-    pass
-
-
-import re
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
 
 OUTSIDE = "O"
 _PREFIXED = re.compile(r"([BIESLU])[-_](.+)", re.DOTALL)
@@ -46,11 +40,14 @@ class Tag(Objective):
         words, starts = output.record.words or (), output.prompt.word_starts or ()
         scores, ids = (values.tolist() for values in output.logits.softmax(-1).max(-1))
         tags = [None if start is None else output.labels[ids[start]] for start in starts]
+        text, offsets = output.record.raw_text or " ".join(words), output.record.offsets or _offsets_when_joined(words)
         found = [
             {
                 **span._asdict(),
-                "text": " ".join(words[span.start : span.end]),
-                "score": short(fmean(scores[start or 0] for start in starts[span.start : span.end])),
+                "start_char": (start := offsets[span.start][0]),
+                "end_char": (end := offsets[span.end - 1][1]),
+                "text": text[start:end],
+                "score": short(fmean(scores[first or 0] for first in starts[span.start : span.end])),
             }
             for span in spans(tags, output.labels)
         ]
@@ -68,6 +65,11 @@ class Span(NamedTuple):
     start: int
     end: int
     """The word after its last."""
+
+
+def _offsets_when_joined(words: Sequence[str]) -> list[tuple[int, int]]:
+    starts = accumulate((len(word) + 1 for word in words), initial=0)
+    return [(start, start + len(word)) for start, word in zip(starts, words, strict=False)]
 
 
 def marks_entities(labels: Collection[str]) -> bool:

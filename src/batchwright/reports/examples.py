@@ -63,6 +63,7 @@ def facts(summary: "DataSummary") -> dict[str, str]:
         "Task": summary.task
         if summary.task == summary.objective.name
         else f"{summary.task} ({summary.objective.name})",
+        **({"Schema": summary.schema} if summary.schema else {}),
         "Columns": summary.columns,
         "Rows": rows,
         "Lengths": f"{train.shortest:,} to {train.longest:,} {unit}, median {train.median:,}{limit}",

@@ -8,10 +8,10 @@ from functools import partial
 from batchwright.data import names
 from batchwright.data.files import DataFile
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows
+from batchwright.data.words import SPAN_TAG
 from batchwright.errors import BatchwrightError
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
-_SPAN_TAG = re.compile(r"O|[BIESLU](-\S+)?")
 _CONLL_U = ("id", "tokens", "lemma", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
 _MOST_WORDS = 200_000
 
@@ -24,6 +24,13 @@ def _cells(line: str) -> list[str]:
     return [cell for cell in line.strip("\t").split(" ") if cell]
 
 
+def _is_comment(line: str, cells: list[str], width: int | None) -> bool:
+    """The word # may start a sentence too, but then it has the usual columns, and no number is due before it."""
+    if line.startswith("#\t"):
+        return len(cells) != width or (len(cells) > 2 and not any(SPAN_TAG.fullmatch(c) or c.isupper() for c in cells))
+    return line.startswith("# ") and (len(cells) != width or ("=" in line and "\t" not in line))
+
+
 def _sentences(lines: Iterable[str], width: int | None = None, source: str = "") -> Iterator[list[Line]]:
     sentence: list[Line] = []
     for number, line in enumerate(lines, 1):
@@ -34,10 +41,7 @@ def _sentences(lines: Iterable[str], width: int | None = None, source: str = "")
             sentence = []
             continue
         cells = _cells(line)
-        is_comment = (
-            not sentence and line.startswith("# ") and "\t" not in line and (len(cells) != width or "=" in line)
-        )
-        if not is_comment:
+        if sentence or not _is_comment(line, cells, width):
             sentence.append((number, cells))
         if len(sentence) > _MOST_WORDS:
             cause = f"{Place(source, sentence[0][0])}: the sentence goes on for more than {_MOST_WORDS:,} words."
@@ -63,9 +67,12 @@ def recognises(file: DataFile) -> bool:
         return False
     if width == len(_CONLL_U) and len(sentences) > 1 and sentences[0][0][1][0] == "1":
         return True
-    for tags in list(zip(*words, strict=True))[1:]:
-        spans = [tag for tag in tags if _SPAN_TAG.fullmatch(tag)]
-        if len(spans) >= 0.8 * len(tags) and any("-" in tag for tag in spans):
+    if len(sentences) == 1 and width > 2 and any(names.is_identifier(c) or "sent" in c.lower() for c in lines[0]):
+        return False  # a table with a word a row, in which a column tells the sentences apart
+    for tags in list(zip(*words, strict=True))[len(sentences) == 1 or any(" " in cells[-1] for cells in words) :]:
+        spans = [tag for tag in tags if SPAN_TAG.fullmatch(tag)]
+        unprefixed = len(sentences) > 1 and tags.count("O") >= 0.3 * len(tags) > 3 * len(set(tags))
+        if unprefixed or (len(spans) >= 0.8 * len(tags) and any("-" in tag for tag in spans)):
             return True
     in_sentences = len(sentences) > 2 and len(lines) >= 3 * len(sentences)
     return in_sentences and all(cells[-1] == cells[-1].upper() and not cells[-1].isdecimal() for cells in words[1:])

@@ -80,7 +80,7 @@ def find_grid(all_lines: Iterable[Line | BadRow], source: str, reading: Reading)
         if reading.first_row is None:
             notices.append(f"{source} has no header, so its columns are 1, 2, … --first-row header overrides that.")
         return Grid(tuple(str(index) for index in range(1, width + 1)), number, None, tuple(notices))
-    columns = _column_names(cells, source, notices)
+    columns = _column_names([cells[0] or "index", *cells[1:]] if _is_numbered(cells) else cells, source, notices)
     if doubt:
         notices.append(f"{source}: {shown(cells)} is taken as the header. --first-row data overrides that.")
     return Grid(columns, number + 1, cells, tuple(notices))
@@ -108,9 +108,17 @@ def _find_start(rows: list[list[str]], width: int, reading: Reading) -> tuple[in
     votes = _votes(rows[full], rows[full + 1 :]) + 2 * known_names(rows[full], reading)
     if reading.expected and all(name.isdecimal() for name in reading.expected):
         votes -= 2
-    if votes >= 0 or reading.first_row == "header" or rows[full] == [str(index) for index in range(width)]:
+    if _is_numbered(rows[full]) and len(rows[full]) == width:
+        return full, True, False
+    if votes >= 0 or reading.first_row == "header":
         return full, True, votes < 2 and reading.first_row is None
     return 0, False, False
+
+
+def _is_numbered(cells: list[str]) -> bool:
+    """As pandas heads columns that have no names, with or without its index before them."""
+    numbers = cells[1:] if cells[0] == "" and len(cells) > 2 else cells
+    return numbers == [str(index) for index in range(len(numbers))]
 
 
 def _title_length(lines: list[Line], width: int) -> int:

@@ -150,6 +150,8 @@ def _lists(outline: Any, path: Path = ()) -> Iterator[Path]:
         first = outline[0]
         if (isinstance(first, dict) and not conversations.is_message(first)) or conversations.is_conversation(first):
             yield path
+        elif isinstance(first, list) and (names.split_in(path[-1]) or any(isinstance(cell, dict) for cell in first)):
+            yield path  # rows that are lists
 
 
 def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
@@ -157,7 +159,7 @@ def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
     paths = list(_lists(outline))
     if file.reading.records:
         return {UNSPLIT: _along_records(file, outline, paths)}
-    prompt = names.find(outline, *names.INPUTS[:7])
+    prompt = names.find(outline, *names.PROMPTS, "instruction", "text")
     if any(map(conversations.is_conversation, outline.values())) or (prompt and isinstance(outline[prompt], str)):
         return _unwrapped(file, _values)
     if not paths or objects.is_by_columns(outline):
@@ -165,10 +167,13 @@ def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
             return _unwrapped(file, _values)
         with file.text() as stream:
             table = objects.table_of(_whole(JsonScanner(stream, file.name), 0), file.name, file.reading)
-        return {UNSPLIT: file.text_table(read=table.read, reading=("json", *table.reading), header=table.header)}
+        reading = ("json", *table.reading)
+        return {UNSPLIT: file.text_table(read=table.read, reading=reading, header=table.header, notices=table.notices)}
     splits = {split: path for path in paths if (split := names.split_in(path[-1]))}
     if len(splits) == len(paths):
         return {split: _wrapped(file, path) for split, path in splits.items()}
+    if "train" in (by_key := {path[-1]: path for path in paths}) and len(by_key) == len(paths):
+        return {key: _wrapped(file, path) for key, path in by_key.items()}
     likely = [path for path in paths if names.find(path[-1:], *_USUAL_WRAPPERS)] or paths
     if len(likely) > 1:
         raise BatchwrightError(f"{file.name} holds several lists of rows.", _records_cure(paths))
@@ -198,7 +203,8 @@ def _records_cure(paths: list[Path]) -> str:
 
 
 def _wrapped(file: DataFile, path: Path) -> Table:
-    return file.text_table(read=partial(_wrapped_rows, file, path), reading=("json", *path), records=".".join(path))
+    table = file.text_table(read=partial(_wrapped_rows, file, path), reading=("json", *path), records=".".join(path))
+    return objects.with_header_found(table, file.reading)
 
 
 def _wrapped_rows(file: DataFile, path: Path) -> Rows:

@@ -3,7 +3,7 @@
 from typing import Protocol
 
 from batchwright.data.files import DataFile
-from batchwright.data.formats import arrow, conll, delimited, excel, json_file, plain_text
+from batchwright.data.formats import arrow, conll, delimited, excel, fasttext, json_file, plain_text
 from batchwright.data.rows import Parts
 from batchwright.errors import BatchwrightError
 
@@ -15,12 +15,12 @@ class Format(Protocol):
 
 
 _BINARY: tuple[Format, ...] = (arrow, excel)
-_TEXTUAL: tuple[Format, ...] = (json_file, conll, delimited, plain_text)
+_TEXTUAL: tuple[Format, ...] = (json_file, fasttext, conll, delimited, plain_text)
 _EXPORT = "Export its rows as CSV, JSONL or Parquet."
 _UNREAD = (
     (b"SQLite format 3", "an SQLite database", _EXPORT),
     (b"\xd0\xcf\x11\xe0", "an old or password-protected Office file", "Save it as .xlsx or CSV, with no password."),
-    (b"PK\x03\x04", "a zip archive or an office document", "Unpack it, or save it as .xlsx or CSV."),
+    (b"PK\x03\x04", "an office document or an inner archive", "Save it as .xlsx or CSV, or unpack it."),
     (b"%PDF-", "a PDF", "Save its text as a plain text file."),
     (b"{\\rtf", "a rich text document", "Save it as plain text."),
     (b"version https://git-lfs", "a Git LFS pointer", "Fetch the real file: git lfs pull"),

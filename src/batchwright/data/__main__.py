@@ -1,0 +1,45 @@
+"""Write the page of schemas: python -m batchwright.data docs/schemas.md"""
+
+import sys
+from pathlib import Path
+
+from batchwright.data.regrouping import REGROUPINGS
+from batchwright.data.schemas import SCHEMAS, Role, Schema
+from batchwright.objectives import usual_task
+from batchwright.writing import write_text
+
+_OPENING = """# Schemas
+
+A schema is a shape of [data](data.md) that Batchwright knows by name. The first one whose roles are all filled decides,
+and the plan prints its name. Case and spaces in a column's name do not matter. `--input` and `--target` fill their
+roles directly. `make docs` writes this page from `data/schemas.py` and `data/regrouping.py`.
+"""
+_REGROUPED = """## Rows that are regrouped first
+
+A note says so. Regrouping stands aside if `--input` or `--target` names a field that it would remove.
+
+| Read as | Effect |
+|---|---|"""
+
+
+def schemas_page() -> str:
+    shapes = [f"| {shape.name} | {shape.effect} |" for shape in REGROUPINGS]
+    return "\n".join([_OPENING, *map(_section, SCHEMAS), _REGROUPED, *shapes, ""])
+
+
+def _section(schema: Schema) -> str:
+    tasks = " or ".join(f"`{usual_task(kind)}`" for kind in schema.learns)
+    inputs = " and ".join(f"`{template}`".replace("\n", "\\n") for template in schema.templates)
+    rows = [_row(name, role) for name, role in schema.roles.items()]
+    table = ["| Role | Names | Values | Failing a name |", "|---|---|---|---|", *rows]
+    return "\n".join([f"## {schema.name.capitalize()}", "", f"Task: {tasks}. Input: {inputs}.", "", *table, ""])
+
+
+def _row(name: str, role: Role) -> str:
+    names = ", ".join(f"`{'… ' * role.last_word}{each}`" for each in dict.fromkeys(role.names))
+    otherwise = role.otherwise.__doc__ if role.otherwise else ""
+    return f"| {name}{' (optional)' * role.optional} | {names} | {', '.join(role.kinds) or 'any'} | {otherwise} |"
+
+
+if __name__ == "__main__":
+    write_text(Path(sys.argv[1]), schemas_page())

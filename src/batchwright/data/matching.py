@@ -1,0 +1,126 @@
+"""Fill a schema's roles with a table's columns: by the options first, then by names, then by values."""
+
+from dataclasses import replace
+
+from batchwright.data import chat_columns, given, names, profiles, targets
+from batchwright.data.by_values import Detection
+from batchwright.data.meaning import Columns
+from batchwright.data.profiles import MESSAGES, NESTED, ColumnProfile, named, profile
+from batchwright.data.rows import Table
+from batchwright.data.schemas import SCHEMAS, Role, Schema
+from batchwright.data.templates import Template
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import Family, TargetKind
+from batchwright.options import DataOptions
+
+
+def detection(
+    table: Table, options: DataOptions, family: Family, need_target: bool, inputs: tuple[Template, ...] = ()
+) -> Detection:
+    given.require_rows(table)
+    if not (inputs := inputs or given.given_inputs(table, options)):
+        given.refuse_other_tables(table)
+    target = given.given_target(table, options)
+    for template in (*inputs, *([target] if target and need_target else [])):
+        profiles.require_fields(table, template)
+    if target and target.field and not inputs and chat_columns.opens_with_a_prompt(table, target.field):
+        inputs, target = (target,), None
+    return Detection(table, profiles.profile_table(table), options, family, inputs, target, need_target)
+
+
+def read_columns(rows: Detection) -> Columns | None:
+    """By the first schema that fits."""
+    for schema in SCHEMAS:
+        attempt = replace(rows, taken={}, notices=[])
+        if _fill(attempt, schema) and (kind := _kind(attempt, schema)) in schema.learns:
+            columns = _columns(attempt, schema, kind)
+            given.refuse_misfits(columns, rows.options, rows.family)
+            return targets.with_spelling(rows, columns)
+    return None
+
+
+def _fill(rows: Detection, schema: Schema) -> bool:
+    if rows.asked not in (None, *schema.learns) and schema.form != "messages":
+        return False
+    for name, role in schema.roles.items():
+        if filled := _filled(rows, name, role):
+            rows.taken[name] = filled
+        elif not (role.optional or (name == "target" and role.absent_in_prediction and not rows.need_target)):
+            return False
+    return schema.only_if(rows)
+
+
+def _filled(rows: Detection, name: str, role: Role) -> Template | None:
+    if chosen := dict(zip(("target", "input", "second"), (rows.target, *rows.inputs), strict=False)).get(name):
+        column = profile(rows.table, chosen.fields[0])
+        fits = chosen.field and column.kind in role.kinds and (role.otherwise or _by_name(rows, [column], role))
+        return chosen if fits or not role.kinds else None
+    if rows.inputs and name != "target":
+        return None  # --input says all that the prompt is
+    found = _by_name(rows, [column for column in rows.free() if not role.kinds or column.kind in role.kinds], role)
+    if found and (found.values or name in ("target", "details")):
+        return role.shape(rows, found)
+    # An empty column that has the right name is still the one meant, if no other is.
+    empty = Template.of(found.path) if found and not role.optional else None
+    return (role.otherwise and (rows.need_target or name != "target") and role.otherwise(rows)) or empty
+
+
+def _by_name(rows: Detection, columns: list[ColumnProfile], role: Role) -> ColumnProfile | None:
+    """Texts go before other values, and those before objects, constants and empty columns."""
+    wanted = role.order(rows, role.names)
+    filled = [column for column in columns if column.values]
+    plain = [column for column in filled if not column.is_constant and column.kind != "object"]
+    texts = [] if rows.can_write and named(plain, *names.PROMPTS) else [c for c in plain if c.kind == "text"]
+    tiers = [[c for c in filled if c.kind != "object" or rows.can_write]] if role.any_values else [texts, plain, filled]
+    found = next(filter(None, (named(tier, *wanted) for tier in (*tiers, columns))), None)
+    ends = [column for column in columns if role.last_word and names.plain(column.name).split("_")[-1] in wanted]
+    return found or (ends[0] if len(ends) == 1 else None)
+
+
+def _kind(rows: Detection, schema: Schema) -> TargetKind:
+    if schema.form == "messages" and rows.asked not in (None, TargetKind.ANSWER):
+        raise chat_columns.cannot_read_conversations(str(rows.options.task), rows.taken["input"].fields[0])
+    if rows.asked is not None or not schema.by_target(rows):
+        return rows.asked or schema.learns[0]
+    if target := rows.taken.get("target"):
+        return targets.kind_of(rows, target)
+    return TargetKind.ANSWER if rows.can_write or rows.must_write else TargetKind.WHOLE_TEXT
+
+
+def _columns(rows: Detection, schema: Schema, kind: TargetKind) -> Columns:
+    inputs = rows.inputs or tuple(_composed(template, rows.taken) for template in schema.templates)
+    if kind is not TargetKind.TAGS and schema.form == "plain":
+        inputs = tuple(_as_text(rows, template, "lines") for template in inputs)
+    target, chat = rows.taken.get("target") or rows.target, rows.options.as_chat or schema.form == "messages"
+    if target and kind is TargetKind.ANSWER:
+        chat |= profile(rows.table, target.fields[0]).kind in MESSAGES
+        target = _as_text(rows, target, "json")
+    columns = Columns(
+        task=rows.options.task or usual_task(kind),
+        inputs=inputs,
+        target=target,
+        form=schema.form,
+        conversational=chat or rows.family in schema.chat_on,
+        extras={"input": rows.taken["details"].fields[0]} if "details" in rows.taken else {},
+        schema=schema.name,
+        notices=tuple(rows.notices),
+    )
+    return (
+        replace(columns, extras=columns.extras | chat_columns.extras(rows.table, columns))
+        if columns.conversational
+        else columns
+    )
+
+
+def _composed(source: str, taken: dict[str, Template]) -> Template:
+    parts = Template.parse(source, ()).parts
+    pairs = zip((None, *parts), parts, strict=False)
+    kept = [part for before, part in pairs if not isinstance(before, str) or before in taken]
+    return Template.joining(taken.get(part, "") if isinstance(part, str) else part.text for part in kept)
+
+
+def _as_text(rows: Detection, template: Template, style: str) -> Template:
+    """Fields that hold lists or objects get a style. One such value among texts stays a bad row."""
+    columns = (profile(rows.table, path) for path in template.fields if path not in dict(template.styles))
+    nested = [column.path for column in columns if column.kind in (*NESTED, "spans") and column.is_nested]
+    return replace(template, styles=(*template.styles, *((path, style) for path in nested)))

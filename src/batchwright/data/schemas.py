@@ -1,0 +1,140 @@
+"""The shapes of data that are known by name. The first schema whose roles are all filled decides."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from batchwright.data import by_values, choices, names, targets
+from batchwright.data.by_values import Detection
+from batchwright.data.meaning import Form
+from batchwright.data.profiles import MESSAGES, NESTED, ColumnProfile
+from batchwright.data.templates import Template
+from batchwright.objectives.base import Family, TargetKind
+
+ANSWER, WHOLE_TEXT, TAGS = (TargetKind.ANSWER,), (TargetKind.WHOLE_TEXT,), (TargetKind.TAGS,)
+LABEL = (TargetKind.CLASS, TargetKind.CLASSES, TargetKind.NUMBER)
+Names = tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Role:
+    """The docs list its names, its kinds and the docstring of `otherwise`."""
+
+    names: Names
+    kinds: Names = ()
+    """Of its values. Empty: any."""
+    otherwise: Callable[[Detection], Template | None] | None = None
+    optional: bool = False
+    absent_in_prediction: bool = False
+    any_values: bool = False
+    """The earliest name wins, even over a column of text."""
+    last_word: bool = False
+    """A longer name may end in one of the names."""
+    order: Callable[[Detection, Names], Names] = lambda _, names: names
+    shape: Callable[[Detection, ColumnProfile], Template | None] = lambda _, column: Template.of(column.path)
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    learns: tuple[TargetKind, ...]
+    roles: dict[str, Role]
+    """Filled in this order. --input fills `input` and `second`, and --target `target`."""
+    templates: Names = ("{input}",)
+    """An optional role that is absent takes the words after it along."""
+    form: Form = "plain"
+    chat_on: tuple[Family, ...] = ()
+    only_if: Callable[[Detection], bool] = lambda _: True
+    by_target: Callable[[Detection], bool] = lambda _: False
+    """Whether the target's values say what is learned. Else it is the first of `learns`."""
+
+
+def _can_write(rows: Detection) -> bool:
+    return rows.can_write
+
+
+_TEXT = Role(names.INPUTS, otherwise=by_values.only_text)
+_CONTEXT = Role(names.CONTEXTS, optional=True, any_values=True)
+_REPLY = Role(names.ANSWERS, any_values=True, order=targets.likeliest_first, shape=targets.first_answer)
+_ANSWER = replace(_REPLY, absent_in_prediction=True)
+_TARGET = replace(_ANSWER, names=(*names.LABELS, *names.SCORES, *names.ANSWERS), otherwise=by_values.only_target)
+_CONVERSATION = Role((*names.MESSAGES, *names.INPUTS), MESSAGES, by_values.only_conversation)
+_OPEN_CONVERSATION = Role(_CONVERSATION.names, MESSAGES[1:], by_values.only_open_conversation)
+_SPANS = Role(names.SPANS, ("spans",), by_values.only_spans)
+_WORDS = Role(names.WORDS, otherwise=by_values.word_list)
+_TAGS = Role(names.TAGS, (), by_values.tag_list, absent_in_prediction=True, order=by_values.lined_up)
+_CHOICE_ROLES = {
+    "input": Role((*names.QUESTIONS, *names.INPUTS, "context"), any_values=True),
+    "target": Role((*names.RIGHT_CHOICES, *names.ANSWERS), any_values=True, absent_in_prediction=True),
+    "choices": Role(names.CHOICES, (), choices.choice_columns, any_values=True, shape=choices.marked_list),
+    "context": replace(_CONTEXT, names=(*names.CONTEXTS, "article", "story", "premise")),
+}
+_INSTRUCTION_ROLES = {
+    "instruction": Role(("instruction",)),
+    "target": _ANSWER,
+    "details": Role(("input", "context", "question"), optional=True, any_values=True),
+}
+_FAQ_ROLES = {
+    "input": Role(("question",), ("text",), last_word=True),
+    "target": Role(("answer",), ("text",), last_word=True),
+    "context": _CONTEXT,
+}
+_PAIR_ROLES = {
+    "target": _TARGET,
+    "input": Role((), (), by_values.first_twin),
+    "second": Role((), (), by_values.second_twin),
+}
+_PROMPTED = Schema(
+    "prompt and answer",
+    ANSWER,
+    {"target": _TARGET, "input": _TEXT, "context": _CONTEXT},
+    ("{context}\n\n{input}",),
+    by_target=lambda _: True,
+)
+
+
+def _chat_with(what: str, role: str, kinds: Names) -> Schema:
+    roles = {"target": _ANSWER, role: Role(names.EXTRAS[role], kinds), "input": _TEXT, "context": _CONTEXT}
+    return replace(_PROMPTED, name=f"prompt and answer with {what}", roles=roles, chat_on=tuple(Family))
+
+
+SCHEMAS = (
+    Schema(
+        "prompt messages and completion",
+        ANSWER,
+        {"input": Role(names.PROMPTS, MESSAGES), "target": _REPLY},
+        form="messages",
+    ),
+    Schema("open conversation and answer", ANSWER, {"input": _OPEN_CONVERSATION, "target": _REPLY}, form="messages"),
+    Schema("conversation", ANSWER, {"input": _CONVERSATION}, form="messages"),
+    Schema(
+        "entity spans", TAGS, {"target": _SPANS, "input": _TEXT}, form="spans", only_if=lambda rows: not rows.must_write
+    ),
+    Schema(
+        "multiple choice",
+        (*ANSWER, *LABEL[:2]),
+        _CHOICE_ROLES,
+        ("{context}\n\n{input}\n{choices}\nAnswer: ",),
+        by_target=lambda rows: not rows.can_write,
+    ),
+    Schema("words and tags", TAGS, {"input": _WORDS, "target": _TAGS}, only_if=by_values.are_tagged),
+    Schema("instruction", ANSWER, _INSTRUCTION_ROLES, ("{instruction}",), "instruction", (Family.CAUSAL,), _can_write),
+    _chat_with("a system prompt", "system", ("text",)),
+    _chat_with("history", "history", (*MESSAGES, *NESTED[:3])),
+    _PROMPTED,
+    Schema("question and answer", ANSWER, _FAQ_ROLES, _PROMPTED.templates, only_if=_can_write),
+    Schema("sentence pair and label", LABEL, _PAIR_ROLES, ("{input}", "{second}"), by_target=lambda _: True),
+    Schema("text and label", LABEL, {"target": _TARGET, "input": _TEXT}, by_target=lambda _: True),
+    Schema(
+        "texts that take turns",
+        ANSWER,
+        {"input": Role((*names.MESSAGES, "turns", "data"), ("passages",))},
+        form="messages",
+        only_if=_can_write,
+    ),
+    Schema(
+        "running text",
+        WHOLE_TEXT,
+        {"input": replace(_TEXT, names=(*names.RUNNING_TEXT, *names.INPUTS))},
+        only_if=by_values.is_all_there_is,
+    ),
+)

@@ -1,0 +1,102 @@
+"""Options to offer a user. Each is tried first, and offered only if it gives sound examples on the first rows."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice, permutations
+from typing import Any
+
+from batchwright.data import names, nesting, profiles, sense
+from batchwright.data.by_values import Detection
+from batchwright.data.matching import detection, read_columns
+from batchwright.data.meaning import Columns
+from batchwright.data.templates import Template
+from batchwright.errors import BatchwrightError
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import Family, TargetKind
+from batchwright.options import flag
+from batchwright.shell import option
+
+Changes = dict[str, Any]
+_MOST_OFFERED, _MOST_TRIED, _TRIAL_ROWS = 6, 40, 200
+
+
+def typed(changes: Changes) -> str:
+    each = (
+        (flag(name), one) for name, value in changes.items() for one in (value if isinstance(value, tuple) else [value])
+    )
+    return " ".join(name if value is True else option(name, value) for name, value in each)
+
+
+def tried(rows: Detection, changes: Changes) -> tuple[Columns, int] | None:
+    """The meaning that these options would give, and the number of bad rows among the first."""
+    sample = rows.table.sample[:_TRIAL_ROWS]
+    table, options = replace(rows.table, read=lambda: iter(sample)), replace(rows.options, **changes)
+    try:
+        if "records" in changes:
+            table = nesting.descended(table, changes["records"].removeprefix(table.records), passed=table.records)
+        else:
+            table.profiles.update(rows.table.profiles)
+        trial = detection(table, options, rows.family, rows.need_target)
+        columns = read_columns(trial)
+    except BatchwrightError:
+        return None
+    if columns is None or any(doubt.stops for doubt in sense.doubts(trial, columns)):
+        return None
+    records, bad = sense.first_records(trial, columns)
+    return (columns, bad) if records and bad <= len(records) else None
+
+
+def offers(rows: Detection, candidates: Iterator[Changes] | None = None) -> list[str]:
+    found: dict[str, str] = {}
+    for changes in islice(candidates or _candidates(rows), _MOST_TRIED):
+        if result := tried(rows, changes):
+            skipping = {"bad_rows": "skip"} if result[1] and rows.options.bad_rows != "skip" else {}
+            found.setdefault(repr((result[0].to_json(), changes.get("records"))), typed(changes | skipping))
+        if len(found) == _MOST_OFFERED:
+            break
+    return list(found.values())
+
+
+def refusal(rows: Detection, cause: str, cure: str = "", *, insisting: Changes | None = None) -> BatchwrightError:
+    """`insisting` are the options that would go through with the reading that is refused."""
+    lines = "".join(f"\n  {offer}" for offer in offers(rows))
+    cure = f"{cure} These options work on the first rows:{lines}" if lines else cure
+    cure = cure or "No choice of columns gave sound examples. Give each row an input and a target, in two columns."
+    cure += f"\nIf it is meant so, pass {typed(insisting)}." if insisting else ""
+    said = [notice for notice in rows.table.notices if "--" in notice]
+    return BatchwrightError("\n".join([cause, profiles.listing(rows.table), *said]), cure.strip())
+
+
+def _candidates(rows: Detection) -> Iterator[Changes]:
+    for path in profiles.deeper_records(rows.table)[:4]:
+        yield {"records": path}
+    for column in (column for column in rows.free() if column.kind in ("list", "passages", "object")):
+        if questions := rows.inputs or [
+            Template.of(c.path) for c in rows.free() if names.find([c.name], *names.PROMPTS)
+        ]:
+            lettered = Template.joining([questions[0], "\n", Template.of(column.path, "A"), "\nAnswer: "])
+            yield from [{"input": (str(lettered),)}] * any(sense.are_letters(other.values) for other in rows.columns)
+    usable = [column for column in rows.free() if column.values and column.kind not in ("object", "images", "other")]
+    usable = [column for column in usable if not column.is_constant and column.kind != "identifier"][:12]
+    by_length = sorted(usable, key=lambda column: (column.kind not in ("text", "messages"), -column.mean_length))
+    sources = [
+        column for column in usable if column in by_length[:3] and column.kind in ("text", "messages", "passages")
+    ]
+    sources = sources or [column for column in usable if column.kind in ("list", "code")]
+    known = (*names.LABELS, *names.SCORES, *names.ANSWERS, *names.RIGHT_CHOICES)
+    marks_first = sorted(usable, key=lambda c: (not names.find([c.name], *known), (c.kind == "text") != rows.can_write))
+    for target in [None] if rows.target else marks_first:
+        free = [column.path for column in sources if column is not target]
+        inputs: list[tuple[str, ...]] = [()] if rows.inputs else [(path,) for path in free]
+        if len(free) > 1 and not rows.inputs:
+            joined = Template.joining([piece for path in free for piece in ("\n", Template.of(path))][1:])
+            inputs += [(str(joined),), *list(permutations(free[:2]))[: rows.family == Family.ENCODER]]
+        for given in inputs:
+            changes: Changes = ({"input": given} if given else {}) | ({"target": target.path} if target else {})
+            yield changes
+            if rows.asked is None and target and target.kind == "number" and not tried(rows, changes):
+                yield changes | {"task": usual_task(TargetKind.NUMBER)}
+    if rows.asked is None and rows.target is None and rows.family != Family.SEQ2SEQ:
+        whole: Changes = {"task": usual_task(TargetKind.WHOLE_TEXT)}
+        texts = [column.path for column in by_length[:1] if column.kind in ("text", "passages")]
+        yield from [whole] if rows.inputs else (whole | {"input": (path,)} for path in texts)

@@ -1,0 +1,156 @@
+"""A target's values over the whole table: which task they call for, and how its labels or numbers are spelled."""
+
+import unicodedata
+from collections import Counter
+from dataclasses import replace
+from itertools import islice
+
+from batchwright.data import labels, names
+from batchwright.data.by_values import Detection
+from batchwright.data.meaning import Columns, target_value
+from batchwright.data.profiles import ColumnProfile, named, profile
+from batchwright.data.rows import ANY_COLUMN, Row, Table
+from batchwright.data.templates import Template, column_of
+from batchwright.data.values import BadValue, as_label, is_blank, shown, unpacked
+from batchwright.data.words import WordRule
+from batchwright.errors import BatchwrightError
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import Family, TargetKind
+from batchwright.shell import option
+
+_MOST_SPELLINGS = 20_000  # keeps memory flat when a target column holds numbers
+_WORDS_TO_JUDGE = 200_000
+
+
+def likeliest_first(rows: Detection, wanted: tuple[str, ...]) -> tuple[str, ...]:
+    """Of a target's names. A query is an answer only to a question."""
+    first = names.SCORES if rows.asked is TargetKind.NUMBER else names.ANSWERS * (rows.can_write or rows.must_write)
+    asks = rows.inputs or named(rows.columns, "question")
+    return tuple(sorted((name for name in wanted if asks or name != "query"), key=lambda name: name not in first))
+
+
+def first_answer(rows: Detection, column: ColumnProfile) -> Template:
+    """Question-answering sets list every accepted answer."""
+    name = names.plain(column.name)
+    if (
+        name in ("answer", "answers")
+        and column.is_nested
+        and (rows.family != Family.ENCODER or "object" in column.kind)
+    ):
+        for step in ("text.0", "0.text", "text", "value", *["0"] * (name == "answers")):
+            if (found := profile(rows.table, f"{column.path}.{step}")).values and not found.is_nested:
+                rows.notices.extend([f"Of each row's answers the first is learned: {{{found.path}}}."] * ("0" in step))
+                return Template.of(found.path)
+    return Template.of(column.path)
+
+
+def kind_of(rows: Detection, target: Template) -> TargetKind:
+    table, column = rows.table, profile(rows.table, target.fields[0])
+    if rows.must_write or column.kind.endswith("messages"):
+        return TargetKind.ANSWER
+    if _flag_names(table, target) and target.field is None:
+        return TargetKind.CLASSES
+    if rows.can_write and (named([column], *names.ANSWERS[:-2]) or target.field is None):
+        return TargetKind.ANSWER
+    if column.kind == "list" or (column.kind == "passages" and (named([column], *names.LABELS) or not rows.can_write)):
+        if labels.are_fractions(spellings(rows, target)):
+            cure = f"One number is learned for each row. Choose it, as in {option('--target', f'{target}.0')}."
+            raise BatchwrightError(f"In {table.name}, column {str(target)!r} holds lists of numbers.", cure)
+        return TargetKind.CLASSES
+    encoder, repeats = rows.family == Family.ENCODER, len(set(map(str, column.values))) <= len(column.values) / 2
+    by_name = named([column], *names.LABELS, *names.SCORES) and (encoder or repeats or column.words_each < 4)
+    if not (by_name or column.kind in ("category", "number") or (encoder and (repeats or column.words_each < 3))):
+        return TargetKind.ANSWER
+    if any(isinstance(value, list) for value in column.values):
+        return TargetKind.CLASSES
+    if not (counts := spellings(rows, target)) or column_of(column.path, table.label_names):
+        return TargetKind.CLASS
+    kinds = labels.possible_kinds(column.name, counts, decimal_comma=table.decimal_comma)
+    if TargetKind.CLASSES in kinds and ANY_COLUMN in table.label_names:  # "8,20" beside a list of names is two ids
+        return TargetKind.CLASSES
+    if len(kinds) > 1:
+        examples = ", ".join(map(shown, sorted(counts, key=lambda text: "," not in text)[:4]))
+        cause = f"In {table.name}, the values of column {column.path!r} ({examples}) fit more than one task."
+        raise BatchwrightError(cause, f"Pass {' or '.join(f'--task {usual_task(kind)}' for kind in kinds)}.")
+    return kinds[0]
+
+
+def spellings(rows: Detection, target: Template) -> Counter[str]:
+    if target not in rows.spellings:
+        rows.spellings[target] = _counted(rows.table, target)
+    return rows.spellings[target]
+
+
+def _counted(table: Table, target: Template) -> Counter[str]:
+    """The first rows would mislead: files are often sorted."""
+    counts: Counter[str] = Counter()
+    for row in table:
+        try:
+            value = unpacked(target_value(target, row.values)) if isinstance(row, Row) else None
+            counts.update(
+                as_label(item) for item in (value if isinstance(value, list) else [value]) if not is_blank(item)
+            )
+        except BadValue:
+            continue  # it is reported, with its place, when the row is encoded
+        if len(counts) >= _MOST_SPELLINGS:
+            break
+    return counts
+
+
+def with_spelling(rows: Detection, columns: Columns) -> Columns:
+    if columns.form == "spans":
+        return replace(columns, word_rule=WordRule())
+    if columns.target is None or columns.target_kind.is_text:
+        return columns
+    if columns.target_kind is TargetKind.TAGS:
+        words = profile(rows.table, columns.inputs[0].fields[0]).items
+        columns = replace(columns, word_rule=WordRule.of(islice(words, _WORDS_TO_JUDGE)))
+    assert columns.target is not None
+    counts = spellings(rows, columns.target)
+    normal = {unicodedata.normalize("NFC", text) for text in counts}
+    # Labels that are all spelled in another form keep it, and so their order.
+    return _spelled(
+        replace(columns, normal_labels=len(normal) < len(counts) or normal == set(counts)), rows.table, counts
+    )
+
+
+def with_spelling_of(table: Table, columns: Columns) -> Columns:
+    """The same meaning, with this table's way of writing labels and numbers."""
+    assert columns.target is not None
+    bare = replace(columns, label_names=(), label_separator=",", label_flags=False, decimal_mark=None, notices=())
+    return columns if columns.form == "spans" else _spelled(bare, table, _counted(table, columns.target))
+
+
+def _flag_names(table: Table, target: Template) -> tuple[str, ...]:
+    """The labels, where a row gives a 0 or a 1 for each of them."""
+    columns = [profile(table, path) for path in target.fields]
+    if len(columns) > 1:
+        return target.fields if all(column.holds_flags for column in columns) else ()
+    count = labels.flag_count(columns[0].values)
+    given = table.label_names.get(ANY_COLUMN, ())
+    return given if len(given) == count else tuple(map(str, range(count)))
+
+
+def _spelled(columns: Columns, table: Table, counts: Counter[str]) -> Columns:
+    assert columns.target is not None
+    if columns.target_kind is TargetKind.CLASSES and (flags := _flag_names(table, columns.target)):
+        return replace(columns, label_flags=True, label_names=flags)
+    if columns.target_kind is TargetKind.NUMBER:
+        mark = labels.decimal_mark_of(counts)
+        if mark is None and table.decimal_comma and not any("." in text for text in counts):
+            mark = ","
+        said = mark == "," and any("," in text for text in counts)
+        notice = f"Commas in column {str(columns.target)!r} are read as decimal marks."
+        return replace(columns, decimal_mark=mark, notices=(*columns.notices, *[notice] * said))
+    separator, found = labels.separator_of(counts), list(counts)
+    if columns.target_kind is TargetKind.CLASSES:
+        found = [label for text in counts for label in labels.several(text, separator)]
+    elif columns.target_kind is TargetKind.TAGS:
+        found = [tag for text in counts for tag in text.split()]
+    declared = table.label_names.get(column_of(columns.target.fields[0], table.label_names) or "?", ())
+    listed = table.label_names.get(ANY_COLUMN, ()) if all(label.strip(" -").isdecimal() for label in found) else ()
+    first, doubts = (0, []) if declared else labels.first_id(found, listed, columns.first_label_id)
+    notices = (*columns.notices, *doubts, *labels.look_alikes(found))
+    return replace(
+        columns, label_separator=separator, label_names=declared or listed, first_label_id=first, notices=notices
+    )
