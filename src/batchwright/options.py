@@ -227,6 +227,18 @@ class InferenceOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class SamplingOptions:
+    """Sampling"""
+
+    temperature: float | None = option(
+        None, "Draw each token at random; higher is more varied, and 0 takes the likeliest.", at_least=0
+    )
+    top_p: float | None = option(
+        None, "Draw only among the likeliest tokens that hold this share of the probability.", at_least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class HubOptions:
     """Sharing"""
 
@@ -254,9 +266,11 @@ class ExportOptions:
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
 
 
-def inference_options(values: Mapping[str, Any], arguments: Sequence[str]) -> tuple[DataOptions, InferenceOptions]:
-    """The options of `predict` and `evaluate`, checked. `arguments` are the caller's own named ones."""
-    refuse_unknown(values, [DataOptions, InferenceOptions], arguments)
+def inference_options(
+    values: Mapping[str, Any], arguments: Sequence[str], *more_groups: type
+) -> tuple[DataOptions, InferenceOptions]:
+    """The options of a command that runs a model, checked. `arguments` are the caller's own named ones."""
+    refuse_unknown(values, [DataOptions, InferenceOptions, *more_groups], arguments)
     if idle := [name for name in TRAINING_ONLY if values.get(name) is not None]:
         raise BatchwrightError(f"{flag(idle[0])} is for training.", "Give the rows as DATA, or choose a --split.")
     return build(DataOptions, values), build(InferenceOptions, values)

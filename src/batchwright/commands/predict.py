@@ -9,7 +9,7 @@ import typer
 
 from batchwright.commands.flags import Model, with_options
 from batchwright.errors import BatchwrightError
-from batchwright.options import TRAINING_ONLY, DataOptions, InferenceOptions, inference_options
+from batchwright.options import TRAINING_ONLY, DataOptions, InferenceOptions, SamplingOptions, build, inference_options
 from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
 
@@ -61,17 +61,19 @@ def _predictions(
     model: Any, data: Any, text: str | Sequence[str] | None, tokenizer: Any, options: dict[str, Any]
 ) -> Any:
     from batchwright.inference.predictions import Predictions
+    from batchwright.inference.sampling import Sampling
     from batchwright.model.source import ModelSource
 
-    data_options, speed = inference_options(options, ("text", "output", "overwrite", "tokenizer"))
+    data_options, speed = inference_options(options, ("text", "output", "overwrite", "tokenizer"), SamplingOptions)
+    sampling = Sampling.of(build(SamplingOptions, options), data_options.seed)
     if (data is None) == (text is None):
         given = "Neither DATA nor --text is" if data is None else "Both DATA and --text are"
         raise BatchwrightError(f"{given} given.", "Give one of them.")
     source = ModelSource.open(model, tokenizer, trust_remote_code=data_options.trust_remote_code)
-    return Predictions(source, data, text, data_options, speed)
+    return Predictions(source, data, text, data_options, speed, sampling)
 
 
-@with_options(DataOptions, InferenceOptions, without=TRAINING_ONLY)
+@with_options(DataOptions, InferenceOptions, SamplingOptions, without=TRAINING_ONLY)
 def command(
     model: Model,
     data: _Data = None,
@@ -81,7 +83,7 @@ def command(
     **options: Any,
 ) -> None:
     """Give each row a prediction, with the prompt that the model was trained on."""
-    from batchwright.inference.output import as_json
+    from batchwright.inference.output import as_json, readable
 
     if output is not None:
         predict(model, data, text=text or None, output=output, overwrite=overwrite, **options)
@@ -90,5 +92,4 @@ def command(
         if not text:
             print(as_json(line, ascii_only=True))
         else:
-            value = line["prediction"]
-            console().file.write(printable(value if isinstance(value, str) else as_json(value)) + "\n")
+            console().file.write(printable(readable(line["prediction"])) + "\n")

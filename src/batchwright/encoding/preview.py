@@ -19,13 +19,12 @@ from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 from batchwright.options import DataOptions
 from batchwright.reports.charts import Bin, round_step
+from batchwright.reports.page import claim_page, save_page
 from batchwright.reports.preview import USUAL, Preview, ShownExample, Work, preview_page, print_preview
 from batchwright.reports.terminal import console, counted, elided, print_notice
-from batchwright.writing import claim_file, is_sealed, output_file, sealed
 
 _ROWS_SHOWN, _PLACES_SHOWN, _CUT_CHARACTERS_SHOWN = 3, 5, 600
 _MOST_BINS = 14
-_LARGEST_PAGE = 2**28
 _STEPS_MEASURED, _MICRO_BATCH_TOKENS = 20, 4096
 
 
@@ -42,7 +41,7 @@ def show_preview(
 ) -> None:
     if html is not None:
         inputs = chain(data_files(data, options.eval_data, options.chat_template), model_files(model))
-        claim_file(html, "--html", inputs=inputs, overwrite=overwrite, is_ours=_is_a_preview)
+        claim_page(html, "Data preview", inputs=inputs, overwrite=overwrite)
     source = ModelSource.open(model, trust_remote_code=options.trust_remote_code)
     dataset = prepare_dataset(source, data, options, hold_out=bool(options.eval_fraction) and not as_json)
     if as_json:
@@ -55,9 +54,7 @@ def show_preview(
     if not as_json:
         print_preview(console(), view)
     if html is not None:
-        with output_file(html, "--html") as file:
-            file.write(sealed(preview_page(view)).encode())
-        print_notice(f"Wrote {html}")
+        save_page(html, preview_page(view))
 
 
 def _json_lines(store: ExampleStore, rows: int | None) -> Iterator[str]:
@@ -138,9 +135,3 @@ def _work(store: ExampleStore, objective: Objective, batch_size: int, seed: int)
         computed[USUAL] += computed_tokens(examples, LayoutPlan(layout="padded", objective=objective))
         computed.update(computed_tokens_by_layout(examples, objective, room))
     return Work(measured, batch_size, dict(computed))
-
-
-def _is_a_preview(path: Path) -> bool:
-    """The first release sealed no page, so one without a seal is known by its heading."""
-    text = path.read_text(encoding="utf-8", errors="replace") if path.stat().st_size < _LARGEST_PAGE else ""
-    return "BATCHWRIGHT</p><h1>Data preview</h1>" in text and (is_sealed(path) or "<!-- batchwright " not in text)

@@ -16,6 +16,7 @@ from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.settling import draft_recipe, settle_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
+from batchwright.inference.sampling import GREEDY, Sampling
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions, InferenceOptions
@@ -64,16 +65,24 @@ class BoundRows:
                 bad_rows.meet(record)
         return count
 
-    def predictor(self, speed: InferenceOptions) -> Predictor:
+    def predictor(self, speed: InferenceOptions, sampling: Sampling = GREEDY) -> Predictor:
         options = self.options
+        if sampling.temperature and not self.recipe.objective.generates:
+            raise BatchwrightError(
+                f"The task {self.recipe.columns.task} writes no text, so there is nothing to sample.",
+                "Leave out --temperature and --top-p.",
+            )
         predictor = Predictor.open(
             self.source, self.recipe, speed, self.notify, seed=options.seed, most_tokens=options.max_target_length
         )
         predictor.expected_context = tuple(_shared_context(self.source, options))
+        predictor.sampling = sampling
         return predictor
 
 
-def bind_texts(source: ModelSource, texts: Sequence[str], options: DataOptions) -> BoundRows:
+def bind_texts(
+    source: ModelSource, texts: Sequence[str], options: DataOptions, notify: Notify | None = None
+) -> BoundRows:
     """One row, from --text. It gets the system prompt or the tools that every training row shared."""
     if not any(str(text).strip() for text in texts):
         raise BatchwrightError("--text is empty.", "Give the model's input, in quotes.")
@@ -83,15 +92,26 @@ def bind_texts(source: ModelSource, texts: Sequence[str], options: DataOptions) 
     else:
         options = replace(options, input=options.input or ("text", "text_pair")[: len(texts)])
         row = _row_of_texts(texts, [Template.parse(text, ()) for text in options.input], as_messages=False)
-    notify = notices_once()
+    notify = notify or notices_once()
     if shared := {name: value for name, value in _shared_context(source, options).items() if value is not None}:
         notify(f"As in every training row, the text is given {' and '.join(CONTEXT_PARTS[name] for name in shared)}.")
     return BoundRows.open(source, [shared | row], options, need_target=False, notify=notify)
 
 
+def text_fields(source: ModelSource, options: DataOptions) -> list[str]:
+    """Those that one input must fill."""
+    if source.record is not None and not options.input:
+        return _fields_of(source.record.recipe.columns.inputs)
+    return _fields_of([Template.parse(text, ()) for text in options.input or ("text",)])
+
+
+def _fields_of(templates: Sequence[Template]) -> list[str]:
+    return list(dict.fromkeys(path for template in templates for path in template.fields))
+
+
 def _row_of_texts(texts: Sequence[str], templates: Sequence[Template], *, as_messages: bool) -> dict[str, Any]:
     """Each text fills one of the templates' fields."""
-    fields = list(dict.fromkeys(path for template in templates for path in template.fields))
+    fields = _fields_of(templates)
     if len(texts) != len(fields):
         raise BatchwrightError(
             f"The input has the fields {', '.join(fields)}, and --text is given {len(texts)} time(s).",

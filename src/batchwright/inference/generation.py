@@ -1,4 +1,4 @@
-"""Greedy answers for many prompts, each the one that the prompt would get alone.
+"""Answers for many prompts, each the one that the prompt would get alone.
 
 Prompts that start alike form a family, whose common prefix is computed once. A family is batched by length, and rows
 leave their batch as they finish. Before the first batch, a probe compares that route with the plain model on a few
@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 from batchwright.inference.batches import (
     BatchLimits,
@@ -26,6 +26,7 @@ from batchwright.inference.batches import (
     probed_kernels,
 )
 from batchwright.inference.decoding import CausalDecoding, Decoding, Prefix, Seq2SeqDecoding, compute_prefix
+from batchwright.inference.sampling import GREEDY, OnToken, Sampling
 from batchwright.model.anatomy import position_limit
 from batchwright.model.device_memory import bound_reserve, is_out_of_memory
 from batchwright.model.patching import Patches
@@ -49,12 +50,14 @@ class Generator:
         *,
         probe_ids: Ids,
         start: Ids | None,
+        sampling: Sampling = GREEDY,
     ) -> None:
         """`start` is what a seq2seq model's decoder is fed first. `probe_ids` are 16 tokens of ordinary text."""
         self._model, self._stops, self._limits, self._notify = model, frozenset(stops), batch_limits, cache(notify)
         self._probe_ids, self._start = probe_ids, start
         self._positions = position_limit(model.config)
         self._prefix: Prefix | None = None
+        self._sampling, self._answered = sampling, 0
 
     def answers(self, prompts: Sequence[Ids], most: int, on_rows: OnRows) -> list[Ids]:
         """Each has at most `most` tokens, and ends with its stop token if it reached one."""
@@ -67,7 +70,14 @@ class Generator:
                 for batch, run in self._batches(prompts, limits, most, route):
                     answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
                     on_rows(len(batch))
+        self._answered += len(prompts)
         return [answers[row] for row in range(len(prompts))]
+
+    def stream(self, prompt: Ids, most: int, on_token: OnToken) -> Ids:
+        """One answer, whose tokens are told as they come."""
+        self._answered += 1
+        with in_use(self._model), self._kernels.applied():
+            return self._generate(prompt, self._limit(prompt, most), self._answered - 1, on_token)
 
     @cached_property
     def _kernels(self) -> Patches:
@@ -78,10 +88,11 @@ class Generator:
         self, prompts: Sequence[Ids], limits: Sequence[int], most: int, route: Route
     ) -> Iterator[tuple[list[int], Callable[[list[int]], list[Ids]]]]:
         def alone(batch: list[int]) -> list[Ids]:
-            return [self._generate(prompts[row], limits[row]) for row in batch]
+            return [self._generate(prompts[row], limits[row], self._answered + row) for row in batch]
 
         def together(prefix: Prefix | None, batch: list[int]) -> list[Ids]:
-            return self._greedy(self._begin([prompts[row] for row in batch], prefix), [limits[row] for row in batch])
+            decoding = self._begin([prompts[row] for row in batch], prefix)
+            return self._finish(decoding, [limits[row] for row in batch], [self._answered + row for row in batch])
 
         ends = [
             max(len(prompt), len(self._start or prompt) + limit) for prompt, limit in zip(prompts, limits, strict=True)
@@ -126,11 +137,12 @@ class Generator:
             return CausalDecoding(self._model, prompts, prefix)
         return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
 
-    def _greedy(self, decoding: Decoding, limits: Sequence[int]) -> list[Ids]:
+    def _finish(self, decoding: Decoding, limits: Sequence[int], numbers: Sequence[int]) -> list[Ids]:
+        dice = [self._sampling.dice(number) for number in numbers]
         answers: list[Ids] = [[] for _ in limits]
         rows, running = list(range(len(limits))), set(range(len(limits)))
         while True:
-            tokens = decoding.logits.argmax(-1)
+            tokens = self._sampling.choose(decoding.logits, [dice[row] for row in rows])
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 if row in running:
                     answers[row].append(token)
@@ -147,7 +159,7 @@ class Generator:
             decoding.advance(tokens)
             bound_reserve(tokens.device.type)
 
-    def _generate(self, prompt: Ids, limit: int) -> Ids:
+    def _generate(self, prompt: Ids, limit: int, number: int, on_token: OnToken | None = None) -> Ids:
         stops, device = sorted(self._stops), self._model.device
         config = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=stops, pad_token_id=stops[0])
         ids = torch.tensor([prompt], device=device)
@@ -158,8 +170,12 @@ class Generator:
         # `generate` fills every unset option from the model's own: a repetition penalty, beams, a least length.
         patches = Patches(self._model)
         patches.set(self._model, "generation_config", config)
+        steered = on_token or self._sampling.temperature
+        steering = LogitsProcessorList(
+            [self._sampling.steering(number, on_token or (lambda _: None))] if steered else []
+        )
         with patches.applied():
-            sequence = self._model.generate(**inputs, generation_config=config)[0]
+            sequence = self._model.generate(**inputs, generation_config=config, logits_processor=steering)[0]
         return list(sequence[len(self._start or prompt) :].tolist())
 
     @cached_property

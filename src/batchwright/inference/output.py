@@ -47,6 +47,11 @@ def as_json(value: Any, *, ascii_only: bool = False) -> str:
     return json.dumps(_plain(value), ensure_ascii=ascii_only, default=str)
 
 
+def readable(prediction: Any) -> str:
+    """For a person to read."""
+    return prediction if isinstance(prediction, str) else as_json(prediction)
+
+
 def _plain(value: Any) -> Any:
     """Parquet files and data frames hold arrays, and NaN for an empty cell."""
     if isinstance(value, dict):

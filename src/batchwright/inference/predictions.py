@@ -9,6 +9,7 @@ from batchwright.data.rows import BadRow, Row
 from batchwright.inference.binding import BoundRows, bind_texts
 from batchwright.inference.output import Line
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
+from batchwright.inference.sampling import Sampling
 from batchwright.model.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
@@ -24,13 +25,14 @@ class Predictions:
         text: str | Sequence[str] | None,
         options: DataOptions,
         speed: InferenceOptions,
+        sampling: Sampling,
     ) -> None:
         """Of `data` and `text`, one is None."""
         if text is None:
             self._rows = BoundRows.open(source, data, options, need_target=False)
         else:
             self._rows = bind_texts(source, [text] if isinstance(text, str) else list(text), options)
-        recipe, self._speed = self._rows.recipe, speed
+        recipe, self._speed, self._sampling = self._rows.recipe, speed, sampling
         if recipe.objective.named_labels and not recipe.labels:
             raise no_trained_head(source)
         self._bad_rows = BadRows(options.bad_rows == "skip", suggests_skipping=text is None)
@@ -43,7 +45,7 @@ class Predictions:
         return [*own, *self._added]
 
     def __iter__(self) -> Iterator[Line]:
-        predictor = self._rows.predictor(self._speed)
+        predictor = self._rows.predictor(self._speed, self._sampling)
         if predictor.has_new_head:
             raise no_trained_head(self._rows.source)
         with ProgressDisplay() as display:

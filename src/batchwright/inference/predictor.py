@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import cycle, islice
@@ -19,6 +19,7 @@ from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
 from batchwright.inference.batches import BatchLimits, Ids, Labeller
 from batchwright.inference.generation import Generator
+from batchwright.inference.sampling import GREEDY
 from batchwright.model import hardware
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.loading import Loaded, require_head
@@ -105,6 +106,7 @@ class Predictor:
         self._counts = Counter[str]()
         self.expected_context: Collection[str] = ()
         """The parts of a shared context that every training row had. Rows that lack one are counted."""
+        self.sampling = GREEDY
 
     @classmethod
     def open(
@@ -141,6 +143,28 @@ class Predictor:
             prompt if isinstance(prompt, BadRow) else Prediction(record, next(fields), self._reference(record, prompt))
             for record, prompt in zip(records, results, strict=True)
         ]
+
+    def stream(self, record: Record, on_text: Callable[[str], None]) -> Prediction | BadRow:
+        """As `predict`, for one record. While a text is being written, `on_text` is given all of it so far."""
+        if not self.recipe.objective.generates:
+            return self.predict([record], lambda _: None)[0]
+        prompt, so_far = self._usable(record, self.encoder.prompts([record])[0]), []
+        if isinstance(prompt, BadRow):
+            return prompt
+        prompt_ids = prompt.input_ids
+
+        def on_token(token: int) -> None:
+            so_far.append(token)
+            if token not in self._stops:
+                on_text(self._text(prompt_ids, so_far).rstrip("\ufffd"))  # half a character waits for its rest
+
+        with evaluating(self.model):
+            ids = self._generator.stream(prompt_ids, self._most_tokens, on_token)
+        self._counts.update(rows=1, cut=bool(prompt.cuts))
+        return Prediction(record, self._answer(prompt_ids, ids), None)
+
+    def forget_findings(self) -> None:
+        self._counts.clear()
 
     def findings(self) -> list[str]:
         """What the rows so far have lost."""
@@ -197,14 +221,14 @@ class Predictor:
     def _answer(self, prompt: Ids, ids: Ids) -> Fields:
         stopped = ids[-1] in self._stops
         self._counts["unfinished"] += not stopped
-        ids = ids[:-1] if stopped else ids
+        return {"prediction": self._text(prompt, ids[:-1] if stopped else ids), "prediction_stopped": stopped}
+
+    def _text(self, prompt: Ids, ids: Ids) -> str:
         # Decoded alone, a SentencePiece answer would lose its first space.
         context = prompt[-_CONTEXT_TOKENS:] if self.recipe.objective.predicts_next else []
         before, whole = self._decode(context), self._decode(context + ids)
         text = whole[len(before) :] if whole.startswith(before) else self._decode(ids)
-        if self.recipe.learns_answers:
-            text = _LEADING_SPACE.sub("", text.rstrip())
-        return {"prediction": text, "prediction_stopped": stopped}
+        return _LEADING_SPACE.sub("", text.rstrip()) if self.recipe.learns_answers else text
 
     def _decode(self, ids: Ids) -> str:
         """Special tokens stay, since training may have taught them."""
@@ -215,7 +239,9 @@ class Predictor:
     def _generator(self) -> Generator:
         probe_ids = list(islice(cycle(Codec(self._source.tokenizer).ids([PROBE_TEXT])[0]), 16))
         start = self._decoder_start() if self.recipe.objective.has_decoder else None
-        return Generator(self._inner, self._stops, self.limits, self.notify, probe_ids=probe_ids, start=start)
+        return Generator(
+            self._inner, self._stops, self.limits, self.notify, probe_ids=probe_ids, start=start, sampling=self.sampling
+        )
 
     def _decoder_start(self) -> Ids:
         """What training feeds before an answer's first word: a start token, and BART's <s> or a language's code."""

@@ -196,7 +196,7 @@ class ModelSource:
             return
         expected = record.base_fingerprint
         # The first release kept only the fingerprint of the model that it began with, and none for a loaded one.
-        if expected is None and record.model == self.adapter.base and "train(model," not in record.command:
+        if expected is None and record.model == self.adapter.base and not record.began_loaded:
             expected = record.model_fingerprint
         if expected and expected != self.base_fingerprint():
             raise BatchwrightError(

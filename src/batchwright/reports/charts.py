@@ -16,7 +16,7 @@ _WIDTH, _HEIGHT = 440, 250
 _LEFT, _RIGHT, _TOP, _BOTTOM = 54, 420, 26, 206
 _MOST_POINTS = 600
 _MOST_DOTS = 30
-_STYLES = 3
+_COLOURS, _DASHES = 6, "━╍┅"
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,11 @@ def lines(series: Mapping[str, Sequence[Point]], x_label: str, y_label: str) -> 
     x = _Axis(min(xs), max(xs) if max(xs) > min(xs) else min(xs) + 1, _LEFT, _RIGHT, whole=max(xs) - min(xs) >= 1)
     low, high = min(0, *ys), max(0, *ys)
     y = _Axis(low, low + ((high - low) * 1.05 or 1), _BOTTOM, _TOP)
-    shapes = [_line([(x(a), y(b)) for a, b in points], n % _STYLES) for n, points in enumerate(drawn.values())]
+    # By a series' place among all, so that it looks the same in each chart. 18 get a look of their own.
+    looks = {name: (n % _COLOURS, (n + n // _COLOURS) % len(_DASHES)) for n, name in enumerate(series)}
+    shapes = [_line([(x(a), y(b)) for a, b in points], *looks[name]) for name, points in drawn.items()]
     entry = Markup('<span class="series-{}">{} {}</span>')
-    key = _joined(entry.format(n % _STYLES, "━╍┅"[n % _STYLES], text(name)) for n, name in enumerate(drawn))
+    key = _joined(entry.format(looks[name][0], _DASHES[looks[name][1]], text(name)) for name in drawn)
     return _chart(x, y, x_label, y_label, shapes) + Markup('<p class="key">{}</p>').format(key)
 
 
@@ -93,10 +95,10 @@ def _chart(x: _Axis, y: _Axis, x_label: str, y_label: str, shapes: Sequence[Mark
     return svg.format(_WIDTH, _HEIGHT, text(y_label), text(x_label), _joined(parts))
 
 
-def _line(points: Sequence[Point], style: int) -> Markup:
+def _line(points: Sequence[Point], colour: int, dashes: int) -> Markup:
     path = Markup('<polyline points="{}"/>').format(" ".join(f"{a},{b}" for a, b in points))
     dots = [Markup('<circle cx="{}" cy="{}" r="3"/>').format(*p) for p in points if len(points) <= _MOST_DOTS]
-    return Markup('<g class="series-{}">{}</g>').format(style, _joined([path, *dots]))
+    return Markup('<g class="series-{} dashes-{}">{}</g>').format(colour, dashes, _joined([path, *dots]))
 
 
 def _thinned(points: Sequence[Point]) -> list[Point]:

@@ -3,17 +3,39 @@
 A plain string is escaped in HTML, and its control characters are made visible everywhere. A `Markup` passes as it is.
 """
 
+from collections.abc import Iterable
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
 
-from batchwright.reports.terminal import printable
+from batchwright.reports.terminal import print_notice, printable
+from batchwright.writing import claim_file, is_sealed, output_file, sealed
+
+_LARGEST_PAGE = 2**28
 
 
 def render(template: str, **values: Any) -> str:
     return _environment().get_template(template).render(values)
+
+
+def claim_page(path: Path, title: str, *, inputs: Iterable[Path], overwrite: bool) -> None:
+    """For --html. An unedited page of the same title may be replaced."""
+
+    def is_ours(found: Path) -> bool:
+        page = found.read_text(encoding="utf-8", errors="replace") if found.stat().st_size < _LARGEST_PAGE else ""
+        # The first release sealed no page, so one without a seal is known by its heading alone.
+        return f"BATCHWRIGHT</p><h1>{title}</h1>" in page and (is_sealed(found) or "<!-- batchwright " not in page)
+
+    claim_file(path, "--html", inputs=inputs, overwrite=overwrite, is_ours=is_ours)
+
+
+def save_page(path: Path, page: str) -> None:
+    with output_file(path, "--html") as file:
+        file.write(sealed(page).encode())
+    print_notice(f"Wrote {path}")
 
 
 def text(value: object) -> Markup:

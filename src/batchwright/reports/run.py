@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchwright.reports.examples import print_summary
 from batchwright.reports.terminal import console, counted, fact_line, printable
-from batchwright.run.record import BEFORE, RUN_FIGURES
+from batchwright.run.record import BEFORE, RUN_FIGURES, RunRecord
 
 if TYPE_CHECKING:
     from batchwright.encoding.summary import DataSummary
@@ -84,6 +84,14 @@ def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
         if name not in RUN_FIGURES
         and not (name.endswith(BEFORE) and name.removesuffix(BEFORE) in (*metrics, "eval_loss"))
     ]
+
+
+def loss_curves(record: RunRecord, steps: Sequence[Mapping[str, Any]]) -> dict[str, list[tuple[float, float]]]:
+    held_out = [(0, record.metrics.get("eval_loss_before")), *((line["step"], line.get("eval_loss")) for line in steps)]
+    return {
+        "training": [(line["step"], line["loss"]) for line in steps],
+        "held out": [(step, loss) for step, loss in held_out if loss is not None],
+    }
 
 
 def print_metrics(metrics: Mapping[str, Any]) -> None:

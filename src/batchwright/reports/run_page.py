@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from batchwright.data.records import joined
 from batchwright.reports import charts
 from batchwright.reports.page import render
-from batchwright.reports.run import before_and_after, figure
+from batchwright.reports.run import before_and_after, figure, loss_curves
 from batchwright.reports.terminal import counted, elided
 from batchwright.run.record import RunRecord, short_name
 
@@ -42,7 +42,7 @@ def run_page(
         model=short_name(record.model),
         data=record.data and short_name(record.data),
         headlines=_headlines(record),
-        losses=_losses(record, steps),
+        losses=loss_curves(record, steps),
         scores=before_and_after(record.metrics),
         notices=notices,
         confusions=[(f"{wanted} → {found}", count, f"{count:,}") for (wanted, found), count in confusions],
@@ -76,14 +76,6 @@ def _headline(name: str, metrics: Mapping[str, Any]) -> str:
 
 def _brief(value: float | None) -> str:
     return "–" if value is None else f"{value:.2f}" if abs(value) < 100 else f"{value:.3g}"
-
-
-def _losses(record: RunRecord, steps: Steps) -> dict[str, list[tuple[float, float]]]:
-    held_out = [(0, record.metrics.get("eval_loss_before")), *((line["step"], line.get("eval_loss")) for line in steps)]
-    return {
-        "training": [(line["step"], line["loss"]) for line in steps],
-        "held out": [(step, loss) for step, loss in held_out if loss is not None],
-    }
 
 
 def _samples(before: "Scores | None", after: "Scores") -> Iterator[tuple[str, str, list[tuple[str, str]]]]:

@@ -56,6 +56,11 @@ class RunRecord:
         """The "system" prompt and the "tools", if every training row had them. None: it varied, or is private."""
         return dict(self.summary.get("preamble", {}))
 
+    @property
+    def began_loaded(self) -> bool:
+        """Then `model` is only the name that the caller's object carried, and its fingerprint is of that name."""
+        return "train(model," in self.command
+
     def to_json(self) -> dict[str, Any]:
         later_keys = {
             "base_fingerprint": self.base_fingerprint,

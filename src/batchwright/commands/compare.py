@@ -1,0 +1,32 @@
+"""`batchwright compare`"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from batchwright.errors import BatchwrightError
+from batchwright.reports.terminal import console
+
+
+def command(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN RUN…", help="Runs' folders.", show_default=False)],
+    html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page.")] = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Let --html replace a file that is no comparison.")
+    ] = False,
+) -> None:
+    """Set runs side by side: the settings that differ, the metrics and the loss curves. Loads no weights."""
+    from batchwright.reports.page import claim_page, save_page
+    from batchwright.reports.side_by_side import TITLE, SideBySide
+    from batchwright.run.folder import RunFolder
+
+    if len(runs) < 2:
+        raise BatchwrightError("There is only one run to compare.", "Give two folders or more.")
+    view = SideBySide.of([RunFolder(run.expanduser()) for run in runs])
+    if html is not None:
+        own_files = (file for run in runs for file in run.expanduser().iterdir() if file.suffix != ".html")
+        claim_page(html, TITLE, inputs=own_files, overwrite=overwrite)
+    view.print(console())
+    if html is not None:
+        save_page(html, view.page())

@@ -1,0 +1,121 @@
+"""A conversation with a model that stays loaded, and with the model that it was trained from."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from batchwright.data import conversations
+from batchwright.data.records import Record, Turn
+from batchwright.data.rows import BadRow
+from batchwright.errors import BatchwrightError
+from batchwright.inference.binding import BoundRows, bind_texts, text_fields
+from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
+from batchwright.inference.sampling import GREEDY, Sampling
+from batchwright.model.source import ModelSource
+from batchwright.options import DataOptions, InferenceOptions, SamplingOptions
+from batchwright.reports.terminal import notices_once
+
+_USUAL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9)
+
+
+@dataclass
+class Speaker:
+    """One model, with the history in which its own answers stand."""
+
+    name: str
+    predictor: Predictor
+    as_itself: Callable[[], AbstractContextManager[object]] = nullcontext
+    history: tuple[Turn, ...] = ()
+
+    def answer(self, record: Record, on_text: Callable[[str], None]) -> Prediction:
+        """`record` is a conversation of its own, whose last turn goes on from the history."""
+        if record.conversation and self.history:
+            turns = (*self.history, record.conversation.turns[-1])
+            record = replace(record, conversation=replace(record.conversation, turns=turns))
+        self.predictor.forget_findings()
+        with self.as_itself():
+            result = self.predictor.stream(record, on_text)
+        if isinstance(result, BadRow):
+            raise _unusable(result)
+        if record.conversation:
+            self.history = (*record.conversation.turns, conversations.turn("assistant", result.value))
+        return result
+
+
+class Dialogue:
+    def __init__(
+        self,
+        source: ModelSource,
+        options: DataOptions,
+        speed: InferenceOptions,
+        sampling: SamplingOptions,
+        *,
+        with_base: bool,
+    ) -> None:
+        """Reads the weights."""
+        self._source, self._notify, self.fields = source, notices_once(), text_fields(source, options)
+        writes = source.head_objective is None or source.head_objective.generates
+        is_chat_model = source.record is None and options.task is None and writes and source.tokenizer.chat_template
+        self._options = replace(options, as_chat=True) if is_chat_model else options
+        bound = bind_texts(source, self.fields, self._options, self._notify)
+        self.keeps_history = bound.recipe.columns.conversational
+        base = _base_of(source) if with_base else None
+        chosen = _sampling(bound, sampling)
+        self.speakers = [Speaker("tuned", _predictor(bound, speed, chosen))]
+        if base is None:
+            return
+        tuned = self.speakers[0].predictor
+        if not bound.recipe.objective.over_vocabulary or not (source.adapter and source.adapter.base == base):
+            untuned = ModelSource.open(base, source.tokenizer, trust_remote_code=source.trust_remote_code)
+            self.speakers.append(Speaker("base", _predictor(replace(bound, source=untuned), speed, chosen)))
+        else:  # so that only one model is in memory
+            self.speakers.append(Speaker("base", tuned, tuned.model.disable_adapter))
+
+    def record(self, line: str) -> Record:
+        """The line in the run's own template, with its system prompt. Tabs part the fields of one input."""
+        texts = line.split("\t") if self.fields[1:] else [line]
+        if len(texts) != len(self.fields):
+            raise BatchwrightError(
+                f"The input has the fields {', '.join(self.fields)}, and the line has {len(texts)}.",
+                "Write them in that order, with a tab between.",
+            )
+        _, record = next(iter(bind_texts(self._source, texts, self._options, self._notify)))
+        if isinstance(record, BadRow):
+            raise _unusable(record)
+        return record
+
+    def forget(self) -> None:
+        for speaker in self.speakers:
+            speaker.history = ()
+
+
+def _unusable(row: BadRow) -> BatchwrightError:
+    return BatchwrightError(f"Cannot answer: {row.problem}.", row.cure)
+
+
+def _sampling(bound: BoundRows, asked: SamplingOptions) -> Sampling:
+    """A conversation is sampled unless the user says otherwise. Any other task has a right answer."""
+    if asked != SamplingOptions():
+        return Sampling.of(asked, bound.options.seed)
+    return Sampling.of(_USUAL_SAMPLING, bound.options.seed) if bound.recipe.columns.conversational else GREEDY
+
+
+def _predictor(bound: BoundRows, speed: InferenceOptions, sampling: Sampling) -> Predictor:
+    predictor = bound.predictor(speed, sampling)
+    if predictor.has_new_head:
+        raise no_trained_head(bound.source)
+    return predictor
+
+
+def _base_of(source: ModelSource) -> str:
+    """The model that the run began with; for another tool's adapter, the one that it lies on."""
+    record, cure = source.record, "Leave out --compare."
+    if record is None or not record.command:  # an uploaded record keeps only the end of a path
+        if source.adapter is None:
+            raise BatchwrightError(f"{source.name} does not say which model it was trained from.", cure)
+        return source.adapter.base
+    can_tell = Path(record.model).is_dir() and not record.began_loaded
+    if can_tell and ModelSource.open(record.model, source.tokenizer).fingerprint() != record.model_fingerprint:
+        raise BatchwrightError(f"{record.model} no longer holds the model that the run began with.", cure)
+    return record.model
