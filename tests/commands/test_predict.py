@@ -158,7 +158,7 @@ def test_a_bad_row_stops_the_command_or_keeps_its_line(tiny_folder, tmp_path):
 def test_the_input_is_never_replaced(tiny_folder, tmp_path):
     run, data = trained("classify", tiny_folder), write_lines(tmp_path / "d" / "eval.jsonl", rows("classify", 2))
     for source in (data, data.parent, tmp_path / "d" / "*.jsonl"):
-        with pytest.raises(BatchwrightError, match="also the input"):
+        with pytest.raises(BatchwrightError, match="also an input"):
             batchwright.predict(run, source, output=tmp_path / "d" / ".." / "d" / "eval.jsonl", overwrite=True)
     assert read_lines(data) == rows("classify", 2)
 

@@ -125,7 +125,7 @@ def test_cuts_and_unknown_characters_are_counted_and_shown():
         ("bert", "classify", ["good"]),
         ("bert", "multilabel", ["good"]),
         ("bert", "regress", ["0.0"]),
-        ("bert", "tag", [" O:", " B-X:"]),
+        ("bert", "tag", ["/O", "/B-X"]),
     ],
 )
 def test_the_shown_example_marks_what_is_learned(kind, task, learned):
