@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal
 
-.PHONY: demo test test-slow test-old lint docs bench
+.PHONY: demo test test-slow test-floor test-old lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/batchwright demo
@@ -14,6 +14,12 @@ test: .venv/.installed-dev
 # The whole engine matrix, the kill test and the checker's scripts.
 test-slow: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -rs -m slow
+
+# train on the oldest transformers that it accepts, which is laid over the main environment.
+test-floor: .venv/.installed-dev .venv-floor/.installed
+	PYTHONPATH=$(CURDIR)/.venv-floor $(PYTEST) tests/test_versions.py tests/model/test_upstream.py \
+		tests/model/test_loading.py tests/model/test_loss.py tests/training/test_estimate.py \
+		tests/training/test_model_files.py tests/training/test_multimodal.py tests/run/test_stored_runs.py
 
 # The checker, prepare and Collator must also work on the stack that they are asked to check.
 test-old: .venv-old/.installed
@@ -44,6 +50,11 @@ bench: .venv/.installed-dev
 
 .venv/.installed-dev: .venv/.installed
 	$(INSTALL) --editable ".[dev]"
+	touch $@
+
+.venv-floor/.installed: constraints-floor.txt | .venv/.installed
+	rm -rf .venv-floor
+	$(BIN)/python -m pip install --quiet --no-deps --target .venv-floor --requirement constraints-floor.txt
 	touch $@
 
 .venv-old/.installed: pyproject.toml constraints-old.txt

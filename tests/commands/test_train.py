@@ -133,7 +133,7 @@ def test_a_loaded_model_is_trained_in_place_from_rows_in_memory(rows):
 
 def test_an_old_transformers_is_refused_with_the_cure(monkeypatch):
     monkeypatch.setattr("batchwright.versions.version", lambda _: "4.57.1")
-    with pytest.raises(BatchwrightError, match=r"(?s)needs transformers 5.0 or newer, and 4.57.1.*pip install"):
+    with pytest.raises(BatchwrightError, match=r"(?s)needs transformers 5.17 or newer, and 4.57.1.*pip install"):
         batchwright.train("model", "data")
 
 

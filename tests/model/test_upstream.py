@@ -167,6 +167,21 @@ def test_weights_that_were_read_and_layers_that_were_drawn_are_marked(tiny_folde
     assert getattr(model.classifier, upstream.HAS_ITS_VALUES)
 
 
+@for_training
+def test_operators_on_fake_tensors_can_be_watched():
+    seen = []
+
+    class Watching(upstream.dispatch_mode()):
+        def __torch_dispatch__(self, operator, _types, args=(), kwargs=None):
+            seen.append(operator)
+            return 7 if operator is upstream.scalar_read() else operator(*args, **kwargs or {})
+
+    with upstream.fake_tensors(), Watching():
+        rows, experts = torch.empty(2**40, 8).bfloat16(), torch.empty(2, 8, 8).bfloat16()
+        assert torch.nn.functional.grouped_mm(rows, experts, offs=torch.empty(2).int()).sum().item() == 7
+    assert upstream.grouped_product() in seen
+
+
 def test_the_default_store_is_that_of_the_process_group():
     store = torch.distributed.HashStore()
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)

@@ -1,4 +1,7 @@
+import os
+from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -6,6 +9,7 @@ import torch
 from batchwright import BatchwrightError
 from batchwright.model import hardware
 from batchwright.options import ScaleOptions
+from batchwright.training import ranks
 from batchwright.training.options import choose_engine
 from batchwright.training.ranks import Ranks
 
@@ -61,6 +65,43 @@ def test_an_apple_gpu_is_used_by_one_process_in_fp32(cards, monkeypatch):
     found = hardware.detect(distributed=False)
     assert (found.device, hardware.choose_precision("auto", found, None)) == ("mps", "fp32")
     assert hardware.detect(distributed=True).device == "cpu"
+
+
+@pytest.mark.parametrize(
+    ("has_driver", "built_for", "environment", "said"),
+    [
+        (True, None, {}, "built without CUDA. To use the card, run: pip install"),
+        (True, "13.0", {}, "at least 13.0"),
+        (False, None, {}, None),
+        (True, None, {"ACCELERATE_USE_CPU": "1"}, None),
+        (True, "13.0", {"CUDA_VISIBLE_DEVICES": ""}, None),
+    ],
+)
+def test_a_card_that_torch_cannot_see_is_pointed_out(cards, monkeypatch, has_driver, built_for, environment, said):
+    cards()
+    monkeypatch.setattr(hardware.os, "environ", environment)
+    monkeypatch.setattr(hardware.shutil, "which", lambda name: has_driver and name == "nvidia-smi")
+    monkeypatch.setattr(torch.version, "cuda", built_for)
+    notices = hardware.detect(distributed=True).notices
+    assert said in notices[0] if said else not notices
+
+
+def test_the_readme_installs_the_build_that_the_notice_names():
+    assert hardware.CUDA_BUILDS in (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
+def test_two_cards_meet_through_gloo_where_there_is_no_nccl(cards, monkeypatch, has_nccl, backend):
+    cards(8, 8)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: has_nccl)
+    monkeypatch.setattr(ranks, "_claim_gpu", lambda _: None)
+    with (
+        mock.patch.dict(os.environ, RANK="1", LOCAL_RANK="1", WORLD_SIZE="2"),
+        mock.patch.object(ranks, "dist") as distributed,
+    ):
+        distributed.is_initialized.return_value = False
+        ranks.join.__wrapped__()
+    assert distributed.init_process_group.call_args.args[0] == backend
 
 
 def test_every_visible_gpu_gets_a_process_by_default(cards):

@@ -2,8 +2,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
+import torch
 import transformers
 
 from batchwright import BatchwrightError
@@ -11,8 +13,11 @@ from batchwright.model import hardware
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES
-from batchwright.training.memory import MemoryBudget, footprint
-from support import tiny, training
+from batchwright.run.checkpoints import Checkpoints
+from batchwright.training import stages
+from batchwright.training.footprint import footprint, frozen_bytes
+from batchwright.training.memory import RESERVE, MemoryBudget, refuse_what_cannot_run
+from support import architectures, tiny, training
 
 GIB = 2**30
 LLAMA_70B = {
@@ -24,9 +29,9 @@ LLAMA_70B = {
 }
 
 
-def size_of(**config):
+def size_of(kind=transformers.LlamaConfig, **config):
     """Llama 2's sizes; with no arguments, the 7B model's."""
-    info = ModelSource(name="", config=transformers.LlamaConfig(**config), tokenizer=None)
+    info = ModelSource(name="", config=kind(**config), tokenizer=None)
     return measure(info, OBJECTIVES["causal"])
 
 
@@ -43,16 +48,36 @@ def settings(model, data, tmp_path_factory):
     return replace(Settings(**result.settings), precision="bf16", batch_size=16)
 
 
-def budget(size, gibibytes, longest=1024):
-    card = hardware.Hardware(device="cuda", name="card", device_memory=gibibytes * GIB, host_memory=32 * GIB)
-    return MemoryBudget(size=size, hardware=card, local_processes=1, longest=longest)
+def budget(size, gibibytes, longest=1024, *, host=32, has_nccl=True, **more):
+    card = hardware.Hardware(
+        device="cuda", name="card", device_memory=gibibytes * GIB, host_memory=host * GIB, has_nccl=has_nccl
+    )
+    return MemoryBudget(size=size, hardware=card, longest=longest, **{"local_processes": 1} | more)
+
+
+def cures(card, settings):
+    with pytest.raises(BatchwrightError) as refusal:
+        card.refuse_unless_it_fits(settings)
+    return re.findall(r"\n  (.*)", refusal.value.cure)
+
+
+def with_flags(settings, flags):
+    changes = {
+        name.replace("-", "_"): int(value) if value.isdigit() else value or True
+        for name, value in re.findall(r"--(\S+) ?(\w*)", flags)
+    }
+    return replace(settings, **changes)
+
+
+def on_a_machine_with(monkeypatch, free):
+    monkeypatch.setattr(hardware, "cgroup_headroom", lambda: [free])
+    monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
 
 
 def test_a_run_that_cannot_fit_stops_before_weights_are_read(tmp_path, data, out, monkeypatch):
     transformers.LlamaConfig().save_pretrained(tmp_path / "large")  # 7B parameters, and no weights
     tiny.tokenizer("llama").save_pretrained(tmp_path / "large")
-    monkeypatch.setattr(hardware, "cgroup_headroom", lambda: [30 * GIB])
-    monkeypatch.setattr(hardware.psutil, "virtual_memory", lambda: SimpleNamespace(available=500 * GIB))
+    on_a_machine_with(monkeypatch, 30 * GIB)
     with pytest.raises(
         BatchwrightError, match=r"(?s)needs about 10\d\.\d GiB.* 30\.0 GiB are free.*fit with.*--lora 16"
     ):
@@ -61,24 +86,127 @@ def test_a_run_that_cannot_fit_stops_before_weights_are_read(tmp_path, data, out
         training.train(str(tmp_path / "large"), data("llama"), out, memory_check=False)
 
 
-def test_only_changes_that_would_fit_are_offered(seven_billion, settings):
-    with pytest.raises(BatchwrightError) as refusal:
-        budget(seven_billion, 10).refuse_unless_it_fits(settings)
-    assert re.findall(r"\n  (.*)", refusal.value.cure) == ["--lora 16 --four-bit --gradient-checkpointing"]
+@pytest.mark.slow
+def test_a_change_is_offered_with_all_else_that_it_needs_to_fit(seven_billion, settings):
+    card, asked = budget(seven_billion, 8), replace(settings, micro_batch_tokens=16384)
+    (cure,) = cures(card, asked)
+    assert cure.startswith("--lora 16 --four-bit --gradient-checkpointing --micro-batch-tokens")
+    card.refuse_unless_it_fits(with_flags(asked, cure))
 
 
 def test_a_micro_batch_that_is_too_large_is_the_only_thing_to_change(seven_billion, settings):
     adapted, card = replace(settings, lora=16, micro_batch_tokens=16384), budget(seven_billion, 40)
-    with pytest.raises(BatchwrightError) as refusal:
-        card.refuse_unless_it_fits(adapted)
-    (tokens,) = re.findall(r"\n  --micro-batch-tokens (\d+)\n--no", refusal.value.cure)
-    card.refuse_unless_it_fits(replace(adapted, micro_batch_tokens=int(tokens)))
+    (cure,) = cures(card, adapted)
+    assert re.fullmatch(r"--micro-batch-tokens \d+", cure)
+    card.refuse_unless_it_fits(with_flags(adapted, cure))
 
 
-def test_more_memory_and_checkpointing_allow_larger_micro_batches(seven_billion, settings):
-    adapted = replace(settings, lora=16)
-    small, large = (budget(seven_billion, gibibytes).micro_batch_tokens(adapted) for gibibytes in (24, 80))
-    assert small < large < budget(seven_billion, 80).micro_batch_tokens(replace(adapted, gradient_checkpointing=True))
+def test_four_bits_are_not_offered_where_the_experts_would_stay_whole(settings):
+    """Qwen3-30B-A3B's sizes."""
+    size = size_of(transformers.Qwen3MoeConfig, num_hidden_layers=48, head_dim=128)
+    assert cures(budget(size, 24), settings) == []
+
+
+def test_sharding_is_neither_offered_nor_accepted_without_nccl(seven_billion, settings):
+    two = replace(settings, processes=2, engine="ddp", lora=16, micro_batch_tokens=64)
+    linux, windows = (budget(seven_billion, 12, 64, has_nccl=nccl, local_processes=2) for nccl in (True, False))
+    assert "--engine fsdp" in cures(linux, two) and cures(windows, two) == ["--lora 16 --four-bit"]
+    with pytest.raises(BatchwrightError, match="needs NCCL"):
+        refuse_what_cannot_run(replace(two, engine="fsdp"), seven_billion, windows.hardware)
+
+
+def test_the_hosts_memory_counts_beside_the_cards(seven_billion, settings):
+    with pytest.raises(BatchwrightError, match=r"in host memory, where 1\.0 GiB are free"):
+        budget(seven_billion, 500, 64, host=1).refuse_unless_it_fits(replace(settings, micro_batch_tokens=64))
+
+
+@pytest.mark.parametrize("packed_by", ["--four-bit", "the checkpoint", "the checkpoint, but for some layers"])
+def test_packed_weights_take_what_was_counted(tmp_path, settings, packed_by):
+    sizes = {"hidden_size": 256, "head_dim": 64, "vocab_size": 1024, "intermediate_size": 64}
+    architectures.build("mixtral", **sizes).bfloat16().save_pretrained(folder := tmp_path / "plain")
+    if packed_by != "--four-bit":
+        skipped = ["lm_head", "q_proj", "o_proj"] if "some" in packed_by else None
+        packing = transformers.BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped)
+        packed = transformers.AutoModelForCausalLM.from_pretrained(folder, quantization_config=packing)
+        packed.save_pretrained(folder := tmp_path / "packed")
+    source, adapted = ModelSource.open(folder, tiny.tokenizer("llama")), replace(settings, lora=4)
+    adapted = replace(adapted, four_bit=packed_by == "--four-bit")
+    model = source.load(OBJECTIVES["causal"], dtype=torch.bfloat16, four_bit=adapted.four_bit).model
+    real = sum(tensor.nbytes for tensor in model.state_dict().values())
+    assert frozen_bytes(measure(source, OBJECTIVES["causal"]), adapted) == pytest.approx(real, rel=0.02)
+
+
+@pytest.fixture(scope="module")
+def four_bit_folder(model, tmp_path_factory):
+    folder, packing = tmp_path_factory.mktemp("packed"), transformers.BitsAndBytesConfig(load_in_4bit=True)
+    transformers.AutoModelForCausalLM.from_pretrained(model("llama"), quantization_config=packing).save_pretrained(
+        folder
+    )
+    tiny.tokenizer("llama").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("is_loaded", [False, True])
+def test_a_quantized_model_needs_lora_and_then_trains_and_is_scored(four_bit_folder, data, out, is_loaded):
+    given = transformers.AutoModelForCausalLM.from_pretrained(four_bit_folder) if is_loaded else four_bit_folder
+    options = {"tokenizer": four_bit_folder, "max_steps": 1, "eval_fraction": 0.2, "max_target_length": 8}
+    with pytest.raises(BatchwrightError, match=r"(?s)is quantized \(bitsandbytes\).*Add --lora"):
+        training.train(given, data("llama"), out, **options)
+    assert not out.exists()
+    with pytest.raises(BatchwrightError, match="--engine fsdp cannot be used"):
+        training.train(given, data("llama"), out, lora=2, engine="fsdp", **options)
+    result, printed = training.train(given, data("llama"), out, lora=2, metric_rows=2, **options)
+    assert "failed" not in printed and {"exact_match", "exact_match_before"} <= result.metrics.keys()
+
+
+def test_gradient_checkpointing_is_turned_on_where_the_longest_example_needs_it(model, tmp_path, monkeypatch):
+    base, rows = model("llama", num_hidden_layers=24), [{"prompt": "a", "completion": " the" * 500}]
+    options = {"max_steps": 1, "eval_fraction": 0}
+    on_a_machine_with(monkeypatch, RESERVE["cpu"] + 16 * 2**20)
+    result, printed = training.train(base, rows, tmp_path / "on", **options)
+    assert result.settings["gradient_checkpointing"] and "checkpointing is on, since an example of 5" in printed
+    with pytest.raises(BatchwrightError, match=r"fit with:\n  --gradient-checkpointing\n"):
+        training.train(base, rows, tmp_path / "refused", gradient_checkpointing=False, **options)
+    on_a_machine_with(monkeypatch, GIB)
+    assert not training.train(base, rows, tmp_path / "off", **options)[0].settings["gradient_checkpointing"]
+
+
+def test_a_model_that_cannot_be_traced_gets_a_guess_and_says_so(seven_billion, settings, monkeypatch):
+    adapted = replace(settings, lora=16, micro_batch_tokens=1024)
+    traced = budget(seven_billion, 80).estimate(adapted)
+    monkeypatch.setattr(transformers.LlamaModel, "forward", lambda _, input_ids, **__: input_ids.nonzero())
+    card = budget(seven_billion, 80)
+    assert traced < card.estimate(adapted) < 2 * traced and "rough guess" in card.remarks(adapted)[0]
+
+
+@pytest.mark.parametrize("options", [{"save_every": 1}, {"save_every": 1, "lora": 64, "keep_checkpoints": 1}])
+def test_the_disk_that_is_counted_is_what_the_run_fills(model, data, out, monkeypatch, options):
+    sizes, prune = [], Checkpoints.prune
+
+    def watched(checkpoints, keep):
+        sizes.append(sum(file.stat().st_size for file in out.rglob("*.safetensors")))
+        prune(checkpoints, keep)
+
+    monkeypatch.setattr(Checkpoints, "prune", watched)
+    with mock.patch.object(stages, "print_plan") as plan:
+        training.train(model("llama"), data("llama"), out, max_steps=4, **options)
+    _, _, chosen, card, _ = plan.call_args.args
+    assert card.disk_bytes(chosen) == pytest.approx(max(sizes), rel=0.03)
+
+
+def test_a_disk_that_is_too_small_stops_what_was_asked_for_and_warns_of_the_rest(seven_billion, settings):
+    long_run = replace(settings, max_steps=1000, micro_batch_tokens=64)
+    card = budget(seven_billion, 500, 64, free_disk=100 * GIB)
+    card.refuse_unless_it_fits(long_run)
+    assert "would fill the disk. Free some space, or give --save-every 0, or an" in card.remarks(long_run)[0]
+    with pytest.raises(BatchwrightError, match=r"writes up to 225\.9 GiB, and 100\.0 GiB of the disk"):
+        card.refuse_unless_it_fits(replace(long_run, save_every=100))
+
+
+def test_a_rate_for_a_new_head_is_printed_only_where_there_is_one(tiny_folder, model, data, tmp_path):
+    for name, base, is_new in (("bare", tiny_folder("bert"), True), ("classifier", model("bert"), False)):
+        _, printed = training.train(base, data("bert"), tmp_path / name, max_steps=1)
+        assert ("for a new head" in printed) == is_new
 
 
 def test_the_manuals_table_of_memory_is_what_the_estimate_gives(seven_billion, settings):

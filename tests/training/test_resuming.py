@@ -121,7 +121,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(base, data, stopped, unbr
 
 
 def test_a_checkpoint_may_span_many_files(base, data, out, unbroken, monkeypatch):
-    monkeypatch.setattr(checkpoints, "_BYTES_PER_FILE", 100_000)
+    monkeypatch.setattr(checkpoints, "BYTES_PER_FILE", 100_000)
     training.train(base, data("llama"), out, stop_after=2, **RUN)
     assert len(list(out.glob("checkpoints/*/*.safetensors"))) > 2
     training.train(base, data("llama"), out, resume=True, **RUN)

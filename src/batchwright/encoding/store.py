@@ -263,6 +263,10 @@ class ExampleStore:
         return int(self.lengths().max(initial=0))
 
     @property
+    def most_examples_in_a_row(self) -> int:
+        return int(self._counts.max(initial=1))
+
+    @property
     def tokens(self) -> int:
         """For seq2seq, sources and targets together."""
         targets = self.supervised().sum() if self.recipe.objective.has_decoder else 0

@@ -1,6 +1,7 @@
 """What this machine offers: its device, its precision and its memory."""
 
 import os
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -13,6 +14,7 @@ from batchwright.options import Precision
 
 DeviceKind = Literal["cpu", "cuda", "mps"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+CUDA_BUILDS = "https://download.pytorch.org/whl/cu130"
 
 # Their activations are known to pass fp16's largest number, which no loss scale can mend.
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "gemma", "pegasus")
@@ -27,10 +29,17 @@ class Hardware:
     host_memory: int
     native_bf16: bool = False
     fast_fp16: bool = False
+    built_with_flash: bool = False
+    has_nccl: bool = True
+    notices: tuple[str, ...] = ()
+
+
+def _cpu_was_asked_for() -> bool:
+    return os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes")
 
 
 def device_kind(*, distributed: bool) -> DeviceKind:
-    if os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true", "yes"):
+    if _cpu_was_asked_for():
         return "cpu"
     if torch.cuda.is_available():
         return "cuda"
@@ -44,7 +53,7 @@ def gpu_count() -> int:
 def detect(*, distributed: bool) -> Hardware:
     device, host = device_kind(distributed=distributed), host_memory()
     if device == "cpu":
-        return Hardware(device=device, name="CPU", device_memory=host, host_memory=host)
+        return Hardware(device=device, name="CPU", device_memory=host, host_memory=host, notices=_unseen_card())
     if device == "mps":
         memory = min(host, torch.mps.recommended_max_memory())
         return Hardware(device=device, name="Apple GPU", device_memory=memory, host_memory=host)
@@ -59,6 +68,27 @@ def detect(*, distributed: bool) -> Hardware:
         host_memory=host,
         native_bf16=generation >= 8,  # torch.cuda.is_bf16_supported() also counts a T4's slow emulation
         fast_fp16=generation >= 7,
+        built_with_flash=torch.backends.cuda.is_flash_attention_available(),
+        has_nccl=has_nccl(),
+    )
+
+
+def has_nccl() -> bool:
+    """torch's builds for Windows lack it."""
+    return torch.distributed.is_available() and torch.distributed.is_nccl_available()
+
+
+def _unseen_card() -> tuple[str, ...]:
+    """NVIDIA's driver brings nvidia-smi."""
+    if _cpu_was_asked_for() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not shutil.which("nvidia-smi"):
+        return ()
+    start = "This machine has NVIDIA's driver, but the run is on the CPU"
+    if torch.version.cuda is None:
+        install = f"pip install --force-reinstall torch --index-url {CUDA_BUILDS}"
+        return (f"{start}: torch {torch.__version__} was built without CUDA. To use the card, run: {install}",)
+    return (
+        f"{start}: torch sees no card. Check that nvidia-smi lists one, and that the CUDA version it shows is at least "
+        f"{torch.version.cuda}. If it is older, update the driver.",
     )
 
 

@@ -245,10 +245,10 @@ def adopt(source: ModelSource, objective: Objective, labels: Sequence[str], dtyp
 
 
 @contextmanager
-def quietly() -> Iterator[None]:
+def quietly(up_to: int = logging.WARNING) -> Iterator[None]:
     """For saving a model, which imports DeepSpeed wherever it is installed. That warns on standard output."""
     level = logging.root.manager.disable
-    logging.disable(logging.WARNING)
+    logging.disable(up_to)
     try:
         with upstream.without_transformers_bars(), redirect_stdout(sys.stderr):
             yield

@@ -31,7 +31,7 @@ def add_lora(
 
     new = {id(parameter) for parameter in loaded.new_parameters}
     new_names = {name for name, parameter in model.named_parameters() if id(parameter) in new}
-    in_full = _outermost_holders(new_names) if objective.over_vocabulary else _head(model)
+    in_full = saved_in_full(model, objective, new_names)
     targets = block_linears(model, left_alone)
     config = peft.LoraConfig(
         r=rank,
@@ -72,6 +72,10 @@ def _experts_notice(model: Any) -> list[str]:
     ]
 
 
+def saved_in_full(model: Any, objective: Objective, new_parameters: set[str]) -> list[str]:
+    return _outermost_holders(new_parameters) if objective.over_vocabulary else _head(model)
+
+
 def _head(model: Any) -> list[str]:
     """All above the backbone, and its pooler. A checkpoint may lack any of it, so the adapter must hold it."""
     parts = [child for child in model.children() if child is not model.base_model]
@@ -85,7 +89,7 @@ def _outermost_holders(parameter_names: set[str]) -> list[str]:
     return sorted(name for name in holders if not any(name.startswith(f"{other}.") for other in holders))
 
 
-def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, nn.Module]:
+def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, Any]:
     lists = (m for stack in stacks(model) if stack is not None for m in stack.modules() if isinstance(m, nn.ModuleList))
     inside = {id(module) for layers in lists for module in layers.modules()}
     # Mamba's mixer reads these layers' weights without calling them, so an adapter there would do nothing.

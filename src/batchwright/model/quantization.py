@@ -40,7 +40,7 @@ class Quantization:
         skipped = stored.get("llm_int8_skip_modules") or stored.get("modules_to_not_convert")
         return cls(method, size, tuple(skipped) if skipped else None)
 
-    def packed_layers(self, model: Any) -> list[nn.Module]:
+    def packed_layers(self, model: Any) -> list[Any]:
         """Only linear layers are packed: never embeddings, nor experts that share one tensor."""
         from transformers.quantizers.quantizers_utils import should_convert_module
 

@@ -1,56 +1,93 @@
 """How large a model is, worked out from its config before any weights are read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
-from transformers.pytorch_utils import Conv1D
 
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import blocks, stacks
 from batchwright.model.loading import auto_class, config_for
+from batchwright.model.lora import block_linears, saved_in_full
+from batchwright.model.multimodal import towers
+from batchwright.model.new_head import gets_a_new_head
+from batchwright.model.quantization import FOUR_BIT, Quantization
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 
 
 @dataclass(frozen=True)
-class ModelSize:
-    parameters: int
-    layers: int
-    hidden: int
-    values_per_layer: int
-    """Values that one layer keeps for backward, for each token."""
-    lora_parameters_per_rank: int
+class Blueprint:
+    source: ModelSource
+    objective: Objective
+    labels: Sequence[str]
 
-    def activation_bytes_per_token(self, bytes_per_value: int, checkpointing: bool) -> int:
-        kept = (
-            self.layers * self.hidden + self.values_per_layer if checkpointing else self.layers * self.values_per_layer
-        )
-        return kept * bytes_per_value
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The model on the meta device, where it takes no memory."""
+        source, config = self.source, config_for(self.source, self.objective, self.labels)
+        try:
+            with torch.device("meta"):
+                kind = auto_class(self.objective, config)
+                return kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
+        except ValueError as error:
+            reason = str(error).splitlines()[0]
+            raise BatchwrightError(
+                f"Cannot build {source.name} for this task: {reason}", "Choose another model or --task."
+            ) from error
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    """Counts of parameters, but for `hidden`."""
+
+    parameters: int
+    hidden: int
+    in_towers: int
+    """For images or sound. They never train."""
+    outside_blocks: int
+    largest_block: int
+    largest_tensor: int
+    packable: int
+    """In the layers that quantization packs, or that --four-bit would."""
+    largest_packable: int
+    lora_parameters_per_rank: int
+    in_full_under_lora: int
+    quantization: Quantization | None
+    """The checkpoint's own."""
+    new_head: bool
+    can_checkpoint: bool
+    blueprint: Blueprint = field(repr=False)
 
 
 def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = ()) -> ModelSize:
-    config = config_for(source, objective, labels)
-    try:
-        with torch.device("meta"):
-            model = auto_class(objective, config).from_config(config, trust_remote_code=source.trust_remote_code)
-    except ValueError as error:
-        raise BatchwrightError(
-            f"Cannot build {source.name} for this task: {str(error).splitlines()[0]}", "Choose another model or --task."
-        ) from error
-    layers = [block for stack in stacks(model) if stack is not None for block in blocks(stack)] or [model]
-    hidden = model.get_input_embeddings().weight.shape[1]
-    widths = [
-        sum(sum(module.weight.shape) for module in layer.modules() if isinstance(module, nn.Linear | Conv1D))
-        for layer in layers
-    ]
-    # Each linear layer's input and output are kept about once; norms, activations and residuals add the rest.
-    values = max(max(widths), 16 * hidden)
+    blueprint, quantization = Blueprint(source, objective, labels), Quantization.of(source.config)
+    model = blueprint.skeleton()
+    idle, layers = towers(model), [_count(block) for stack in text_blocks(model) for block in stack]
+    packable = [layer.weight.numel() for layer in (quantization or FOUR_BIT).packed_layers(model)]
     return ModelSize(
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        layers=len(layers),
-        hidden=hidden,
-        values_per_layer=values,
-        lora_parameters_per_rank=sum(widths),
+        parameters=_count(model),
+        hidden=model.get_input_embeddings().weight.shape[1],
+        in_towers=sum(map(_count, idle.values())),
+        outside_blocks=max(0, _count(model) - sum(layers)),
+        largest_block=max(layers, default=0),
+        largest_tensor=max(parameter.numel() for parameter in model.parameters()),
+        packable=sum(packable),
+        largest_packable=max(packable, default=0),
+        lora_parameters_per_rank=sum(sum(layer.weight.shape) for layer in block_linears(model, idle).values()),
+        in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved_in_full(model, objective, set())),
+        quantization=quantization,
+        new_head=gets_a_new_head(source, objective, labels),
+        can_checkpoint=model.supports_gradient_checkpointing,
+        blueprint=blueprint,
     )
+
+
+def text_blocks(model: Any) -> list[list[nn.Module]]:
+    """The repeated layers of each stack that text passes through."""
+    return [blocks(getattr(stack, "language_model", stack)) for stack in stacks(model) if stack is not None]
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

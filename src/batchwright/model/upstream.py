@@ -108,6 +108,33 @@ def default_store() -> Any:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
+def fake_tensors() -> Any:
+    """A context in which tensors have shapes, types and devices, but no values."""
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
+def dispatch_mode() -> Any:
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    return TorchDispatchMode
+
+
+def scalar_read() -> Any:
+    """The operator behind `Tensor.item()`."""
+    import torch
+
+    return torch.ops.aten._local_scalar_dense.default
+
+
+def grouped_product() -> Any:
+    """The operator behind the experts of a mixture. None in a release of torch without it."""
+    import torch
+
+    return getattr(getattr(torch.ops.aten, "_grouped_mm", None), "default", None)
+
+
 def device_parser() -> Any:
     """The function through which `Module.to` reads its arguments."""
     import torch

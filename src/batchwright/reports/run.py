@@ -26,14 +26,15 @@ def print_plan(
     facts = {
         "Model": f"{model}, {budget.size.parameters:,} parameters, {_trained_part(settings)}",
         "Steps": f"{steps}{_evaluations(settings)}",
-        "Updates": _optimizer(settings, has_head=not summary.objective.over_vocabulary),
+        "Updates": _optimizer(settings, has_head=budget.size.new_head),
         "Device": f"{budget.hardware.name}, {settings.precision}, {settings.micro_batch_tokens:,} tokens a micro-batch",
         "Memory": f"about {budget.estimate(settings) / 2**30:,.1f} of {budget.hardware.device_memory / 2**30:,.1f} GiB",
+        "Disk": f"up to {budget.disk_bytes(settings) / 2**30:,.1f} of {budget.free_disk / 2**30:,.1f} GiB",
     }
     out.print()
     for name, fact in facts.items():
         out.print(fact_line(name, fact))
-    for notice in notices:
+    for notice in (*notices, *budget.remarks(settings)):
         out.print(printable(notice))
 
 

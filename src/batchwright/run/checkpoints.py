@@ -22,7 +22,7 @@ from batchwright.run.record import RunRecord
 from batchwright.writing import PARTIAL, flush_to_disk, staging_folder, write_text
 
 _STATE = "state.json"
-_BYTES_PER_FILE = 2**30
+BYTES_PER_FILE = 2**30
 
 
 @dataclass(kw_only=True)
@@ -177,7 +177,7 @@ def _in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str,
     for key, tensor in tensors:
         group[key] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         size += tensor.nbytes
-        if size >= _BYTES_PER_FILE:
+        if size >= BYTES_PER_FILE:
             yield group
             group, size = {}, 0
     if group:

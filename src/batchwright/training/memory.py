@@ -1,53 +1,34 @@
-"""Estimate a run's memory from the model's config, choose a micro-batch that fits, or say what would.
+"""Set a run's memory and disk against what the machine has: choose a micro-batch that fits, or say what would."""
 
-Bytes per trained parameter, with AdamW: 4 for its weight, 4 for its gradient and 8 for its moments. An engine divides
-some of those among its processes. Activations grow with the tokens in one micro-batch.
-"""
-
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from batchwright.errors import BatchwrightError
+from batchwright.example import Example
 from batchwright.model.hardware import Hardware
 from batchwright.model.size import ModelSize
+from batchwright.training.activations import Activations, PassShape
+from batchwright.training.footprint import (
+    checkpoint_bytes,
+    disk_bytes,
+    footprint,
+    is_packed,
+    reading_bytes,
+    update_bytes,
+    writing_bytes,
+)
+from batchwright.training.options import refuse_what_cannot_shard
 from batchwright.training.run import Settings
 
 MOST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
 """More than these gain no speed."""
 
-_MOMENT_BYTES = {"adamw": 8, "adafactor": 0.1, "sgd": 0}
-_FOUR_BIT_BYTES = 0.6  # scales and unquantized embeddings included
-_WORKSPACE = {"cpu": 0.25 * 2**30, "mps": 0.5 * 2**30, "cuda": 1.5 * 2**30}  # a chunk of logits; a GPU's context
+RESERVE = {"cpu": 0.25 * 2**30, "mps": 0.5 * 2**30, "cuda": 1.0 * 2**30}
+"""For all that is no tensor: libraries, a GPU's context, and gaps between allocations."""
+
+_MARGIN = 1.5
 _SHORTEST_USEFUL = 64
-
-
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes that one process holds, whatever its micro-batch."""
-
-    device: float
-    host: float = 0
-
-
-def footprint(size: ModelSize, settings: Settings) -> Footprint:
-    working = 4 if settings.precision == "fp32" else 2
-    trained = size.lora_parameters_per_rank * settings.lora if settings.lora else size.parameters
-    frozen = size.parameters * (_FOUR_BIT_BYTES if settings.four_bit else working) if settings.lora else 0
-    moments, ranks = _MOMENT_BYTES[settings.optimizer], settings.processes
-    gathered = 3 * working * size.parameters / size.layers if settings.shards_weights else 0
-    if settings.engine == "fsdp":
-        return Footprint((frozen + trained * (8 + moments)) / ranks + gathered)
-    if settings.engine != "deepspeed":
-        autocast_copy = 2 if working == 2 else 0
-        return Footprint(frozen + trained * (8 + moments + autocast_copy))
-    weights = (frozen + trained * working) / (ranks if settings.zero_stage == 3 else 1)
-    gradients = trained * working / (1 if settings.zero_stage == 1 else ranks)
-    optimizer = trained * (4 + 4 + moments) / ranks  # fp32 weights, and fp32 gradients at the update
-    if not settings.offload:
-        return Footprint(weights + gradients + optimizer + gathered)
-    if settings.zero_stage == 3:
-        return Footprint(gathered, weights + gradients + optimizer)
-    return Footprint(weights + gradients, optimizer)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,85 +37,215 @@ class MemoryBudget:
     hardware: Hardware
     local_processes: int
     longest: int
-    """Tokens in the longest example, which no micro-batch can divide."""
+    """Tokens in the longest example, which no micro-batch can divide. A decoder's are among them."""
+    longest_target: int = 0
+    """The decoder's part of those."""
+    examples_per_row: int = 1
+    first_step: Sequence[Example] = ()
+    trains_tokens: bool = False
+    """Whether LoRA trains some rows of the embedding too."""
     loaded_bytes: int = 0
     """Weights that are in memory already."""
+    free_disk: float = float("inf")
+    notices: tuple[str, ...] = ()
 
-    def needed(self, settings: Settings, tokens: int) -> float:
-        """Bytes on one device, with `tokens` in a micro-batch. Processes on a CPU share one memory."""
-        held = footprint(self.size, settings)
-        each = held.device + _WORKSPACE[self.hardware.device] + tokens * self._per_token(settings)
-        return each if self.hardware.device == "cuda" else (each + held.host) * self.local_processes
+    def tensor_bytes(self, settings: Settings) -> float:
+        """The peak of one process's tensors on its device, in a step that has the largest pass."""
+        return self._in_a_step(settings, self._largest(settings), 1.0, always_trace=True)
 
-    def micro_batch_tokens(self, settings: Settings) -> int:
+    def estimate(self, settings: Settings) -> float:
+        """Bytes on one device, with the reserve. Processes on a CPU share one memory."""
+        return self._needed(settings, self._largest(settings), 1.0)
+
+    def largest_pass(self, settings: Settings) -> int:
+        return self._largest(settings).tokens
+
+    def micro_batch_tokens(self, settings: Settings, most: int | None = None) -> int:
         """The largest power of two that leaves a margin, so that small changes in free memory change nothing."""
-        tokens = MOST_MICRO_BATCH_TOKENS[self.hardware.device]
-        while tokens > _SHORTEST_USEFUL and not self._fits(settings, 2 * tokens):
+        tokens, per_token = most or MOST_MICRO_BATCH_TOKENS[self.hardware.device], 0.0
+        sharers = 1 if self.hardware.device == "cuda" else self.local_processes
+        held = footprint(self.size, settings).device
+        # Below the longest example's length, a smaller micro-batch saves nothing.
+        while tokens > max(_SHORTEST_USEFUL, self.longest):
+            shape = self._largest(replace(settings, micro_batch_tokens=tokens))
+            # A smaller pass takes no less for each token, which rules most sizes out without a trace.
+            if (held + per_token * shape.tokens) * sharers <= self._available:
+                if self._fits(settings, shape, _MARGIN):
+                    break
+                per_token = (self._in_a_step(settings, shape, _MARGIN) - held) / shape.tokens
             tokens //= 2
         return tokens
 
-    def estimate(self, settings: Settings) -> float:
-        return self.needed(settings, self.largest_pass(settings))
+    def fits(self, settings: Settings) -> bool:
+        return self._fits(settings, self._largest(settings))
 
-    def largest_pass(self, settings: Settings) -> int:
-        return max(self.longest, min(settings.micro_batch_tokens, settings.batch_size * self.longest))
+    def needs_checkpointing(self, settings: Settings) -> bool:
+        """Whether the longest example fits only with gradient checkpointing."""
+        alone = replace(settings, micro_batch_tokens=1)
+        if settings.gradient_checkpointing or self.fits(settings) or self.fits(alone) or not self.size.can_checkpoint:
+            return False
+        return self.fits(replace(alone, gradient_checkpointing=True))
+
+    def host_bytes(self, settings: Settings) -> float:
+        """Beside a GPU: what offload keeps there, and the more of loading and saving."""
+        size, processes = self.size, self.local_processes
+        passing = max(reading_bytes(size, settings) * processes, writing_bytes(size, settings))
+        return footprint(size, settings).host * processes + passing
+
+    def disk_bytes(self, settings: Settings) -> float:
+        return disk_bytes(self.size, settings, by_the_clock=True)
+
+    def remarks(self, settings: Settings) -> list[str]:
+        """For the plan, once the estimate has been made."""
+        remarks = [*self.hardware.notices, *self.notices]
+        if self._activations.failure:
+            remarks.append(f"The memory is a rough guess: this model cannot be traced ({self._activations.failure}).")
+        if disk_bytes(self.size, settings, by_the_clock=False) <= self.free_disk < self.disk_bytes(settings):
+            remarks.append(
+                f"A long run saves a checkpoint of {gibibytes(checkpoint_bytes(self.size, settings))} every ten "
+                f"minutes, and would fill the disk. Free some space, or give {self._disk_cure(settings, True)}."
+            )
+        return remarks
 
     def refuse_unless_it_fits(self, settings: Settings) -> None:
-        tokens = self.largest_pass(settings)
-        if self._fits(settings, tokens):
-            return
-        needed, available, where = self.needed(settings, tokens), self._available, f"on the {self.hardware.name}"
-        if needed <= available:
-            needed, available, where = self._on_host(settings), self.hardware.host_memory, "in host memory"
-        cures = "".join(f"\n  {cure}" for cure in self._cures(settings))
-        raise BatchwrightError(
-            f"This run needs about {gibibytes(needed)} {where}, where {gibibytes(available)} are free "
-            f"({self.size.parameters:,} parameters, {tokens:,} tokens at a time).",
-            (f"It would fit with:{cures}\n" if cures else "Choose a smaller model, or a machine with more memory. ")
-            + "--no-memory-check tries it anyway.",
-        )
+        if not self.fits(settings):
+            raise self._too_little_memory(settings)
+        if (needed := disk_bytes(self.size, settings, by_the_clock=False)) > self.free_disk:
+            raise BatchwrightError(
+                f"This run writes up to {gibibytes(needed)}, and {gibibytes(self.free_disk)} of the disk are free.",
+                f"Free some space, or give {self._disk_cure(settings, False)}. --no-memory-check tries it anyway.",
+            )
+
+    @cached_property
+    def _activations(self) -> Activations:
+        return Activations(self.size, self.hardware, self.first_step, self.trains_tokens)
 
     @property
     def _available(self) -> float:
         return self.hardware.device_memory + self.loaded_bytes
 
-    def _per_token(self, settings: Settings) -> int:
-        value_bytes = 4 if settings.precision == "fp32" else 2
-        return self.size.activation_bytes_per_token(value_bytes, settings.gradient_checkpointing)
+    def _largest(self, settings: Settings, longest: int | None = None) -> PassShape:
+        longest = longest or self.longest
+        step = settings.batch_size * self.examples_per_row * longest
+        tokens = max(longest, min(settings.micro_batch_tokens, step))
+        return PassShape(tokens, longest, min(self.longest_target, longest - 1), is_whole_step=tokens >= step)
 
-    def _on_host(self, settings: Settings) -> float:
-        return footprint(self.size, settings).host * self.local_processes
+    def _in_a_step(self, settings: Settings, shape: PassShape, margin: float, *, always_trace: bool = False) -> float:
+        held, rough = footprint(self.size, settings), self._activations.roughly(settings, shape)
+        # Tracing takes a second, which is wasted on a pass that is lost in the reserve, attention scores and all.
+        is_tiny = rough * (1 + shape.longest / 64) < RESERVE["cpu"] / 2
+        if not always_trace and (is_tiny or held.device > self._available):
+            in_a_pass = margin * rough
+        else:
+            traced, with_gradients = self._activations.traced(settings, shape)
+            in_a_pass = margin * traced - held.gradients * with_gradients
+        return held.device + max(in_a_pass, update_bytes(self.size, settings))
 
-    def _fits(self, settings: Settings, tokens: int) -> bool:
-        return self.needed(settings, tokens) <= self._available and self._on_host(settings) <= self.hardware.host_memory
+    def _needed(self, settings: Settings, shape: PassShape, margin: float) -> float:
+        held, reserve = footprint(self.size, settings), RESERVE[self.hardware.device]
+        each = self._in_a_step(settings, shape, margin)
+        if self.hardware.device == "cuda":
+            return each + reserve
+        saving = held.device * self.local_processes + writing_bytes(self.size, settings, from_host=not settings.engine)
+        return max(each * self.local_processes, saving) + (held.host + reserve) * self.local_processes
+
+    def _fits(self, settings: Settings, shape: PassShape, margin: float = 1.0) -> bool:
+        on_host = self.host_bytes(settings) if self.hardware.device == "cuda" else 0
+        return on_host <= self.hardware.host_memory and self._needed(settings, shape, margin) <= self._available
+
+    def _too_little_memory(self, settings: Settings) -> BatchwrightError:
+        needed, available, where = self.estimate(settings), self._available, f"on the {self.hardware.name}"
+        if needed <= available:
+            needed, available, where = self.host_bytes(settings), self.hardware.host_memory, "in host memory"
+        cures = "".join(f"\n  {cure}" for cure in self._cures(settings))
+        return BatchwrightError(
+            f"This run needs about {gibibytes(needed)} {where}, where {gibibytes(available)} are free "
+            f"({self.size.parameters:,} parameters, {self.largest_pass(settings):,} tokens at a time).",
+            (f"It would fit with:{cures}\n" if cures else "Choose a smaller model, or a machine with more memory. ")
+            + "--no-memory-check tries it anyway.",
+        )
 
     def _cures(self, settings: Settings) -> Iterator[str]:
-        if self._fits(settings, self.longest):
-            yield f"--micro-batch-tokens {self.micro_batch_tokens(settings)}"
+        """Each is whole: it fits with all the other options as they were given."""
+        if smaller := self._completed("", settings, may_checkpoint=False):
+            yield smaller
             return
         for flags, changed in self._alternatives(settings):
-            if self._fits(changed, self.longest):
-                yield flags
-            elif flags and self._fits(replace(changed, gradient_checkpointing=True), self.longest):
-                yield f"{flags} --gradient-checkpointing"
+            if cure := self._completed(flags, changed, may_checkpoint=True):
+                yield cure
         lengths = (2**power for power in range(self.longest.bit_length() - 1, _SHORTEST_USEFUL.bit_length() - 2, -1))
-        if length := next((length for length in lengths if self._fits(settings, length)), None):
-            yield f"--max-length {length}"
+        for length in lengths:
+            alone = self._largest(replace(settings, micro_batch_tokens=1), length + self.longest_target)
+            if self._fits(settings, alone):
+                is_enough = self._fits(settings, self._largest(settings, alone.longest))
+                yield f"--max-length {length}" + ("" if is_enough else f" --micro-batch-tokens {length}")
+                return
+
+    def _completed(self, flags: str, settings: Settings, *, may_checkpoint: bool) -> str | None:
+        """The flags, and what else they need in order to fit. None if nothing would do."""
+        alone = replace(settings, micro_batch_tokens=1)
+        if not self.fits(alone):
+            if not may_checkpoint or settings.gradient_checkpointing or not self.size.can_checkpoint:
+                return None
+            checkpointed = replace(settings, gradient_checkpointing=True)
+            return self._completed(f"{flags} --gradient-checkpointing", checkpointed, may_checkpoint=False)
+        if not self.fits(settings):
+            tokens = self.micro_batch_tokens(settings)
+            is_enough = self.fits(replace(settings, micro_batch_tokens=tokens))
+            flags += f" --micro-batch-tokens {tokens if is_enough else self.longest}"
+        return flags.strip()
 
     def _alternatives(self, settings: Settings) -> Iterator[tuple[str, Settings]]:
-        yield "--gradient-checkpointing", replace(settings, gradient_checkpointing=True)
-        sharding = settings.engine in ("fsdp", "deepspeed")
-        if settings.processes > 1 and not settings.four_bit:
-            yield "--engine fsdp", replace(settings, engine="fsdp", zero_stage=None, offload=False)
-        if self.hardware.device == "cuda" and not settings.four_bit:
-            offloaded = replace(settings, engine="deepspeed", zero_stage=3, offload=True)
-            yield "--engine deepspeed --zero-stage 3 --offload", offloaded
-        if not sharding and not settings.lora:
-            yield "--optimizer adafactor", replace(settings, optimizer="adafactor")
+        """Only those that `train` would accept for this model, on this machine."""
         adapted = replace(settings, lora=settings.lora or 16)
-        yield f"--lora {adapted.lora}", adapted
-        if not sharding:
-            yield f"--lora {adapted.lora} --four-bit", replace(adapted, four_bit=True)
+        alternatives = {"": settings}
+        if settings.processes > 1 and settings.engine != "deepspeed":
+            alternatives["--engine fsdp"] = replace(settings, engine="fsdp")
+        if self.hardware.device == "cuda":
+            offloaded = replace(settings, engine="deepspeed", zero_stage=3, offload=True)
+            alternatives["--engine deepspeed --zero-stage 3 --offload"] = offloaded
+        if not settings.lora:
+            alternatives["--optimizer adafactor"] = replace(settings, optimizer="adafactor")
+            alternatives[f"--lora {adapted.lora}"] = adapted
+        if self.size.blueprint.source.loaded is None and self.size.quantization is None:
+            alternatives[f"--lora {adapted.lora} --four-bit"] = replace(adapted, four_bit=True)
+        for flags, changed in alternatives.items():
+            if (changed != settings or not flags) and self._is_accepted(changed):
+                yield flags, changed
+
+    def _is_accepted(self, settings: Settings) -> bool:
+        try:
+            refuse_what_cannot_run(settings, self.size, self.hardware)
+        except BatchwrightError:
+            return False
+        return True
+
+    def _disk_cure(self, settings: Settings, by_the_clock: bool) -> str:
+        changes = {
+            "--keep-checkpoints 1": replace(settings, keep_checkpoints=1),
+            "--save-every 0": replace(settings, save_every=0),
+        }
+        fitting = [
+            flags
+            for flags, changed in changes.items()
+            if disk_bytes(self.size, changed, by_the_clock=by_the_clock) <= self.free_disk
+        ]
+        return ", or ".join([*fitting, "an --output-dir on another disk"])
+
+
+def refuse_what_cannot_run(settings: Settings, size: ModelSize, hardware: Hardware) -> None:
+    source = size.blueprint.source
+    if size.quantization and not settings.lora:
+        raise BatchwrightError(
+            f"{source.name} is quantized ({size.quantization.method}), and quantized weights cannot be trained.",
+            "Add --lora 16, or give the model that it was made from.",
+        )
+    refuse_what_cannot_shard(replace(settings, four_bit=is_packed(size, settings)), source.config)
+    if settings.engine in ("fsdp", "deepspeed") and hardware.device == "cuda" and not hardware.has_nccl:
+        raise BatchwrightError(
+            f"--engine {settings.engine} needs NCCL, which this build of torch lacks, as all for Windows do.",
+            "Use --engine ddp, or run under WSL.",
+        )
 
 
 def gibibytes(count: float) -> str:

@@ -4,6 +4,7 @@ What the user left out follows by rule from the model's size and the amount of d
 """
 
 import math
+import shutil
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,10 +20,10 @@ from batchwright.objectives.base import Defaults
 from batchwright.options import TrainingOptions
 from batchwright.recipe import Recipe
 from batchwright.run.folder import RunFolder
-from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget
-from batchwright.training.options import Request, refuse_what_cannot_shard
+from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget, refuse_what_cannot_run
+from batchwright.training.options import Request
 from batchwright.training.ranks import Ranks
-from batchwright.training.run import Settings
+from batchwright.training.run import Settings, added_targets
 
 
 def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ranks) -> tuple[Settings, MemoryBudget]:
@@ -56,25 +57,49 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
         keep_checkpoints=output.keep_checkpoints,
         report_to=output.report_to,
     )
-    refuse_what_cannot_shard(settings, source.config)
+    refuse_what_cannot_run(settings, size, machine)
+    longest_target = int(dataset.train.supervised().max()) if objective.has_decoder else 0
     budget = MemoryBudget(
         size=size,
         hardware=machine,
         local_processes=ranks.local_count if ranks.group else scale.processes,
-        longest=dataset.train.longest,
+        longest=dataset.train.longest + longest_target,
+        longest_target=longest_target,
+        examples_per_row=dataset.train.most_examples_in_a_row,
+        first_step=StoredSteps(dataset.train, settings.batch_size, settings.seed).examples(1),
+        trains_tokens=bool(settings.lora) and _may_train_tokens(source, dataset),
         loaded_bytes=0 if settings.engine else _bytes_on(machine.device, source),
+        free_disk=_free_disk(RunFolder(request.folder)),
     )
-    tokens = scale.micro_batch_tokens or _micro_batch_tokens(budget, settings, dataset)
-    return replace(settings, micro_batch_tokens=tokens), budget
+    chosen = _with_micro_batch(settings, budget)
+    if scale.gradient_checkpointing is not None or not budget.needs_checkpointing(chosen):
+        return chosen, budget
+    notice = f"Gradient checkpointing is on, since an example of {budget.longest:,} tokens would not fit without it."
+    budget = replace(budget, notices=(notice,))
+    return _with_micro_batch(replace(settings, gradient_checkpointing=True), budget), budget
 
 
-def _micro_batch_tokens(budget: MemoryBudget, settings: Settings, dataset: Dataset) -> int:
-    """What memory allows. A CPU is about as fast with half of that, unless it splits a long common prefix."""
-    tokens = budget.micro_batch_tokens(settings)
-    if budget.hardware.device != "cpu" or tokens < MOST_MICRO_BATCH_TOKENS["cpu"]:
-        return tokens
-    first_step = StoredSteps(dataset.train, settings.batch_size, settings.seed).examples(1)
-    return economical_micro_batch(first_step, dataset.recipe.objective, tokens)
+def _with_micro_batch(settings: Settings, budget: MemoryBudget) -> Settings:
+    """What memory allows. A CPU is about as fast with half of its most, unless that splits a long common prefix."""
+    if settings.micro_batch_tokens:
+        return settings
+    most = MOST_MICRO_BATCH_TOKENS[budget.hardware.device]
+    if budget.hardware.device == "cpu":
+        most = economical_micro_batch(budget.first_step, budget.size.blueprint.objective, most)
+    return replace(settings, micro_batch_tokens=budget.micro_batch_tokens(settings, most))
+
+
+def _may_train_tokens(source: ModelSource, dataset: Dataset) -> bool:
+    """Only the weights will tell. White space, and the tokens of the model's own template, are surely learned."""
+    tokens = source.tokenizer.batch_decode([[token] for token in added_targets(source, dataset)] or [[]])
+    template = str(source.tokenizer.chat_template)
+    return bool(dataset.recipe.template_token_ids) or any(token.strip() not in template for token in tokens)
+
+
+def _free_disk(folder: RunFolder) -> int:
+    """The checkpoints that are there already will be replaced."""
+    existing = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
+    return shutil.disk_usage(existing).free + sum(file.stat().st_size for file in folder.checkpoints.path.glob("*/*"))
 
 
 def _bytes_on(device: str, source: ModelSource) -> int:

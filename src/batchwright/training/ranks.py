@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
-from batchwright.model.hardware import device_kind, gpu_count
+from batchwright.model.hardware import device_kind, gpu_count, has_nccl
 
 Value = TypeVar("Value")
 
@@ -111,7 +111,7 @@ def join(init_method: str | None = None) -> Ranks:
     if on_gpus:
         _claim_gpu(local_rank)
     if not dist.is_initialized():
-        backend = "nccl" if on_gpus else "gloo"
+        backend = "nccl" if on_gpus and has_nccl() else "gloo"  # which also sums tensors on cards, through the host
         dist.init_process_group(backend, init_method, timeout=ENGINE_TIMEOUT, world_size=count, rank=rank)
     local_count = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)

@@ -21,7 +21,7 @@ HALF = (torch.float16, torch.bfloat16)
 ANY_FLASH_HEAD = 192
 """Flash takes heads up to this size on every card that has it."""
 
-_stock = functional.scaled_dot_product_attention
+stock_attention = functional.scaled_dot_product_attention
 
 
 @contextmanager
@@ -63,5 +63,5 @@ def _fitted(
         attn_mask = attn_mask.clone(memory_format=torch.contiguous_format)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     states = aligned(query), aligned(key), aligned(value)
-    output = _stock(*states, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
+    output = stock_attention(*states, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     return output if output.shape[-1] == size else output[..., :size]
