@@ -88,3 +88,10 @@ def write_script(workspace):
 @pytest.fixture
 def check_code(write_script, check_file):
     return lambda code, setting="classification", **options: check_file(write_script(code, setting), **options)
+
+
+@pytest.fixture
+def capsys(workspace, capfd):
+    """The command checks a script in another process, whose output only the descriptors carry."""
+    capfd.readouterr()
+    return capfd

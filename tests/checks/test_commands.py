@@ -3,11 +3,6 @@ import json
 import pytest
 
 
-@pytest.fixture(autouse=True)
-def _visible_devices_restored(monkeypatch):
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-
-
 def test_errors_exit_1_with_the_report_on_standard_output_and_in_json(run_cli, write_script, workspace):
     script = write_script("import sys\nprint('mine', sys.argv[1:])\nrows[3]['labels'] = 7")
     code, out, err = run_cli("check", "--json", "report.json", script, "--json", "--help")
@@ -56,3 +51,23 @@ def test_explain_suggests_the_nearest_rule(run_cli):
     code, _, err = run_cli("explain", "raged-batch")
     assert code == 2
     assert "Did you mean ragged-batch?" in err
+
+
+@pytest.mark.parametrize("more", [(), ("--overwrite",)])
+@pytest.mark.parametrize("name", ["train.py", "rows.json"])
+def test_the_report_never_replaces_the_script_or_its_arguments(name, more, run_cli, workspace):
+    for file in ("train.py", "rows.json"):
+        (workspace / file).write_text("[1]", encoding="utf-8")
+    code, _, err = run_cli("check", "--json", name, *more, "train.py", "--data=rows.json")
+    assert (code, (workspace / name).read_text(encoding="utf-8")) == (2, "[1]")
+    assert "also an input" in err
+
+
+def test_the_report_replaces_an_earlier_one_but_another_file_only_when_asked(run_cli, workspace):
+    (workspace / "train.py").write_text("", encoding="utf-8")
+    (report := workspace / "notes.json").write_text('{"mine": 1}', encoding="utf-8")
+    assert "--overwrite" in run_cli("check", "--json", report, "train.py")[2]
+    assert report.read_text(encoding="utf-8") == '{"mine": 1}'
+    for more in (["--overwrite"], []):
+        assert "before any training" in run_cli("check", "--json", report, *more, "train.py")[1]
+    assert json.loads(report.read_text(encoding="utf-8"))["findings"] == []

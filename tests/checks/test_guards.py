@@ -42,6 +42,76 @@ def test_files_that_were_there_stay_as_they_were(code, held_back, check_code, wo
     assert any(held_back in note and "train.py:" in note for note in report.held_back)
 
 
+KNOWN_WRITERS = """
+import os, sqlite3, numpy, pandas, tokenizers
+numpy.savetxt("numbers", [7])
+assert numpy.loadtxt("numbers") == 7
+pandas.DataFrame({"a": [1]}).to_parquet("table")
+tokenizers.Tokenizer(tokenizers.models.BPE()).save("tokens")
+with sqlite3.connect("base") as base:
+    base.execute("create table a (b)")
+os.chmod("mode", 0o400)
+"""
+OTHER_WRITERS = """
+import subprocess, sys, pyarrow
+pyarrow.OSFile("compiled", "wb").write(b"x")
+subprocess.run([sys.executable, "-c", "import os; os.remove('program'); open('made', 'w')"])
+"""
+WRITTEN = ["base", "mode", "numbers", "table", "tokens"]
+
+
+@pytest.fixture
+def check_writers(tmp_path, monkeypatch):
+    """Gives the report, and the names of the files that changed."""
+    from batchwright.checks.isolation.process import check_apart
+
+    def state():
+        return {path.name: (path.read_bytes(), path.stat().st_mode) for path in tmp_path.iterdir()}
+
+    def check(code):
+        for name in (*WRITTEN, "compiled", "program"):
+            (tmp_path / name).write_bytes(b"" if name == "base" else b"precious")
+        (tmp_path / "train.py").write_text(code, encoding="utf-8")
+        before, outcome, after = state(), check_apart(tmp_path / "train.py", []), state()
+        assert "before any training" in outcome.report.failure
+        return outcome, {name for name in before | after if before.get(name) != after.get(name)}
+
+    monkeypatch.chdir(tmp_path)
+    return check
+
+
+def test_under_an_overlay_no_writer_changes_a_file(check_writers):
+    outcome, changed = check_writers(KNOWN_WRITERS + OTHER_WRITERS)
+    if not outcome.covered:
+        pytest.skip("this system allows no mount namespace")
+    assert (changed, outcome.report.changed) == (set(), ())
+    for name in (*WRITTEN, "compiled", "program"):
+        assert any(f" {name}" in note for note in outcome.report.held_back), name
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the patch reaches only a forked process")
+def test_without_an_overlay_known_writers_are_held_and_any_other_change_is_reported(check_writers, monkeypatch):
+    monkeypatch.setattr("batchwright.checks.isolation.overlay.cover_disk", lambda *_: [])
+    outcome, changed = check_writers(f"{KNOWN_WRITERS}open('compiled', 'w').close(){OTHER_WRITERS}")
+    assert changed == {"compiled", "program", "made"}
+    assert set(outcome.report.changed) == {"compiled", "program is gone"}
+    assert sorted({note.split()[-2] for note in outcome.report.held_back}) == WRITTEN
+    assert any("no private view" in note for note in outcome.report.not_covered)
+
+
+def test_a_script_that_ends_its_process_could_not_be_checked(tmp_path):
+    from batchwright.checks.isolation.process import check_apart
+
+    (tmp_path / "train.py").write_text("import os\nos._exit(0)", encoding="utf-8")
+    assert check_apart(tmp_path / "train.py", []).report.exit_code == 2
+
+
+def test_a_guard_whose_name_is_gone_upstream_is_reported(check_code, monkeypatch):
+    assert not any("installed version" in note for note in check_code("import peft, sqlite3").not_covered)
+    monkeypatch.delattr("accelerate.Accelerator.init_trackers")
+    assert any(note.startswith("Accelerator.init_trackers is not") for note in check_code("").not_covered)
+
+
 def test_what_the_script_makes_can_be_read_back_and_is_gone_afterwards(check_code, workspace):
     before = snapshot(workspace)
     report = check_code("model.save_pretrained('made/here')\nmodel = type(model).from_pretrained('made/here')")

@@ -118,3 +118,16 @@ def test_a_7b_script_is_checked_with_no_weights(check_code, workspace):
     assert [finding.rule for finding in report.findings] == ["eos-not-learned"]
     assert any("shrunken" in note for note in report.substituted)
     assert any("device_map" in note for note in report.substituted)
+
+
+def test_repeated_digits_are_shown_as_they_are(check_code):
+    report = check_code("rows = [{**tokenizer('population>150000'), 'labels': 7}]")
+    assert "150000" in only(report, "label-out-of-range").evidence
+
+
+def test_a_small_share_is_not_shown_as_none(check_code):
+    code = """
+        eval_rows = [rows[0], *({**tokenizer(f"river {i}"), "labels": i % 2} for i in range(250))]
+        args = TrainingArguments("out", per_device_eval_batch_size=64)
+    """
+    assert "under 1% of the eval rows" in only(check_code(code), "eval-leak").message

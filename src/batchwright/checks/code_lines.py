@@ -25,8 +25,11 @@ class CodeLine(NamedTuple):
     line: int
 
     def __str__(self) -> str:
-        path = Path(self.file)
-        return f"{path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path}:{self.line}"
+        return f"{shown_path(Path(self.file))}:{self.line}"
+
+
+def shown_path(path: Path) -> Path:
+    return path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
 
 
 @cache

@@ -27,6 +27,8 @@ class Report:
     held_back: tuple[str, ...] = ()
     failure: str | None = None
     """Why the check could not finish: usually the traceback of a crash whose cause is unknown."""
+    changed: tuple[str, ...] = ()
+    """Files that were there before the check, and differ after it."""
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -44,6 +46,11 @@ class Report:
 
 def error_if(sure: object) -> Severity:
     return "error" if sure else "warning"
+
+
+def percent(share: float) -> str:
+    """Some is never shown as none, nor most as all."""
+    return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
 
 
 def worked(fix: str) -> str:

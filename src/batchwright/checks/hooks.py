@@ -15,14 +15,21 @@ _ABSENT = object()
 class Hooks(ExitStack):
     """Every change is undone when the `with` block ends."""
 
+    def __init__(self, on_missing: Callable[[str], None] | None = None) -> None:
+        """`on_missing` is told of each name that cannot be wrapped because it is gone. Without it, that raises."""
+        super().__init__()
+        self._on_missing = on_missing
+
     def set(self, owner: Any, name: str, value: Any) -> None:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         self.callback(_restore, owner, name, before)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        """Send calls to `around(original, *args, **kwargs)`. A name that this version lacks is left alone."""
-        if not hasattr(owner, name):
+    def wrap(self, owner: Any, name: str, around: Callable[..., Any], *, optional: bool = False) -> None:
+        """Send calls to `around(original, *args, **kwargs)`. `optional`: some versions are known to lack the name."""
+        if not hasattr(owner, name) and (optional or self._on_missing):
+            if self._on_missing and not optional:
+                self._on_missing(f"{getattr(owner, '__name__', type(owner).__name__)}.{name}")
             return
         found = inspect.getattr_static(owner, name, None)
         of_class = isinstance(found, classmethod)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,7 +14,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.reports.check import check_html, check_text
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.terminal import console
-from batchwright.writing import output_file
+from batchwright.writing import claim_file, output_file
 
 
 class CheckReport(Report):
@@ -66,6 +67,9 @@ def command(
     stream_rows: Annotated[
         int, typer.Option(metavar="N", min=1, help="Rows to read from a streaming data set.")
     ] = 10_000,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Let the report replace a file that check did not write.")
+    ] = False,
 ) -> None:
     """Find the faults in your own training script, before it trains.
 
@@ -78,18 +82,22 @@ def command(
         raise BatchwrightError(f"There is no file {script}.", "Give the path of a training script or a notebook.")
     if json_file is not None and not json_file.absolute().parent.is_dir():
         raise BatchwrightError(f"There is no folder {json_file.parent} for --json.", "Make it, or name another file.")
-    # Before torch is imported: an index out of range on a GPU would end the process instead of raising.
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    from batchwright.checks.observations import CheckOptions
-    from batchwright.checks.script.run import check_script
+    from batchwright.checks.isolation.process import check_apart
 
-    with ProgressDisplay() as display:
-        options = CheckOptions(
-            processes=processes, no_weights=no_weights, stream_rows=stream_rows, on_progress=display.count
-        )
-        report = check_script(script, arguments or [], options)
+    arguments = arguments or []
+    named = (word.rpartition("=")[2] for word in arguments)
+    inputs = [script, *map(Path, filter(os.path.isfile, named))]
+    if json_file is not None:
+        claim_file(json_file, "--json", inputs=inputs, overwrite=overwrite, is_ours=_is_a_report)
+    report = check_apart(script, arguments, processes=processes, no_weights=no_weights, stream_rows=stream_rows).report
     console().print(check_text(report))
     if json_file is not None:
         with output_file(json_file, "--json") as file:
             file.write((json.dumps(report.to_json(), indent=2) + "\n").encode())
     raise typer.Exit(report.exit_code)
+
+
+def _is_a_report(path: Path) -> bool:
+    with suppress(ValueError, TypeError, RecursionError), path.open("rb") as file:
+        return file.read(1) == b"{" and {"findings", "held_back"} <= set(json.loads(b"{" + file.read(1 << 24)))
+    return False

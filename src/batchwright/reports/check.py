@@ -53,6 +53,7 @@ def _notes(report: Report) -> list[tuple[str, tuple[str, ...]]]:
         "Not covered": report.not_covered,
         "Substituted": report.substituted,
         "Held back": report.held_back,
+        "Changed during the check, by the script or by another program": report.changed,
     }
     return [(title, lines) for title, lines in sections.items() if lines]
 

@@ -10,7 +10,7 @@ from zlib import adler32, crc32
 import numpy as np
 
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
-from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.findings import Finding, error_if, percent
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.batches import Form
 
@@ -64,9 +64,8 @@ class EvalLeak(Rule):
             if leaked.any():
                 first = int(leaked.argmax())
                 twin = train[Basic.NUMBER][train[Overlap.DIGEST] == facts[Overlap.DIGEST][first]][0]
-                message = (
-                    f"{leaked.mean():.0%} of the {facts.split.name} rows are trained on too, which flatters the score."
-                )
+                message = f"Training also sees {percent(leaked.mean())} of the {facts.split.name} rows, "
+                message += "which flatters the score."
                 evidence = f"{facts.rows_with(leaked)}\nrow {int(facts[Basic.NUMBER][first])} is train row {int(twin)}"
                 yield self.finding(
                     error_if(leaked.mean() >= _ERROR_SHARE), message, evidence, facts.location(), _LEAK_FIX

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchwright.checks.events import ClassifierWithoutPadId, PaddingWithoutPadToken, PadTokenNeeded
 from batchwright.checks.facts import SEQUENCE_KINDS, Array, Fact, LossKind, among
-from batchwright.checks.findings import Finding, error_if, worked
+from batchwright.checks.findings import Finding, error_if, percent, worked
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.labels import Labelling
 
@@ -169,7 +169,7 @@ class PaddingInLoss(Rule):
         if not facts[Padding.LEARNED].any():
             return
         share = facts[Padding.LABELS].sum() / facts[Padding.ALL_LABELS].sum()
-        message = f"Padding is labelled like text, not with -100, so {share:.0%} of the targets are padding."
+        message = f"Padding is labelled like text, not with -100, so {percent(share)} of the targets are padding."
         fix = "labels = labels.masked_fill(attention_mask == 0, -100)"
         if facts[Labelling.OTHER_LENGTH].any() or facts[Labelling.OTHER_TEXT].any():
             fix = "# Do not pad the labels yourself.\ncollator = DataCollatorForSeq2Seq(tokenizer)"

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
-from batchwright.checks.findings import Finding, Severity, error_if
+from batchwright.checks.findings import Finding, Severity, error_if, percent
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.overlap import Overlap, digest
 
@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 
 _SPARE_EMBEDDINGS = 1024
 """Tables are padded to a round size, so a gap up to this means nothing."""
+_STRAY_SHARE = 0.002
+"""Any real text holds a few characters that a tokenizer lacks."""
 
 
 class Unknowns(Fact):
@@ -76,7 +78,8 @@ class UnknownTokens(Rule):
     """The tokenizer turns part of the text into its unknown token.
 
     T5 has no `<`, `{` or `}`, so it can never write most SQL or JSON. This is an error when it hits a tenth of the
-    answers, a tenth of all input tokens, or a fiftieth of them in most rows. Below that it is a warning.
+    answers, a tenth of all input tokens, or a fiftieth of them in most rows. Below that it is a warning, and a
+    few stray ones are not mentioned.
     """
 
     name = "unknown-tokens"
@@ -98,7 +101,9 @@ class UnknownTokens(Rule):
             message = f"The answers hold characters that the tokenizer lacks, so the model learns to write {token}."
         else:
             fact, sure = Unknowns.READ, share >= 0.02 and facts.share(Unknowns.READ) >= 0.5
-            message = f"{share:.1%} of the input tokens are {token}: the tokenizer lacks some of the text's characters."
+            message = f"The tokenizer lacks some characters, so {percent(share)} of the input tokens are {token}."
+        if share < _STRAY_SHARE and facts.share(Unknowns.TAUGHT) < 10 * _STRAY_SHARE:
+            return
         lost = _lost_characters(seen, profile)
         fix = f"tokenizer.add_tokens({lost or '[...]'})\nmodel.resize_token_embeddings(len(tokenizer))"
         fix = fix if len(lost) < 20 else "# Choose a model whose tokenizer was made for this language."

@@ -119,17 +119,30 @@ def _marked(ids: Array, learned: Array, profile: ModelProfile) -> str:
     return "".join(kept).replace("\n", "\\n").strip()
 
 
+def _is_filler(token: int, profile: ModelProfile) -> bool:
+    return token in (0, profile.pad, *profile.specials)
+
+
 def _shortened(tokens: list[int], profile: ModelProfile) -> str:
     """Long repeats are counted, and the middle of a long text is left out."""
     parts, text = [], list[int]()
     for token, group in [*((token, len(list(run))) for token, run in groupby(tokens)), (None, 0)]:
-        if token is not None and group <= 3 and 0 <= token < profile.tokenizer_size:
+        known = token is not None and 0 <= token < profile.tokenizer_size
+        if token is not None and known and (group <= 3 or (group <= _EDGE_TOKENS and not _is_filler(token, profile))):
             text += [token] * group
             continue
         long = len(text) > 3 * _EDGE_TOKENS
         edges = [text[:_EDGE_TOKENS], text[-_EDGE_TOKENS:]] if long else [text] if text else []
         parts.append(" ... ".join(profile.decode(edge) for edge in edges))
-        parts.append("" if token is None else profile.decode([token]) + f"(x{group})" * (group > 1))
+        parts.append("" if token is None else _repeated(token, group, profile))
         text = []
     whole = "".join(parts)
     return whole if len(whole) < 400 else f"{whole[:200]} ... {whole[-150:]}"
+
+
+def _repeated(token: int, count: int, profile: ModelProfile) -> str:
+    """A repeat of ordinary text is set apart, so that the count is not read as part of it."""
+    text = profile.decode([token])
+    if count == 1:
+        return text
+    return f"{text}(x{count})" if _is_filler(token, profile) else f"[{text!r} x{count}]"

@@ -3,25 +3,31 @@
 A write to a file that was already there goes to a private copy, which later reads see too; deleting or renaming such a
 file is held back. New files are made for real, because the script may read them again, and are removed at the end.
 Downloads and caches are left alone.
+
+That holds for the writers that are known here. In a folder under an overlay, which holds for all, a write goes ahead and
+is only noted, so that Python and compiled code see the same file.
 """
 
-import builtins
+import errno
+import gc
 import io
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import torch
-from huggingface_hub import constants
 
-from batchwright.checks.code_lines import frames, here, is_users
+from batchwright.checks.code_lines import frames, here, is_users, shown_path
 from batchwright.checks.hooks import Hooks, changed
+from batchwright.checks.isolation.process import cache_folders
+from batchwright.checks.isolation.stamps import Stamp, stamp
 from batchwright.checks.observations import Observations
 
 _CACHE_KEEPERS = (
@@ -30,26 +36,47 @@ _CACHE_KEEPERS = (
     "matplotlib.font",
 )  # fmt: skip
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_COMPILED_WRITERS = (
+    ("safetensors.torch", "", "serialize_file", 1, "filename"),
+    ("pyarrow.parquet.core", "ParquetWriter", "__init__", 1, "where"),
+    ("pyarrow.feather", "", "write_feather", 1, "dest"),
+    ("pyarrow.csv", "", "write_csv", 1, "output_file"),
+    ("tokenizers", "Tokenizer", "save", 1, "path"),
+    ("sqlite3", "", "connect", 0, "database"),
+)
+"""The module, class and function, and the position and name of the path. A path in first place is read as well."""
 Original = Callable[..., Any]
 
 
+def _aliases_of(function: Any) -> list[tuple[dict[Any, Any], Any]]:
+    """Libraries keep `open` under names of their own, and NumPy keeps it in a table."""
+    modules = [vars(module) for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
+    tables = {id(table): table for table in (*modules, *gc.get_referrers(function)) if type(table) is dict}
+    del tables[id(vars(io))]
+    return [(table, name) for table in tables.values() for name, value in list(table.items()) if value is function]
+
+
 class FileGuard:
-    def __init__(self, seen: Observations) -> None:
-        self._seen = seen
+    def __init__(self, seen: Observations, covered: Sequence[Path]) -> None:
+        self._seen, self._covered = seen, covered
+        self.guarded: dict[Path, Stamp | None] = {}
         self._new: dict[Path, None] = {}
         self._copies: dict[Path, Path] = {}
         self._deleted: set[Path] = set()
         self._busy = False
         self._process = os.getpid()
-        caches = (constants.HF_HOME, constants.HF_HUB_CACHE, Path.home() / ".cache", sys.prefix, "/dev", "/proc")
+        caches = (*cache_folders(), sys.prefix, "/dev", "/proc")
         self._exempt = [Path(os.path.realpath(folder)) for folder in caches]
 
     def install(self, hooks: Hooks) -> None:
         self._scratch = Path(os.path.realpath(hooks.enter_context(tempfile.TemporaryDirectory(prefix="batchwright-"))))
         self._exempt.append(self._scratch)
         hooks.callback(self._remove_new_files)
+        aliases = _aliases_of(io.open)
         hooks.wrap(io, "open", self._open)
-        hooks.set(builtins, "open", io.open)
+        for names, name in aliases:
+            hooks.callback(names.__setitem__, name, names[name])
+            names[name] = io.open
         hooks.wrap(os, "open", self._os_open)
         hooks.wrap(os, "mkdir", self._mkdir)
         hooks.wrap(os, "truncate", partial(self._write, 0, "path"))
@@ -57,14 +84,15 @@ class FileGuard:
             hooks.wrap(owner, name, self._delete)
         for name in ("rename", "replace"):
             hooks.wrap(os, name, self._rename)
+        for name in ("chmod", "chown", "utime"):
+            hooks.wrap(os, name, self._set_status, optional=name == "chown")
         # These write from compiled code, which `open` does not see.
         hooks.wrap(torch, "save", partial(self._write, 1, "f"))
-        for module, name, position, keyword in (
-            ("safetensors.torch", "serialize_file", 1, "filename"),
-            ("pyarrow.parquet", "write_table", 1, "where"),
-        ):
-            write = partial(self._write, position, keyword)
-            hooks.when_imported(module, partial(hooks.wrap, name=name, around=write))
+        for module, *place in _COMPILED_WRITERS:
+            hooks.when_imported(module, partial(self._guard_writer, hooks, *place))
+
+    def _guard_writer(self, hooks: Hooks, owner: str, name: str, position: int, keyword: str, module: Any) -> None:
+        hooks.wrap(getattr(module, owner) if owner else module, name, partial(self._write, position, keyword))
 
     def save_folder(self, original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
         """For `save_pretrained`: save elsewhere, then copy each file through the guard."""
@@ -83,7 +111,10 @@ class FileGuard:
         if self._busy or not isinstance(name, str | bytes | os.PathLike):
             return None
         given = Path(os.fsdecode(name))
-        if any(given.is_relative_to(folder) for folder in ("/dev", "/proc")) or given.name.lower() == "nul":
+        if any(given.is_relative_to(folder) for folder in ("/dev", "/proc")) or given.name.lower() in (
+            "nul",
+            ":memory:",
+        ):
             return None
         path = Path(os.path.realpath(given) if follow else Path(os.path.realpath(given.parent), given.name))
         if any(path.is_relative_to(folder) and not Path.cwd().is_relative_to(folder) for folder in self._exempt):
@@ -98,9 +129,13 @@ class FileGuard:
     def _is_old(self, path: Path) -> bool:
         return os.path.lexists(path) and not any(one in self._new for one in (path, *path.parents))
 
+    def _is_covered(self, path: Path) -> bool:
+        return any(map(path.is_relative_to, self._covered))
+
     def _hold_back(self, action: str, path: Path) -> None:
-        shown = path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path
-        self._seen.held_back(f"{action} {shown}" + (f" ({place})." if (place := here()) else "."))
+        if not self._is_covered(path) and not path.is_dir():
+            self.guarded.setdefault(path, stamp(path))
+        self._seen.held_back(f"{action} {shown_path(path)}" + (f" ({place})." if (place := here()) else "."))
 
     def _target(self, name: Any, *, keep: bool) -> Any:
         """Where a write to `name` goes. With `keep`, the private copy starts with the file's content."""
@@ -109,6 +144,13 @@ class FileGuard:
             return name
         if not self._is_old(path):
             self._new[path] = None
+            return name
+        if self._is_covered(path):
+            self._hold_back("Changing" if keep else "Overwriting", path)
+            if self._was_deleted(path):
+                self._new[path] = None
+                with changed(self, "_busy", True):
+                    path.unlink()
             return name
         if path not in self._copies:
             self._hold_back("Changing" if keep else "Overwriting", path)
@@ -145,6 +187,13 @@ class FileGuard:
             kwargs[keyword] = self._target(kwargs[keyword], keep=not position)
         return original(*args, **kwargs)
 
+    def _set_status(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+        target = self._guarded(path) if kwargs.get("dir_fd") is None else None
+        if target is not None and self._is_old(target):
+            self._hold_back("Changing the mode, owner or time of", target)
+        else:
+            original(path, *args, **kwargs)
+
     def _mkdir(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
         folder = self._guarded(path)
         if folder is not None and self._is_old(folder) and self._was_deleted(folder):
@@ -174,7 +223,13 @@ class FileGuard:
                 shutil.copyfile(src, dst)
             self._hold_back("Overwriting", target)
         else:
-            original(src, dst, **kwargs)
+            try:
+                original(src, dst, **kwargs)
+            except OSError as error:
+                if error.errno != errno.EXDEV or not self._covered or not Path(os.fsdecode(src)).is_file():
+                    raise
+                shutil.copy2(src, dst)  # two overlays are two devices, also where the disk beneath is one
+                Path(os.fsdecode(src)).unlink()
             if target is not None:
                 self._new |= dict.fromkeys([target, *target.rglob("*")])
 

@@ -18,6 +18,7 @@ from accelerate import Accelerator
 from batchwright.checks.code_lines import here, is_users
 from batchwright.checks.findings import Report
 from batchwright.checks.hooks import Hooks, changed
+from batchwright.checks.isolation.process import Outcome
 from batchwright.checks.observations import CheckOptions, Observations
 from batchwright.checks.script.arguments import watch_arguments
 from batchwright.checks.script.devices import substitute_devices
@@ -32,6 +33,7 @@ from batchwright.checks.watching.trainer import examine_trainer, note_places
 
 Original = Callable[..., Any]
 _NO_TRAINING = "The script {} before any training began: no Trainer was made, and no loop called backward()."
+_NO_HOOK = "{} is not in the installed version, so whatever took its place is neither watched nor held back."
 
 
 class _Checked(BaseException):
@@ -39,18 +41,24 @@ class _Checked(BaseException):
 
 
 def check_script(path: Path, arguments: Sequence[str], options: CheckOptions) -> Report:
+    return run_script(path, arguments, options).report
+
+
+def run_script(path: Path, arguments: Sequence[str], options: CheckOptions, covered: Sequence[Path] = ()) -> Outcome:
+    """`covered` are the folders whose changes the system itself will discard."""
     path = path.absolute()
     cells = read_cells(path)
     seen = Observations(options, files=[cell.name for cell in cells], source="\n".join(cell.text for cell in cells))
-    with Hooks() as hooks:
+    files = FileGuard(seen, covered)
+    with Hooks(lambda name: seen.not_covered(_NO_HOOK.format(name))) as hooks:
         _become_main(hooks, path, arguments)
         failure = None
         try:
-            failure = _Run(seen, hooks).through(cells)
+            failure = _Run(seen, hooks, files).through(cells)
         except Exception as error:
             error.add_note("(in the checker itself; please report this)")
             seen.other_crashes.append(error)
-    return report_of(seen, failure)
+    return Outcome(report_of(seen, failure), files.guarded, covered)
 
 
 def _become_main(hooks: Hooks, path: Path, arguments: Sequence[str]) -> None:
@@ -82,13 +90,12 @@ def _cache_libraries_only(original: Original, loader: SourceFileLoader, *args: A
 
 
 class _Run:
-    def __init__(self, seen: Observations, hooks: Hooks) -> None:
-        self._seen, self._hooks = seen, hooks
+    def __init__(self, seen: Observations, hooks: Hooks, files: FileGuard) -> None:
+        self._seen, self._hooks, self._files = seen, hooks, files
         self._trainer: Any = None
         self._evaluation_error: Exception | None = None
         self._begun = self._done = False
         self._loop = LoopWatch(seen, self._begin, self._stop)
-        self._files = FileGuard(seen)
         for install in (hold_back_services, watch_arguments, substitute_loading, watch_tokenizers, watch_maps):
             install(hooks, seen)
         self._files.install(hooks)

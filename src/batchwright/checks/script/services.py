@@ -84,7 +84,8 @@ def hold_back_services(hooks: Hooks, seen: Observations) -> None:
 
     for name in _HUB_WRITES:
         for owner in (huggingface_hub, huggingface_hub.HfApi):
-            hooks.wrap(owner, name, held(f"The hub call {name}()."))
+            optional = name.endswith("login") if owner is huggingface_hub.HfApi else False
+            hooks.wrap(owner, name, held(f"The hub call {name}()."), optional=optional or name == "upload_large_folder")
     hold_pushes(transformers.Trainer, transformers.PreTrainedModel, transformers.PreTrainedTokenizerBase)
     hold_pushes(transformers.PretrainedConfig, transformers.utils.PushToHubMixin)
     hooks.when_imported("datasets", lambda module: hold_pushes(module.Dataset, module.DatasetDict))

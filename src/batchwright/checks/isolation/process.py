@@ -1,0 +1,120 @@
+"""Start the process that checks a script, and hold its report against what happened on the disk."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from multiprocessing.connection import wait
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants
+
+from batchwright.checks.code_lines import shown_path
+from batchwright.checks.findings import Report
+from batchwright.checks.isolation import overlay
+from batchwright.checks.isolation.stamps import MOST_FILES, Stamp, stamp, stamps_under
+from batchwright.errors import BatchwrightError
+
+_UNCOVERED = (
+    "Writes by other programs, and by compiled code that is not known here: this system allows no private view of the "
+    "disk. The files around the script were compared afterwards."
+)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    guarded: dict[Path, Stamp | None] = field(default_factory=dict)
+    """The files that were saved from the script one by one, as they were then."""
+    covered: Sequence[Path] = ()
+
+
+def cache_folders() -> list[Path]:
+    """Downloads are worth keeping."""
+    named = (os.environ.get(name) for name in ("HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA"))
+    usual = (Path.home() / ".cache", Path.home() / "nltk_data", constants.HF_HOME, constants.HF_HUB_CACHE)
+    return [Path(os.path.realpath(folder)) for folder in (*usual, *filter(None, named))]
+
+
+def check_apart(script: Path, arguments: Sequence[str], **options: Any) -> Outcome:
+    """`options` are those of `CheckOptions`."""
+    near = [Path.cwd().resolve(), script.resolve().parent]
+    before = stamps_under(near, cache_folders())
+    with suppress(OSError):  # it must exist to be left uncovered
+        Path(constants.HF_HOME).mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name:
+        scratch = Path(name).resolve()
+        try:
+            outcome = _in_a_process(script, arguments, options, scratch, near)
+            caught = list(overlay.caught_writes(scratch))
+        finally:
+            overlay.unlock(scratch)
+    report = outcome.report
+    held = [f"{action} {shown_path(path)}." for action, path in caught if not _named_in(report.held_back, path)]
+    changed = [path for path, then in (outcome.guarded | before).items() if stamp(path) != then]
+    gaps = [_UNCOVERED] * any(not any(map(folder.is_relative_to, outcome.covered)) for folder in near)
+    gaps += [f"Whether files changed beyond the nearest {MOST_FILES:,}."] * (len(before) == MOST_FILES and bool(gaps))
+    report = replace(
+        report,
+        not_covered=(*report.not_covered, *gaps),
+        held_back=tuple(note for note in (*report.held_back, *held) if not any(_named_in([note], p) for p in changed)),
+        changed=tuple(f"{shown_path(path)}{'' if stamp(path) else ' is gone'}" for path in changed),
+    )
+    return replace(outcome, report=report)
+
+
+def _named_in(notes: Sequence[str], path: Path) -> bool:
+    """A note on a folder speaks for its files."""
+    names = [str(shown_path(one)) for one in (path, *path.parents)]
+    return any(note.endswith(f" {name}.") or f" {name} (" in note for note in notes for name in names)
+
+
+def _in_a_process(*task: Any) -> Outcome:
+    context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+    answers, sender = context.Pipe(duplex=False)
+    process = context.Process(target=_check, args=(sender, *task))
+    process.start()
+    sender.close()
+    try:
+        wait([answers, process.sentinel])
+        answer: Outcome | BatchwrightError = answers.recv()
+    except EOFError:
+        process.join()
+        cause = "It may have run out of memory: try --no-weights." if process.exitcode == -9 else ""
+        return Outcome(Report((), failure=f"The script's process ended with code {process.exitcode}. {cause}".strip()))
+    finally:
+        process.join(10)  # after Ctrl-C it is still removing the script's files
+        process.kill()
+        answers.close()
+    if isinstance(answer, BatchwrightError):
+        raise answer
+    return answer
+
+
+def _check(
+    sender: Any, script: Path, arguments: Sequence[str], options: dict[str, Any], scratch: Path, near: list[Path]
+) -> None:
+    multiprocessing.set_start_method(None, force=True)  # the choice is the script's
+    # Before torch is imported: an index out of range on a GPU would end the process instead of raising.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    covered = overlay.cover_disk(scratch, near, cache_folders())
+    if "torch" in sys.modules:
+        sys.modules["torch"].set_num_threads(1)  # its pool of threads did not survive the fork
+    from batchwright.checks.observations import CheckOptions
+    from batchwright.checks.script.run import run_script
+    from batchwright.reports.progress import ProgressDisplay
+
+    try:
+        with ProgressDisplay() as display:
+            outcome = run_script(script, arguments, CheckOptions(**options, on_progress=display.count), covered)
+        sender.send(outcome)
+    except BatchwrightError as error:
+        sender.send(error)
+    except KeyboardInterrupt:
+        os._exit(130)
+    sys.stderr.flush()
+    os._exit(0)  # the script may have left threads and exit handlers
