@@ -71,3 +71,16 @@ def test_the_report_replaces_an_earlier_one_but_another_file_only_when_asked(run
     for more in (["--overwrite"], []):
         assert "before any training" in run_cli("check", "--json", report, *more, "train.py")[1]
     assert json.loads(report.read_text(encoding="utf-8"))["findings"] == []
+
+
+@pytest.mark.parametrize(
+    ("error", "name"),
+    [
+        ("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 20.00 MiB", "out-of-memory"),
+        ("RuntimeError: Expected all tensors to be on the same device, but found", "two-devices"),
+        ("out of memory", "out-of-memory"),
+    ],
+)
+def test_explain_knows_errors_that_no_rule_finds(error, name, run_cli):
+    code, out, _ = run_cli("explain", error)
+    assert (code, out.split()[0]) == (0, name)

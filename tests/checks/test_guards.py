@@ -53,8 +53,8 @@ with sqlite3.connect("base") as base:
 os.chmod("mode", 0o400)
 """
 OTHER_WRITERS = """
-import subprocess, sys, pyarrow
-pyarrow.OSFile("compiled", "wb").write(b"x")
+import io, subprocess, sys
+io.FileIO("compiled", "w").write(b"x")
 subprocess.run([sys.executable, "-c", "import os; os.remove('program'); open('made', 'w')"])
 """
 WRITTEN = ["base", "mode", "numbers", "table", "tokens"]
@@ -118,15 +118,16 @@ def test_what_the_script_makes_can_be_read_back_and_is_gone_afterwards(check_cod
     assert (report.exit_code, report.held_back, snapshot(workspace)) == (0, (), before)
 
 
-def test_a_loop_changes_no_weight_and_nothing_after_it_runs(check_code, monkeypatch):
+def test_a_loop_gets_its_weights_back_and_nothing_after_it_runs(check_code, monkeypatch):
     monkeypatch.setattr(sys, "witness", seen := {}, raising=False)
     report = check_code("""
         import sys
         sys.witness.update(model=model, before=[p.clone() for p in model.parameters()])
-        optimizer = torch.optim.AdamW(model.parameters(), lr=1.0)
+        optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
         for start in range(0, len(rows), 4):
             model(**collator(rows[start : start + 4])).loss.backward()
             optimizer.step()
+            optimizer.zero_grad()
         sys.witness["after"] = True
     """)
     assert report.exit_code == 0

@@ -24,13 +24,13 @@ def test_a_fault_in_one_row_is_found_with_its_number_and_the_line_that_made_the_
     assert ".map(" in line_of(workspace, finding)
 
 
-def test_the_silent_faults_behind_a_crash_follow_it_and_the_fix_has_been_tried(check_code, workspace):
+def test_the_silent_faults_behind_a_crash_follow_it_and_the_fix_can_be_pasted(check_code, workspace):
     code = "tokenizer.pad_token = tokenizer.eos_token\ncollator = DataCollatorForLanguageModeling(tokenizer, mlm=False)"
     report = check_code(code, "causal")
     assert [finding.rule for finding in report.findings] == ["ragged-batch", "labels-overwritten", "eos-not-learned"]
     assert "DataCollatorForLanguageModeling(" in line_of(workspace, report.findings[0])
     assert "«" in report.findings[1].evidence
-    assert all("it worked" in finding.fix for finding in report.findings)
+    assert not any("Tried" in finding.fix for finding in report.findings)
     assert check_code(f"{code}\n{report.findings[0].fix}", "causal").findings == ()
 
 
@@ -131,3 +131,41 @@ def test_a_small_share_is_not_shown_as_none(check_code):
         args = TrainingArguments("out", per_device_eval_batch_size=64)
     """
     assert "under 1% of the eval rows" in only(check_code(code), "eval-leak").message
+
+
+def test_rows_on_which_the_collator_crashed_do_not_count_as_covered(check_code):
+    report = check_code("collator = default_data_collator\nrows[0]['labels'] = 7")
+    assert not any("through" in note for note in report.covered)
+    assert any("crashed on the batches of 24 of 24" in note for note in report.not_covered)
+    assert not any("the run stops with" in finding.evidence for finding in report.findings)
+
+
+def test_a_demo_prompt_is_no_train_row(check_code):
+    report = check_code("model.generate(**tokenizer('the', return_tensors='pt'), max_new_tokens=2)\n1 / 0", "causal")
+    assert (report.exit_code, report.covered) == (2, ())
+
+
+def test_rows_that_trl_drops_are_mentioned(check_code):
+    trl = pytest.importorskip("trl", minversion="1.0")
+    code = """
+        from trl import SFTConfig, SFTTrainer
+        rows = Dataset.from_list([{"prompt": p * (1 + 9 * (i < 3)), "completion": a} for i, (p, a) in enumerate(pairs)])
+        SFTTrainer(model, SFTConfig("out", max_length=64), train_dataset=rows, processing_class=tokenizer).train()
+    """
+    assert "3 of 24 rows, which TRL dropped." in check_code(code, "causal").not_covered, trl.__version__
+
+
+def test_a_stray_unknown_character_is_not_mentioned(check_code):
+    assert (
+        check_code("rows = [{**tokenizer(t * 4 + '☃' * (t == texts[0])), 'labels': 1} for t in texts]").findings == ()
+    )
+
+
+def test_a_comment_does_not_change_the_verdict(check_code):
+    code = "rows = [{name: a[name] + b[name] for name in a} for a, b in zip(rows[::2], rows[1::2])]  # not a chat"
+    assert [finding.rule for finding in check_code(code, "causal").errors] == ["packing-leak"]
+
+
+def test_answers_that_close_with_a_newline_still_need_the_end_token(check_code):
+    code = "rows = [{'input_ids': ids, 'labels': ids} for ids in tokenizer([t + ';\\n' for t in texts]).input_ids]"
+    assert [finding.rule for finding in check_code(code, "causal").errors] == ["eos-not-learned"]

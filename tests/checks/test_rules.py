@@ -15,9 +15,8 @@ def test_the_bad_example_breaks_its_rule(rule, check_code):
     if "evaluation_strategy" in rule.bad and "evaluation_strategy" in inspect.signature(TrainingArguments).parameters:
         pytest.skip("this transformers still has the argument")
     report = check_code(rule.bad, rule.setting, processes=rule.processes)
-    severity = "warning" if rule.name == "accumulation-scale" else "error"
     found = [finding for finding in report.findings if finding.rule == rule.name]
-    assert [finding.severity for finding in found] == [severity], report.to_json()
+    assert [finding.severity for finding in found] == [rule.example_severity], report.to_json()
     assert found[0].location.startswith("train.py:")
     assert found[0].evidence and found[0].fix
     assert report.failure is None

@@ -1,6 +1,9 @@
 """The shared scripts, each through the real command: every fault is named, and every twin passes."""
 
 import json
+import shutil
+import subprocess
+import sys
 
 import pytest
 
@@ -11,17 +14,18 @@ pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
 @pytest.fixture(scope="module")
 def results(shared, tmp_path_factory):
-    cases = {path.parent: json.loads(path.read_text(encoding="utf-8")) for path in shared.glob("cases/*/case.json")}
+    cases = {path.parent: json.loads(path.read_text(encoding="utf-8")) for path in shared.glob("*cases/*/case.json")}
     assert cases
     scripts = [(folder / name).resolve() for folder in cases for name in ("train.py", "fixed.py")]
     reports = check_all(scripts, tmp_path_factory.mktemp("cases"))
     return lambda name: {folder.name: (case, *reports[(folder / name).resolve()]) for folder, case in cases.items()}
 
 
-def test_every_faulty_script_exits_1_with_all_its_faults_named(results):
+def test_every_faulty_script_has_all_its_faults_named(results):
     for name, (case, code, report) in results("train.py").items():
         severities = {finding["rule"]: finding["severity"] for finding in report["findings"]}
-        assert (code, severities.get(case["fault"])) == (1, "error"), name
+        assert severities.get(case["fault"]) in ("error", case.get("severity", "error")), name
+        assert code == ("error" in severities.values()), name
         assert set(case["also"]) <= set(severities), name
 
 
@@ -29,3 +33,20 @@ def test_every_twin_exits_0_with_no_warning_of_its_siblings_faults(results):
     for name, (case, code, report) in results("fixed.py").items():
         assert code == 0, name
         assert not {finding["rule"] for finding in report["findings"]} & {case["fault"], *case["also"]}, name
+
+
+def test_the_sound_scripts_are_followed_to_the_end(shared, tmp_path):
+    for script, (code, report) in check_all(
+        sorted(shared.resolve().glob("training-cases/sound/*.py")), tmp_path
+    ).items():
+        assert (code, report["findings"]) == (0, []), script
+        assert not any("rest of the loop" in note for note in report["not_covered"]), script
+
+
+@pytest.mark.parametrize("case", ["qwen-sql", "t5-loop", "llama-collator"])
+def test_the_patch_makes_a_founding_script_sound(case, shared, tmp_path):
+    shutil.copy(shared / "cases" / case / "train.py", tmp_path)
+    check = [sys.executable, "-m", "batchwright", "check"]
+    assert subprocess.run([*check, "--patch", "fix.diff", "train.py"], cwd=tmp_path).returncode == 1
+    subprocess.run(["git", "apply", "fix.diff"], cwd=tmp_path, check=True)
+    assert subprocess.run([*check, "train.py"], cwd=tmp_path).returncode == 0

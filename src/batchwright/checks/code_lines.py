@@ -60,6 +60,12 @@ def user_frames() -> Iterator[FrameType]:
     return (frame for frame in frames() if is_users(frame.f_code.co_filename))
 
 
+def variable_scopes() -> list[dict[str, Any]]:
+    """Innermost first. After a crash, only the script's globals are left."""
+    scopes = [scope for frame in user_frames() for scope in (frame.f_locals, frame.f_globals)]
+    return scopes or [vars(sys.modules["__main__"])]
+
+
 def here() -> CodeLine | None:
     """The line of the user's code that is running."""
     frame = next(user_frames(), None)
@@ -80,6 +86,33 @@ def _nodes(source: str) -> list[ast.AST]:
     with suppress(SyntaxError, ValueError):
         return list(ast.walk(ast.parse(source)))
     return []
+
+
+def expects_failure(file: str, line: int) -> bool:
+    """The line asks whether a name exists, or stands in a `try` that is ready for a missing one."""
+    for node in syntax(file):
+        if (
+            isinstance(node, ast.Call)
+            and node.lineno == line
+            and getattr(node.func, "id", "") in ("hasattr", "getattr")
+        ):
+            return True
+        if isinstance(node, ast.Try) and node.lineno < line <= (node.body[-1].end_lineno or 0):
+            caught = [ast.unparse(handler.type) if handler.type else "" for handler in node.handlers]
+            imports = any(isinstance(one, ast.ImportFrom) and one.lineno == line for one in node.body)
+            if (imports and caught) or any("AttributeError" in names for names in caught):
+                return True
+    return False
+
+
+def without_remarks(file: str) -> str:
+    with suppress(SyntaxError, ValueError):
+        tree = ast.parse("".join(linecache.getlines(file)))
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value = ast.Constant(...)
+        return ast.unparse(tree)
+    return ""
 
 
 def argument_origin(call: CodeLine | None, keyword: str, position: int, files: Sequence[str] = ()) -> CodeLine | None:

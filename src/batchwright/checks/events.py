@@ -32,6 +32,30 @@ class ArgumentRefused(Event):
 
 
 @dataclass(frozen=True)
+class RemovedNameUsed(Event):
+    """The check stood in for it, and went on."""
+
+    name: str
+    location: str
+
+
+@dataclass(frozen=True)
+class RowsDropped(Event):
+    """TRL filtered the data set that it was given."""
+
+    before: int
+    after: int
+    location: str
+
+
+@dataclass(frozen=True)
+class PairsEncoded(Event):
+    pairs: Sequence[tuple[Sequence[int], Sequence[int], Sequence[int]]]
+    """The first rows of preference training: the prompt, the chosen and the rejected answer."""
+    limit: int | None
+
+
+@dataclass(frozen=True)
 class OverrideWithoutItemCount(Event):
     method: str
     parameters: Sequence[str]
@@ -122,6 +146,16 @@ class Evaluated(Event):
     metrics: Sequence[str]
     chooses_by: str | None
     """The metric by which training would choose its best model."""
+
+
+@dataclass(frozen=True)
+class SpeechLabelled(Event):
+    """The labels of one batch for a model such as Whisper, and the special ids of its config."""
+
+    labels: Sequence[Sequence[int]]
+    start: int | None
+    end: int | None
+    pad: int | None
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class Report:
     """Why the check could not finish: usually the traceback of a crash whose cause is unknown."""
     changed: tuple[str, ...] = ()
     """Files that were there before the check, and differ after it."""
+    patched: tuple[str, ...] = ()
+    """What came of running the script with the mechanical fixes."""
+    command: str | None = None
+    """The `batchwright train` command that does the script's job, where that could be traced."""
 
     @property
     def errors(self) -> tuple[Finding, ...]:
@@ -51,10 +55,6 @@ def error_if(sure: object) -> Severity:
 def percent(share: float) -> str:
     """Some is never shown as none, nor most as all."""
     return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
-
-
-def worked(fix: str) -> str:
-    return f"{fix}\n# Tried in memory: it worked."
 
 
 def first_line(error: BaseException) -> str:

@@ -1,17 +1,22 @@
 """Everything that is known about the set-up under check. Hooks fill it in; rules read it."""
 
-from collections.abc import Callable
+import ast
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
-from batchwright.checks.code_lines import CodeLine
+from torch.utils.weak import WeakIdKeyDictionary
+
+from batchwright.checks.code_lines import CodeLine, syntax, without_remarks
 from batchwright.checks.events import Event
 from batchwright.checks.findings import Finding
+from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.deepspeed_config import ExpectedSettings
 
 STREAM_ROWS = 10_000
+Kind = TypeVar("Kind", bound=Event)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,8 @@ class CheckOptions:
     processes: int | None = None
     no_weights: bool = False
     stream_rows: int = STREAM_ROWS
+    content: bytes | None = None
+    """To run in place of the script's own."""
     on_progress: Callable[[str, int, int | None], None] | None = None
     """Is told a label, the rows of a split that are read so far, and their total where it is known."""
 
@@ -46,6 +53,7 @@ class ScriptLines:
     eval_rows: CodeLine | None = None
     metrics: CodeLine | None = None
     deepspeed: CodeLine | None = None
+    trainer: CodeLine | None = None
     training: CodeLine | None = None
 
 
@@ -57,6 +65,7 @@ class ScriptSettings:
     bf16: bool = False
     fp16_full_eval: bool = False
     bf16_full_eval: bool = False
+    fp16_autocast: bool = False
     half: Any = None
     """The dtype of a model that was loaded in 16 bits."""
     quantized: bool = False
@@ -84,18 +93,30 @@ class Notes:
 class Observations:
     options: CheckOptions
     files: list[str] = field(default_factory=list)
-    source: str = ""
     lines: ScriptLines = field(default_factory=ScriptLines)
+    names: dict[str, str] = field(default_factory=dict)
+    """What the script calls its model, tokenizer and optimizer."""
+    data_sources: dict[tuple[str, str | None], None] = field(default_factory=dict)
+    """The files and hub data sets that it read, each with its subset."""
 
     profile: ModelProfile | None = None
     tokenizer: Any = None
     """The one that was given to the Trainer or the collator."""
     tokenizers: list[Any] = field(default_factory=list)
     tokenizer_calls: dict[CodeLine | None, TokenizerCalls] = field(default_factory=dict)
+    target_texts: list[str] = field(default_factory=list)
+    """A sample of those that were tokenized in one call with their sources."""
     remakers: list[Callable[[], list[Any]]] = field(default_factory=list)
     """Each runs a `map` that made labels again, on a few rows."""
+    answers: dict[str, set[str]] = field(default_factory=dict)
+    """For a sample of questions that were tokenized with a passage: the answers in their raw rows."""
     rows_were_merged: bool = False
     row_facts: list[RowFacts] = field(default_factory=list)
+
+    loaded: Any = field(default_factory=WeakIdKeyDictionary)
+    """For each weight of a pretrained model: whether a checkpoint gave it its value."""
+    added_tokens: set[int] = field(default_factory=set)
+    """Ids for which the script made new rows of embeddings."""
 
     asked: ScriptSettings = field(default_factory=ScriptSettings)
     deepspeed: tuple[dict[str, Any], ExpectedSettings] | None = None
@@ -106,6 +127,8 @@ class Observations:
     events: list[Event] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
     """Those that the rules made while the script's objects still existed."""
+    edits: dict[tuple[str, str], Sequence[Edit]] = field(default_factory=dict)
+    """By a finding's rule and fix, where that is mechanical."""
     notes: Notes = field(default_factory=Notes)
 
     @property
@@ -121,6 +144,19 @@ class Observations:
         """A Trainer that is started with plain `python` wraps the model in DataParallel when it sees several GPUs."""
         asked, by_trainer = self.asked, self.row_facts[0].split.for_trainer and self.deepspeed is None
         return asked.data_parallel or (by_trainer and not (asked.spreads_layers or asked.fsdp or asked.distributed))
+
+    def recorded(self, kind: type[Kind]) -> list[Kind]:
+        return [event for event in self.events if isinstance(event, kind)]
+
+    @property
+    def nodes(self) -> list[ast.AST]:
+        """The script's syntax, which holds no comments."""
+        return [node for file in self.files for node in syntax(file)]
+
+    @property
+    def source(self) -> str:
+        """The script's code, without its comments and docstrings."""
+        return "\n".join(map(without_remarks, self.files))
 
     def location(self, line: CodeLine | None) -> str:
         """Where training begins, if the line is unknown."""

@@ -5,13 +5,26 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from batchwright.checks.code_lines import crash_place, is_users
+from batchwright.checks.events import (
+    ArgumentRefused,
+    NotExamples,
+    OverrideWithoutItemCount,
+    PaddingWithoutPadToken,
+    PairsEncoded,
+    RemovedColumnWanted,
+    RemovedNameUsed,
+    SpeechLabelled,
+)
 from batchwright.checks.facts import Basic
 from batchwright.checks.findings import Finding, Report, first_line
+from batchwright.checks.fixes import collators
+from batchwright.checks.fixes.names import in_own_names
 from batchwright.checks.observations import Observations
-from batchwright.checks.remedies import with_tried_fix
 from batchwright.checks.rules import RULES
+from batchwright.checks.rules.base import Rule
 from batchwright.checks.scanning.row_facts import RowFacts
 
 
@@ -19,14 +32,26 @@ def apply_rules(seen: Observations) -> None:
     """To be called while the script's objects and temporary files still exist."""
     for rule in RULES.values():
         with _survived(seen, rule.name):
-            seen.findings += list(rule.in_setup(seen))
+            seen.findings += [_with_fix(rule, finding, seen) for finding in rule.in_setup(seen)]
     for facts in seen.row_facts:
         for rule in RULES.values():
             with _survived(seen, rule.name):
-                seen.findings += [with_tried_fix(rule, finding, seen, facts) for finding in rule.in_split(seen, facts)]
+                seen.findings += [_with_fix(rule, finding, seen, facts) for finding in rule.in_split(seen, facts)]
         _note_coverage(seen, facts)
     if seen.profile and seen.profile.tokenizer is None:
         seen.not_covered("No tokenizer was found: special tokens are taken from the model's config.")
+
+
+def _with_fix(rule: Rule, finding: Finding, seen: Observations, facts: RowFacts | None = None) -> Finding:
+    """In the script's own names, and as edits where the fix is mechanical."""
+    split = facts.split.name if facts else None
+    code = collators.curing_code(rule, seen, facts) if facts else None
+    edits = collators.edits_for(code, seen, split) if code and split else rule.edits(seen, finding)
+    if edits and all(edit.file in seen.files for edit in edits):
+        finding = replace(finding, fix="\n".join(edit.told for edit in edits))
+        seen.edits[finding.rule, finding.fix] = edits
+        return finding
+    return replace(finding, fix=in_own_names(code or finding.fix, seen, split))
 
 
 @contextmanager
@@ -45,11 +70,18 @@ def _note_coverage(seen: Observations, facts: RowFacts) -> None:
     extent = "All" if whole or facts.read == total else "The first"
     of_stream = " of the stream" * (split.streams and split.dataset is not None and extent != "All")
     through = "as the loop made them" if split.dataset is None else f"through {split.collator_name}"
-    if facts.read:
+    if facts.uncollated:
+        crashed = f"{split.collator_name} crashed on the batches of {min(facts.uncollated, facts.read):,}"
+        seen.not_covered(f"The {split.name} rows as they would be collated: {crashed} of {facts.read:,}.")
+        if len(facts):
+            seen.covered(f"{len(facts):,} {split.name} rows, padded by the checker where the collator crashed.")
+    elif facts.read:
         seen.covered(f"{extent} {facts.read:,} {split.name} rows{of_stream}, {through}.")
     if extent != "All":
         seen.not_covered(f"Any {split.name} rows after the first {facts.read:,}.")
-    if facts.read and not facts[Basic.LABELLED].any():
+    judged = any(isinstance(event, PairsEncoded | SpeechLabelled) for event in seen.events)
+    judged |= bool(seen.answers) and any(row.span for row in facts.kept)
+    if facts.read and not (judged or facts[Basic.LABELLED].any()):
         reason = "no labels for it were seen" if len(facts) else "no input_ids reached a transformers model"
         seen.not_covered(f"What the model learns from the {split.name} rows: {reason}.")
 
@@ -58,8 +90,12 @@ def report_of(seen: Observations, failure: str | None = None) -> Report:
     findings: list[Finding] = []
     for rule in RULES.values():
         with _survived(seen, rule.name):
-            findings += rule.in_events(seen)
+            findings += [_with_fix(rule, finding, seen) for finding in rule.in_events(seen)]
     findings += seen.findings
+    if any(finding.severity == "error" and not RULES[finding.rule].last_resort for finding in findings):
+        findings = [finding for finding in findings if not RULES[finding.rule].last_resort]
+    causes_found = {finding.rule for finding in findings if finding.severity == "error"}
+    findings = [finding for finding in findings if causes_found.isdisjoint(RULES[finding.rule].explained_by)]
     explained = any(finding.severity == "error" and RULES[finding.rule].stops_a_batch for finding in findings)
     unknown: list[BaseException] = []
     for error in [*([] if explained else seen.step_crashes[:1]), *seen.other_crashes[:1]]:
@@ -69,12 +105,19 @@ def report_of(seen: Observations, failure: str | None = None) -> Report:
         elif all(known.rule != finding.rule for known in findings):
             findings.append(finding)
     merged = sorted(_merged(findings), key=lambda f: (f.severity != "error", list(RULES).index(f.rule)))
-    if explained and seen.step_crashes:
+    if explained and seen.step_crashes and not _stops_earlier(seen):
         first = next(index for index, finding in enumerate(merged) if RULES[finding.rule].stops_a_batch)
         crash = f"the run stops with {first_line(seen.step_crashes[0])}"
         merged[first] = replace(merged[first], evidence=f"{merged[first].evidence}\n{crash}")
-    notes = {kind: tuple(texts) for kind, texts in vars(seen.notes).items()}
+    notes: dict[str, Any] = {kind: tuple(texts) for kind, texts in vars(seen.notes).items()}
     return Report(tuple(merged), **notes, failure="\n\n".join(map(users_traceback, unknown)) or failure)
+
+
+def _stops_earlier(seen: Observations) -> bool:
+    """The check went past a crash, so one that it met afterwards is not what the script shows."""
+    passed = (ArgumentRefused, RemovedNameUsed, OverrideWithoutItemCount, PaddingWithoutPadToken, RemovedColumnWanted)
+    unmade = any(facts.uncollated or NotExamples in facts.faults for facts in seen.row_facts[:1])
+    return unmade or any(isinstance(event, passed) for event in seen.events)
 
 
 def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:

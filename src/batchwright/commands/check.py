@@ -4,6 +4,7 @@ import json
 import os
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -60,6 +61,10 @@ def command(
     json_file: Annotated[
         Path | None, typer.Option("--json", metavar="FILE", dir_okay=False, help="Also write the report as JSON.")
     ] = None,
+    patch_file: Annotated[
+        Path | None,
+        typer.Option("--patch", metavar="FILE", help="Run the mechanical fixes, and write those that work as a diff."),
+    ] = None,
     processes: Annotated[int | None, typer.Option(metavar="N", min=1, help="Predict what breaks on N devices.")] = None,
     no_weights: Annotated[
         bool, typer.Option("--no-weights", help="Build a shrunken model from the config; download no weights.")
@@ -68,13 +73,13 @@ def command(
         int, typer.Option(metavar="N", min=1, help="Rows to read from a streaming data set.")
     ] = 10_000,
     overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Let the report replace a file that check did not write.")
+        bool, typer.Option("--overwrite", help="Let --json and --patch replace a file that check did not write.")
     ] = False,
 ) -> None:
     """Find the faults in your own training script, before it trains.
 
-    This executes the script, up to where training would begin, and is no sandbox: check only code that you would run.
-    No optimizer step is taken, and nothing is saved or pushed.
+    This executes the script, as far as its first few steps, and is no sandbox: check only code that you would run.
+    Nothing is saved or pushed.
 
     Exits 0 if no error was found, 1 if errors were found, and 2 if the script could not be checked.
     """
@@ -82,6 +87,7 @@ def command(
         raise BatchwrightError(f"There is no file {script}.", "Give the path of a training script or a notebook.")
     if json_file is not None and not json_file.absolute().parent.is_dir():
         raise BatchwrightError(f"There is no folder {json_file.parent} for --json.", "Make it, or name another file.")
+    from batchwright.checks.fixes import patching
     from batchwright.checks.isolation.process import check_apart
 
     arguments = arguments or []
@@ -89,11 +95,20 @@ def command(
     inputs = [script, *map(Path, filter(os.path.isfile, named))]
     if json_file is not None:
         claim_file(json_file, "--json", inputs=inputs, overwrite=overwrite, is_ours=_is_a_report)
-    report = check_apart(script, arguments, processes=processes, no_weights=no_weights, stream_rows=stream_rows).report
+    if patch_file is not None:
+        if json_file is not None and patch_file.resolve() == json_file.resolve():
+            raise BatchwrightError(f"--json and --patch both name {patch_file}.", "Give each a file of its own.")
+        claim_file(patch_file, "--patch", inputs=inputs, overwrite=overwrite, is_ours=patching.is_a_patch)
+    run = partial(check_apart, script, arguments, processes=processes, no_weights=no_weights, stream_rows=stream_rows)
+    outcome = run()
+    report, diff = (outcome.report, b"") if patch_file is None else patching.patch(script, outcome, run)
     console().print(check_text(report))
     if json_file is not None:
         with output_file(json_file, "--json") as file:
             file.write((json.dumps(report.to_json(), indent=2) + "\n").encode())
+    if patch_file is not None:
+        with output_file(patch_file, "--patch") as file:
+            file.write(diff)
     raise typer.Exit(report.exit_code)
 
 

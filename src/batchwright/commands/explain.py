@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from batchwright.errors import BatchwrightError
-from batchwright.reports.check import rule_list, rule_text
+from batchwright.reports.check import common_error_text, rule_list, rule_text
 from batchwright.reports.terminal import console
 
 
@@ -18,6 +18,7 @@ def command(
     ] = None,
 ) -> None:
     """Explain a rule or an error message, with a bad and a good example. With no argument, list the rules."""
+    from batchwright.checks.common_errors import COMMON_ERRORS, common_errors_for
     from batchwright.checks.rules import RULES, rules_for_error
 
     if not words:
@@ -26,6 +27,10 @@ def command(
     text = sys.stdin.read() if words == ["-"] else " ".join(words)
     name = text.strip().lower().replace("_", "-").replace(" ", "-")
     found = [RULES[name]] if name in RULES else rules_for_error(text)
+    common = [] if name in RULES else [one for one in COMMON_ERRORS if one.name == name] or common_errors_for(text)
+    if common:
+        console().print(*map(common_error_text, common), *map(rule_text, found), sep="\n\n")
+        return
     if not found:
         near = difflib.get_close_matches(name[:60], RULES, n=1)
         cure = f"Did you mean {near[0]}?" if near else "`batchwright check SCRIPT` finds causes from the script itself."

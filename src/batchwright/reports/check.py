@@ -12,6 +12,7 @@ from batchwright.reports.page import render
 from batchwright.reports.terminal import printable
 
 if TYPE_CHECKING:
+    from batchwright.checks.common_errors import CommonError
     from batchwright.checks.findings import Finding, Report
     from batchwright.checks.rules.base import Rule
 
@@ -25,6 +26,8 @@ def check_text(report: Report) -> Text:
         Text.assemble((f"{title}\n", "bold"), "\n".join(_wrapped(line, "  - ") for line in lines))
         for title, lines in _notes(report)
     ]
+    if report.command:
+        parts.append(Text.assemble(("The same job in one command\n", "bold"), printable(f"  {report.command}")))
     if report.failure:
         parts.append(Text.assemble(("Could not finish the check\n", "bold red"), printable(report.failure)))
     return Text("\n\n").join([*parts, Text(_summary(report), style="bold")])
@@ -54,6 +57,7 @@ def _notes(report: Report) -> list[tuple[str, tuple[str, ...]]]:
         "Substituted": report.substituted,
         "Held back": report.held_back,
         "Changed during the check, by the script or by another program": report.changed,
+        "With the patch": report.patched,
     }
     return [(title, lines) for title, lines in sections.items() if lines]
 
@@ -80,6 +84,11 @@ def rule_text(rule: Rule) -> Text:
         ("\n\nGood\n", "bold green"),
         textwrap.indent(rule.good, "    "),
     )
+
+
+def common_error_text(error: CommonError) -> Text:
+    cures = "\n".join(_wrapped(cure, "  - ") for cure in error.cures)
+    return Text.assemble((f"{error.name}\n", "bold"), textwrap.fill(error.cause, _WIDTH), f"\n\n{cures}")
 
 
 def rule_list(rules: Sequence[Rule]) -> str:

@@ -26,4 +26,5 @@ for epoch in range(2):
         loss = model(batch["input_ids"], attention_mask=batch["attention_mask"], labels=batch.get("labels")).loss
         loss.backward()
         optimizer.step()
+        optimizer.zero_grad()
         torch.distributed.all_reduce(loss.detach())

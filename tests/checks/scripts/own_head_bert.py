@@ -57,3 +57,4 @@ for batch in train_loader:
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()
+    optimizer.zero_grad()

@@ -10,3 +10,4 @@ optimizer = torch.optim.Adam(network.parameters())
 for ids, moods in torch.utils.data.DataLoader(rows, batch_size=4):
     torch.nn.functional.cross_entropy(network(ids), moods).backward()
     optimizer.step()
+    optimizer.zero_grad()

@@ -31,4 +31,5 @@ batches, step = iter(torch.utils.data.DataLoader(sequences, batch_size=6, collat
 while step < 5:
     train_step(*next(batches))
     optimizer.step()
+    optimizer.zero_grad()
     step += 1

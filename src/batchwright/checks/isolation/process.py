@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from multiprocessing.connection import wait
@@ -14,7 +14,8 @@ from typing import Any
 from huggingface_hub import constants
 
 from batchwright.checks.code_lines import shown_path
-from batchwright.checks.findings import Report
+from batchwright.checks.findings import Finding, Report
+from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.isolation import overlay
 from batchwright.checks.isolation.stamps import MOST_FILES, Stamp, stamp, stamps_under
 from batchwright.errors import BatchwrightError
@@ -31,17 +32,18 @@ class Outcome:
     guarded: dict[Path, Stamp | None] = field(default_factory=dict)
     """The files that were saved from the script one by one, as they were then."""
     covered: Sequence[Path] = ()
+    edits: Mapping[Finding, Sequence[Edit]] = field(default_factory=dict)
 
 
 def cache_folders() -> list[Path]:
     """Downloads are worth keeping."""
     named = (os.environ.get(name) for name in ("HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA"))
-    usual = (Path.home() / ".cache", Path.home() / "nltk_data", constants.HF_HOME, constants.HF_HUB_CACHE)
-    return [Path(os.path.realpath(folder)) for folder in (*usual, *filter(None, named))]
+    usual = ("~/.cache", "~/nltk_data", constants.HF_HOME, constants.HF_HUB_CACHE)
+    return [Path(folder).expanduser().resolve() for folder in (*usual, *filter(None, named))]
 
 
-def check_apart(script: Path, arguments: Sequence[str], **options: Any) -> Outcome:
-    """`options` are those of `CheckOptions`."""
+def check_apart(script: Path, arguments: Sequence[str], content: bytes | None = None, **options: Any) -> Outcome:
+    """`content` is run in place of the script's own. `options` are those of `CheckOptions`."""
     near = [Path.cwd().resolve(), script.resolve().parent]
     before = stamps_under(near, cache_folders())
     with suppress(OSError):  # it must exist to be left uncovered
@@ -49,7 +51,7 @@ def check_apart(script: Path, arguments: Sequence[str], **options: Any) -> Outco
     with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name:
         scratch = Path(name).resolve()
         try:
-            outcome = _in_a_process(script, arguments, options, scratch, near)
+            outcome = _in_a_process(script, arguments, options | {"content": content}, scratch, near)
             caught = list(overlay.caught_writes(scratch))
         finally:
             overlay.unlock(scratch)

@@ -2,8 +2,12 @@
 
 from batchwright.checks.rules import (
     batches,
+    conversations,
     endings,
     labels,
+    learning,
+    loss,
+    meaning,
     overlap,
     packing,
     padding,
@@ -11,6 +15,7 @@ from batchwright.checks.rules import (
     scaling,
     training,
     truncation,
+    updates,
     vocabulary,
 )
 from batchwright.checks.rules.base import Rule, matches
@@ -40,6 +45,10 @@ _IN_ORDER: tuple[Rule, ...] = (
     padding.WrongPaddingSide(),
     labels.LabelsShifted(),
     labels.LabelsMisaligned(),
+    meaning.AnswerStartMasked(),
+    meaning.LabelMapDiffers(),
+    conversations.ChatTemplateMismatch(),
+    conversations.PairSidesEqual(),
     labels.NothingMasked(),
     labels.NoSupervisedTokens(),
     padding.PaddingInLoss(),
@@ -49,10 +58,26 @@ _IN_ORDER: tuple[Rule, ...] = (
     endings.DuplicateSpecialToken(),
     truncation.PromptTruncated(),
     vocabulary.UnknownTokens(),
+    loss.SoftmaxBeforeLoss(),
+    loss.LossMixesRows(),
+    learning.WeightsNotInOptimizer(),
+    learning.NewWeightsFrozen(),
+    learning.WeightsNotSaved(),
+    updates.GradientsNotCleared(),
+    updates.GradientsDiscarded(),
+    updates.OptimizerNeverSteps(),
+    updates.GradientsNotClipped(),
+    updates.ScheduleLength(),
+    learning.WeightsDoNotMove(),
+    meaning.ClassesNotShuffled(),
+    updates.TrainingInEvalMode(),
+    updates.EvaluationWithDropout(),
     overlap.EvalLeak(),
     training.MetricsDecodeIgnoreIndex(),
     training.MetricMissing(),
     training.AccumulationScale(),
+    loss.LossNotFinite(),
+    loss.LossDoesNotFall(),
 )
 RULES = {rule.name: rule for rule in _IN_ORDER}
 """In the order of a report: a cause comes before its consequences."""

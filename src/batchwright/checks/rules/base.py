@@ -15,6 +15,7 @@ from batchwright.checks.facts import Array, Fact
 from batchwright.checks.findings import Finding, Severity, first_line
 
 if TYPE_CHECKING:
+    from batchwright.checks.fixes.edits import Edit
     from batchwright.checks.observations import Observations
     from batchwright.checks.scanning.row_facts import Affected, RowFacts
     from batchwright.checks.scanning.views import RowBlock
@@ -28,6 +29,7 @@ class Rule:
     """The kind of model and data that the example assumes."""
     example: ClassVar[str]
     """Lines that start with "- " belong to the bad example only, those with "+ " to the good one."""
+    example_severity: ClassVar[Severity] = "error"
     processes: ClassVar[int] = 1
     errors: ClassVar[tuple[str, ...]] = ()
     """Patterns of error texts that have this cause."""
@@ -40,6 +42,10 @@ class Rule:
     """The fault can be the cause of a crash in the forward or backward pass."""
     fatal_on_a_gpu: ClassVar[tuple[Fact, ...]] = ()
     """A row with one of these would end the user's process there, and not raise."""
+    last_resort: ClassVar[bool] = False
+    """It reports an experiment's result, which is left out where another error may be its cause."""
+    explained_by: ClassVar[tuple[str, ...]] = ()
+    """Rules whose faults look like this one."""
     many: ClassVar[bool] = False
     """Findings with different messages stay apart in the report."""
     retried_on: ClassVar[Fact | type[BatchFault] | None] = None
@@ -65,9 +71,9 @@ class Rule:
             return None
         return self.finding("error", self.summary, first_line(error), location, f"# For example:\n{self.good}")
 
-    def is_cured(self, seen: Observations, facts: RowFacts) -> bool:
-        """`facts` are those of rows that went through a remedy."""
-        return not any(self.in_split(seen, facts))
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        """The changes to the script that mend it, where they are mechanical."""
+        return []
 
     def finding(self, severity: Severity, message: str, evidence: str, location: str, fix: str) -> Finding:
         return Finding(self.name, severity, message, evidence, location, fix)

@@ -19,7 +19,7 @@ from batchwright.checks.events import (
     UnevenFields,
 )
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
-from batchwright.checks.findings import Finding, error_if, worked
+from batchwright.checks.findings import Finding, error_if
 from batchwright.checks.rules.base import Rule
 
 if TYPE_CHECKING:
@@ -228,7 +228,7 @@ class UnexpectedColumn(Rule):
         if affected.fault.in_collator:
             message, fix = (
                 f"The rows still hold {_listed(columns)}, which {collator} cannot make into tensors.",
-                worked(fix),
+                (fix),
             )
         else:
             message = f"The batch still holds the text of {_listed(columns)}, which the loop takes for a tensor."
@@ -321,9 +321,7 @@ class ColumnDropped(Rule):
                 case RemovedColumnWanted(split, column, removed):
                     message = f'Your code needs the column "{column}", but Trainer removes it first, {reason}'
                     evidence = f"removed from the {split} rows: {', '.join(removed)}"
-                    yield self.finding(
-                        "error", message, evidence, seen.location(seen.lines.arguments), worked(_KEEP_FIX)
-                    )
+                    yield self.finding("error", message, evidence, seen.location(seen.lines.arguments), (_KEEP_FIX))
                 case NoLabelsReachedModel(facts, needed) if (
                     likely := _likely_labels(facts)
                 ) in facts.split.dropped_columns:

@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batchwright.checks.events import SpeechLabelled
 from batchwright.checks.facts import Array, Basic, Fact, LossKind, among
 from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.fixes.edits import Edit, set_argument
+from batchwright.checks.fixes.names import tokenizer_call
 from batchwright.checks.rules import wording
 from batchwright.checks.rules.base import Rule
-from batchwright.example import IGNORE
 
 if TYPE_CHECKING:
     from batchwright.checks.model_profile import ModelProfile
@@ -68,7 +70,7 @@ class EosNotLearned(Rule):
     """The end token is never a target, so the model never learns to stop.
 
     Either it was not appended, truncation cut it off, or it is also the pad token and was masked along with the
-    padding. Blocks of running text need none, and plain documents without one get only a warning.
+    padding. Blocks of running text need none, and one-token answers without one get only a warning.
     """
 
     name = "eos-not-learned"
@@ -82,7 +84,14 @@ class EosNotLearned(Rule):
     args = TrainingArguments("out", per_device_train_batch_size=1)
     """
     measures = (measure,)
-    retried_on = Ending.END_MASKED
+    retried_on = Ending.NO_END
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(SpeechLabelled)[:1]:
+            if isinstance(event.end, int) and not any(event.end in row for row in event.labels):
+                message = "No transcript's labels hold the end token, so the model never learns to stop."
+                evidence = f"the end token is {event.end}; the labels end {list(event.labels[0][-4:])}"
+                yield self.finding("error", message, evidence, seen.location(seen.lines.collator), _MASK_FIX)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         profile = facts.profile
@@ -104,15 +113,11 @@ class EosNotLearned(Rule):
             return
         elif not facts[Ending.ENDS].any():
             message = f"No row ends with {eos}, {consequence}"
-            sure = _has_answers(facts, profile) and not _stops_otherwise(facts, profile)
+            sure = not _stops_otherwise(facts)
             yield self.of_rows(facts, error_if(sure), Ending.NO_END, message, _APPEND_FIX)
         elif _has_answers(facts, profile):  # a document that was cut short rightly has no end token
             message = f"These answers do not end with {eos}, as happens when truncation cuts it off."
             yield self.of_rows(facts, error_if(facts.share(Ending.NO_END) > 0.25), Ending.NO_END, message, _APPEND_FIX)
-
-    def is_cured(self, seen: Observations, facts: RowFacts) -> bool:
-        """A collator can unmask an end token, but cannot add one that was cut off."""
-        return bool(facts[Ending.ENDS].any() and not facts[Ending.END_MASKED].any()) or super().is_cured(seen, facts)
 
 
 class DuplicateSpecialToken(Rule):
@@ -130,6 +135,14 @@ class DuplicateSpecialToken(Rule):
     + rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts, add_special_tokens=False).input_ids]
     """
     measures = (measure,)
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(SpeechLabelled)[:1]:
+            if all(row[:1] == [event.start] for row in event.labels):
+                message = "The labels open with the decoder's start token, which the model puts before them again."
+                evidence = f"decoder_start_token_id is {event.start}; the labels begin {list(event.labels[0][:4])}"
+                fix = "if (labels[:, 0] == model.config.decoder_start_token_id).all():\n    labels = labels[:, 1:]"
+                yield self.finding("error", message, evidence, seen.location(seen.lines.collator), fix)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         profile = facts.profile
@@ -151,6 +164,16 @@ class DuplicateSpecialToken(Rule):
             if common and not (fact == Ending.INNER_START and _is_running_text(facts)):
                 yield self.of_rows(facts, "error", fact, message, fix)
                 return
+
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        adding = [(place, calls) for place, calls in seen.tokenizer_calls.items() if place and calls.special_tokens]
+        adding = [(place, calls) for place, calls in adding if calls.texts and calls.count > 1]
+        bos = seen.profile.token(seen.profile.bos) if seen.profile else ""
+        places = [place for place, calls in adding if calls.texts[0].startswith(bos)]
+        if not places and any(facts[Ending.INNER_START].any() for facts in seen.row_facts):
+            places = [place for place, _ in adding[1:]]  # the parts after the first
+        found = [(place.file, call) for place in places if (call := tokenizer_call(seen, place))]
+        return [set_argument(file, call, "add_special_tokens", "False") for file, call in found]
 
 
 def _ended_before(block: RowBlock, asked: Array) -> Array:
@@ -217,8 +240,6 @@ def _texts_end_with_eos(seen: Observations, facts: RowFacts) -> bool:
     return any(all(text.endswith(profile.token(profile.eos)) for text in texts) for texts in uncut)
 
 
-def _stops_otherwise(facts: RowFacts, profile: ModelProfile) -> bool:
-    """One-word answers need no end token, and a closing newline can serve as one."""
-    last = np.unique(facts[Ending.LAST_LABEL][facts[Ending.NO_END]])
-    newline = len(last) == 1 and last[0] != IGNORE and profile.decode([int(last[0])]).endswith("\n")
-    return newline or int(facts[Ending.LEARNED].max()) == 1
+def _stops_otherwise(facts: RowFacts) -> bool:
+    """An answer of one token needs no end token."""
+    return int(facts[Ending.LEARNED].max()) == 1

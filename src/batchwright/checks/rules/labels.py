@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, SupportsIndex
 
 import numpy as np
 
+from batchwright.checks.events import RowsDropped
 from batchwright.checks.facts import SEQUENCE_KINDS, TOKEN_KINDS, Array, Fact, LossKind, among, is_sequence
 from batchwright.checks.findings import Finding, error_if
 from batchwright.checks.rules.base import Rule
+from batchwright.checks.rules.meaning import misplaced_spans
 from batchwright.example import IGNORE
 
 if TYPE_CHECKING:
@@ -26,6 +28,9 @@ collator = DataCollatorForSeq2Seq(tokenizer)  # pads the labels with -100"""
 WORD_TAGS_FIX = """encoded = tokenizer(row["words"], is_split_into_words=True, truncation=True)
 words = encoded.word_ids()
 encoded["labels"] = [-100 if w is None or w == words[i - 1] else row["tags"][w] for i, w in enumerate(words)]"""
+_SPAN_FIX = """# Take the offsets from the very text that is tokenized, and make sure:
+assert passage[start : start + len(answer)] == answer
+first, last = (encoded.char_to_token(at, sequence_index=1) for at in (start, start + len(answer) - 1))"""
 
 
 class Labelling(Fact):
@@ -40,6 +45,7 @@ class Labelling(Fact):
     SOME_LABELS_DIFFER = auto()
     DECODER_OUT_OF_STEP = auto()
     TAGS_BY_WORD = auto()
+    TAGS_EARLY = auto()
 
 
 def measure(block: RowBlock) -> dict[Fact, Array]:
@@ -77,9 +83,12 @@ def measure_tags(block: RowBlock) -> dict[Fact, Array]:
     unbroken = (block.learned.sum(1) == last - first + 1) & (first <= block.first(words))
     left_over = words & (block.columns > last[:, None])
     counts_words = block.learned.sum(1) == (words & ~inside).sum(1)
-    return {
-        Labelling.TAGS_BY_WORD: unbroken & counts_words & (inside & block.learned).any(1) & (left_over & ~inside).any(1)
-    }
+    by_word = unbroken & counts_words & (inside & block.learned).any(1) & (left_over & ~inside).any(1)
+    # The tags would fit the words, or their tokens, if they stood one place later.
+    later = np.roll(block.learned, 1, axis=1)
+    fit = (later == words).all(1) | (later == (words & ~inside)).all(1)
+    early = fit & block.learned.any(1) & (first == block.start) & ~block.at(words, block.start)
+    return {Labelling.TAGS_BY_WORD: by_word, Labelling.TAGS_EARLY: early}
 
 
 class LabelLengthMismatch(Rule):
@@ -102,6 +111,7 @@ class LabelLengthMismatch(Rule):
     """
     stops_a_batch = True
     errors = ("Expected input batch_size .* to match target batch_size",)
+    retried_on = Labelling.OTHER_LENGTH
     measures = (measure,)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
@@ -194,7 +204,7 @@ class LabelsMisaligned(Rule):
 
     A causal model that is given the question as input and the answer as labels never reads the answer that it is to
     continue. Word tags padded to the tokens' length, and an encoder-decoder's labels that copy its source, are the same
-    fault.
+    fault. So are tags that lie one token early, and spans that do not hold their row's answer.
     """
 
     name = "labels-misaligned"
@@ -207,6 +217,7 @@ class LabelsMisaligned(Rule):
     + rows = [{"input_ids": ids, "labels": ids} for ids in tokenizer(texts).input_ids]
     """
     measures = (measure, measure_tags)
+    retried_on = Labelling.OTHER_TEXT
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         differ = facts[Labelling.OTHER_TEXT].any() or facts[Labelling.SOME_LABELS_DIFFER].any()
@@ -225,6 +236,14 @@ class LabelsMisaligned(Rule):
                 "There is one tag for each word, padded to the tokens' length, so the tags lie on the wrong tokens."
             )
             yield self.of_rows(facts, "error", Labelling.TAGS_BY_WORD, message, WORD_TAGS_FIX)
+        elif facts.share(Labelling.TAGS_EARLY) > 0.1:
+            message = "The tags are not moved along for the start token, so each lies on the token before its own."
+            yield self.of_rows(facts, "error", Labelling.TAGS_EARLY, message, "labels = [-100, *labels, -100]")
+        judged, wrong = misplaced_spans(seen, facts)
+        if len(wrong) > 0.05 * judged:
+            message = "The start and end positions point at other text than the row's answer."
+            evidence = f"{len(wrong):,} of the {judged:,} {facts.split.name} rows that were compared\n{wrong[0]}"
+            yield self.finding(error_if(len(wrong) > 0.3 * judged), message, evidence, facts.location(), _SPAN_FIX)
 
 
 class NothingMasked(Rule):
@@ -263,6 +282,13 @@ class NoSupervisedTokens(Rule):
     """
     hints = (r"loss.{0,12}\bnan\b", "Could not find response key")
     measures = (measure,)
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(RowsDropped):
+            message = "TRL drops the rows in which nothing is left to learn within max_length."
+            evidence = f"{event.before - event.after:,} of {event.before:,} rows"
+            fix = "# Raise max_length, or shorten the prompts."
+            yield self.finding(error_if(event.after < event.before / 2), message, evidence, event.location, fix)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         share = facts.share(Labelling.NOTHING_LEARNED)

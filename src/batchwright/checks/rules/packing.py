@@ -67,6 +67,7 @@ class PackingLeak(Rule):
     - rows = [pack(first, second) for first, second in zip(rows[::2], rows[1::2])]
     + collator = DataCollatorForSeq2Seq(tokenizer)  # one example in each row
     """
+    explained_by = ("chat-template-mismatch",)
     measures = (measure_packing,)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:

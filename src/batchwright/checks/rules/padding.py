@@ -9,9 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from batchwright.checks.events import ClassifierWithoutPadId, PaddingWithoutPadToken, PadTokenNeeded
+from batchwright.checks.events import ClassifierWithoutPadId, PaddingWithoutPadToken, PadTokenNeeded, SpeechLabelled
 from batchwright.checks.facts import SEQUENCE_KINDS, Array, Fact, LossKind, among
-from batchwright.checks.findings import Finding, error_if, percent, worked
+from batchwright.checks.findings import Finding, error_if, percent
+from batchwright.checks.fixes import edits
+from batchwright.checks.fixes.edits import Edit
+from batchwright.checks.fixes.names import after_making, in_own_names
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.labels import Labelling
 
@@ -78,16 +81,16 @@ class NoPadToken(Rule):
             match event:
                 case PaddingWithoutPadToken(error, location):
                     message = "The tokenizer is asked to pad, but it has no pad token."
-                    yield self.finding("error", message, error, location, worked(_PAD_TOKEN_FIX))
+                    yield self.finding("error", message, error, location, (_PAD_TOKEN_FIX))
                 case ClassifierWithoutPadId(error):
                     message = "The model's config has no pad_token_id, "
                     message += "which its classifier needs for batches of several rows."
-                    yield self.finding("error", message, error, seen.location(seen.lines.model), worked(_PAD_ID_FIX))
+                    yield self.finding("error", message, error, seen.location(seen.lines.model), (_PAD_ID_FIX))
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         if affected := facts.affected(PadTokenNeeded):
             message = f"{facts.split.collator_name} pads the rows, but the tokenizer has no pad token."
-            yield self.of_batches(facts, affected, message, worked(_PAD_TOKEN_FIX), collator=True)
+            yield self.of_batches(facts, affected, message, (_PAD_TOKEN_FIX), collator=True)
         profile, fact = facts.profile, _padded(facts)
         if profile and _looks_for_another_pad_id(profile) and (more := _moved_by_padding(facts, profile, fact)):
             expected = profile.text_config.pad_token_id
@@ -95,6 +98,13 @@ class NoPadToken(Rule):
                 f"The classifier finds a row's end by the pad id {expected}, but rows are padded with {profile.pad}."
             )
             yield self.of_rows(facts, "error", fact, message, _PAD_ID_FIX, more=more)
+
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        if finding.fix == _PAD_TOKEN_FIX:
+            return after_making("tokenizer", seen, _PAD_TOKEN_FIX)
+        made = seen.lines.trainer or seen.lines.model
+        statement, fix = edits.statement_at(made), in_own_names(finding.fix, seen)
+        return [edits.insert(made.file, statement, fix, after=not seen.lines.trainer)] if made and statement else []
 
 
 class WrongPaddingSide(Rule):
@@ -164,6 +174,14 @@ class PaddingInLoss(Rule):
     """
     measures = (measure,)
     retried_on = Padding.LEARNED
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(SpeechLabelled)[:1]:
+            if padded := [row for row in event.labels if list(row[-3:]) == [event.pad] * 3]:
+                message = "The transcripts' padding is labelled like text, not with -100."
+                evidence = f"{len(padded)} of a batch's {len(event.labels)} rows end in a run of the id {event.pad}"
+                fix = "labels = padded.input_ids.masked_fill(padded.attention_mask == 0, -100)"
+                yield self.finding("error", message, evidence, seen.location(seen.lines.collator), fix)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         if not facts[Padding.LEARNED].any():

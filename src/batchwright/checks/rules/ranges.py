@@ -10,6 +10,9 @@ import numpy as np
 
 from batchwright.checks.facts import SEQUENCE_KINDS, Array, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.fixes import edits
+from batchwright.checks.fixes.edits import Edit
+from batchwright.checks.fixes.names import in_own_names
 from batchwright.checks.rules.base import Rule
 from batchwright.example import IGNORE
 
@@ -88,6 +91,16 @@ class TokenOutOfRange(Rule):
             message = f"token_type_ids go beyond the {profile.config.type_vocab_size} segment type(s) of this model."
             fix = "tokenizer(first, second, return_token_type_ids=False)"
             yield self.of_rows(facts, "error", Range.SEGMENT_OUTSIDE, message, fix)
+
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        """Before the optimizer is made, which must hold the new table."""
+        optimizers = (
+            place for ending in ("Adam", "AdamW", "SGD") for place, _ in edits.calls_named(seen.files, ending)
+        )
+        place = next(optimizers, seen.lines.trainer)
+        if not ("resize_token" in finding.fix and place and (statement := edits.statement_at(place))):
+            return []
+        return [edits.insert(place.file, statement, in_own_names(finding.fix, seen))]
 
 
 class LabelOutOfRange(Rule):

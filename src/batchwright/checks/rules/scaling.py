@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from batchwright.checks.events import ScalarForDataParallel
 from batchwright.checks.facts import Basic
 from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.rehearsal.events import RanInHalf
 from batchwright.checks.rules.base import Rule
 from batchwright.deepspeed_config import find_conflicts
 
@@ -62,7 +63,8 @@ class PrecisionConflict(Rule):
 
     `fp16=True` computes in half precision but updates float32 weights. If the trainable weights are already in half
     precision, the gradient scaler refuses them. No CPU shows that crash, so it is a warning unless `--processes` asks
-    for a prediction.
+    for a prediction. Models that were trained in bfloat16, such as Flan-T5, have activations beyond the range of
+    float16, and their loss is NaN under it.
     """
 
     name = "precision-conflict"
@@ -82,6 +84,11 @@ class PrecisionConflict(Rule):
         import torch
 
         asked, location = seen.asked, seen.location(seen.lines.arguments)
+        for name, largest in filter(None, (event.overflow for event in seen.recorded(RanInHalf))):
+            message = "This model's activations overflow in float16, so its loss is NaN and nothing is learned."
+            evidence = f"{name} gives {largest:,.0f}, and float16 ends at 65,504; in float32 the pass is finite"
+            fix = "bf16=True, fp16=False" if asked.fp16 else 'torch.autocast("cuda", dtype=torch.bfloat16)'
+            yield self.finding("error", message, evidence, location, f"{fix}  # or train in float32")
         if asked.fp16 and asked.bf16:
             message = "fp16 and bf16 are both switched on."
             yield self.finding("error", message, "fp16=True, bf16=True", location, "bf16=True, fp16=False")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +13,9 @@ import numpy as np
 
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.fixes import edits
+from batchwright.checks.fixes.edits import Edit
+from batchwright.checks.fixes.names import tokenizer_call
 from batchwright.checks.rules import wording
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.endings import Ending
@@ -105,6 +109,25 @@ class PromptTruncated(Rule):
             evidence = f"{facts.rows_with(cut)}\nthey end in {decode([int(ends[cut][0])])!r}, not in {decode([cue])!r}"
             sure = cut.sum() > 1 and cut.mean() >= _ERROR_SHARE and _is_a_limit(int(lengths.max()), seen, facts)
             yield self.finding(error_if(sure), message, evidence, facts.location(), _CUE_FIX)
+
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        """Where the text is `long + "cue"`, the long part is cut first."""
+        place = edits.place_of(finding.location, seen.files)
+        call, calls = tokenizer_call(seen, place), seen.tokenizer_calls.get(place)
+        if not (place and call and call.args and calls and calls.limit):
+            return []
+        text = call.args[0].elt if isinstance(call.args[0], ast.ListComp) else call.args[0]
+        match text:
+            case ast.BinOp(op=ast.Add(), left=long, right=ast.Constant(value=str() as cue)):
+                field = edits.source_of(place.file, long)
+            case ast.JoinedStr(values=[_, *_, ast.Constant(value=str() as cue)] as parts):
+                field = ast.unparse(ast.JoinedStr(parts[:-1]))
+            case _:
+                return []
+        # Two tokens to spare: text that is decoded and encoded again may grow.
+        room, name = calls.limit - len(calls.tokenizer.encode(cue)) - 2, ast.unparse(call.func).removesuffix(".encode")
+        cut = f"{name}.decode({name}.encode({field}, add_special_tokens=False)[:{room}]) + {cue!r}"
+        return [edits.replace(place.file, text, cut)] if room > 0 else []
 
 
 def _is_a_limit(length: int, seen: Observations, facts: RowFacts) -> bool:

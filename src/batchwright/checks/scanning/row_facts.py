@@ -31,12 +31,27 @@ class Affected(Generic[Fault]):
     numbers: list[int] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class KeptRow:
+    """One of a sample of rows, without its padding."""
+
+    number: int
+    ids: Array
+    labels: Array | None
+    """Where there is one for each token."""
+    class_id: int | None
+    span: tuple[int, int] | None
+
+
 @dataclass
 class RowFacts:
     split: Split
     profile: ModelProfile | None = None
     kind: LossKind = LossKind.OTHER
     read: int = 0
+    uncollated: int = 0
+    """Rows of the batches on which the collator crashed."""
+    kept: list[KeptRow] = field(default_factory=list)
     finished: bool = False
     faults: dict[type[BatchFault], Affected[Any]] = field(default_factory=dict)
     samples: dict[Fact, tuple[BatchView, int]] = field(default_factory=dict)

@@ -8,12 +8,13 @@ from batchwright.checks.events import BatchFault
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.observations import Observations
 from batchwright.checks.scanning.collation import Fetched
-from batchwright.checks.scanning.row_facts import Affected, RowFacts
+from batchwright.checks.scanning.row_facts import Affected, KeptRow, RowFacts
 from batchwright.checks.scanning.splits import Split
 from batchwright.checks.scanning.views import BatchView, RowBlock
 
 Measure = Callable[[RowBlock], dict[Fact, Array]]
 _BLOCK_TOKENS = 1 << 16
+_FIRST_KEPT, _MOST_KEPT = 64, 1500
 
 
 class SplitScanner:
@@ -23,6 +24,7 @@ class SplitScanner:
         self._total = split.total()
         self._waiting: list[BatchView] = []
         self._rows = self._width = 0
+        self._distance = 1
 
     def add(self, fetched: Fetched | None, view: BatchView | None) -> None:
         """`fetched` is None where the loop makes its batches itself."""
@@ -55,6 +57,7 @@ class SplitScanner:
         affected.numbers += fetched.numbers if fault.only is None else [fetched.numbers[i] for i in fault.only]
 
     def _note_troubles(self, fetched: Fetched) -> None:
+        self.facts.uncollated += len(fetched.numbers) * (fetched.error is not None)
         for fault in fetched.faults:
             self.note(fault, fetched)
         if fetched.error is not None and not fetched.faults and not self._seen.other_crashes:
@@ -62,6 +65,29 @@ class SplitScanner:
                 rows = f"{fetched.numbers[0]} to {fetched.numbers[-1]}"
                 fetched.error.add_note(f"(while collating {self.facts.split.name} rows {rows})")
             self._seen.other_crashes.append(fetched.error)
+
+    def _keep_rows(self, block: RowBlock) -> None:
+        """The first rows, and the others at a distance that doubles whenever there are too many."""
+        kept = self.facts.kept
+        for row, (view, index) in enumerate(block.origins):
+            position, real = len(self.facts) + row, block.real[row]
+            if position >= _FIRST_KEPT and position % self._distance:
+                continue
+            ends = [view.inputs[name] for name in ("start_positions", "end_positions") if name in view.inputs]
+            span = [int(end[index]) - int(block.start[row]) for end in ends if np.prod(np.shape(end)) == len(view.ids)]
+            labels = block.labels[row][real].astype(np.int32) if block.aligned[row] else None
+            ids = block.ids[row][real].astype(np.int32)
+            kept.append(
+                KeptRow(
+                    view.numbers[index],
+                    ids,
+                    labels,
+                    view.class_of(index),
+                    (span[0], span[1]) if len(span) == 2 else None,
+                )
+            )
+            if len(kept) > _MOST_KEPT:
+                kept[_FIRST_KEPT:], self._distance = kept[_FIRST_KEPT::2], 2 * self._distance
 
     def flush(self) -> None:
         if not self._waiting:
@@ -77,6 +103,7 @@ class SplitScanner:
         }
         for measure in self._measures:
             measured |= measure(block)
+        self._keep_rows(block)
         self.facts.record(measured, block.origins)
         self.facts.profile = block.profile
         self.facts.kind = block.kind if block.kind is not LossKind.OTHER else self.facts.kind

@@ -24,11 +24,14 @@ class Split:
     sampler: Iterable[int] | None = None
     batch_sampler: Iterable[Sequence[int]] | None = None
     drop_last: bool = False
+    in_order: bool = True
+    """Training takes the rows in the order in which they are read here."""
     held_out: bool = False
     for_trainer: bool = False
     dropped_columns: dict[str, Any] = field(default_factory=dict)
     """What Trainer removes before the collator, with the first row's values."""
     place: CodeLine | None = None
+    loader_place: CodeLine | None = None
     collator_place: CodeLine | None = None
 
     @classmethod
@@ -47,6 +50,7 @@ class Split:
             sampler=None if streams or not stock or isinstance(sampler, _WHOLE_SET_SAMPLERS) else sampler,
             batch_sampler=None if stock else batches,
             drop_last=loader.drop_last,
+            in_order=streams or not stock or isinstance(sampler, data.SequentialSampler),
             **more,
         )
 

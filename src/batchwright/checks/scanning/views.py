@@ -43,6 +43,13 @@ class BatchView:
         row = self.rows[index] if len(self.rows) == len(self.ids) else None
         return row if isinstance(row, Mapping) and "input_ids" in row else None
 
+    def class_of(self, index: int) -> int | None:
+        """None unless the row has one class."""
+        if self.kind is not LossKind.TEXT_CLASSES or self.labels is None or self.labels.shape[1] != 1:
+            return None
+        label = self.labels[index, 0]
+        return int(label) if self.labels.dtype.kind in "iu" and 0 <= label < (self.classes or 0) else None
+
 
 def view_of(profile: ModelProfile, inputs: Mapping[str, Any], losses: Sequence[Loss] = ()) -> BatchView | None:
     """None where the inputs hold no tensor of ids."""

@@ -1,1 +1,1 @@
-"""Run a script or notebook under guards, up to where training would begin."""
+"""Run a script or notebook under guards, as far as its first optimizer steps."""

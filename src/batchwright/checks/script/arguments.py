@@ -1,10 +1,12 @@
 """Take down the settings of a Trainer, an Accelerator or DeepSpeed as given, then make them harmless on a CPU."""
 
 import copy
+import dataclasses
 import difflib
 import inspect
 import json
 import re
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,8 +17,8 @@ import torch
 import transformers
 from accelerate import Accelerator
 
-from batchwright.checks.code_lines import argument_origin, here
-from batchwright.checks.events import ArgumentRefused
+from batchwright.checks.code_lines import CodeLine, argument_origin, expects_failure, here, is_users
+from batchwright.checks.events import ArgumentRefused, RemovedNameUsed
 from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
@@ -34,6 +36,12 @@ _RENAMED = {
     "push_to_hub_token": "hub_token",
     "push_to_hub_model_id": "hub_model_id",
 }
+_DROPPED = (
+    "overwrite_output_dir", "logging_dir", "group_by_length", "save_safetensors", "fp16_opt_level", "fp16_backend",
+    "half_precision_backend", "use_mps_device", "adafactor", "past_index", "tpu_num_cores", "sharded_ddp", "use_ipex",
+    "jit_mode_eval", "include_inputs_for_metrics", "include_tokens_per_second", "use_legacy_prediction_loop",
+    "dispatch_batches", "split_batches", "push_to_hub_organization", "torchdynamo",
+)  # fmt: skip
 _SWITCHED_OFF = (
     "fp16",
     "bf16",
@@ -56,10 +64,14 @@ def watch_arguments(hooks: Hooks, seen: Observations) -> None:
         own = [cls for cls in vars(module).values() if isinstance(cls, type) and cls.__module__ == module.__name__]
         forgive(*(cls for cls in own if issubclass(cls, transformers.Trainer | transformers.TrainingArguments)))
 
+    forgive(Accelerator, torch.optim.lr_scheduler.ReduceLROnPlateau)
     forgive(transformers.Trainer, transformers.Seq2SeqTrainer)
     forgive(transformers.TrainingArguments, transformers.Seq2SeqTrainingArguments)
     hooks.when_imported("trl.trainer.*", forgive_trl)
     hooks.wrap(transformers.TrainingArguments, "__post_init__", partial(_for_the_cpu, seen))
+    hooks.wrap(transformers.HfArgumentParser, "parse_known_args", partial(_without_removed_options, seen))
+    hooks.wrap(transformers.HfArgumentParser, "parse_dict", partial(_without_removed_keys, seen))
+    hooks.set(transformers.TrainingArguments, "__getattr__", lambda args, name: _removed_setting(seen, args, name))
     hooks.wrap(Accelerator, "__init__", partial(_plain_accelerator, seen))
     hooks.when_imported("deepspeed", lambda module: hooks.set(module, "initialize", partial(_initialize, seen)))
 
@@ -82,6 +94,56 @@ def _without_removed_arguments(seen: Observations, original: Original, self: Any
                 type(self).__name__, name, shown, first_line(error), seen.location(here()), *accepted
             )
             seen.events.append(refusal)
+
+
+def _removed_from(parser: Any, name: str) -> bool:
+    kinds = [kind for kind in parser.dataclass_types if issubclass(kind, transformers.TrainingArguments)]
+    return bool(kinds) and name not in _options_of(parser) and (name in _RENAMED or name in _DROPPED)
+
+
+def _options_of(parser: Any) -> set[str]:
+    return {field.name for kind in parser.dataclass_types for field in dataclasses.fields(kind)}
+
+
+def _refuse_option(seen: Observations, parser: Any, name: str, value: Any) -> str | None:
+    """Gives its new name."""
+    new = _RENAMED[name] if _RENAMED.get(name) in _options_of(parser) else None
+    error = f"ValueError: Some specified arguments are not used by the HfArgumentParser: --{name}"
+    seen.events.append(ArgumentRefused("HfArgumentParser", name, repr(value), error, seen.location(here()), new, None))
+    return new
+
+
+def _without_removed_options(
+    seen: Observations, original: Original, parser: Any, args: Any = None, namespace: Any = None
+) -> Any:
+    words, kept = list(sys.argv[1:] if args is None else args), []
+    while words:
+        flag, equals, value = str(word := words.pop(0)).partition("=")
+        if not (flag.startswith("--") and _removed_from(parser, name := flag[2:].replace("-", "_"))):
+            kept.append(word)
+            continue
+        values = [value] if equals else [words.pop(0)] if words and not words[0].startswith("--") else []
+        if new := _refuse_option(seen, parser, name, next(iter(values), True)):
+            kept += [f"--{new}", *values]
+    return original(parser, kept, namespace)
+
+
+def _without_removed_keys(seen: Observations, original: Original, parser: Any, args: Any, **kwargs: Any) -> Any:
+    values = dict(args)
+    for name in [name for name in values if _removed_from(parser, name) and not kwargs.get("allow_extra_keys")]:
+        if new := _refuse_option(seen, parser, name, value := values.pop(name)):
+            values.setdefault(new, value)
+    return original(parser, values, **kwargs)
+
+
+def _removed_setting(seen: Observations, args: Any, name: str) -> Any:
+    """The script reads back a setting that is gone."""
+    frame = sys._getframe(2)
+    place = CodeLine(frame.f_code.co_filename, frame.f_lineno)
+    if (name not in _DROPPED and name != "evaluation_strategy") or not is_users(place.file) or expects_failure(*place):
+        return object.__getattribute__(args, name)
+    seen.events.append(RemovedNameUsed(name, str(place)))
+    return args.eval_strategy if name == "evaluation_strategy" else name == "overwrite_output_dir"
 
 
 def _pass_another_way(name: str, value: Any, kwargs: dict[str, Any], known: Any) -> tuple[str | None, str | None]:

@@ -14,7 +14,7 @@ import accelerate
 import torch
 from torch.overrides import TorchFunctionMode
 
-from batchwright.checks.code_lines import is_users
+from batchwright.checks.code_lines import frames, is_users
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.model import upstream
@@ -22,6 +22,7 @@ from batchwright.model import upstream
 _ACCELERATORS = ("cuda", "mps", "xpu")
 _INSISTS_ON_CUDA = re.compile(
     r"assert\s+torch\.cuda\.is_available|not\s+torch\.cuda\.is_available\(\)\s*:\s*(raise|sys|exit)"
+    r"|(?m:^( *)if torch\.cuda\.is_available\(\):(\n\2 .*)+\n\2else:(\n\2 +print.*)*\n +(raise|sys\.exit|exit))"
 )
 _READS_RANK = re.compile(r"""environ\[["'](LOCAL_RANK|RANK|WORLD_SIZE)["']\](?!\s*=[^=])""")
 _GPU_ANSWERS: dict[str, Any] = {
@@ -31,6 +32,7 @@ _GPU_ANSWERS: dict[str, Any] = {
     "get_device_properties": SimpleNamespace(name="CPU", total_memory=1 << 36, major=8, minor=0),
     "memory_allocated": 0, "max_memory_allocated": 0, "memory_reserved": 0, "max_memory_reserved": 0,
 }  # fmt: skip
+_ACCELERATOR_ANSWERS = {"current_accelerator": torch.device("cpu"), "synchronize": None, "set_device_index": None}
 
 
 class _OnTheCpu(TorchFunctionMode):
@@ -61,7 +63,7 @@ def substitute_devices(hooks: Hooks, seen: Observations) -> None:
     environment = dict(os.environ)
     hooks.callback(os.environ.update, environment)
     hooks.callback(os.environ.clear)
-    os.environ.update(ACCELERATE_USE_CPU="true", HF_HUB_DISABLE_TELEMETRY="1")
+    os.environ.update(ACCELERATE_USE_CPU="true", HF_HUB_DISABLE_TELEMETRY="1", MPLBACKEND="Agg")
     if _READS_RANK.search(seen.source):
         os.environ.update({"LOCAL_RANK": "0", "RANK": "0", "WORLD_SIZE": "1"} | environment)
     mode = hooks.enter_context(_OnTheCpu(seen))
@@ -70,6 +72,9 @@ def substitute_devices(hooks: Hooks, seen: Observations) -> None:
     answers = _GPU_ANSWERS | {"is_available": insists, "device_count": int(insists)}
     for name, answer in answers.items():
         hooks.wrap(torch.cuda, name, partial(_answer_the_user, mode, answer))
+    if hasattr(torch, "accelerator"):
+        for name, answer in _ACCELERATOR_ANSWERS.items():
+            hooks.wrap(torch.accelerator, name, partial(_answer_the_user, mode, answer))
     hooks.wrap(torch.autocast, "__init__", partial(_autocast, seen))
     _one_process(hooks, seen)
 
@@ -78,10 +83,16 @@ def _autocast(
     seen: Observations, original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any
 ) -> None:
     """Only a model in half precision needs it, to work with layers in float32."""
-    if device_type != "cuda":
+    dtype = args[0] if args else kwargs.get("dtype")
+    half = dtype == torch.float16 or (dtype is None and device_type == "cuda")
+    wanted = args[1] if len(args) > 1 else kwargs.get("enabled", True)
+    caller = next(frame for frame in frames() if not frame.f_globals["__name__"].startswith(("torch.", "batchwright.")))
+    users = is_users(caller.f_code.co_filename)
+    seen.asked.fp16_autocast |= bool(half and wanted and users)
+    if device_type != "cuda" and not users:
         original(self, device_type, *args, **kwargs)
     else:
-        enabled = seen.asked.half is not None and kwargs.get("enabled", True)
+        enabled = seen.asked.half is not None and wanted
         original(self, "cpu", dtype=seen.asked.half or torch.bfloat16, enabled=enabled)
 
 

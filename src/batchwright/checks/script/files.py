@@ -4,8 +4,8 @@ A write to a file that was already there goes to a private copy, which later rea
 file is held back. New files are made for real, because the script may read them again, and are removed at the end.
 Downloads and caches are left alone.
 
-That holds for the writers that are known here. In a folder under an overlay, which holds for all, a write goes ahead and
-is only noted, so that Python and compiled code see the same file.
+That holds for the writers that are known here. In a folder under an overlay, which holds for all, a write goes ahead
+and is only noted, so that Python and compiled code see the same file.
 """
 
 import errno
@@ -18,6 +18,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import takewhile
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -36,6 +37,7 @@ _CACHE_KEEPERS = (
     "matplotlib.font",
 )  # fmt: skip
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+_DATA_SUFFIXES = (".csv", ".tsv", ".json", ".jsonl", ".parquet", ".txt", ".xlsx")
 _COMPILED_WRITERS = (
     ("safetensors.torch", "", "serialize_file", 1, "filename"),
     ("pyarrow.parquet.core", "ParquetWriter", "__init__", 1, "where"),
@@ -46,6 +48,12 @@ _COMPILED_WRITERS = (
 )
 """The module, class and function, and the position and name of the path. A path in first place is read as well."""
 Original = Callable[..., Any]
+
+
+def _is_read_as_data() -> bool:
+    inner = takewhile(lambda frame: not is_users(frame.f_code.co_filename), frames())
+    readers = {frame.f_globals.get("__name__", "").partition(".")[0] for frame in inner}
+    return readers <= {"batchwright", "pandas", "pathlib", "codecs", "numpy"}
 
 
 def _aliases_of(function: Any) -> list[tuple[dict[Any, Any], Any]]:
@@ -65,8 +73,7 @@ class FileGuard:
         self._deleted: set[Path] = set()
         self._busy = False
         self._process = os.getpid()
-        caches = (*cache_folders(), sys.prefix, "/dev", "/proc")
-        self._exempt = [Path(os.path.realpath(folder)) for folder in caches]
+        self._exempt = [*cache_folders(), *(Path(folder).resolve() for folder in (sys.prefix, "/dev", "/proc"))]
 
     def install(self, hooks: Hooks) -> None:
         self._scratch = Path(os.path.realpath(hooks.enter_context(tempfile.TemporaryDirectory(prefix="batchwright-"))))
@@ -88,8 +95,12 @@ class FileGuard:
             hooks.wrap(os, name, self._set_status, optional=name == "chown")
         # These write from compiled code, which `open` does not see.
         hooks.wrap(torch, "save", partial(self._write, 1, "f"))
-        for module, *place in _COMPILED_WRITERS:
-            hooks.when_imported(module, partial(self._guard_writer, hooks, *place))
+        for module, kind, name, position, keyword in _COMPILED_WRITERS:
+            hooks.when_imported(module, partial(self._guard_writer, hooks, kind, name, position, keyword))
+        hooks.when_imported("pyarrow", lambda pyarrow: hooks.wrap(pyarrow, "OSFile", self._native_file))
+
+    def _native_file(self, original: Original, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        return self._open(original, path, mode, *args, **kwargs)
 
     def _guard_writer(self, hooks: Hooks, owner: str, name: str, position: int, keyword: str, module: Any) -> None:
         hooks.wrap(getattr(module, owner) if owner else module, name, partial(self._write, position, keyword))
@@ -111,7 +122,7 @@ class FileGuard:
         if self._busy or not isinstance(name, str | bytes | os.PathLike):
             return None
         given = Path(os.fsdecode(name))
-        if any(given.is_relative_to(folder) for folder in ("/dev", "/proc")) or given.name.lower() in (
+        if any(map(given.is_relative_to, ("/dev", "/proc"))) or given.name.lower() in (
             "nul",
             ":memory:",
         ):
@@ -169,6 +180,8 @@ class FileGuard:
 
     def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         if not set(mode) & set("wax+") or kwargs.get("opener"):
+            if isinstance(file, str | Path) and Path(file).suffix.lower() in _DATA_SUFFIXES and _is_read_as_data():
+                self._seen.data_sources[str(file), None] = None
             return original(self._current(file), mode, *args, **kwargs)
         if "x" in mode and (path := self._guarded(file)) and not self._was_deleted(path) and path.exists():
             return original(file, mode, *args, **kwargs)  # fails, as it would have

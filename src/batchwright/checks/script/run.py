@@ -7,6 +7,7 @@ import sys
 import types
 from collections.abc import Callable, Sequence
 from contextlib import redirect_stderr, redirect_stdout, suppress
+from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,14 +16,16 @@ import torch
 import transformers
 from accelerate import Accelerator
 
-from batchwright.checks.code_lines import here, is_users
-from batchwright.checks.findings import Report
+from batchwright.checks.code_lines import here, is_users, written_by_user
+from batchwright.checks.findings import Report, first_line
+from batchwright.checks.fixes.train_command import train_command
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.isolation.process import Outcome
 from batchwright.checks.observations import CheckOptions, Observations
 from batchwright.checks.script.arguments import watch_arguments
 from batchwright.checks.script.devices import substitute_devices
 from batchwright.checks.script.files import FileGuard
+from batchwright.checks.script.removed_names import stand_in_for_removed_names
 from batchwright.checks.script.services import Inert, hold_back_services
 from batchwright.checks.script.source import Cell, read_cells
 from batchwright.checks.script.weights import substitute_loading
@@ -33,6 +36,7 @@ from batchwright.checks.watching.trainer import examine_trainer, note_places
 
 Original = Callable[..., Any]
 _NO_TRAINING = "The script {} before any training began: no Trainer was made, and no loop called backward()."
+_BASELINE_ROWS = 32
 _NO_HOOK = "{} is not in the installed version, so whatever took its place is neither watched nor held back."
 
 
@@ -47,8 +51,10 @@ def check_script(path: Path, arguments: Sequence[str], options: CheckOptions) ->
 def run_script(path: Path, arguments: Sequence[str], options: CheckOptions, covered: Sequence[Path] = ()) -> Outcome:
     """`covered` are the folders whose changes the system itself will discard."""
     path = path.absolute()
-    cells = read_cells(path)
-    seen = Observations(options, files=[cell.name for cell in cells], source="\n".join(cell.text for cell in cells))
+    cells = read_cells(path, options.content)
+    seen = Observations(options, files=[cell.name for cell in cells])
+    for cell in cells:
+        linecache.cache[cell.name] = (len(cell.text), None, cell.text.splitlines(keepends=True), cell.name)
     files = FileGuard(seen, covered)
     with Hooks(lambda name: seen.not_covered(_NO_HOOK.format(name))) as hooks:
         _become_main(hooks, path, arguments)
@@ -58,7 +64,20 @@ def run_script(path: Path, arguments: Sequence[str], options: CheckOptions, cove
         except Exception as error:
             error.add_note("(in the checker itself; please report this)")
             seen.other_crashes.append(error)
-    return Outcome(report_of(seen, failure), files.guarded, covered)
+    report = report_of(seen, failure)
+    if options.content is None and report.errors:
+        report = _with_command(report, seen)
+    edits = {one: seen.edits[one.rule, one.fix] for one in report.findings if (one.rule, one.fix) in seen.edits}
+    return Outcome(report, files.guarded, covered, edits)
+
+
+def _with_command(report: Report, seen: Observations) -> Report:
+    try:
+        with redirect_stderr(io.StringIO()):
+            return replace(report, command=train_command(seen))
+    except Exception as error:  # the findings are worth more
+        note = f"A `batchwright train` command for the same job: tracing it failed ({first_line(error)})."
+        return replace(report, not_covered=(*report.not_covered, note))
 
 
 def _become_main(hooks: Hooks, path: Path, arguments: Sequence[str]) -> None:
@@ -98,6 +117,7 @@ class _Run:
         self._loop = LoopWatch(seen, self._begin, self._stop)
         for install in (hold_back_services, watch_arguments, substitute_loading, watch_tokenizers, watch_maps):
             install(hooks, seen)
+        stand_in_for_removed_names(hooks, seen)
         self._files.install(hooks)
         substitute_devices(hooks, seen)
         self._loop.watch(hooks)
@@ -132,7 +152,6 @@ class _Run:
     def _execute(self, cell: Cell) -> None:
         for line in cell.skipped:
             self._seen.not_covered(f"Skipped in {Path(cell.name).name}: {line}")
-        linecache.cache[cell.name] = (len(cell.text), None, cell.text.splitlines(keepends=True), cell.name)
         exec(compile(cell.text, cell.name, "exec", dont_inherit=True), vars(sys.modules["__main__"]))
 
     def _after_crash(self, error: Exception) -> None:
@@ -146,6 +165,7 @@ class _Run:
         elif self._loop.has_material:
             self._loop.crashed(error)
         else:
+            seen.step_crashes.clear()  # of a pass that trained nothing
             seen.other_crashes.append(error)
             seen.not_covered("The data, the model and the training step: the script crashed before them.")
 
@@ -191,6 +211,24 @@ class _Run:
         self._hooks.wrap(transformers.Trainer, "train", train)
         self._hooks.wrap(transformers.Trainer, "predict", predict)
         self._hooks.wrap(transformers.Trainer, "evaluate", predict)
+        self._hooks.wrap(transformers.Trainer, "evaluate", self._evaluate_briefly)
+
+    def _evaluate_briefly(self, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        """A score before training could take hours on a CPU."""
+
+        def first_batches(make: Original, *args: Any, **kwargs: Any) -> Any:
+            loader = make(*args, **kwargs)
+            if not hasattr(loader.dataset, "__len__") or len(loader.dataset) <= _BASELINE_ROWS:
+                return loader
+            self._seen.substituted(f"The first {_BASELINE_ROWS} rows stood in for an evaluation before training.")
+            rows = torch.utils.data.Subset(loader.dataset, range(_BASELINE_ROWS))
+            return torch.utils.data.DataLoader(rows, trainer.args.eval_batch_size, collate_fn=loader.collate_fn)
+
+        if not written_by_user(trainer.evaluate):
+            with suppress(Exception), Hooks() as hooks:  # its metrics may need every row
+                hooks.wrap(trainer, "get_eval_dataloader", first_batches)
+                return original(trainer, *args, **kwargs)
+        return original(trainer, *args, **kwargs)
 
     def _watch_saving(self) -> None:
         def unless_begun(original: Original, *args: Any, **kwargs: Any) -> Any:

@@ -3,8 +3,8 @@
 import ast
 import json
 import re
-import tokenize
 from dataclasses import dataclass
+from importlib.util import decode_source
 from pathlib import Path
 
 from batchwright.errors import BatchwrightError
@@ -21,14 +21,14 @@ class Cell:
     skipped: tuple[str, ...] = ()
 
 
-def read_cells(path: Path) -> list[Cell]:
+def read_cells(path: Path, content: bytes | None = None) -> list[Cell]:
     if not path.is_file():
         raise BatchwrightError(f"There is no file {path}.", "Give the path of a training script or an .ipynb notebook.")
     try:
+        content = path.read_bytes() if content is None else content
         if path.suffix.lower() != ".ipynb":
-            with tokenize.open(path) as file:
-                return [Cell(str(path), file.read())]
-        cells = json.loads(path.read_text(encoding="utf-8-sig"))["cells"]
+            return [Cell(str(path), decode_source(content))]
+        cells = json.loads(content)["cells"]
         code = [
             (number, "".join(cell["source"])) for number, cell in enumerate(cells, 1) if cell["cell_type"] == "code"
         ]

@@ -31,16 +31,30 @@ def substitute_loading(hooks: Hooks, seen: Observations) -> None:
         name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         quantized = _without_gpu_options(seen, kwargs)
         if seen.options.no_weights:
+            loading: dict[str, Any] = {"missing_keys": [], "unexpected_keys": [], "mismatched_keys": []}
             model = _shrunken(cls, name, args[1:], kwargs)
             seen.substituted(f"A shrunken {cls.__name__} with random weights stood in for {name}.")
         else:
-            model = original(cls, *args, **kwargs)
+            model, loading = original(cls, *args, **kwargs | {"output_loading_info": True})
+            _note_origins(seen, model, loading)
         seen.asked.checkpoints.append(str(name))
         if getattr(model, "dtype", torch.float32) != torch.float32:
             seen.asked.half = model.dtype
         if quantized and isinstance(model, PreTrainedModel):
             model.enable_input_require_grads()  # as PEFT would do for a model that it sees to be quantized
-        return model
+        return (model, loading) if kwargs.get("output_loading_info") else model
+
+    def resized(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+        rows, before = len(model.get_input_embeddings().weight), set(map(id, model.parameters()))
+        result = original(model, *args, **kwargs)
+        seen.added_tokens.update(range(rows, len(model.get_input_embeddings().weight)))
+        if any(map(seen.loaded.get, model.parameters())):  # the new tensors hold the old rows
+            seen.loaded.update({weight: True for weight in model.parameters() if id(weight) not in before})
+        return result
+
+    def state_loaded(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+        seen.loaded.update(dict.fromkeys(module.parameters(), True))
+        return original(module, *args, **kwargs)
 
     def built(original: Callable[..., Any], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
         if _is_gpu_attention(seen, getattr(config, upstream.ATTENTION, None)):
@@ -54,10 +68,19 @@ def substitute_loading(hooks: Hooks, seen: Observations) -> None:
 
     hooks.wrap(PreTrainedModel, "from_pretrained", from_pretrained)
     hooks.wrap(PreTrainedModel, upstream.FROM_CONFIG, from_config)
+    hooks.wrap(PreTrainedModel, "resize_token_embeddings", resized)
+    hooks.wrap(torch.nn.Module, "load_state_dict", state_loaded)
     hooks.wrap(PreTrainedModel, "__init__", built)
     hooks.set(transformers.BitsAndBytesConfig, "post_init", lambda config: None)  # it looks for bitsandbytes
     if seen.options.no_weights:
         hooks.when_imported("peft", lambda peft: _fresh_adapters(hooks, peft))
+
+
+def _note_origins(seen: Observations, model: Any, loading: dict[str, Any]) -> None:
+    reshaped = (key if isinstance(key, str) else key[0] for key in loading["mismatched_keys"])
+    random = {*loading["missing_keys"], *reshaped}
+    for name, weight in model.named_parameters():
+        seen.loaded[weight] = name not in random
 
 
 def _is_gpu_attention(seen: Observations, name: Any) -> bool:

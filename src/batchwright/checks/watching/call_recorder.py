@@ -11,7 +11,7 @@ The shapes come from two tiny real passes. Between them the batch grows by 1, th
 
 import inspect
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.model_profile import is_stock
+from batchwright.checks.rehearsal.passes import PassTrace, scores_of
 from batchwright.example import IGNORE
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.patching import evaluating
@@ -46,6 +47,8 @@ class Call(Weighed):
     model: Any
     inputs: dict[str, Any]
     learning: bool
+    dropout: bool | None = None
+    """Whether it was on; None for a model that has none."""
     failed: bool = False
 
 
@@ -69,6 +72,11 @@ class CallRecorder(TorchFunctionMode):
         self.losses: list[Loss] = []
         self.on_call: Callable[[Any], None] = lambda model: None
         self.on_backward: Callable[[], None] = lambda: None
+        self.before_backward: Callable[[], None] = lambda: None
+        self.on_decoder_labels: Callable[[Any, torch.Tensor], None] = lambda model, labels: None
+        """For an encoder-decoder that reads something other than text."""
+        self.trace = PassTrace()
+        self._dropouts: dict[int, list[Any]] = {}
         self._on_crash = on_crash
         self._zeros = FakeOutputs()
 
@@ -87,18 +95,35 @@ class CallRecorder(TorchFunctionMode):
         self.faking = True
         self._on_crash(error)
 
+    def dropout_of(self, model: Any) -> bool | None:
+        if id(model) not in self._dropouts:
+            self._dropouts[id(model)] = [one for one in model.modules() if isinstance(one, torch.nn.Dropout) and one.p]
+        return any(layer.training for layer in layers) if (layers := self._dropouts[id(model)]) else None
+
     def _call(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.paused or not is_stock(module):
+        if self.faking:
+            return self._recorded(original, module, args, kwargs)
+        return self.trace.call(module, args, kwargs, lambda: self._recorded(original, module, args, kwargs))
+
+    def _recorded(self, original: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.paused:
+            return original(module, *args, **kwargs)
+        if not is_stock(module):
+            if "input_features" in kwargs and torch.is_tensor(kwargs.get("labels")) and hasattr(module, "config"):
+                self.on_decoder_labels(module, kwargs["labels"])
+                with changed(self, "paused", True):  # its decoder is no text model of its own
+                    return original(module, *args, **kwargs)
             return original(module, *args, **kwargs)
         inputs = {name: value for name, value in _named(module, args, kwargs).items() if value is not None}
         with changed(self, "paused", True):
             if "input_ids" not in inputs:
                 return original(module, *args, **kwargs)
             self.on_call(module)
-            call = Call(module, inputs, learning=torch.is_grad_enabled())
+            call = Call(module, inputs, learning=torch.is_grad_enabled(), dropout=self.dropout_of(module))
             self.calls.append(call)
             output = self._answer(call, lambda: original(module, *args, **kwargs))
         call.listen_to(getattr(output, "loss", None))
+        self.trace.encoded = None if self.faking else scores_of(output)
         return output
 
     def _answer(self, call: Call, forward: Callable[[], Any]) -> Any:
@@ -119,6 +144,9 @@ class CallRecorder(TorchFunctionMode):
             return function(*args, **kwargs)
         if function in _BACKWARDS:
             return self._backward(function, args, kwargs)
+        if not self.faking:
+            with changed(self, "paused", True):
+                self.trace.operation(function, args, kwargs)
         if (loss := _loss_of(function, args, kwargs)) is not None and self.calls:
             return self._loss(loss, lambda: function(*args, **kwargs))
         if self.faking and (shortcut := self._zeros.shortcut(function, args, kwargs)) is not None:
@@ -127,8 +155,10 @@ class CallRecorder(TorchFunctionMode):
 
     def _backward(self, function: Any, args: Any, kwargs: Any) -> None:
         with changed(self, "paused", True):
+            self.before_backward()
             try:
-                function(*args, **kwargs)
+                with nullcontext() if self.faking else self.trace.backward(args[0]):
+                    function(*args, **kwargs)
             except Exception as error:
                 self.cut_off |= torch.is_tensor(args[0]) and not args[0].requires_grad and not self.faking
                 if not self.faking:
@@ -211,7 +241,8 @@ class FakeOutputs:
         scores: torch.Tensor = args[0]
         if not argmax:
             return scores
-        return function(scores[..., :1], *args[1:], **kwargs) if kwargs.get("dim", args[-1]) in (-1, 2) else None
+        axis = args[1] if len(args) > 1 else kwargs.get("dim", kwargs.get("axis"))
+        return function(scores[..., :1], *args[1:], **kwargs) if axis in (-1, scores.ndim - 1) else None
 
     def _holds(self, tensor: torch.Tensor) -> bool:
         return any(tensor.data_ptr() == zero.data_ptr() for zero in self._zeros.values())

@@ -14,6 +14,7 @@ from batchwright.checks.events import (
     ClassifierWithoutPadId,
     EmptyLabels,
     ListsForTensors,
+    SpeechLabelled,
     TextColumns,
     TextLabels,
 )
@@ -160,3 +161,9 @@ def note_gradients(seen: Observations, model: Any, optimizers: Sequence[Any], *,
         cut_off=first_line(seen.step_crashes[0]) if cut_off else None,
     )
     seen.events.append(event)
+
+
+def note_decoder_labels(seen: Observations, model: Any, labels: torch.Tensor) -> None:
+    if getattr(model.config, "is_encoder_decoder", False) and labels.ndim == 2:
+        tokens = (getattr(model.config, f"{role}_token_id", None) for role in ("decoder_start", "eos", "pad"))
+        seen.events.append(SpeechLabelled(labels.tolist(), *tokens))

@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard
 from torch.utils.data import DataLoader
 
-from batchwright.checks.code_lines import argument_origin, frames, here, is_users, user_frames
+from batchwright.checks.code_lines import argument_origin, frames, here, is_users, variable_scopes
 from batchwright.checks.events import LoopAccumulated
 from batchwright.checks.facts import SEQUENCE_KINDS, Basic, LossKind
 from batchwright.checks.hooks import Hooks
@@ -39,12 +39,17 @@ class LoaderPass:
     batches: Iterator[Fetched]
     current: Fetched | None = None
     closed: bool = False
+    count: int = 0
+    epochs: int | None = None
 
 
 class Loaders:
     def __init__(self, seen: Observations) -> None:
         self._seen = seen
         self._splits: weakref.WeakKeyDictionary[Any, Split] = weakref.WeakKeyDictionary()
+        self.closed = False
+        """A loader that is made from now on may be the next epoch's or the next fold's, so it is no eval set."""
+        self._late: list[Split] = []
 
     def watch(self, hooks: Hooks, follow: Callable[[Split], Iterator[Any] | None]) -> None:
         def iterate(original: Callable[..., Any], loader: Any) -> Any:
@@ -62,8 +67,10 @@ class Loaders:
         if is_users(caller.f_code.co_filename):
             files = self._seen.files
             places = {"place": argument_origin(here(), "dataset", 0, files)}
+            places["loader_place"] = here()
             places["collator_place"] = argument_origin(here(), "collate_fn", 6, files)
             self._splits[loader] = Split.of_loader("train", loader, **places)
+            self._late += [self._splits[loader]] * self.closed
 
     def _prepared(self, original: Callable[..., Any], accelerator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
         prepared = original(accelerator, loader, *args, **kwargs)
@@ -78,6 +85,8 @@ class Loaders:
             name = names.get(id(loader), "")
             held_out = _HELD_OUT.search(name) is not None
             again = train is not None and split.dataset is train.dataset and split.sampler is train.sampler
+            if any(split is late for late in self._late):
+                continue
             if split is not train and (held_out or not (again or id(split) in found)):
                 unnamed = not name and not again
                 found[id(split)] = replace(split, name=name or "eval", held_out=held_out or unnamed)
@@ -86,7 +95,7 @@ class Loaders:
 
 def variable_names(scopes: list[dict[str, Any]] | None = None) -> dict[int, str]:
     """The names under which the user's code holds loaders, also inside dicts."""
-    scopes = scopes or [scope for frame in user_frames() for scope in (frame.f_locals, frame.f_globals)]
+    scopes = scopes or variable_scopes()
     pairs = [pair for scope in scopes for pair in list(scope.items())]
     pairs += [pair for _, value in pairs if type(value) is dict and len(value) < 10 for pair in value.items()]
     return {id(value): str(name) for name, value in pairs if isinstance(value, torch.utils.data.DataLoader)}

@@ -1,6 +1,5 @@
 """Check a Trainer, or a model and a data loader, from inside the user's own program."""
 
-import linecache
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -8,9 +7,10 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from batchwright.checks.code_lines import argument_origin, here, last_call_with
+from batchwright.checks.code_lines import argument_origin, here, last_call_with, variable_scopes
 from batchwright.checks.events import NoLabelsReachedModel
 from batchwright.checks.findings import Report
+from batchwright.checks.fixes.names import note_names
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import CheckOptions, Observations
@@ -38,7 +38,7 @@ def check_objects(options: CheckOptions, *, trainer: Any, model: Any, loader: An
         cure = "Run `batchwright check` on the script, which follows your own training step."
         raise BatchwrightError(f"{type(model).__name__} is not a text model from transformers.", cure)
     caller = here()
-    seen = Observations(options, tokenizer=tokenizer, source="".join(linecache.getlines(caller.file)) if caller else "")
+    seen = Observations(options, tokenizer=tokenizer, files=[caller.file] if caller else [])
     seen.not_covered("How the text was tokenized and cut before this call; `batchwright check` sees that too.")
     with Hooks() as hooks:
         watch_tokenizers(hooks, seen)
@@ -68,6 +68,7 @@ def examine_loader(seen: Observations, model: Any, loader: Any) -> None:
             _try_training(seen, model, first)
         else:
             seen.not_covered("A whole forward and backward pass: none could be made.")
+        note_names(seen, variable_scopes())
         apply_rules(seen)
 
 
@@ -90,5 +91,7 @@ def _try_training(seen: Observations, model: Any, batches: list[Fetched]) -> Non
         except Exception as error:
             seen.step_crashes.append(error)
     if not seen.step_crashes:
-        seen.covered(f"Forward and backward passes on {len(batches)} batch(es), with no optimizer step.")
+        seen.covered(f"Forward and backward passes on {len(batches)} batch(es).")
+    seen.not_covered("Optimizer steps: no optimizer was given. `batchwright check` follows your own.")
+    seen.events += recorder.trace.events
     note_gradients(seen, model, [], cut_off=recorder.cut_off)

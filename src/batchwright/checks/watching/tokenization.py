@@ -2,14 +2,16 @@
 
 import inspect
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import islice
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from batchwright.checks.code_lines import here
-from batchwright.checks.events import PaddingWithoutPadToken
+from batchwright.checks.code_lines import frames, here, user_frames
+from batchwright.checks.events import PaddingWithoutPadToken, RowsDropped
 from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations, TokenizerCalls
@@ -53,7 +55,7 @@ def watch_tokenizers(hooks: Hooks, seen: Observations) -> None:
 def _note_texts(
     seen: Observations, tokenizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: Any
 ) -> None:
-    texts = args[0] if args else kwargs.get("text")
+    texts = args[0] if args else kwargs.get("text") or kwargs.get("text_target")
     texts = [texts] if isinstance(texts, str) else texts
     if not isinstance(texts, list) or (place := here()) is None:
         return
@@ -61,13 +63,50 @@ def _note_texts(
     fresh = TokenizerCalls(tokenizer, limit, kwargs.get("add_special_tokens", True))
     calls = seen.tokenizer_calls.setdefault(place, fresh)
     calls.count += len(texts)
-    paired = len(args) > 1 or kwargs.get("text_pair") is not None
+    second = args[1] if len(args) > 1 else kwargs.get("text_pair")
+    paired = second is not None
+    if (targets := kwargs.get("text_target")) is not None and (args or kwargs.get("text")):
+        seen.target_texts += ([targets] if isinstance(targets, str) else targets)[
+            : _TEXTS_KEPT - len(seen.target_texts)
+        ]
+    if paired and len(seen.answers) < _CUT_TEXTS_KEPT:
+        _note_answers(seen, texts, second)
     if paired or kwargs.get("is_split_into_words") or not all(isinstance(text, str) for text in texts[:1]):
         return
     calls.texts += texts[: _TEXTS_KEPT - len(calls.texts)]
     cuts = kwargs.get("truncation") not in (False, "do_not_truncate") and not kwargs.get("return_overflowing_tokens")
     if limit and limit == calls.limit and cuts and len(calls.at_limit) < _CUT_TEXTS_KEPT:
         calls.at_limit += [text for text, length in zip(texts, _lengths(encoded), strict=False) if length >= limit]
+
+
+def _note_answers(seen: Observations, first: list[Any], second: Any) -> None:
+    """The function that tokenizes a question and its passage holds the raw row, or a batch of them, in a variable."""
+    second = [second] if isinstance(second, str) else second
+    if not (isinstance(second, list) and all(isinstance(text, str) for text in (*first[:1], *second[:1]))):
+        return
+    questions = min(first, second, key=lambda texts: sum(map(len, texts)))
+    for row in [value for value in next(user_frames()).f_locals.values() if isinstance(value, Mapping)]:
+        names = {str(name).lower(): name for name in islice(row, 30)}
+        asked = next((row[name] for key, name in names.items() if key.startswith("question") and "id" not in key), None)
+        batched = isinstance(asked, list)
+        own = asked if isinstance(asked, list) else [asked]
+        if len(own) != len(questions) or str(own[0]).strip() != questions[0].strip():
+            continue
+        for column in (row[name] for key, name in names.items() if key in ("answer", "answers", "answer_text")):
+            for question, answer in islice(zip(questions, column if batched else [column], strict=False), _TEXTS_KEPT):
+                seen.answers.setdefault(question, set()).update(_strings(answer))
+
+
+def _strings(value: Any) -> list[str]:
+    if isinstance(value, Mapping):
+        return _strings(value.get("text"))
+    return (
+        [value]
+        if isinstance(value, str)
+        else [one for part in value for one in _strings(part)]
+        if isinstance(value, list)
+        else []
+    )
 
 
 def _lengths(encoded: Any) -> list[int]:
@@ -123,4 +162,27 @@ def watch_maps(hooks: Hooks, seen: Observations) -> None:
             seen.remakers.append(lambda: replay(_ROWS_REMADE).with_format(None).to_list())
         return result
 
-    hooks.when_imported("datasets.arrow_dataset", lambda module: hooks.wrap(module.Dataset, "map", watched_map))
+    def watched_filter(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
+        result = original(source, *args, **kwargs)
+        if len(result) < len(source) and any(frame.f_globals["__name__"].startswith("trl.") for frame in frames()):
+            seen.events.append(RowsDropped(len(source), len(result), str(here() or "")))
+            seen.not_covered(f"{len(source) - len(result):,} of {len(source):,} rows, which TRL dropped.")
+        return result
+
+    def watch(module: Any) -> None:
+        hooks.wrap(module.Dataset, "map", watched_map)
+        hooks.wrap(module.Dataset, "filter", watched_filter)
+
+    def watched_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        given = dict(zip(("path", "name"), args, strict=False)) | kwargs
+        files = given.get("data_files")
+        files = files.get("train") if isinstance(files, Mapping) else files
+        files = files[0] if isinstance(files, list | tuple) and len(files) == 1 else files
+        if isinstance(files, str | Path):
+            seen.data_sources[str(files), None] = None
+        elif "data_files" not in given:
+            seen.data_sources[str(given.get("path")), given.get("name")] = None
+        return original(*args, **kwargs)
+
+    hooks.when_imported("datasets.arrow_dataset", watch)
+    hooks.when_imported("datasets", lambda module: hooks.wrap(module, "load_dataset", watched_load))

@@ -1,4 +1,4 @@
-"""Check a Trainer: its own data loaders, its own training step and its own evaluation, with nothing updated."""
+"""Check a Trainer: its own data loaders, its own training step and its own evaluation, and leave it as it was."""
 
 import copy
 from collections.abc import Mapping, Sequence
@@ -10,12 +10,14 @@ from typing import Any
 import torch
 import transformers
 
-from batchwright.checks.code_lines import CodeLine, argument_origin
-from batchwright.checks.events import NoLabelsReachedModel
+from batchwright.checks.code_lines import CodeLine, argument_origin, variable_scopes
+from batchwright.checks.events import NoLabelsReachedModel, PairsEncoded
 from batchwright.checks.facts import Basic
+from batchwright.checks.fixes.names import note_names
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import Observations
+from batchwright.checks.rehearsal.of_trainer import rehearse_trainer
 from batchwright.checks.scanning.collation import Fetched, collate, fetch
 from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.checks.scanning.views import BatchView
@@ -30,6 +32,7 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 
 _TRIAL_TOKENS = 512
+_PAIRS_READ = 1000
 
 
 def examine_trainer(seen: Observations, trainer: Any) -> None:
@@ -37,6 +40,7 @@ def examine_trainer(seen: Observations, trainer: Any) -> None:
     with common.left_as_found(model), Hooks() as hooks:
         _find_tokenizer(seen, trainer)
         _note_deepspeed(seen, trainer.args)
+        _note_pairs(seen, trainer)
         _as_in_training(seen, trainer, hooks)
         stepper = Stepper(seen, trainer, hooks)
         batches = []
@@ -51,6 +55,7 @@ def examine_trainer(seen: Observations, trainer: Any) -> None:
                 seen.events.append(NoLabelsReachedModel(facts, loss_needed=trainer.args.eval_strategy != "no"))
             elif common.is_safe(seen, facts):
                 try_evaluation(seen, trainer, facts, [_small(seen, facts, one) for one in chosen])
+        note_names(seen, variable_scopes())
         apply_rules(seen)
 
 
@@ -59,7 +64,7 @@ def note_places(seen: Observations, call: CodeLine | None) -> None:
     lines, origin = seen.lines, partial(argument_origin, call, files=seen.files)
     lines.model, lines.arguments, lines.collator = origin("model", 0), origin("args", 1), origin("data_collator", 2)
     lines.train_rows, lines.eval_rows = origin("train_dataset", 3), origin("eval_dataset", 4)
-    lines.metrics, lines.training = origin("compute_metrics", 5), call
+    lines.metrics, lines.training, lines.trainer = origin("compute_metrics", 5), call, call
 
 
 def _find_tokenizer(seen: Observations, trainer: Any) -> None:
@@ -67,6 +72,17 @@ def _find_tokenizer(seen: Observations, trainer: Any) -> None:
     candidates = (given, getattr(given, "tokenizer", None), getattr(trainer.data_collator, "tokenizer", None))
     known = (one for one in (seen.tokenizer, *candidates) if isinstance(one, transformers.PreTrainedTokenizerBase))
     seen.tokenizer = next(known, None)
+
+
+def _note_pairs(seen: Observations, trainer: Any) -> None:
+    rows = trainer.train_dataset
+    for ending in ("ids", "input_ids"):  # TRL has renamed them
+        columns = [f"{side}_{ending}" for side in ("prompt", "chosen", "rejected")]
+        if set(columns) <= set(getattr(rows, "column_names", None) or ()) and hasattr(rows, "__len__") and len(rows):
+            first = rows.with_format(None)[:_PAIRS_READ]
+            pairs = list(zip(*(first[column] for column in columns), strict=True))
+            seen.events.append(PairsEncoded(pairs, getattr(trainer.args, "max_length", None)))
+            seen.covered(f"Both sides of the first {len(pairs):,} preference pairs.")
 
 
 def _as_in_training(seen: Observations, trainer: Any, hooks: Hooks) -> None:
@@ -138,14 +154,16 @@ def _try_training(seen: Observations, trainer: Any, stepper: Stepper, chosen: Se
             break
         losses.append(loss)
     if losses:
-        seen.covered(f"Forward and backward passes on {len(losses)} batch(es), with no optimizer step.")
+        seen.covered(f"Forward and backward passes on {len(losses)} batch(es).")
     else:
         seen.not_covered("A whole forward and backward pass: none could be made.")
     if seen.step_crashes and common.lacks_labels(facts):
         seen.events.append(NoLabelsReachedModel(facts, loss_needed=True))
     if losses or seen.step_crashes:
         note_gradients(seen, trainer.model, stepper.optimizers, cut_off=stepper.recorder.cut_off)
+    seen.events += stepper.recorder.trace.events
     if losses and not seen.step_crashes:
+        rehearse_trainer(seen, trainer, stepper, chosen[0])
         trainer_step.try_accumulation(seen, trainer, stepper, chosen)
         trainer_step.try_several_devices(seen, trainer, stepper, batches[0])
 

@@ -55,7 +55,7 @@ def _split(seen: Observations, trainer: Any, name: str, dataset: Any, make_loade
             seen.other_crashes.append(error)
         collate = upstream.column_removing_collator(trainer)
         size = trainer.args.per_device_train_batch_size
-        split = Split(name=name, dataset=dataset, collate=collate, batch_size=size, **more)
+        split = Split(name=name, dataset=dataset, collate=collate, batch_size=size, in_order=False, **more)
     kept = getattr(trainer, upstream.KEPT_COLUMNS) if trainer.args.remove_unused_columns else None
     dropped = {column: value for column, value in (first or {}).items() if kept and column not in kept}
     return replace(split, dropped_columns=dropped)

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from batchwright.checks.scanning.collation import Fetched
 from batchwright.checks.scanning.salvage import same_kind
 from batchwright.checks.scanning.views import BatchView, view_of
 from batchwright.checks.watching.call_recorder import CallRecorder
+from batchwright.checks.watching.common import note_decoder_labels
 from batchwright.model import upstream
 from batchwright.model.patching import evaluating
 
@@ -36,6 +38,8 @@ class Stepper:
         self._seen, self._trainer = seen, trainer
         self.recorder = CallRecorder(self._crashed)
         self.optimizers = [trainer.optimizer] if trainer.optimizer is not None else []
+        self.scheduler = trainer.lr_scheduler
+        self.recorder.on_decoder_labels = partial(note_decoder_labels, seen)
         own_step = written_by_user(trainer.compute_loss) or written_by_user(trainer.training_step)
         self.is_custom = (
             own_step or getattr(trainer, "compute_loss_func", None) is not None or not is_stock(trainer.model)
@@ -112,7 +116,7 @@ class Stepper:
 
     def rehearse(self, batch: Any) -> Exception | None:
         """A step with fake outputs. Its errors prove nothing by themselves; the real passes report theirs."""
-        if not any(is_stock(module) for module in self._trainer.model.modules()):
+        if "input_features" in batch or not any(is_stock(module) for module in self._trainer.model.modules()):
             return None
         count, model = self.item_count([batch]), self._trainer.model
         with changed(self.recorder, "faking", True), Hooks() as hooks, self.recorder.watching():

@@ -7,7 +7,9 @@ from typing import Any
 
 from batchwright.checks.events import BatchFault
 from batchwright.checks.facts import Basic, Fact, LossKind
-from batchwright.checks.findings import Finding, worked
+from batchwright.checks.fixes import edits
+from batchwright.checks.fixes.edits import Edit
+from batchwright.checks.fixes.names import feeding_call, in_own_names
 from batchwright.checks.hooks import changed
 from batchwright.checks.observations import Observations
 from batchwright.checks.rules import MEASURES
@@ -30,21 +32,58 @@ def collator(rows):
     batch = DataCollatorForSeq2Seq(tokenizer)(rows)
     batch["labels"][batch["labels"] == tokenizer.pad_token_id] = -100
     return batch"""
+_JOIN = """from transformers import DataCollatorForSeq2Seq
+def collator(rows):
+    # One sequence for each row: the prompt, the answer and the end token. The last two are learned.
+    joined, filler = [], (-100, tokenizer.pad_token_id, tokenizer.bos_token_id, tokenizer.eos_token_id)
+    for row in rows:
+        mask = row.get("attention_mask", [1] * len(row["input_ids"]))
+        prompt = [int(token) for token, real in zip(row["input_ids"], mask) if real]
+        answer = [int(token) for token in row["labels"] if token not in filler] + [tokenizer.eos_token_id]
+        joined.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+    return DataCollatorForSeq2Seq(tokenizer)(joined)"""
+_END = """from transformers import DataCollatorForSeq2Seq
+def collator(rows):
+    # Every row closes with the end token, and learns it.
+    ended = []
+    for row in rows:
+        mask = row.get("attention_mask", [1] * len(row["input_ids"]))
+        ids = [int(token) for token, real in zip(row["input_ids"], mask) if real]
+        labels = [int(label) for label, real in zip(row.get("labels", row["input_ids"]), mask) if real]
+        kept, end = len(ids) - (ids[-1] == tokenizer.eos_token_id), [tokenizer.eos_token_id]
+        ended.append({"input_ids": ids[:kept] + end, "labels": labels[:kept] + end})
+    return DataCollatorForSeq2Seq(tokenizer)(ended)"""
 
 
 def _stock(name: str, arguments: str = "tokenizer") -> str:
     return f"from transformers import {name}\ncollator = {name}({arguments})"
 
 
-def with_tried_fix(rule: Rule, finding: Finding, seen: Observations, facts: RowFacts) -> Finding:
+def curing_code(rule: Rule, seen: Observations, facts: RowFacts) -> str | None:
     rows = _rows_that_show(rule.retried_on, facts)
     if not (rows and facts.split.batch_size and facts.profile and facts.profile.tokenizer is not None):
-        return finding
+        return None
     for code in [rule.own_remedy] if rule.own_remedy else _candidates(facts):
         with suppress(Exception):
             if _cures(code, rule, list(rows), seen, facts):
-                return replace(finding, fix=worked(code))
-    return finding
+                return code
+    return None
+
+
+def edits_for(code: str, seen: Observations, split: str) -> list[Edit]:
+    """Put the code before the call that is given the rows, and hand that call the new collator."""
+    if (fed := feeding_call(seen, split)) is None or (statement := edits.statement_at(fed[0])) is None:
+        return []
+    (file, _), call, for_trainer = fed
+    slot = f"collator of {fed[0]}" * ("collator" in code)
+    if not slot:
+        return [edits.insert(file, statement, in_own_names(code, seen))]
+    keyword, position = ("data_collator", 2) if for_trainer else ("collate_fn", 6)
+    code = in_own_names(code, seen)
+    return [
+        edits.insert(file, statement, code, slot=slot),
+        edits.set_argument(file, call, keyword, "collator", position),
+    ]
 
 
 def _rows_that_show(sign: Fact | type[BatchFault] | None, facts: RowFacts) -> Sequence[Any]:
@@ -57,6 +96,8 @@ def _candidates(facts: RowFacts) -> Iterator[str]:
     if facts.kind is LossKind.SEQ2SEQ:
         yield _stock("DataCollatorForSeq2Seq", "tokenizer, model=model")
         yield _MASK_TARGET_PADDING
+    elif facts.kind is LossKind.CAUSAL and _answers_stand_apart(facts):
+        yield _JOIN
     elif facts.kind is LossKind.CAUSAL:
         yield _stock("DataCollatorForSeq2Seq")
         # That collator learns the whole text, so it must not replace labels that say something else.
@@ -65,12 +106,22 @@ def _candidates(facts: RowFacts) -> Iterator[str]:
             for fact in (Ending.PROMPTED, Labelling.OVERWRITTEN, Labelling.OTHER_LENGTH, Labelling.OTHER_TEXT)
         ):
             yield _MASK_BY_POSITION
+        yield _END
     elif facts.kind is LossKind.MASKED:
         yield _stock("DataCollatorForLanguageModeling")
     else:
         yield _stock(
             "DataCollatorForTokenClassification" if facts.kind is LossKind.TOKEN_CLASSES else "DataCollatorWithPadding"
         )
+
+
+def _answers_stand_apart(facts: RowFacts) -> bool:
+    """The labels are the answer alone, as for an encoder-decoder: no copy of the inputs, masked or cut."""
+    for fact in (Labelling.OTHER_LENGTH, Labelling.OTHER_TEXT):
+        if fact in facts.samples and (row := facts.samples[fact][0].before(facts.samples[fact][1])):
+            ids, labels = ([int(token) for token in row.get(name, ())][:4] for name in ("input_ids", "labels"))
+            return bool(labels) and labels[0] >= 0 and labels != ids[: len(labels)] and labels[:3] != ids[1:]
+    return False
 
 
 def _cures(code: str, rule: Rule, rows: list[Any], seen: Observations, facts: RowFacts) -> bool:
@@ -86,6 +137,6 @@ def _cures(code: str, rule: Rule, rows: list[Any], seen: Observations, facts: Ro
             return False
         scanner.add(fetched, view_of(profile, named_batch(fetched.batch)))
         scanner.flush()
-        return (
-            rule.is_cured(quiet, scanner.facts) and len(scanner.facts) > 0 and bool(scanner.facts[Basic.LABELLED].all())
-        )
+        cured = not any(rule.in_split(quiet, scanner.facts)) and not scanner.facts[Labelling.OTHER_TEXT].any()
+        cured &= not (rule.retried_on is Ending.NO_END and scanner.facts[Ending.NO_END].any())
+        return cured and len(scanner.facts) > 0 and bool(scanner.facts[Basic.LABELLED].all())

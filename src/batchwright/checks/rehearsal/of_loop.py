@@ -1,0 +1,77 @@
+"""The rehearsal of a plain loop, from its first backward pass to the start of its second epoch."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+from batchwright.checks.code_lines import here
+from batchwright.checks.observations import Observations
+from batchwright.checks.rehearsal import schedule, trials
+from batchwright.checks.rehearsal.events import DropoutSeen
+from batchwright.checks.rehearsal.updates import UpdateWatch
+from batchwright.checks.rehearsal.weights import count_weights, held_by
+from batchwright.checks.watching.call_recorder import Call, CallRecorder
+
+
+class LoopRehearsal:
+    def __init__(self, seen: Observations, recorder: CallRecorder, on_step: Callable[[bool], None]) -> None:
+        self._seen, self._trace = seen, recorder.trace
+        self.updates = UpdateWatch(seen, recorder, on_step)
+        self._first: Call | None = None
+        self._dropout: bool | None = None
+        self._evaluation_with_dropout: str | None = None
+
+    def restart(self) -> None:
+        self.updates.restart()
+        self._first = None
+
+    def note_backward(self, call: Call | None, batch: Hashable) -> None:
+        self.updates.note_backward(batch)
+        self.note_mode(call)
+
+    def note_mode(self, call: Call | None) -> None:
+        self._first = self._first or call
+        if call and self._first and call.model is self._first.model:
+            self._dropout = call.dropout
+
+    def note_evaluation(self, model: Any, dropout: bool | None) -> None:
+        if dropout and self._first and model is self._first.model:
+            self._evaluation_with_dropout = str(here() or "")
+
+    def conclude(self, *, whole_run: bool, epochs: int | None) -> int:
+        """Gives the number of real steps. `epochs`: how often the run repeats what was seen, if that is known."""
+        seen, updates, first = self._seen, self.updates, self._first
+        updates.record(whole_run=whole_run)
+        seen.events += self._trace.events
+        if seen.step_crashes:
+            return 0
+        if seen.deepspeed is None:
+            count_weights(seen, self._trace, updates.optimizers)
+            self._follow_schedules(epochs)
+        trained = self._trace.with_gradient & set(map(id, held_by(updates.optimizers)))
+        if first and first.dropout is not None and not trained.isdisjoint(map(id, first.model.base_model.parameters())):
+            modes = {"at_first": first.dropout, "at_last": bool(self._dropout)}
+            seen.events.append(DropoutSeen(**modes, in_evaluation=self._evaluation_with_dropout))
+        trials.try_half_precision(seen)
+        stepped = [account.optimizer for account in updates.accounts if account.real_steps]
+        outer = self._trace.first
+        if stepped and first and outer and (replay := trials.replay_of(outer, first.inputs)):
+            trials.descend(
+                seen, outer.module, stepped, *replay, [rate for one in updates.accounts for rate in one.rates]
+            )
+        elif stepped:
+            seen.not_covered("Whether repeated steps bring the loss down: the loop's loss cannot be replayed.")
+        return max((account.real_steps for account in updates.accounts), default=0)
+
+    def _follow_schedules(self, epochs: int | None) -> None:
+        for account in (account for account in self.updates.accounts if account.rates):
+            # Accelerate wraps the optimizer.
+            made = [
+                (scheduler, place)
+                for scheduler, place in self.updates.schedulers
+                if getattr(scheduler.optimizer, "optimizer", scheduler.optimizer) is account.optimizer
+            ]
+            if len(made) == 1 and epochs:
+                (scheduler, place), steps = made[0], len(account.rates) * epochs
+                schedule.follow(self._seen, scheduler, account.rates, steps, scheduler.last_epoch * epochs, place)
+            elif made:
+                self._seen.not_covered("The schedule of the learning rate: its course cannot be told from one epoch.")

@@ -1,0 +1,136 @@
+"""Fixes in the script's own names, the patch that is run, and the command that does the same job."""
+
+import json
+import shlex
+import subprocess
+from pathlib import Path
+
+import pytest
+import transformers
+
+from batchwright.checks.fixes import patching
+from batchwright.checks.observations import CheckOptions
+from batchwright.checks.script.run import run_script
+
+OWN_NAMES = """
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
+tok = AutoTokenizer.from_pretrained("models/llama")
+net = AutoModelForCausalLM.from_pretrained("models/llama")
+"""
+APART = f"""{OWN_NAMES}
+import json
+def encode(row):
+    features = tok(f"é {{row['question']}}\\nSQL: ", padding="max_length", max_length=32)
+    return {{**features, "labels": tok(row["sql"], padding="max_length", max_length=16).input_ids}}
+data = [encode(json.loads(line)) for line in open("my rows.jsonl", encoding="utf-8")]
+Trainer(model=net, args=TrainingArguments("out"), train_dataset=data).train()"""
+LOOP = f"""{OWN_NAMES}
+def main():
+    opt = torch.optim.AdamW(net.parameters())
+    for number in range(4):
+        ids = tok(f"the city {{number}}</s>", return_tensors="pt").input_ids
+        torch.nn.utils.clip_grad_norm_(net.parameters(), 1.0)
+        net(ids, labels=ids).loss.backward()
+        opt.step()  # mine
+main()
+"""
+
+
+@pytest.fixture
+def rows_file(workspace):
+    rows = [{"id": n, "question": f"how many {'city ' * (n % 3)}{n}?", "sql": f"select {n} from a"} for n in range(8)]
+    (workspace / "my rows.jsonl").write_text("\n".join(map(json.dumps, rows)), encoding="utf-8")
+
+
+def patch(path):
+    def run(content=None):
+        return run_script(path, [], CheckOptions(content=content))
+
+    before = path.read_bytes()
+    report, diff = patching.patch(path, run(), run)
+    assert path.read_bytes() == before
+    return report, diff
+
+
+@pytest.mark.parametrize(
+    ("name", "text"), [("train.py", APART), ("my loop.py", LOOP.replace("\n", "\r\n")), ("train.ipynb", LOOP)]
+)
+def test_the_patch_applies_and_leaves_a_sound_script(name, text, rows_file, check_file):
+    if name.endswith("ipynb"):
+        text = json.dumps({"cells": [{"cell_type": "code", "source": f"!ls\n{text}".splitlines(True)}]}, indent=1)
+    Path(name).write_bytes(text.encode())
+    report, diff = patch(Path(name))
+    assert "# Tried" in report.errors[0].fix
+    subprocess.run(["git", "apply", "--whitespace=nowarn"], input=diff, check=True)
+    after = check_file(name)
+    assert (after.findings, after.failure) == ((), None)
+
+
+def test_a_fix_that_does_not_cure_is_left_out_and_not_called_tried(workspace):
+    text = LOOP.replace("opt = ", "spare = torch.optim.SGD([torch.ones(1)])\n    opt = ").replace("torch.nn.utils", "#")
+    (workspace / "train.py").write_text(text, encoding="utf-8")
+    report, diff = patch(Path("train.py"))
+    assert "Tried" not in report.errors[0].fix
+    assert b"+++" not in diff
+
+
+def test_a_fix_names_the_scripts_own_variables_and_its_place(check_file, workspace):
+    (workspace / "train.py").write_text(LOOP, encoding="utf-8")
+    assert check_file("train.py").errors[0].fix == "# After train.py:13:\nopt.zero_grad()"
+
+
+def test_the_command_has_the_scripts_template_and_runs(rows_file, check_file, run_cli, workspace):
+    (workspace / "train.py").write_text(APART, encoding="utf-8")
+    words = shlex.split(check_file("train.py").command)
+    assert words[:4] == ["batchwright", "train", "models/llama", "my rows.jsonl"]
+    assert words[4:] == ["--task", "generate", "--input", "é {question}\\nSQL: ", "--target", "sql"]
+    assert run_cli("preview", *words[2:])[0] == 0
+
+
+def test_the_command_reaches_into_nested_rows_and_finds_the_labels_that_the_script_forgot(check_code, workspace):
+    notes = [[{"note": f"the {word} card {n}{k}"} for k in range(3)] for n in range(6) for word in ("good", "bad")]
+    customers = [{"tickets": tickets, "unhappy": number % 2} for number, tickets in enumerate(notes)]
+    (workspace / "customers.json").write_text(json.dumps(customers), encoding="utf-8")
+    report = check_code("""
+        import json
+        lines = [f"note: {ticket['note']}" for row in json.load(open("customers.json")) for ticket in row["tickets"]]
+        encoded = tokenizer(lines, padding=True)
+        rows = encoded["input_ids"], encoded["attention_mask"]
+    """)
+    expected = "--task classify --input 'note: {note}' --target unhappy --records tickets"
+    assert report.command == f"batchwright train models/bert customers.json {expected}"
+
+
+def test_no_command_is_made_up_for_rows_that_come_from_no_file(check_code):
+    assert check_code("rows[3]['labels'] = 7").command is None
+
+
+OLD_NAMES = """
+from transformers import AdamW, HfArgumentParser
+from peft import prepare_model_for_int8_training
+(args,) = HfArgumentParser(TrainingArguments).parse_args_into_dataclasses(["--evaluation_strategy", "no"])
+def encode(prompt, answer):
+    row = tokenizer.encode_plus(prompt, max_length=32, pad_to_max_length=True)
+    with tokenizer.as_target_tokenizer():
+        return {**row, "labels": tokenizer(answer).input_ids[:-1]}
+rows = [encode(*pair) for pair in pairs]
+try:
+    from transformers import TextDataset
+except ImportError:
+    pass
+Trainer(model, args, collator, rows, optimizers=(AdamW(model.parameters(), correct_bias=False), None)).train()
+"""
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="this transformers still has the names")
+def test_all_removed_names_are_reported_at_once_with_the_fault_behind_them(write_script):
+    report, diff = patch(Path(write_script(OLD_NAMES, "encoder-decoder")))
+    removed = {finding.message.split()[0] for finding in report.findings if finding.rule == "removed-argument"}
+    assert removed == {
+        "AdamW", "prepare_model_for_int8_training", "HfArgumentParser", "encode_plus", "pad_to_max_length",
+        "as_target_tokenizer",
+    }  # fmt: skip
+    assert report.errors[-1].rule == "eos-not-learned"
+    assert sum("# Tried" in finding.fix for finding in report.findings) == 5
+    assert b"+from torch.optim import AdamW" in diff
