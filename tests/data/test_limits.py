@@ -1,6 +1,7 @@
 import json
 import tracemalloc
 
+import pyarrow.parquet
 import pytest
 
 from batchwright.data import names
@@ -69,6 +70,7 @@ def test_reading_holds_a_small_part_of_the_file_in_memory(tmp_path, monkeypatch,
         (swollen.far_row, "past row 1,048,576"),
         (swollen.endless_styles, "styles.xml unpacks from"),
         (swollen.packed_parquet_block, "fewer rows in each block"),
+        (swollen.equal_parquet_items, "a block of rows unpacks"),
         (swollen.packed_arrow_block, "fewer rows in each block"),
         (swollen.endless_quoted_cells, "line 402: the row is larger than the limit"),
         (swollen.endless_sentence, "line 1: the sentence goes on"),
@@ -101,3 +103,9 @@ def test_a_wide_table_is_judged_by_its_first_columns(tmp_path, monkeypatch):
         examples(path)
     assert len(judged) < 40_000
     assert examples(path, input="c5", target="c39999", first_row="header", task="generate")[0] == ("x5", "x39999")
+
+
+def test_long_lists_of_ordinary_values_are_no_swelling(tmp_path):
+    rows = [{"turns": [{"role": "user", "text": f"{row} {n} " * 20} for n in range(300)]} for row in range(20)]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a")
+    assert values(table(tmp_path / "a")) == rows

@@ -174,6 +174,7 @@ def test_running_text_that_looks_like_rows_needs_the_task_named(line, what):
     [
         "Well, it rained, and we stayed in.\nLater, it cleared, so we left.\nThen, at last, we slept.\n",
         "def f(a,b):\n    return a\n\nx = f(1,2)\nprint(x)\n",
+        ("It rained, " * 25 + "all day.\n") * 5,
         "# Shopping\n\n- milk\n- rice\n- tea\n",
         "".join(f"{verse} And so it came to pass.\n" for verse in range(1, 30)),
     ],

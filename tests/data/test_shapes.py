@@ -39,6 +39,7 @@ def files(root, contents):
         "Sentence #\tWord\tTag\n" + word_lines("{first}\t{}\t{}"),
         "token,tag\n" + word_lines("{},{}", ",\n"),
         word_lines("{1}\t{0}", "\n"),
+        word_lines('"{1}";"{0}"', "\n"),
         word_lines("{} {} 0", "\n"),
         "#\tweb\t[2020]\n" + word_lines("{}\t{}", "\n#\tweb\t[2021]\n"),
         "tokens,tags\n['Ann' 'is' 'here'],\"['B-PER' 'O'\n 'O']\"\n['In' 'Rome'],['O' 'B-LOC']\n",
@@ -46,6 +47,11 @@ def files(root, contents):
 )
 def test_every_layout_of_tagged_words_gives_the_same_sentences(tmp_path, content):
     assert examples(write(tmp_path / "a.txt", content), "encoder") == TAGGED
+
+
+def test_one_odd_tag_does_not_turn_the_tags_into_words(tmp_path):
+    path = write(tmp_path / "a.bio", word_lines("{1}\t{0}", "\n").replace("B-PER", "b-per"))
+    assert examples(path, "encoder")[1] == TAGGED[1]
 
 
 def test_tags_may_be_joined_by_spaces():
@@ -163,7 +169,7 @@ def test_the_numbers_that_pandas_writes_as_a_header_are_no_row(tmp_path):
 
 
 def test_regrouping_stands_aside_for_a_field_that_it_would_remove():
-    rows = [{"chat_id": n // 2, "role": ("user", "assistant")[n % 2], "content": f"Say {n} now"} for n in range(4)]
+    rows = [{"chat_id": n // 2, "Role": ("user", "assistant")[n % 2], "content": f"Say {n} now"} for n in range(4)]
     assert len(records(rows)) == 2 and examples(rows, target="role", task="classify")[1] == (
         "Say 1 now",
         ("assistant",),

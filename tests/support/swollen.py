@@ -56,6 +56,11 @@ def equal_arrow_rows(path):
     pyarrow.feather.write_feather(_equal_rows(4000), path, compression="zstd")
 
 
+def equal_parquet_items(path):
+    items = pyarrow.ListArray.from_arrays([0, 4000], _equal_rows(4000)["prompt"].chunk(0))
+    pyarrow.parquet.write_table(pyarrow.table({"text": items}), path, compression="zstd", store_schema=False)
+
+
 def packed_parquet_block(path):
     table = pyarrow.table({"prompt": ["word " * 200_000] * 80, "completion": ["b"] * 80})
     pyarrow.parquet.write_table(table, path, compression="zstd", use_dictionary=False)

@@ -81,7 +81,8 @@ def read_system(value: Any) -> str:
 def role_at(value: Any, position: int) -> str | None:
     """Of a conversation's first (0) or last (-1) message."""
     message = unpacked(unpacked(value)[position]) if is_conversation(value) else None
-    return _ROLES.get(names.plain(str(_first(message, _ROLE_KEYS)))) if isinstance(message, dict) else None
+    key = names.find(map(str, message), *_ROLE_KEYS) if isinstance(message, dict) else None
+    return _ROLES.get(names.plain(str(message.get(key)))) if isinstance(message, dict) else None
 
 
 def turn(role: str, content: str) -> Turn:

@@ -72,7 +72,9 @@ class ColumnProfile:
 
     @property
     def holds_words(self) -> bool:
-        return not all(item.isdecimal() for item in self.items) and not all(map(words.SPAN_TAG.fullmatch, self.items))
+        return 2 * sum(bool(item.isdecimal() or words.SPAN_TAG.fullmatch(item)) for item in self.items) < len(
+            self.items
+        )
 
     @cached_property
     def holds_joined_tags(self) -> bool:

@@ -41,7 +41,12 @@ def regrouped(table: Table, reading: Reading) -> Table:
             continue
         notices = (*table.notices, f"{table.name} is read as {shape.name}: {shape.effect}.")
         new = dataclasses.replace(
-            table, read=read, reading=(*table.reading, shape.name), notices=notices, header=(), headerless=False
+            table,
+            read=read,
+            reading=(*table.reading, shape.name),
+            notices=notices,
+            header=(),
+            headerless=table.headerless and shape.reader is _word_rows,
         )
         if all(_has(new, path) or not _has(table, path) for path in reading.expected):
             return new
@@ -103,11 +108,13 @@ def _groups(table: Table, column: str | None, join: Callable[[list[Row]], dict[s
 def _word_rows(table: Table, reading: Reading) -> Read | None:
     if reading.kind not in (None, TargetKind.TAGS):
         return None
-    spans = any(
-        _mostly(cells := _cells(table, column), lambda tag: SPAN_TAG.fullmatch(str(tag))) and "O" in cells
+    spans = [
+        column
         for column in table.columns
-    )
-    word = names.find(table.columns, "word", "token", *names.WORDS, *(("text", "form") if spans else ()))
+        if "O" in (cells := _cells(table, column)) and _mostly(cells, lambda tag: SPAN_TAG.fullmatch(str(tag)))
+    ]
+    unnamed = [column for column in table.columns if table.headerless and column not in spans]
+    word = names.find(table.columns, *names.WORDS, *(("text", "form", *unnamed[:1]) if spans else ()))
     if word is None or not _mostly(_cells(table, word), lambda cell: re.fullmatch(r"[^\s\[]\S*", str(cell))):
         return None
     key = _group_column(table, r"^sent")

@@ -74,11 +74,9 @@ def _not_running_text(texts: list[str]) -> Iterator[Doubt]:
     ]
     for separator, name in (("\t", "tab"), (",", "comma"), (";", "semicolon"), ("|", "bar")):
         bare = (re.sub(r'"[^"]*"', "", line.strip()) for line in lines)
-        widths = Counter(
-            len(re.findall(rf"{re.escape(separator)}(?![ \d])|\t", line)) or line.count(separator) // 20
-            for line in bare
-        )
-        if any(width and count >= 0.9 * len(lines) > 2 for width, count in widths.items()):
+        # In prose a space follows each comma, and in numbers a digit.
+        widths = Counter(len(re.findall(rf"{re.escape(separator)}(?![ \d])", line)) for line in bare)
+        if any(width and count >= 0.9 * len(lines) > 2 * (width < 1000) for width, count in widths.items()):
             looks.append((f"a table with {name}s between its cells", "Give each cell a column, or save it as CSV."))
     if label_position(lines) is not None:
         looks.append(("lines that each have a label", f"To learn those, pass --task {usual_task(TargetKind.CLASS)}."))
@@ -122,5 +120,5 @@ def _not_labels(rows: Detection, columns: Columns, records: list[Record]) -> Ite
         cure = "Add a column sentence_id, or a blank row after each sentence."
         yield Doubt("the labels are tags of words, but each word would be learned without its sentence", cure)
     words = [word for record in records for word in record.words or ()]
-    if words and all(map(SPAN_TAG.fullmatch, words)) and len(tags) < len(counts):
+    if sum(bool(SPAN_TAG.fullmatch(word)) for word in words) > 0.9 * len(words) and len(tags) < len(counts):
         yield Doubt("the input holds tags and the target holds words", "Swap them.")

@@ -92,10 +92,34 @@ def _parquet_blocks(file: DataFile) -> Iterator[tuple[int, int]]:
 
     with file.binary() as stream:
         layout = pyarrow.parquet.read_metadata(stream)
-    for group in map(layout.row_group, range(layout.num_row_groups)):
+    for number in range(layout.num_row_groups):
+        group = layout.row_group(number)
         for column in map(group.column, range(group.num_columns)):
-            in_a_batch = column.num_values * _BATCH_ROWS // max(group.num_rows, _BATCH_ROWS)
-            yield column.total_compressed_size, max(column.total_uncompressed_size, 8 * in_a_batch)
+            values, size = (
+                column.num_values * _BATCH_ROWS // max(group.num_rows, _BATCH_ROWS),
+                column.total_uncompressed_size,
+            )
+            yield column.total_compressed_size, max(size, 8 * values)
+            repeats = (
+                column.has_dictionary_page
+                and column.physical_type == "BYTE_ARRAY"
+                and column.num_values > 4 * group.num_rows
+            )
+            if repeats and values * size > _SURELY_FITS:
+                yield size, values * _mean_value(file, number, column.path_in_schema)
+
+
+def _mean_value(file: DataFile, group: int, path: str) -> int:
+    """The bytes in one of a list column's different values, each of which is stored once."""
+    import pyarrow.parquet
+
+    with file.binary() as stream:
+        reader = pyarrow.parquet.ParquetFile(stream, read_dictionary=[path])
+        values = next(reader.iter_batches(1, [group], [path])).column(0)
+    while hasattr(values, "flatten"):
+        values = values.field(0) if hasattr(values, "field") else values.values
+    values = getattr(values, "dictionary", values)
+    return int(values.nbytes // max(len(values), 1))
 
 
 def _arrow_blocks(file: DataFile) -> Iterator[tuple[int, int]]:

@@ -69,7 +69,8 @@ def recognises(file: DataFile) -> bool:
         return True
     if len(sentences) == 1 and width > 2 and any(names.is_identifier(c) or "sent" in c.lower() for c in lines[0]):
         return False  # a table with a word a row, in which a column tells the sentences apart
-    for tags in list(zip(*words, strict=True))[len(sentences) == 1 or any(" " in cells[-1] for cells in words) :]:
+    may_start_with_tags = len(sentences) > 1 and sum(" " in cells[-1] for cells in words) < len(words) / 10
+    for tags in list(zip(*words, strict=True))[0 if may_start_with_tags else 1 :]:
         spans = [tag for tag in tags if SPAN_TAG.fullmatch(tag)]
         unprefixed = len(sentences) > 1 and tags.count("O") >= 0.3 * len(tags) > 3 * len(set(tags))
         if unprefixed or (len(spans) >= 0.8 * len(tags) and any("-" in tag for tag in spans)):

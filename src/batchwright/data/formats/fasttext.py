@@ -7,7 +7,7 @@ from batchwright.data.files import DataFile
 from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows
 from batchwright.objectives.base import TargetKind
 
-_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?: ,)?(?: +|$)")
+_LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?: ,)?(?:[^\S\t]+|$)")
 
 
 def recognises(file: DataFile) -> bool:

@@ -14,6 +14,7 @@ from batchwright.data import names
 from batchwright.data.files import Reading
 from batchwright.data.rows import MOST_CHARACTERS, BadRow, Place, Row, Rows, first_few, too_large
 from batchwright.data.values import looks_numeric, shown
+from batchwright.data.words import SPAN_TAG
 
 Line = tuple[int, list[str]]
 _MOST_TITLE_ROWS = 20
@@ -139,8 +140,10 @@ def _votes(cells: list[str], below: list[list[str]]) -> int:
 def _vote(cell: str, column: list[str]) -> int:
     if looks_numeric(cell) or cell in column or len(cell) > 200 or cell.lstrip()[0] in "[{":
         return -4
+    if "O" in column and SPAN_TAG.fullmatch(cell):
+        return -4
     if column and sum(map(looks_numeric, column)) >= 0.9 * len(column):
-        return 3
+        return 0 if re.fullmatch(r"(?i)nan|n/?a|-?inf(inity)?|null|#.*[!?]|#n/a", cell.strip()) else 3
     words = len(cell.split())
     if words > 4 or re.search(r"[.?!。？！;]\s*$", cell):
         return -1
