@@ -217,3 +217,10 @@ def test_cudas_attention_operators_take_sequences_of_unequal_length():
     """tests/support/cards.py checks whole calls against these signatures."""
     assert all("cum_seq_k" in str(operator.default._schema) for operator in upstream.flash_attention())
     assert all("cu_seqlens_k" in str(operator.default._schema) for operator in upstream.efficient_attention())
+
+
+def test_the_quick_walk_finds_each_module_once():
+    model = tiny.model("t5")
+    model.register_module("absent", None)
+    model.again = model.encoder
+    assert sorted(map(id, upstream.all_modules(model))) == sorted(map(id, model.modules()))

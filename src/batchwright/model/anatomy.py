@@ -1,5 +1,6 @@
 """Find the parts of a transformers model, and what its config says of them."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -35,13 +36,20 @@ def stacks(model: Any) -> tuple[Any, Any]:
 
 def blocks(module: nn.Module) -> list[nn.Module]:
     """The repeated layers of a stack: the list that holds the most weights."""
-    lists = [child for child in module.modules() if isinstance(child, nn.ModuleList)]
-    return list(max(lists, key=lambda layers: len(list(layers.parameters())))) if lists else []
+    lists = list(_outermost_lists(module))
+    if len(lists) > 1:
+        return list(max(lists, key=lambda layers: len(list(layers.parameters()))))
+    return list(lists[0]) if lists else []
+
+
+def _outermost_lists(module: nn.Module) -> Iterator[nn.ModuleList]:
+    for child in module.children():
+        yield from [child] if isinstance(child, nn.ModuleList) else _outermost_lists(child)
 
 
 def configs(module: nn.Module) -> list[Any]:
     """Parts of one model may hold their own copies of its config."""
-    found = (vars(child).get("config") for child in module.modules())
+    found = (vars(child).get("config") for child in upstream.all_modules(module))
     return list({id(config): config for config in found if hasattr(config, upstream.ATTENTION)}.values())
 
 

@@ -42,7 +42,7 @@ class Patches:
     @contextmanager
     def applied(self) -> Iterator[None]:
         with self.in_force(), ExitStack() as undo:
-            for module in self._root.modules():
+            for module in upstream.all_modules(self._root):
                 if (own := vars(module).get(upstream.CHECKPOINT_FUNCTION)) is not None:
                     undo.enter_context(swapped(module, upstream.CHECKPOINT_FUNCTION, partial(_replayed, (self,), own)))
             yield

@@ -126,7 +126,7 @@ def _number_positions_by_example(patches: Patches, stack: Any, stream: Stream, d
 
     if hasattr(stack, "embed_positions") and not takes_position_ids(stack):
         patches.wrap(stack.embed_positions, "forward", embed_depth)
-    for module in stack.modules():
+    for module in upstream.all_modules(stack):
         if vars(module).get("has_relative_attention_bias"):
             patches.wrap(module, "compute_bias", bias_by_distance)
 

@@ -30,6 +30,17 @@ CALL_WITH_HOOKS = "_call_impl"
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 
 
+def all_modules(root: Any) -> list[Any]:
+    """`root.modules()` in another order, and several times faster. Every pass needs it, and a GPU waits meanwhile."""
+    found, seen = [root], {None, root}
+    for module in found:
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                found.append(child)
+    return found
+
+
 def uses_attention_interface(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())
 
