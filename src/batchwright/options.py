@@ -246,10 +246,14 @@ class HubOptions:
     public: bool = option(False, "Make a new repository public. Default: private.")
 
 
+METRIC_HELP = "A function of predictions and references, whose result is added to the scores."
+
+
 @dataclass(frozen=True, kw_only=True)
 class ResultOptions(HubOptions):
     """After training"""
 
+    metric: Any = option(None, METRIC_HELP, metavar="FILE.py:NAME")
     metric_rows: int | None = option(
         None, "Held-out rows to score before and after; 0 means none. Default: as many as cost little.", at_least=0
     )

@@ -4,10 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from batchwright import BatchwrightError
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.metrics import compute as compute_with
-from batchwright.objectives.metrics import compute_own
 from batchwright.objectives.tag import Span, in_bioes, spans
 
 TAGS = ["O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ("PER", "LOC"))]
@@ -71,9 +69,3 @@ def test_a_metric_whose_package_is_absent_is_named(monkeypatch):
     metrics, notices = compute("causal", ["a"], ["a"])
     assert "rouge1" in metrics and "bleu" not in metrics
     assert "BLEU" in notices[0] and "pip install sacrebleu" in notices[0]
-
-
-def test_a_metric_function_must_give_numbers():
-    assert compute_own(lambda found, _: {"count": len(found)}, ["a"], ["b"]) == {"count": 1}
-    with pytest.raises(BatchwrightError, match="returned 'high'"):
-        compute_own(lambda *_: "high", ["a"], ["b"])

@@ -1,44 +1,56 @@
 """`batchwright evaluate`"""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from batchwright.commands.flags import Data, Model, with_options
-from batchwright.objectives.metrics import Metrics, UserMetric, require_function
-from batchwright.options import TRAINING_ONLY, DataOptions, InferenceOptions, inference_options
+from batchwright.objectives.metrics import Metrics
+from batchwright.options import METRIC_HELP, TRAINING_ONLY, DataOptions, InferenceOptions, inference_options
 from batchwright.versions import needs_current_libraries
 
+if TYPE_CHECKING:
+    from batchwright.inference.scoring import Scores
+
+_Metric = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help=METRIC_HELP)]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
-@needs_current_libraries
-def evaluate(
-    model: Any, data: Any, *, metric: UserMetric | None = None, tokenizer: Any = None, **options: Any
-) -> Metrics:
+def evaluate(model: Any, data: Any, *, metric: Any = None, tokenizer: Any = None, **options: Any) -> Metrics:
     """The loss and the task's metrics, by name, and the number of "rows".
 
     `model` is a run's folder, whose own columns, template and lengths are used, or any other model, for a baseline.
-    `metric(predictions, references)` may return a number or a dict of numbers, which are added. The options are the
-    command line's, with underscores.
+    `metric(predictions, references)` may return a number or a dict of numbers, which are added. It may also be named as
+    "FILE.py:NAME", and gets the rows too if it has a parameter `rows`. The options are the command line's, with
+    underscores.
     """
+    return _scores(model, data, metric, tokenizer, options).metrics
+
+
+@needs_current_libraries
+def _scores(model: Any, data: Any, metric: Any, tokenizer: Any, options: dict[str, Any]) -> "Scores":
     from batchwright.inference.scoring import evaluate_model
+    from batchwright.inference.user_metric import UserMetric
     from batchwright.model.source import ModelSource
 
     data_options, speed = inference_options(options, ("metric", "tokenizer"))
-    require_function(metric)
+    own_metric = UserMetric.of(metric)
     source = ModelSource.open(model, tokenizer, trust_remote_code=data_options.trust_remote_code)
-    return evaluate_model(source, data, data_options, speed, metric)
+    return evaluate_model(source, data, data_options, speed, own_metric)
 
 
 @with_options(DataOptions, InferenceOptions, without=TRAINING_ONLY)
-def command(model: Model, data: Data, as_json: _Json = False, **options: Any) -> None:
+def command(model: Model, data: Data, as_json: _Json = False, metric: _Metric = None, **options: Any) -> None:
     """Score a run, or any model, on rows that have targets."""
+    from batchwright.reports.answers import print_listings
     from batchwright.reports.run import print_metrics
+    from batchwright.reports.terminal import console
 
-    metrics = evaluate(model, data, **options)
+    scores = _scores(model, data, metric, None, options)
     if as_json:
-        print(json.dumps(metrics))
-    else:
-        print_metrics(metrics)
+        print(json.dumps(scores.metrics))
+        return
+    print_metrics(scores.metrics)
+    if not scores.new_head:
+        print_listings(console(), scores.inspection)

@@ -55,6 +55,8 @@ class Record:
     """One class, any number of classes, or a tag for each word."""
     number: float | None = None
     warnings: tuple[str, ...] = field(default=())
+    row: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    """All the fields that it was read from. Only a record that is scored has them, for a user's metric."""
 
 
 SharedContext = dict[str, Any]

@@ -48,7 +48,7 @@ class Dataset:
         wanted = set(store.per_row("source_row").to_pylist())
         for number, row in zip(range(max(wanted) + 1), table, strict=False):
             if number in wanted and isinstance(row, Row):
-                yield self.recipe.columns.record(row)
+                yield replace(self.recipe.columns.record(row), row=row.values)
         _require_unchanged(table, store.facts["content"])
 
 

@@ -1,9 +1,8 @@
 """How good a model is on some records: its loss, its task's metrics, and what a report shows of them."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from batchwright.batching.grouping import LayoutPlan
@@ -12,17 +11,19 @@ from batchwright.data.reading import BadRows, windows
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.encoding.encoder import Encoded
+from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
 from batchwright.inference.binding import BoundRows
+from batchwright.inference.inspection import Inspection
 from batchwright.inference.predictor import Prediction, Predictor
+from batchwright.inference.user_metric import UserMetric
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
 from batchwright.model.probe import choose_layout
 from batchwright.model.source import ModelSource
 from batchwright.objectives import metrics
-from batchwright.objectives.base import Objective
-from batchwright.objectives.metrics import Metrics, UserMetric
+from batchwright.objectives.metrics import Metrics
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
 from batchwright.run.record import BEFORE, RUN_FIGURES
@@ -34,12 +35,11 @@ _ADDED_LATER = ("loss", "perplexity", "rows", "eval_loss", *RUN_FIGURES)
 
 @dataclass
 class Scores:
+    inspection: Inspection
     metrics: Metrics = field(default_factory=dict)
     rows: int = 0
     samples: list[Prediction] = field(default_factory=list)
     """The first rows."""
-    confusions: Counter[tuple[str, str]] = field(default_factory=Counter)
-    """How often a label was taken for another."""
     notices: list[str] = field(default_factory=list)
     new_head: bool = False
     """The head was random, so a right answer was luck."""
@@ -58,20 +58,24 @@ class Scores:
 
 def evaluate_model(
     source: ModelSource, data: Any, options: DataOptions, speed: InferenceOptions, metric: UserMetric | None
-) -> Metrics:
+) -> Scores:
     rows = BoundRows.open(source, data, options, need_target=True)
     if metric is not None and rows.recipe.learns_whole_text:
-        raise BatchwrightError("The task text has no predictions to give a metric function.", "Drop metric=.")
+        raise BatchwrightError("The task text has no predictions to give a metric function.", "Leave the metric out.")
     count, predictor = rows.count(), rows.predictor(speed)
     if predictor.has_new_head:
         rows.notify(f"{source.name} has no trained head for this task, so its scores are those of chance.")
-    bad_rows, records = BadRows(options.bad_rows == "skip"), (record for _, record in rows)
+    bad_rows = BadRows(options.bad_rows == "skip")
+    records = (
+        replace(record, row=row.values) if row and isinstance(record, Record) else record for row, record in rows
+    )
     with ProgressDisplay() as display:
         on_rows = display.rows("Evaluating", count)
         scores = score(predictor, records, bad_rows, with_loss=True, metric=metric, on_rows=on_rows)
     for sentence in (*scores.notices, *bad_rows.sentences()):
         rows.notify(sentence)
-    return scores.metrics | {"rows": scores.rows}
+    scores.metrics["rows"] = scores.rows
+    return scores
 
 
 def score(
@@ -84,7 +88,7 @@ def score(
     on_rows: OnRows = lambda _: None,
 ) -> Scores:
     """Of each row, only its prediction and its reference are kept."""
-    loss, tally = _Loss(predictor), _Tally()
+    loss, tally = _Loss(predictor), _Tally(predictor, metric)
     for window in windows(records):
         good = _without_bad(window, bad_rows)
         if with_loss and good:
@@ -96,7 +100,7 @@ def score(
             tally.add(_without_bad(predictor.predict(good, on_rows), bad_rows))
     if not tally.rows:
         raise BatchwrightError("\n  ".join(["No row can be scored.", *bad_rows.listed[:5]]), "Mend the rows.")
-    scores = tally.scores(predictor, metric)
+    scores = tally.scores()
     scores.metrics = loss.metrics() | scores.metrics
     scores.notices += loss.findings()
     return scores
@@ -155,11 +159,13 @@ class _Loss:
 
 
 class _Tally:
-    def __init__(self) -> None:
-        self.rows = 0
+    def __init__(self, predictor: Predictor, metric: UserMetric | None) -> None:
+        self.rows, self._predictor, self._metric = 0, predictor, metric
+        self._inspection = Inspection(predictor.recipe.objective)
         self._samples: list[Prediction] = []
         self._values: list[Any] = []
         self._references: list[Any] = []
+        self._whole_rows: list[Any] = []
         self._stopped: list[bool] = []
 
     def add(self, predictions: Sequence[Prediction]) -> None:
@@ -168,27 +174,25 @@ class _Tally:
         compared = [prediction for prediction in predictions if prediction.reference is not None]
         self._values += [prediction.value for prediction in compared]
         self._references += [prediction.reference for prediction in compared]
+        if self._metric and self._metric.wants_rows:
+            self._whole_rows += [dict(prediction.record.row or {}) for prediction in compared]
         self._stopped += [p.fields["prediction_stopped"] for p in predictions if "prediction_stopped" in p.fields]
+        self._inspection.add(compared)
 
-    def scores(self, predictor: Predictor, metric: UserMetric | None) -> Scores:
-        recipe, scores = (
-            predictor.recipe,
-            Scores(rows=self.rows, samples=self._samples, new_head=predictor.has_new_head),
-        )
+    def scores(self) -> Scores:
+        recipe = self._predictor.recipe
+        scores = Scores(self._inspection, rows=self.rows, samples=self._samples, new_head=self._predictor.has_new_head)
         if self._values:
             scores.metrics, scores.notices = metrics.compute(
                 recipe.objective.scorers(recipe.labels), self._values, self._references
             )
-            scores.confusions = self._confusions(recipe.objective)
         if self._stopped:
             scores.metrics["stopped"] = sum(self._stopped) / len(self._stopped)
-        if self._values and metric is not None:
-            scores.add_own(metrics.compute_own(metric, self._values, self._references))
+        if self._values and self._metric is not None:
+            scores.add_own(self._metric.compute(self._values, self._references, self._whole_rows))
         if self._samples and (unanswered := self.rows - len(self._values)):
             scores.notices.append(f"Conversations that end with no answer to compare with: {unanswered:,}.")
-        scores.notices += predictor.findings()
+        if not scores.new_head and (unused := self._inspection.never_predicted()):
+            scores.notices.append(f"Labels that the rows have and the model never gave: {listed_labels(unused)}.")
+        scores.notices += self._predictor.findings()
         return scores
-
-    def _confusions(self, objective: Objective) -> Counter[tuple[str, str]]:
-        pairs = objective.label_pairs(self._references, self._values)
-        return Counter((wanted, found) for wanted, found in pairs if found not in (wanted, None))

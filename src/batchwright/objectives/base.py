@@ -184,8 +184,12 @@ class Objective:
         raise NotImplementedError
 
     def label_pairs(self, references: Sequence[Any], predictions: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
-        """The right label and the given one, wherever one label is chosen among several."""
+        """The right label and the given one, for each choice that the model made. None stands for no label."""
         return ()
+
+    def miss(self, reference: Any, fields: Fields) -> float:
+        """How far off one prediction is, for ranking errors; 0 if it is right."""
+        return float(reference != fields["prediction"])
 
 
 Decode = Callable[[Sequence[int]], str]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
 from typing import TYPE_CHECKING, Any
 
 from batchwright.objectives import metrics
@@ -17,6 +18,9 @@ class _Language(Objective):
 
     def scorers(self, labels: Sequence[str]) -> list[metrics.Scorer]:
         return [metrics.exact_match, metrics.rouge, metrics.translation]
+
+    def miss(self, reference: Any, fields: Fields) -> float:
+        return 1 - SequenceMatcher(None, reference.split(), fields["prediction"].split()).ratio()
 
 
 class Causal(_Language):

@@ -7,7 +7,7 @@ the rows is None, and one whose package is absent is named in a notice.
 import math
 import re
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -15,8 +15,6 @@ from batchwright.errors import BatchwrightError, require
 
 Values = Sequence[Any]
 Metrics = dict[str, float | None]
-UserMetric = Callable[[list[Any], list[Any]], Any]
-"""Takes predictions and references. Gives a number, or numbers by name."""
 Scorer = Callable[[Values, Values], Metrics]
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
@@ -34,23 +32,6 @@ def compute(scorers: Sequence[Scorer], predictions: Values, references: Values) 
         except BatchwrightError as absent:
             notices.append(f"{absent.cause} It is left out. {absent.cure}")
     return {name: finite(value) for name, value in metrics.items()}, notices
-
-
-def compute_own(metric: UserMetric, predictions: Values, references: Values) -> Metrics:
-    result = metric(list(predictions), list(references))
-    name = getattr(metric, "__name__", "")
-    named = result if isinstance(result, Mapping) else {name if name.isidentifier() else "metric": result}
-    try:
-        return {str(name): finite(value) for name, value in named.items()}
-    except (TypeError, ValueError) as error:
-        raise BatchwrightError(
-            f"The metric function returned {result!r:.200}.", "Return a number, or a dict of numbers."
-        ) from error
-
-
-def require_function(metric: object) -> None:
-    if metric is not None and not callable(metric):
-        raise BatchwrightError(f"metric cannot be {metric!r}.", "Give a function of predictions and references.")
 
 
 def finite(value: Any) -> float | None:

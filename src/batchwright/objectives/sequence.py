@@ -80,6 +80,9 @@ class Classify(_WholeText):
     def label_pairs(self, references: Sequence[Any], predictions: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
         return zip(references, predictions, strict=True)
 
+    def miss(self, reference: Any, fields: Fields) -> float:
+        return 0 if reference == fields["prediction"] else float(fields["prediction_score"])
+
 
 class Multilabel(_WholeText):
     """Labels: 0.0 or 1.0 for each class."""
@@ -118,6 +121,15 @@ class Multilabel(_WholeText):
     def scorers(self, labels: Sequence[str]) -> list[Scorer]:
         return [_label_sets]
 
+    def label_pairs(self, references: Sequence[Any], predictions: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
+        for wanted, found in zip(references, predictions, strict=True):
+            for label in {*wanted, *found}:
+                yield label if label in wanted else None, label if label in found else None
+
+    def miss(self, reference: Any, fields: Fields) -> float:
+        wrong, scores = set(reference) ^ set(fields["prediction"]), fields["prediction_scores"]
+        return float(sum(abs((label in reference) - scores.get(label, 0)) for label in wrong))
+
 
 class Regress(_WholeText):
     """Labels: a number."""
@@ -147,6 +159,9 @@ class Regress(_WholeText):
 
     def scorers(self, labels: Sequence[str]) -> list[Scorer]:
         return [_errors, _correlations]
+
+    def miss(self, reference: Any, fields: Fields) -> float:
+        return float(abs(reference - fields["prediction"]))
 
 
 def _ranked(scores: Tensor, labels: Sequence[str]) -> dict[str, float]:

@@ -59,6 +59,9 @@ class Tag(Objective):
     def label_pairs(self, references: Sequence[Any], predictions: Sequence[Any]) -> Iterable[tuple[Any, Any]]:
         return (pair for row in zip(references, predictions, strict=True) for pair in zip(*row, strict=True))
 
+    def miss(self, reference: Any, fields: Fields) -> float:
+        return sum(wanted != found for wanted, found in zip(reference, fields["prediction_tags"], strict=True))
+
 
 class Span(NamedTuple):
     label: str

@@ -3,21 +3,20 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from batchwright.data.records import joined
 from batchwright.reports import charts
+from batchwright.reports.answers import answer_of, listings, question_of, shown_value
 from batchwright.reports.page import render
 from batchwright.reports.run import before_and_after, figure, loss_curves
-from batchwright.reports.terminal import counted, elided
+from batchwright.reports.terminal import counted
 from batchwright.run.record import RunRecord, short_name
 
 if TYPE_CHECKING:
-    from batchwright.inference.predictor import Prediction
     from batchwright.inference.scoring import Scores
 
 Steps = Sequence[Mapping[str, Any]]
 
 _HEADLINES = ("eval_loss", "accuracy", "f1", "exact_match", "rouge1", "pearson")
-_MOST_CONFUSIONS, _MOST_CHARACTERS = 10, 360
+_MOST_CONFUSIONS = 10
 
 
 def run_page(
@@ -32,7 +31,7 @@ def run_page(
     tokens, computed, seconds = (record.metrics[name] for name in ("tokens", "computed_tokens", "seconds"))
     padded = round(tokens * padding_factor)
     work = {"Padded batches": padded, "In the examples": tokens, "Computed": computed}
-    confusions = after.confusions.most_common(_MOST_CONFUSIONS) if after else []
+    confusions = after.inspection.confusions().most_common(_MOST_CONFUSIONS) if after else []
     if best := record.metrics.get("best_step"):
         notices = [f"The saved weights are those of step {best:,}, which had the lowest held-out loss.", *notices]
     return render(
@@ -47,6 +46,7 @@ def run_page(
         notices=notices,
         confusions=[(f"{wanted} → {found}", count, f"{count:,}") for (wanted, found), count in confusions],
         samples=list(_samples(before, after)) if after else [],
+        listings=listings(after.inspection) if after else [],
         counts=_counts(record),
         work=[(name, size, f"{size:,}") for name, size in work.items()],
         computed_share=computed / padded,
@@ -81,40 +81,13 @@ def _brief(value: float | None) -> str:
 def _samples(before: "Scores | None", after: "Scores") -> Iterator[tuple[str, str, list[tuple[str, str]]]]:
     earlier = {sample.record.place: sample for sample in before.samples} if before else {}
     for sample in after.samples:
-        rows = [("Reference", _shown(sample, sample.reference))]
+        rows = [("Reference", shown_value(sample, sample.reference))]
         if first := earlier.get(sample.record.place):
             rows.append(
-                ("Before", "a new head, which can only guess" if before and before.new_head else _answer(first))
+                ("Before", "a new head, which can only guess" if before and before.new_head else answer_of(first))
             )
-        rows.append(("After", _answer(sample)))
-        yield str(sample.record.place), elided(_question(sample), _MOST_CHARACTERS), rows
-
-
-def _question(sample: "Prediction") -> str:
-    record = sample.record
-    if record.conversation is None:
-        return " ".join(record.words) if record.words else "\n".join(map(joined, record.inputs))
-    turns = record.conversation.turns[: None if sample.reference is None else -1]
-    return "\n".join(f"{turn.message['role']}: {turn.message.get('content') or ''}" for turn in turns)
-
-
-def _answer(sample: "Prediction") -> str:
-    shown = _shown(sample, sample.value)
-    if "prediction_score" in sample.fields:
-        shown += f" ({sample.fields['prediction_score']:.0%})"
-    if sample.fields.get("prediction_stopped") is False:
-        return f"{shown} [did not stop]"
-    return f"{shown} ✓" if _shown(sample, sample.value) == _shown(sample, sample.reference) else shown
-
-
-def _shown(sample: "Prediction", value: Any) -> str:
-    if sample.record.words:
-        value = [f"{word}/{tag}" for word, tag in zip(sample.record.words, value, strict=True) if tag != "O"]
-    elif isinstance(value, list):
-        value = sorted(value)
-    if isinstance(value, list):
-        value = ", ".join(value)
-    return figure(value) if isinstance(value, float) else elided((value or "").strip(), _MOST_CHARACTERS) or "(none)"
+        rows.append(("After", answer_of(sample)))
+        yield str(sample.record.place), question_of(sample), rows
 
 
 def _counts(record: RunRecord) -> list[tuple[str, ...]]:

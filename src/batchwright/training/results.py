@@ -23,11 +23,11 @@ from batchwright.encoding.dataset import Dataset
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.scoring import SAMPLES, Scores, score
+from batchwright.inference.user_metric import UserMetric
 from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
-from batchwright.objectives.metrics import UserMetric
 from batchwright.options import InferenceOptions
 from batchwright.reports.model_card import model_card
 from batchwright.reports.progress import ProgressDisplay
@@ -68,7 +68,9 @@ class HeldOutScoring:
         """The rows are read now, since their file may change. So is the starting model, if training overwrites it."""
         run = self._run
         if self._sample is None and self._metric is not None:
-            raise BatchwrightError("This run scores no rows for metric= to judge.", "Hold some out, or drop it.")
+            raise BatchwrightError(
+                "This run scores no rows for the metric function to judge.", "Hold some out, or drop it."
+            )
         if not (run.was_finished or run.checkpoint or self._start_survives) and self._starts_with_a_head():
             with self._on_the_device(run.source.loaded):
                 self.before = self._score(lambda: run.source, "Scoring the starting model")

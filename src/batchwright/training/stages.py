@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from batchwright.encoding.dataset import Dataset, prepare_dataset
 from batchwright.errors import BatchwrightError
+from batchwright.inference.user_metric import UserMetric
 from batchwright.model.source import ModelSource
-from batchwright.objectives.metrics import require_function
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
 from batchwright.reports.run import print_plan
 from batchwright.reports.terminal import print_notice, when_notices_are_lost
@@ -32,8 +32,9 @@ from batchwright.versions import library_versions
 
 def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[str, Any]) -> tuple[Path, RunRecord]:
     ranks = join() if launched_from_outside() else Ranks()
-    request = read_request(model, data, options, ranks)
-    require_function(metric)
+    # A function cannot be written into the command that repeats the run, but its name in a file can.
+    request = read_request(model, data, options | {"metric": None if callable(metric) else metric}, ranks)
+    own_metric = UserMetric.of(metric if callable(metric) else request.results.metric)
     folder, output = RunFolder(request.folder), request.output
     stop = StopRequest()
     with ExitStack() as held:
@@ -56,7 +57,7 @@ def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[
             deepspeed_config=request.deepspeed_config,
         )
         repository = ranks.from_main(lambda: _open_repository(run, request))
-        scoring = HeldOutScoring(run, request.results.metric_rows, metric)
+        scoring = HeldOutScoring(run, request.results.metric_rows, own_metric)
         ranks.from_main(scoring.before_training)
         if not run.was_finished and (stopped := _train(run, ranks, stop)):
             _leave(stopped, request, ranks)

@@ -1,0 +1,109 @@
+"""A model's answers for people to read: single rows, and the tables that say where it goes wrong."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from batchwright.data.records import joined
+from batchwright.reports.run import figure
+from batchwright.reports.terminal import elided, printable
+
+if TYPE_CHECKING:
+    from batchwright.inference.inspection import Inspection
+    from batchwright.inference.predictor import Prediction
+
+_MOST_CHARACTERS, _CLASSES_PRINTED = 360, 20
+
+
+@dataclass(frozen=True)
+class Listing:
+    title: str
+    header: tuple[str, ...]
+    rows: Sequence[tuple[str, ...]]
+    caption: str
+
+
+def listings(inspection: "Inspection") -> list[Listing]:
+    """Those that have any rows."""
+    classes = [
+        (one.label, f"{one.wanted:,}", _share(one.right, one.found), _share(one.right, one.wanted), f"{one.f1:.2f}")
+        for one in inspection.classes()
+    ]
+    coverage = [(f"{one.least_score:g}", f"{one.share:.0%}", f"{one.accuracy:.1%}") for one in inspection.coverage()]
+    of_rows = ("Where", "Input", "Reference", "Prediction")
+    found = [
+        Listing("By class", ("Label", "Count", "Precision", "Recall", "F1"), classes, "The weakest come first."),
+        Listing(
+            "Accuracy against coverage",
+            ("Least score", "Rows kept", "Accuracy"),
+            coverage,
+            "If you keep only the rows whose prediction_score is at least this high.",
+        ),
+        Listing(
+            "Labels that may be wrong",
+            of_rows,
+            _rows(inspection.doubtful()),
+            "The model is unusually sure of another class. Read these rows before you change them.",
+        ),
+        Listing("Worst errors", of_rows, _rows(inspection.worst()), "The farthest off come first."),
+    ]
+    return [listing for listing in found if listing.rows]
+
+
+def print_listings(out: Console, inspection: "Inspection") -> None:
+    for listing in listings(inspection):
+        table = Table(box=None, pad_edge=False)
+        for name in listing.header:
+            table.add_column(name, overflow="fold")
+        for row in listing.rows[:_CLASSES_PRINTED]:
+            table.add_row(*(Text(printable(cell)) for cell in row))
+        out.print(Text.assemble((f"\n{listing.title}. ", "bold"), listing.caption))
+        out.print(table, soft_wrap=False)
+        if more := len(listing.rows[_CLASSES_PRINTED:]):
+            out.print(f"… and {more:,} more.")
+
+
+def _share(part: int, whole: int) -> str:
+    return f"{part / whole:.2f}" if whole else "–"
+
+
+def _rows(predictions: Sequence["Prediction"]) -> list[tuple[str, ...]]:
+    return [
+        (str(one.record.place), question_of(one), shown_value(one, one.reference), answer_of(one))
+        for one in predictions
+    ]
+
+
+def question_of(sample: "Prediction") -> str:
+    return elided(_whole_question(sample), _MOST_CHARACTERS)
+
+
+def _whole_question(sample: "Prediction") -> str:
+    record = sample.record
+    if record.conversation is None:
+        return " ".join(record.words) if record.words else "\n".join(map(joined, record.inputs))
+    turns = record.conversation.turns[: None if sample.reference is None else -1]
+    return "\n".join(f"{turn.message['role']}: {turn.message.get('content') or ''}" for turn in turns)
+
+
+def answer_of(sample: "Prediction") -> str:
+    shown = shown_value(sample, sample.value)
+    if "prediction_score" in sample.fields:
+        shown += f" ({sample.fields['prediction_score']:.0%})"
+    if sample.fields.get("prediction_stopped") is False:
+        return f"{shown} [did not stop]"
+    return f"{shown} ✓" if shown_value(sample, sample.value) == shown_value(sample, sample.reference) else shown
+
+
+def shown_value(sample: "Prediction", value: Any) -> str:
+    if sample.record.words:
+        value = [f"{word}/{tag}" for word, tag in zip(sample.record.words, value, strict=True) if tag != "O"]
+    elif isinstance(value, list):
+        value = sorted(value)
+    if isinstance(value, list):
+        value = ", ".join(value)
+    return figure(value) if isinstance(value, float) else elided((value or "").strip(), _MOST_CHARACTERS) or "(none)"
