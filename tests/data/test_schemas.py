@@ -216,3 +216,10 @@ def test_the_plan_names_the_schema_and_an_unlabelled_test_file(tmp_path, run_cli
         code, out, err = run_cli("preview", tiny_folder("bert"), tmp_path)
         said = " ".join((out + err).split())
         assert code == 0 and "Schema text and label" in said and "has no targets" in said
+
+
+def test_a_reading_under_which_no_row_is_sound_is_refused_with_others():
+    data = {"tokens": [["a", "b"]] * 60, "tags": [["O", None]] * 60, "text": ASKED * 10, "label": CLASSES * 10}
+    with pytest.raises(BatchwrightError, match=r"no row is sound.*row 1, column 'tags'") as refusal:
+        columns(data, "encoder")
+    assert examples(data, "encoder", **offered(refusal.value.cure)[0])[0] == (ASKED[0], ("good",))

@@ -202,6 +202,8 @@ def are_tagged(rows: Detection) -> bool:
 
 def _lines_up(rows: Detection, tags: ColumnProfile) -> bool:
     """Whether most rows have a tag for each word. Tags may be joined by spaces, if they look like no text."""
+    if any(item[:1] == "[" and len(item) > 1 for item in tags.items[:1]):
+        return False
     if tags.kind != "list" and (rows.must_write or not tags.holds_joined_tags):
         return False
     pairs = [

@@ -14,6 +14,7 @@ from batchwright.data.profiles import profile
 from batchwright.data.reading import read_rows
 from batchwright.data.records import Record, joined
 from batchwright.data.regrouping import label_position
+from batchwright.data.rows import BadRow
 from batchwright.data.targets import spellings
 from batchwright.data.words import SPAN_TAG
 from batchwright.objectives import usual_task
@@ -43,17 +44,19 @@ class Doubt:
     """Unless the options asked for just this reading."""
 
 
-def first_records(rows: Detection, columns: Columns) -> tuple[list[Record], int]:
-    """The sound ones among the first rows, and the number of the others."""
+def first_records(rows: Detection, columns: Columns) -> tuple[list[Record], list[BadRow]]:
+    """The sound ones among the first rows, and the others."""
     read = [record for _, record in islice(read_rows(rows.table, columns, need_target=rows.need_target), _ROWS)]
     records = [record for record in read if isinstance(record, Record)]
-    return records, len(read) - len(records)
+    return records, [record for record in read if isinstance(record, BadRow)]
 
 
 def doubts(rows: Detection, columns: Columns) -> Iterator[Doubt]:
-    kind, (records, _) = columns.target_kind, first_records(rows, columns)
+    kind, (records, bad) = columns.target_kind, first_records(rows, columns)
     if not any(profile(rows.table, path).values for path in (*columns.inputs[0].fields, *columns.extras.values())):
         yield Doubt(f"the input, column {columns.inputs[0].fields[0]!r}, is empty in its first rows", "Fill it in.")
+    elif not records and len(bad) == _ROWS and rows.options.bad_rows != "skip" and not (rows.inputs and rows.target):
+        yield Doubt(f"no row is sound if read as {columns.task} ({columns.describe()}). {bad[0]}", bad[0].cure)
     elif not records or not rows.need_target or columns.form in ("messages", "spans"):
         return
     elif kind is TargetKind.WHOLE_TEXT:

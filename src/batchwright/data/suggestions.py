@@ -43,7 +43,7 @@ def tried(rows: Detection, changes: Changes) -> tuple[Columns, int] | None:
     if columns is None or any(doubt.stops for doubt in sense.doubts(trial, columns)):
         return None
     records, bad = sense.first_records(trial, columns)
-    return (columns, bad) if records and bad <= len(records) else None
+    return (columns, len(bad)) if records and len(bad) <= len(records) else None
 
 
 def offers(rows: Detection, candidates: Iterator[Changes] | None = None) -> list[str]:
@@ -82,9 +82,17 @@ def _candidates(rows: Detection) -> Iterator[Changes]:
     sources = [
         column for column in usable if column in by_length[:3] and column.kind in ("text", "messages", "passages")
     ]
+    if (usual := profiles.named(sources, *names.PROMPTS)) is not None:
+        sources, usable = [usual, *(c for c in sources if c is not usual)], [c for c in usable if c is not usual]
     sources = sources or [column for column in usable if column.kind in ("list", "code")]
     known = (*names.LABELS, *names.SCORES, *names.ANSWERS, *names.RIGHT_CHOICES)
-    marks_first = sorted(usable, key=lambda c: (not names.find([c.name], *known), (c.kind == "text") != rows.can_write))
+    marks_first = sorted(
+        usable,
+        key=lambda c: (
+            not {names.plain(c.name), names.plain(c.name).split("_")[-1]} & {*known},
+            (c.kind == "text") != rows.can_write,
+        ),
+    )
     for target in [None] if rows.target else marks_first:
         free = [column.path for column in sources if column is not target]
         inputs: list[tuple[str, ...]] = [()] if rows.inputs else [(path,) for path in free]

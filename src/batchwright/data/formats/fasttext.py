@@ -14,7 +14,7 @@ def recognises(file: DataFile) -> bool:
     """A label that a tab or a comma sets apart is a cell of a table."""
     lines = [line for line in file.head_lines[:200] if line.strip()]
     labelled = sum(bool(_LABEL.search(line)) and "\t__label__" not in line for line in lines)
-    return file.reading.kind is not TargetKind.WHOLE_TEXT and labelled > 0.8 * len(lines)
+    return file.reading.kind is not TargetKind.WHOLE_TEXT and labelled > len(lines) / 2
 
 
 def read(file: DataFile) -> Parts:
