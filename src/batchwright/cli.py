@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from batchwright import __version__
-from batchwright.commands import chat, check, compare, demo, evaluate, explain, export, predict, preview, train
+from batchwright.commands import chat, check, compare, demo, evaluate, explain, export, predict, preview, train, verify
 from batchwright.errors import BatchwrightError
 from batchwright.reports.terminal import print_error, silence
 from batchwright.training.signals import ending_signals, exit_for
@@ -38,7 +38,7 @@ def build_app() -> typer.Typer:
     app.callback()(_root)
     # Whatever follows the script's name belongs to the script.
     app.command("check", context_settings={"allow_interspersed_args": False})(check.command)
-    for module in (chat, compare, demo, evaluate, explain, export, predict, preview, train):
+    for module in (chat, compare, demo, evaluate, explain, export, predict, preview, train, verify):
         app.command(module.__name__.rpartition(".")[2])(module.command)
     return app
 

@@ -29,7 +29,7 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
     """Train, and write the model folder. If asked to stop first, save a checkpoint and say where."""
     settings = run.settings
     with _out_of_memory_explained(settings), running_engine(run, ranks, observer) as engine:
-        passes = _probed_passes(engine, steps, observer)
+        passes = probed_passes(engine, steps, observer)
         state = _starting_point(passes)
         with Journal(passes, state) as journal, stop.listening(announce=ranks.is_main):
             observer.began(state.step, passes.plan.layout, engine.describe())
@@ -57,7 +57,7 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
     return None
 
 
-def _probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
+def probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
     settings, data = engine.settings, engine.run.dataset
     backend = choose_backend(engine.device)
     # Nobody hears the other ranks' observers, so a kernel that fails on one of those stays a warning.

@@ -1,19 +1,23 @@
 """A run as every rank sees it, and what it tells whoever is watching."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 
-from batchwright.encoding.dataset import Dataset
-from batchwright.encoding.store import StoredSteps
 from batchwright.model.hardware import DTYPES
 from batchwright.model.source import ModelSource
 from batchwright.options import EngineName, Optimizer, Precision, Schedule
 from batchwright.recipe import Recipe
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
+
+if TYPE_CHECKING:  # `verify` runs an engine where pyarrow is not installed
+    from batchwright.encoding.dataset import Dataset
+    from batchwright.encoding.store import StoredSteps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -120,6 +124,8 @@ class Run:
         return self.previous is not None and self.previous.finished
 
     def steps(self) -> StoredSteps:
+        from batchwright.encoding.store import StoredSteps
+
         return StoredSteps(self.dataset.train, self.settings.batch_size, self.settings.seed)
 
 

@@ -1,0 +1,189 @@
+"""One training step's gradient in each layout, against the plain model's, one example at a time.
+
+The truth is the plain model in fp32 with attention written out, so it rests on no fused kernel. An error is that of the
+worst weight tensor, as a share of its gradient, so that a fault in one small matrix is not lost among the rest. The
+plain model itself strays from the truth by rounding, and a layout may stray by as many times that as the probe allows.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from batchwright.batching.grouping import LAYOUTS, Layout
+from batchwright.example import Example
+from batchwright.model.backend import brief
+from batchwright.model.comparison import Comparison
+from batchwright.model.cpu.products import prefers_onednn
+from batchwright.model.hardware import DTYPES
+from batchwright.model.probe import objection
+from batchwright.objectives.base import Objective
+from batchwright.options import Precision
+from batchwright.training.optimizer import LossScale
+from batchwright.training.run import Settings
+from batchwright.verification.rehearsal import Rehearsal, rehearsal, usual_settings
+from batchwright.verification.results import GradientCheck
+from batchwright.verification.specimens import Specimen
+from batchwright.verification.stock import at_precision, summed_loss
+
+Gradient = dict[str, Tensor]
+
+# The error of a right result lies near the noise, so no tolerance can be much closer to it than this.
+_FEWEST_NOISES = 2
+
+
+def check_gradients(
+    specimen: Specimen,
+    examples: list[Example],
+    device: str,
+    precision: Precision,
+    *,
+    lora: bool,
+    known: bool,
+    both_ways: bool = True,
+) -> Iterator[GradientCheck]:
+    """Each layout, without checkpointing and then with. Unless `both_ways`, LoRA alone has checkpointing.
+
+    A `known` architecture must also pass the probe in full.
+    """
+    case = GradientCheck(model=specimen.name, precision=precision, lora=lora, checkpointing=False, layout="padded")
+    try:
+        model = _model(specimen, device, precision, lora=lora)
+        truth, noise, allowed = _reference(model, specimen.objective, examples, precision, lora=lora)
+    except Exception as error:
+        yield replace(case, failure=f"The plain model failed, so nothing could be compared ({brief(error)}).")
+        return
+    if allowed < _FEWEST_NOISES * noise and not known:
+        rough = f"In {precision} the plain model itself strays so far from fp32 that only a gross fault would show."
+        case, allowed = replace(case, notices=(rough,)), _FEWEST_NOISES * noise
+    ways = (False, True) if both_ways else (lora,)
+    for checkpointing in ways if model.supports_gradient_checkpointing else (False,):
+        settings = replace(
+            usual_settings(precision, rows=len(examples), steps=1, lora=lora, checkpointing=checkpointing),
+            optimizer="sgd",
+            learning_rate=0.0,
+            max_grad_norm=0.0,
+            # The longest example has company in its pass, and the step takes more than one.
+            micro_batch_tokens=max(map(specimen.objective.tokens, examples)) + 48,
+        )
+        for layout in _layouts(model, specimen.objective, known=known):
+            check = replace(case, checkpointing=checkpointing, layout=layout, noise=noise, allowed=allowed)
+            try:
+                yield _stepped(check, specimen, model, replace(settings, layout=layout), examples, truth, known=known)
+            except Exception as error:  # a kernel or a driver can fail in any way, and that is a result
+                yield replace(check, failure=f"The step failed ({brief(error)}).")
+
+
+def _layouts(model: Any, objective: Objective, *, known: bool) -> Sequence[Layout]:
+    if known:  # without asking the probe's module, which is under test
+        return LAYOUTS if objective.predicts_next else LAYOUTS[1:]
+    return [layout for layout in LAYOUTS if objection(model, objective, layout) is None]
+
+
+def _model(specimen: Specimen, device: str, precision: Precision, *, lora: bool) -> Any:
+    """In fp32. Under LoRA, training holds its weights in the run's precision, so they are rounded to that."""
+    model = specimen.build(device)
+    if not lora:
+        return model
+    model = specimen.adapted(model)
+    for parameter in model.parameters():
+        parameter.data = parameter.data.to(DTYPES[precision]).float()
+    return model
+
+
+def _reference(
+    model: Any, objective: Objective, examples: Sequence[Example], precision: Precision, *, lora: bool
+) -> tuple[Gradient, float, float]:
+    """The truth, the plain model's own error, and the error allowed. Leaves frozen weights in the run's precision."""
+    if precision == "fp32":
+        rounded = _one_at_a_time(model, objective, examples, precision)
+        for parameter in model.parameters():  # a last bit's change shows how far this model carries a rounding error
+            parameter.data = parameter.data.nextafter(torch.randn_like(parameter))
+    with sdpa_kernel(SDPBackend.MATH):
+        truth = _one_at_a_time(model, objective, examples, "fp32")
+    in_fp32 = Comparison.in_training(model)
+    if precision != "fp32":
+        for parameter in model.parameters():
+            if lora and not parameter.requires_grad:
+                parameter.data = parameter.data.to(DTYPES[precision])
+        rounded = _one_at_a_time(model, objective, examples, precision)
+    noise = worst_error(rounded, truth)
+    return truth, noise, in_fp32.widened_by(noise).allowed
+
+
+def _one_at_a_time(model: Any, objective: Objective, examples: Sequence[Example], precision: Precision) -> Gradient:
+    items, scale = sum(map(objective.items, examples)), LossScale() if precision == "fp16" else LossScale(1.0)
+    while True:
+        for example in examples:
+            with at_precision(model, precision):
+                loss = summed_loss(model, objective, [example])
+            (loss.float() * (scale.value / items)).backward()
+        gradient = {name: tensor.div_(scale.value) for name, tensor in _gradient_of(model).items()}
+        model.zero_grad()
+        if all(tensor.isfinite().all() for tensor in gradient.values()) or precision != "fp16" or not scale.lower():
+            return gradient
+
+
+def _gradient_of(model: Any) -> Gradient:
+    trained = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
+    return {
+        name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for name, parameter in trained
+    }
+
+
+def worst_error(found: Gradient, truth: Gradient) -> float:
+    """A tensor whose gradient is far below the usual, as a key's bias is, is measured against a tenth of the usual."""
+    lengths = torch.stack([tensor.norm() for tensor in truth.values()])
+    roots = lengths.new_tensor([tensor.numel() ** 0.5 for tensor in truth.values()])
+    usual = (lengths / roots)[lengths > 0].median()
+    errors = torch.stack([(found[name] - tensor).norm() for name, tensor in truth.items()])
+    return float((errors / lengths.maximum(0.1 * usual * roots)).max())
+
+
+def _stepped(
+    check: GradientCheck,
+    specimen: Specimen,
+    model: Any,
+    settings: Settings,
+    examples: list[Example],
+    truth: Gradient,
+    *,
+    known: bool,
+) -> GradientCheck:
+    errors: list[float] = []
+    with rehearsal(specimen, model, settings, [examples]) as run:
+        engine = run.passes.engine
+        engine.optimizer.register_step_pre_hook(lambda *_: errors.append(worst_error(_gradient_of(model), truth)))
+        run.step(1)
+    (error,), backend = errors, engine.module.backend
+    assert backend is not None and check.allowed is not None
+    failure = None
+    if not (math.isfinite(check.allowed) and error <= check.allowed):
+        failure = f"The gradient differs from the plain model's by {error:.1e}, and {check.allowed:.1e} is allowed."
+    elif given_up := backend.history.given_up:
+        failure = " ".join(f"The kernel for {name} was given up: {reason}." for name, reason in given_up.items())
+    elif known and run.layout != check.layout:
+        failure = " ".join(["The probe refused a layout that is exact for this model.", *run.notices])
+    elif known and (refused := _refused_shortcuts(run)):
+        failure = f"The probe refused these shortcuts, which are exact for this model: {', '.join(refused)}."
+    notices = (*check.notices, *run.notices)
+    return replace(check, layout_used=run.layout, kernels=_kernels(run), error=error, notices=notices, failure=failure)
+
+
+def _refused_shortcuts(run: Rehearsal) -> list[str]:
+    module = run.passes.engine.module
+    applies = {"select": module.objective.per_token, "chunk": module.objective.over_vocabulary}
+    return [name for name, taken in asdict(module.shortcuts).items() if not taken and applies.get(name, True)]
+
+
+def _kernels(run: Rehearsal) -> tuple[str, ...]:
+    engine = run.passes.engine
+    assert engine.module.backend is not None
+    names = list(engine.module.backend.kernels_in_use)
+    if engine.module.shortcuts.kernels and engine.device.type == "cpu" and engine.settings.precision == "fp32":
+        names.append("fused CPU layers" + " with oneDNN products" * prefers_onednn())
+    return tuple(names)

@@ -1,0 +1,122 @@
+"""Training steps through the very engine, probe and passes of `train`, on examples in memory. Nothing is written."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from batchwright.data.meaning import Columns
+from batchwright.example import Example
+from batchwright.model.hardware import Hardware
+from batchwright.model.size import measure
+from batchwright.options import Precision
+from batchwright.recipe import Recipe
+from batchwright.run.folder import RunFolder
+from batchwright.training.engines.start import running_engine
+from batchwright.training.loop import probed_passes
+from batchwright.training.memory import MemoryBudget
+from batchwright.training.passes import Passes
+from batchwright.training.ranks import Ranks
+from batchwright.training.run import Run, Settings, Unobserved
+from batchwright.verification.rows import RowShape
+from batchwright.verification.specimens import LORA_RANK, Specimen
+
+Steps = Sequence[list[Example]]
+
+
+def usual_settings(
+    precision: Precision, *, rows: int, steps: int, lora: bool = False, checkpointing: bool = False
+) -> Settings:
+    """Those of a run with the defaults, on one process. The micro-batch is still to be chosen."""
+    return Settings(
+        seed=0,
+        batch_size=rows,
+        max_steps=steps,
+        optimizer="adamw",
+        learning_rate=1e-5,
+        head_learning_rate=1e-5,
+        schedule="constant",
+        warmup=0,
+        weight_decay=0.01,
+        max_grad_norm=1.0,
+        precision=precision,
+        lora=LORA_RANK if lora else None,
+        four_bit=False,
+        eval_every=0,
+        keep_best=False,
+        early_stopping=None,
+        layout="auto",
+        micro_batch_tokens=0,
+        gradient_checkpointing=checkpointing,
+        processes=1,
+        engine=None,
+        zero_stage=None,
+        offload=False,
+        save_every=0,
+        keep_checkpoints=0,
+        report_to=(),
+    )
+
+
+def memory_budget(specimen: Specimen, hardware: Hardware, shape: RowShape) -> MemoryBudget:
+    size = measure(specimen.source(), specimen.objective, specimen.labels)
+    target = shape.answer[1] if specimen.objective.has_decoder else 0
+    return MemoryBudget(size=size, hardware=hardware, local_processes=1, longest=shape.longest, longest_target=target)
+
+
+@dataclass
+class _StepsInMemory:
+    """A source of steps, and the little that an engine asks of a data set and of its training rows."""
+
+    steps: Steps
+    recipe: Recipe
+    eval = None
+
+    def examples(self, step: int) -> list[Example]:
+        return self.steps[step - 1]
+
+    def places(self, step: int) -> list[str]:
+        return []
+
+    @property
+    def train(self) -> "_StepsInMemory":
+        return self
+
+    @property
+    def longest(self) -> int:
+        return max(self.recipe.objective.tokens(example) for step in self.steps for example in step)
+
+
+@dataclass
+class _Listener(Unobserved):
+    notices: list[str] = field(default_factory=list)
+
+    def notice(self, text: str) -> None:
+        self.notices.append(text)
+
+
+@dataclass(frozen=True)
+class Rehearsal:
+    passes: Passes
+    source: _StepsInMemory
+    notices: list[str]
+
+    def step(self, number: int) -> None:
+        """They count from 1."""
+        self.passes.train(number, self.source)
+
+    @property
+    def layout(self) -> str:
+        return "one at a time" if self.passes.plan.alone_above == 0 else self.passes.plan.layout
+
+
+@contextmanager
+def rehearsal(specimen: Specimen, model: Any, settings: Settings, steps: Steps) -> Iterator[Rehearsal]:
+    """`model` is trained in place."""
+    columns = Columns(task=next(iter(specimen.objective.tasks)), inputs=())
+    source = _StepsInMemory(steps, Recipe(columns=columns, objective=specimen.objective, labels=specimen.labels))
+    unwritten: dict[str, Any] = {"dataset": source, "record": None, "folder": RunFolder(Path("unwritten"))}
+    run, listener = Run(source=specimen.source(model), settings=settings, **unwritten), _Listener()
+    with running_engine(run, Ranks(), listener) as engine:
+        yield Rehearsal(probed_passes(engine, source, listener), source, listener.notices)
