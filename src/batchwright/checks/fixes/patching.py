@@ -62,8 +62,12 @@ def is_a_patch(path: Path) -> bool:
 
 
 def _compatible(outcome: Outcome, refused: set[str]) -> list[Finding]:
+    def size(finding: Finding) -> int:
+        return sum(len(edit.text) for edit in outcome.edits.get(finding, ()) if edit.slot)
+
     chosen: list[Finding] = []
-    for finding in outcome.report.findings:
+    # A collator that is written out does all that a stock one does.
+    for finding in sorted(outcome.report.findings, key=size, reverse=True):
         own, taken = outcome.edits.get(finding, ()), [edit for one in chosen for edit in outcome.edits[one]]
         if own and finding.rule not in refused and not any(a.collides_with(b) for a in own for b in taken):
             chosen.append(finding)

@@ -84,7 +84,7 @@ def _coverable(folder: Path, mounts: Sequence[Path], wanted: Sequence[Path]) -> 
     """An overlay would hide a mount beneath it, and cannot write beneath a folder of another user or group."""
     on_the_way = {one for path in wanted for one in (path, *path.parents) if folder in one.parents}
     if any(folder in mount.parents for mount in mounts):
-        inner = _folders_in(folder)
+        inner = _folders_in(folder) if _holds(folder, wanted) else []  # another disk may be slow, or gone
     elif any(map(_is_foreign, on_the_way)):
         inner = [one for one in on_the_way if one.parent == folder]
     else:
