@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from batchwright import BatchwrightError
-from batchwright.model import hardware
+from batchwright.model import hardware, tracing
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES
@@ -171,10 +171,14 @@ def test_gradient_checkpointing_is_turned_on_where_the_longest_example_needs_it(
     assert not training.train(base, rows, tmp_path / "off", **options)[0].settings["gradient_checkpointing"]
 
 
-def test_a_model_that_cannot_be_traced_gets_a_guess_and_says_so(seven_billion, settings, monkeypatch):
+@pytest.mark.parametrize("obstacle", ["shapes that depend on values", "too many operators"])
+def test_a_model_that_cannot_be_traced_gets_a_guess_and_says_so(seven_billion, settings, monkeypatch, obstacle):
     adapted = replace(settings, lora=16, micro_batch_tokens=1024)
     traced = budget(seven_billion, 80).estimate(adapted)
-    monkeypatch.setattr(transformers.LlamaModel, "forward", lambda _, input_ids, **__: input_ids.nonzero())
+    if obstacle == "too many operators":
+        monkeypatch.setattr(tracing, "MOST_TENSORS", 10)
+    else:
+        monkeypatch.setattr(transformers.LlamaModel, "forward", lambda _, input_ids, **__: input_ids.nonzero())
     card = budget(seven_billion, 80)
     assert traced < card.estimate(adapted) < 2 * traced and "rough guess" in card.remarks(adapted)[0]
 

@@ -56,9 +56,12 @@ class ModelSize:
     in_full_under_lora: int
     quantization: Quantization | None
     """The checkpoint's own."""
-    new_head: bool
     can_checkpoint: bool
     blueprint: Blueprint = field(repr=False)
+
+    @property
+    def new_head(self) -> bool:
+        return gets_a_new_head(self.blueprint.source, self.blueprint.objective, self.blueprint.labels)
 
 
 def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = ()) -> ModelSize:
@@ -78,7 +81,6 @@ def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = (
         lora_parameters_per_rank=sum(sum(layer.weight.shape) for layer in block_linears(model, idle).values()),
         in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved_in_full(model, objective, set())),
         quantization=quantization,
-        new_head=gets_a_new_head(source, objective, labels),
         can_checkpoint=model.supports_gradient_checkpointing,
         blueprint=blueprint,
     )

@@ -30,6 +30,8 @@ from batchwright.model.patching import swapped
 from batchwright.model.size import Blueprint, text_blocks
 
 _SDPA = nn.functional.scaled_dot_product_attention
+MOST_TENSORS = 20_000
+"""A recurrent layer that loops over the tokens would take minutes to trace."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +47,7 @@ class PassSetup:
 
 
 def peak_of_pass(blueprint: Blueprint, setup: PassSetup, backend: Backend, examples: Sequence[Example]) -> int:
-    """Bytes beyond the weights. It fails where a model's shapes depend on its values."""
+    """Bytes beyond the weights. It fails where a model's shapes depend on its values, and where it takes too long."""
     objective, meter = blueprint.objective, _Meter()
     with quietly(logging.ERROR), torch.random.fork_rng(devices=[]), torch.enable_grad():
         module = _thinned_model(blueprint, setup, meter)
@@ -83,6 +85,8 @@ class _Meter(upstream.dispatch_mode()):  # type: ignore[misc]
         for storage in (tensor.untyped_storage() for tensor in _tensors([result])):
             if id(storage) not in given and id(storage) not in self._alive:
                 self.clock += 1
+                if self.clock > MOST_TENSORS:
+                    raise TimeoutError
                 self._alive[id(storage)] = self.clock, storage.nbytes()
                 weakref.finalize(storage, self._free, id(storage))
                 self.add(storage.nbytes())

@@ -44,10 +44,11 @@ class Activations:
         """Bytes, and whether they include the gradients."""
         setup = self._setup(settings, shape)
         try:
-            if (setup, shape) not in self._traced:
+            if (setup, shape) not in self._traced and not self.failure:
                 self._traced[setup, shape] = self._largest_peak(settings, setup, shape)
         except Exception as error:  # an architecture that nobody foresaw can fail in any way
             self.failure = type(error).__name__
+        if (setup, shape) not in self._traced:
             return self.roughly(settings, shape), False
         unpacked = 4 * self.size.largest_packable if is_packed(self.size, settings) else 0
         return self._traced[setup, shape] + unpacked, not setup.accumulates

@@ -25,9 +25,10 @@ MOST_MICRO_BATCH_TOKENS = {"cpu": 2048, "mps": 4096, "cuda": 16384}
 """More than these gain no speed."""
 
 RESERVE = {"cpu": 0.25 * 2**30, "mps": 0.5 * 2**30, "cuda": 1.0 * 2**30}
-"""For all that is no tensor: libraries, a GPU's context, and gaps between allocations."""
+"""For all that is no tensor: libraries, and a GPU's context."""
 
-_MARGIN = 1.5
+# Factors on a pass: for the gaps that an allocator leaves, and for a micro-batch that we choose ourselves.
+_GAPS, _MARGIN = 1.1, 1.5
 _SHORTEST_USEFUL = 64
 
 
@@ -55,7 +56,7 @@ class MemoryBudget:
 
     def estimate(self, settings: Settings) -> float:
         """Bytes on one device, with the reserve. Processes on a CPU share one memory."""
-        return self._needed(settings, self._largest(settings), 1.0)
+        return self._needed(settings, self._largest(settings), _GAPS)
 
     def largest_pass(self, settings: Settings) -> int:
         return self._largest(settings).tokens
@@ -149,7 +150,7 @@ class MemoryBudget:
         saving = held.device * self.local_processes + writing_bytes(self.size, settings, from_host=not settings.engine)
         return max(each * self.local_processes, saving) + (held.host + reserve) * self.local_processes
 
-    def _fits(self, settings: Settings, shape: PassShape, margin: float = 1.0) -> bool:
+    def _fits(self, settings: Settings, shape: PassShape, margin: float = _GAPS) -> bool:
         on_host = self.host_bytes(settings) if self.hardware.device == "cuda" else 0
         return on_host <= self.hardware.host_memory and self._needed(settings, shape, margin) <= self._available
 

@@ -5,7 +5,6 @@ changes how every later `from_pretrained` in the process behaves.
 """
 
 import logging
-from collections.abc import Collection
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from typing import Any
@@ -18,41 +17,28 @@ from batchwright.batching.layouts import MicroBatch
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
-from batchwright.model.loss import ModelWithLoss
 from batchwright.training.engines.base import Engine
-from batchwright.training.engines.shares import WeightShares
 from batchwright.training.engines.zero_config import build_config
-from batchwright.training.ranks import Ranks
-from batchwright.training.run import Run
 
 
 class ZeroEngine(Engine):
     lockstep = True
 
-    def __init__(
-        self,
-        module: ModelWithLoss,
-        new: Collection[str],
-        run: Run,
-        accelerator: Any,
-        ranks: Ranks,
-        shares: WeightShares,
-    ) -> None:
-        if run.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
+    def __init__(self, *parts: Any) -> None:
+        super().__init__(*parts)
+        self.wrapped, *_ = deepspeed.initialize(model=self.module, optimizer=self.optimizer, config=self.config)
+        assert self.wrapped.zero_optimization_stage() == self.settings.zero_stage
+        assert self.wrapped.zero_use_cpu_optimizer() == self.settings.offload
+        assert self.wrapped.dp_world_size == self.ranks.count
+
+    def _wrap(self) -> Any:
+        if self.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise BatchwrightError("DeepSpeed has no fp16 on this device.", "Use --precision bf16 or fp32.")
         fragments.logger.setLevel(logging.ERROR)
         # CPU ranks would otherwise compile an optional shared-memory kernel, for over a minute.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        self.config = build_config(
-            run.settings, run.deepspeed_config, module.model.get_input_embeddings().weight.shape[1]
-        )
-        super().__init__(module, new, run, accelerator, ranks, shares)
-        self.wrapped, *_ = deepspeed.initialize(model=module, optimizer=self.optimizer, config=self.config)
-        assert self.wrapped.zero_optimization_stage() == self.settings.zero_stage
-        assert self.wrapped.zero_use_cpu_optimizer() == self.settings.offload
-        assert self.wrapped.dp_world_size == ranks.count
-
-    def _wrap(self) -> Any:
+        hidden_size = self.module.model.get_input_embeddings().weight.shape[1]
+        self.config = build_config(self.settings, self.run.deepspeed_config, hidden_size)
         if self.settings.zero_stage != 3:
             return self.module
         # This shards tensor by tensor; `initialize` alone would first move the whole model to the device.
