@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import permutations
 
 from batchwright.data import names
@@ -14,6 +15,7 @@ from batchwright.objectives import tasks
 from batchwright.objectives.base import Family, TargetKind
 from batchwright.options import DataOptions
 
+_TRIAL_ROWS = 200
 _MARKS = ("category", "number", "list")
 _TARGETS = (*names.LABELS, *names.SCORES, *names.ANSWERS)
 
@@ -34,6 +36,13 @@ class Detection:
     notices: list[str] = field(default_factory=list)
     spellings: dict[Template, Counter[str]] = field(default_factory=dict)
     """Kept, since counting a target's values reads the whole table."""
+
+    @cached_property
+    def first_rows(self) -> Table:
+        """To try other options on."""
+        table = replace(self.table, read=self.table.sample[:_TRIAL_ROWS].__iter__)
+        table.profiles.update(self.table.profiles)
+        return table
 
     @property
     def asked(self) -> TargetKind | None:

@@ -17,7 +17,7 @@ from batchwright.options import flag
 from batchwright.shell import option
 
 Changes = dict[str, Any]
-_MOST_OFFERED, _MOST_TRIED, _TRIAL_ROWS = 6, 40, 200
+_MOST_OFFERED, _MOST_TRIED = 6, 40
 
 
 def typed(changes: Changes) -> str:
@@ -29,13 +29,10 @@ def typed(changes: Changes) -> str:
 
 def tried(rows: Detection, changes: Changes) -> tuple[Columns, int] | None:
     """The meaning that these options would give, and the number of bad rows among the first."""
-    sample = rows.table.sample[:_TRIAL_ROWS]
-    table, options = replace(rows.table, read=lambda: iter(sample)), replace(rows.options, **changes)
+    table, options = rows.first_rows, replace(rows.options, **changes)
     try:
         if "records" in changes:
             table = nesting.descended(table, changes["records"].removeprefix(table.records), passed=table.records)
-        else:
-            table.profiles.update(rows.table.profiles)
         trial = detection(table, options, rows.family, rows.need_target)
         columns = read_columns(trial)
     except BatchwrightError:
