@@ -102,6 +102,20 @@ def test_the_command_reaches_into_nested_rows_and_finds_the_labels_that_the_scri
     assert report.command == f"batchwright train models/bert customers.json {expected}"
 
 
+def test_a_conversation_is_not_spelt_out_as_a_template(check_code, workspace):
+    template = "{% for turn in messages %}<{{ turn.role }}>{{ turn.content }}</s>{% endfor %}"
+    template += "{% if add_generation_prompt %}<assistant>{% endif %}"
+    transformers.AutoTokenizer.from_pretrained("models/llama", chat_template=template).save_pretrained("models/llama")
+    turns = [[{"role": role, "content": f"{role[0]} {n}"} for role in ("user", "assistant")] for n in range(8)]
+    (workspace / "chats.json").write_text(json.dumps([{"messages": one} for one in turns]), encoding="utf-8")
+    code = """
+        import json
+        texts = [tokenizer.apply_chat_template(r["messages"], tokenize=False) for r in json.load(open("chats.json"))]
+        rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in tokenizer(texts).input_ids]
+    """
+    assert check_code(code, "causal").command == "batchwright train models/llama chats.json --task generate"
+
+
 def test_no_command_is_made_up_for_rows_that_come_from_no_file(check_code):
     assert check_code("rows[3]['labels'] = 7").command is None
 

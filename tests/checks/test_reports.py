@@ -169,3 +169,9 @@ def test_a_comment_does_not_change_the_verdict(check_code):
 def test_answers_that_close_with_a_newline_still_need_the_end_token(check_code):
     code = "rows = [{'input_ids': ids, 'labels': ids} for ids in tokenizer([t + ';\\n' for t in texts]).input_ids]"
     assert [finding.rule for finding in check_code(code, "causal").errors] == ["eos-not-learned"]
+
+
+def test_logits_that_are_taken_for_the_loss_show_that_labels_are_missing(check_code):
+    code = "for batch in DataLoader(rows, 4, collate_fn=collator):\n    loss = model(batch['input_ids'])[0]\n"
+    report = check_code(f"{code}    print(loss.item())\n    loss.backward()")
+    assert (only(report, "missing-labels").severity, report.failure) == ("error", None)

@@ -85,6 +85,8 @@ def _options(seen: Observations, rows: list[Fields]) -> dict[str, Any] | None:
     kind = next((facts.kind for facts in seen.row_facts if facts.kind is not LossKind.OTHER), profile.kind)
     if not templates:
         return None
+    if any(isinstance(part, _Field) and part.endswith((".role", ".content")) for one in templates for part in one):
+        return {"task": "generate"}  # the words between the turns are a chat template's, which `train` applies itself
     if kind is LossKind.TEXT_CLASSES:
         used = {part for part in templates[0] if isinstance(part, _Field)}
         classes = {row.class_id for facts in seen.row_facts[:1] for row in facts.kept} - {None}

@@ -319,6 +319,7 @@ class LoopWatch:
         no_loss = isinstance(error, AttributeError | TypeError | KeyError) and (
             "None" in str(error) or "loss" in str(error)
         )
+        no_loss |= "cannot be converted to Scalar" in str(error)  # output[0] is the logits where there is no loss
         if view and no_loss and view.target is None and not self._steps:
             seen.events.append(NoLabelsReachedModel(scanner.facts, loss_needed=True))
         elif self.recorder.faking and not self._before_forward(error):
