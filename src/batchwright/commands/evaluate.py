@@ -53,4 +53,4 @@ def command(model: Model, data: Data, as_json: _Json = False, metric: _Metric = 
         return
     print_metrics(scores.metrics)
     if not scores.new_head:
-        print_listings(console(), scores.inspection)
+        print_listings(console(), scores.mistakes)

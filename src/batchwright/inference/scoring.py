@@ -15,7 +15,7 @@ from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
 from batchwright.inference.binding import BoundRows
-from batchwright.inference.inspection import Inspection
+from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.loss import ModelWithLoss
@@ -35,7 +35,7 @@ _ADDED_LATER = ("loss", "perplexity", "rows", "eval_loss", *RUN_FIGURES)
 
 @dataclass
 class Scores:
-    inspection: Inspection
+    mistakes: Mistakes
     metrics: Metrics = field(default_factory=dict)
     rows: int = 0
     samples: list[Prediction] = field(default_factory=list)
@@ -161,7 +161,7 @@ class _Loss:
 class _Tally:
     def __init__(self, predictor: Predictor, metric: UserMetric | None) -> None:
         self.rows, self._predictor, self._metric = 0, predictor, metric
-        self._inspection = Inspection(predictor.recipe.objective)
+        self._mistakes = Mistakes(predictor.recipe.objective)
         self._samples: list[Prediction] = []
         self._values: list[Any] = []
         self._references: list[Any] = []
@@ -177,11 +177,11 @@ class _Tally:
         if self._metric and self._metric.wants_rows:
             self._whole_rows += [dict(prediction.record.row or {}) for prediction in compared]
         self._stopped += [p.fields["prediction_stopped"] for p in predictions if "prediction_stopped" in p.fields]
-        self._inspection.add(compared)
+        self._mistakes.add(compared)
 
     def scores(self) -> Scores:
         recipe = self._predictor.recipe
-        scores = Scores(self._inspection, rows=self.rows, samples=self._samples, new_head=self._predictor.has_new_head)
+        scores = Scores(self._mistakes, rows=self.rows, samples=self._samples, new_head=self._predictor.has_new_head)
         if self._values:
             scores.metrics, scores.notices = metrics.compute(
                 recipe.objective.scorers(recipe.labels), self._values, self._references
@@ -192,7 +192,7 @@ class _Tally:
             scores.add_own(self._metric.compute(self._values, self._references, self._whole_rows))
         if self._samples and (unanswered := self.rows - len(self._values)):
             scores.notices.append(f"Conversations that end with no answer to compare with: {unanswered:,}.")
-        if not scores.new_head and (unused := self._inspection.never_predicted()):
+        if not scores.new_head and (unused := self._mistakes.never_predicted()):
             scores.notices.append(f"Labels that the rows have and the model never gave: {listed_labels(unused)}.")
         scores.notices += self._predictor.findings()
         return scores

@@ -13,7 +13,7 @@ from batchwright.reports.run import figure
 from batchwright.reports.terminal import elided, printable
 
 if TYPE_CHECKING:
-    from batchwright.inference.inspection import Inspection
+    from batchwright.inference.mistakes import Mistakes
     from batchwright.inference.predictor import Prediction
 
 _MOST_CHARACTERS, _CLASSES_PRINTED = 360, 20
@@ -27,13 +27,13 @@ class Listing:
     caption: str
 
 
-def listings(inspection: "Inspection") -> list[Listing]:
+def listings(mistakes: "Mistakes") -> list[Listing]:
     """Those that have any rows."""
     classes = [
         (one.label, f"{one.wanted:,}", _share(one.right, one.found), _share(one.right, one.wanted), f"{one.f1:.2f}")
-        for one in inspection.classes()
+        for one in mistakes.classes()
     ]
-    coverage = [(f"{one.least_score:g}", f"{one.share:.0%}", f"{one.accuracy:.1%}") for one in inspection.coverage()]
+    coverage = [(f"{one.least_score:g}", f"{one.share:.0%}", f"{one.accuracy:.1%}") for one in mistakes.coverage()]
     of_rows = ("Where", "Input", "Reference", "Prediction")
     found = [
         Listing("By class", ("Label", "Count", "Precision", "Recall", "F1"), classes, "The weakest come first."),
@@ -46,16 +46,16 @@ def listings(inspection: "Inspection") -> list[Listing]:
         Listing(
             "Labels that may be wrong",
             of_rows,
-            _rows(inspection.doubtful()),
+            _rows(mistakes.doubtful()),
             "The model is unusually sure of another class. Read these rows before you change them.",
         ),
-        Listing("Worst errors", of_rows, _rows(inspection.worst()), "The farthest off come first."),
+        Listing("Worst errors", of_rows, _rows(mistakes.worst()), "The farthest off come first."),
     ]
     return [listing for listing in found if listing.rows]
 
 
-def print_listings(out: Console, inspection: "Inspection") -> None:
-    for listing in listings(inspection):
+def print_listings(out: Console, mistakes: "Mistakes") -> None:
+    for listing in listings(mistakes):
         table = Table(box=None, pad_edge=False)
         for name in listing.header:
             table.add_column(name, overflow="fold")

@@ -31,7 +31,7 @@ def run_page(
     tokens, computed, seconds = (record.metrics[name] for name in ("tokens", "computed_tokens", "seconds"))
     padded = round(tokens * padding_factor)
     work = {"Padded batches": padded, "In the examples": tokens, "Computed": computed}
-    confusions = after.inspection.confusions().most_common(_MOST_CONFUSIONS) if after else []
+    confusions = after.mistakes.confusions().most_common(_MOST_CONFUSIONS) if after else []
     if best := record.metrics.get("best_step"):
         notices = [f"The saved weights are those of step {best:,}, which had the lowest held-out loss.", *notices]
     return render(
@@ -46,7 +46,7 @@ def run_page(
         notices=notices,
         confusions=[(f"{wanted} → {found}", count, f"{count:,}") for (wanted, found), count in confusions],
         samples=list(_samples(before, after)) if after else [],
-        listings=listings(after.inspection) if after else [],
+        listings=listings(after.mistakes) if after else [],
         counts=_counts(record),
         work=[(name, size, f"{size:,}") for name, size in work.items()],
         computed_share=computed / padded,

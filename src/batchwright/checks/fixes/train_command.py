@@ -14,6 +14,8 @@ from batchwright import shell
 from batchwright.checks.facts import LossKind
 from batchwright.checks.observations import Observations
 from batchwright.errors import BatchwrightError
+from batchwright.objectives import usual_task
+from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions
 
 _ROWS_READ, _TEXTS_MATCHED, _ROWS_TRIED = 20_000, 6, 64
@@ -88,30 +90,30 @@ def _options(seen: Observations, rows: list[Fields]) -> dict[str, Any] | None:
     if any(isinstance(part, _Field) and part.endswith((".role", ".content")) for one in templates for part in one):
         return {"task": "generate"}  # the words between the turns are a chat template's, which `train` applies itself
     if kind is LossKind.TEXT_CLASSES:
-        used = {part for part in templates[0] if isinstance(part, _Field)}
+        used = {part for part in templates[0] if isinstance(part, _ColumnPath)}
         classes = {row.class_id for facts in seen.row_facts[:1] for row in facts.kept} - {None}
         count = len(classes) if classes else profile.classes
         labels = [name for name in rows[0] if name not in used and len({row.get(name) for row in rows}) == count]
         if len(labels) != 1:
             return None
-        return {"task": "classify", "input": (_spelt(templates[0]),), "target": str(labels[0])}
+        return {"task": usual_task(TargetKind.CLASS), "input": (_spelt(templates[0]),), "target": str(labels[0])}
     # The prompt may have been tokenized alone as well as with its answer.
     whole = [one for one in templates if not any(_opens(one, other) for other in templates)]
-    fields = [index for index, part in enumerate(whole[0]) if isinstance(part, _Field)]
+    fields = [index for index, part in enumerate(whole[0]) if isinstance(part, _ColumnPath)]
     if kind in (LossKind.CAUSAL, LossKind.SEQ2SEQ) and (len(whole) == 2 or (len(whole) == 1 and len(fields) > 1)):
         prompt, answer = whole if len(whole) == 2 else (whole[0][: fields[-1]], whole[0][fields[-1] :])
-        return {"task": "generate", "input": (_spelt(prompt),), "target": _spelt(answer)}
+        return {"task": usual_task(TargetKind.ANSWER), "input": (_spelt(prompt),), "target": _spelt(answer)}
     if kind in (LossKind.CAUSAL, LossKind.MASKED) and len(whole) == 1:
-        return {"task": "text", "input": (_spelt(whole[0]),)}
+        return {"task": usual_task(TargetKind.WHOLE_TEXT), "input": (_spelt(whole[0]),)}
     return None
 
 
-class _Field(str):
+class _ColumnPath(str):
     """A column's path, among a template's own words."""
 
 
 def _opens(short: Sequence[str], long: Sequence[str]) -> bool:
-    own, other = ([part for part in template if isinstance(part, _Field)] for template in (short, long))
+    own, other = ([part for part in template if isinstance(part, _ColumnPath)] for template in (short, long))
     return len(own) < len(other) and other[: len(own)] == own
 
 
@@ -135,11 +137,11 @@ def _split(text: str, values: dict[str, str]) -> tuple[str, ...]:
     name = max(inside, key=lambda name: len(values[name]))
     before, _, after = text.partition(values[name])
     others = {other: value for other, value in values.items() if other != name}
-    return (*_split(before, others), _Field(name), *_split(after, others))
+    return (*_split(before, others), _ColumnPath(name), *_split(after, others))
 
 
 def _spelt(template: Sequence[str]) -> str:
     if len(template) == 1:
         return str(template[0])
     escapes = str.maketrans({"\\": "\\\\", "\n": "\\n", "\t": "\\t", "{": "{{", "}": "}}"})
-    return "".join(f"{{{part}}}" if isinstance(part, _Field) else part.translate(escapes) for part in template)
+    return "".join(f"{{{part}}}" if isinstance(part, _ColumnPath) else part.translate(escapes) for part in template)

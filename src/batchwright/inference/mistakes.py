@@ -34,7 +34,7 @@ class Coverage:
     accuracy: float
 
 
-class Inspection:
+class Mistakes:
     """Gathers as the predictions come. Of most rows it keeps only a few numbers."""
 
     def __init__(self, objective: Objective) -> None:

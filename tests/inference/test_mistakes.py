@@ -6,19 +6,19 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from batchwright.data.records import Record
 from batchwright.data.rows import Place
-from batchwright.inference.inspection import Inspection
+from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction
 from batchwright.objectives import OBJECTIVES
 from support.runs import rows, trained, write_lines
 
 
-def inspected(objective, answers):
+def gathered(objective, answers):
     """`answers` are pairs of a reference and a prediction's fields. They are added in two parts."""
-    inspection = Inspection(OBJECTIVES[objective])
+    mistakes = Mistakes(OBJECTIVES[objective])
     made = [Prediction(Record(Place("f", n)), fields, wanted) for n, (wanted, fields) in enumerate(answers, 1)]
-    inspection.add(made[:2])
-    inspection.add(made[2:])
-    return inspection
+    mistakes.add(made[:2])
+    mistakes.add(made[2:])
+    return mistakes
 
 
 def chosen(**scores):
@@ -38,24 +38,24 @@ def test_class_scores_are_those_of_scikit_learn(objective):
         answers = [(a[0], chosen(**{b[0]: 0.9})) for a, b in zip(wanted, found, strict=True)]
     else:
         answers = [(a, {"prediction": b, "prediction_scores": {}}) for a, b in zip(wanted, found, strict=True)]
-    inspection, binary = inspected(objective, answers), MultiLabelBinarizer().fit(wanted).transform
+    mistakes, binary = gathered(objective, answers), MultiLabelBinarizer().fit(wanted).transform
     _, recall, f1, count = precision_recall_fscore_support(binary(wanted), binary(found), zero_division=0)
-    ours = sorted(inspection.classes(), key=lambda one: one.label)
+    ours = sorted(mistakes.classes(), key=lambda one: one.label)
     assert [one.f1 for one in ours] == pytest.approx(f1) and [one.wanted for one in ours] == list(count)
     assert [one.right / one.wanted for one in ours] == pytest.approx(recall)
-    assert inspection.never_predicted() == ["d"] == [inspection.classes()[0].label]
+    assert mistakes.never_predicted() == ["d"] == [mistakes.classes()[0].label]
 
 
 def test_a_sure_contradiction_doubts_the_label_and_a_near_miss_or_an_unlearned_class_does_not():
     right = [("a", chosen(a=0.9, b=0.1)), ("b", chosen(a=0.1, b=0.9))] * 8
     wrong = [("a", chosen(a=0.4, b=0.6)), ("a", chosen(a=0.02, b=0.98)), ("c", chosen(b=0.99, c=0.01))]
-    inspection = inspected("classify", [*wrong, *right])
-    assert (lines(inspection.doubtful()), lines(inspection.worst())) == ([2], [3, 1])
+    mistakes = gathered("classify", [*wrong, *right])
+    assert (lines(mistakes.doubtful()), lines(mistakes.worst())) == ([2], [3, 1])
 
 
 def test_coverage_keeps_every_row_at_or_over_its_score():
     answers = [("a", chosen(a=0.9)), ("a", chosen(a=0.8)), ("b", chosen(a=0.8)), ("b", chosen(a=0.6))]
-    points = [(one.least_score, one.share, one.accuracy) for one in inspected("classify", answers).coverage()]
+    points = [(one.least_score, one.share, one.accuracy) for one in gathered("classify", answers).coverage()]
     assert points == [(0.6, 1, 0.5), (0.8, 0.75, 2 / 3), (0.9, 0.25, 1)]
 
 
@@ -68,7 +68,7 @@ def test_coverage_keeps_every_row_at_or_over_its_score():
     ],
 )
 def test_the_farthest_answer_comes_first_and_a_right_one_not_at_all(objective, field, wanted, found):
-    assert lines(inspected(objective, [(wanted, {"prediction": 0, field: one}) for one in found]).worst()) == [3, 1]
+    assert lines(gathered(objective, [(wanted, {"prediction": 0, field: one}) for one in found]).worst()) == [3, 1]
 
 
 def test_evaluate_names_a_flipped_label_by_its_line(tiny_folder, run_cli, tmp_path, monkeypatch):
