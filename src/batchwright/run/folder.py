@@ -48,6 +48,7 @@ _WEIGHTS = (
 _LOADED_WITH_WEIGHTS = (
     "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
+    "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
 )  # fmt: skip
 _PAGES = (CARD, REPORT)
 _WRITTEN_BY_A_RUN = (RECORD, RUNNING, STEP_LOG, *_PAGES)
