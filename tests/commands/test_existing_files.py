@@ -92,3 +92,22 @@ def test_a_run_in_its_datas_folder_can_be_resumed_and_repeated(run_cli, tiny_fol
     write_lines(tmp_path / "rows.jsonl", rows("classify"))
     arguments = "train", tiny_folder("bert"), tmp_path, "--output-dir", tmp_path, "--save-every", 1, *SHORT
     assert [run_cli(*arguments, *more)[0] for more in ((), ("--resume",), ("--overwrite",))] == [0, 0, 0]
+
+
+def test_an_adapter_never_takes_the_place_of_its_base(run_cli, tiny_folder, tmp_path):
+    base, data = (
+        shutil.copytree(tiny_folder("llama"), tmp_path / "base"),
+        write_lines(tmp_path / "r.jsonl", rows("causal")),
+    )
+    options, before = ("--task", "generate", "--overwrite", *SHORT, "--output-dir"), contents(base)
+    assert run_cli("train", base, data, "--lora", 2, *options, tmp_path / "adapter")[0] == 0
+    assert run_cli("train", tmp_path / "adapter", data, *options, base)[0] == 2
+    assert run_cli("train", base, data, "--lora", 2, *options, base)[0] == 2
+    assert contents(base) == before
+
+
+@pytest.mark.parametrize("name", ["classify", "regress", "causal"])
+def test_a_persons_own_predictions_are_not_taken_for_ours(run_cli, tiny_folder, tmp_path, name):
+    run, file = trained(name, tiny_folder), write_lines(tmp_path / "own.jsonl", [{"id": 1, "prediction": "mine"}])
+    command = ("predict", run, run.parent / "data", "--output", file)
+    assert [run_cli(*command, *more)[0] for more in ([], ["--overwrite"], [])] == [2, 0, 0]

@@ -1,8 +1,8 @@
 import html
 import re
-import signal
 from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import yaml
@@ -122,7 +122,7 @@ def test_a_run_that_was_stopped_while_it_scored_gets_its_scores_on_resuming(tiny
 
     train = partial(batchwright.train, tiny_folder("bert"), rows("classify", 40), output_dir=tmp_path, max_steps=1)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("batchwright.training.results.score", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+        patch.setattr("batchwright.training.results.score", Mock(side_effect=KeyboardInterrupt))
         train()
     assert "accuracy" in train(resume=True).metrics
 

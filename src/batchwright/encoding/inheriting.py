@@ -71,9 +71,9 @@ def _inherited_columns(source: ModelSource, earlier: Recipe, table: Table, optio
     if (columns.task, columns.inputs, columns.target) == (stored.task, stored.inputs, stored.target):
         notice = f"The columns and the template are those that {source.name} was trained with."
     else:
-        notice = (
-            f"{source.name} was trained on {stored.describe()} ({stored.task}); this run reads {columns.describe()}."
-        )
+        notice = f"{source.name} was trained on {stored.describe()}; this run reads {columns.describe()}."
+    if columns.task != stored.task:
+        notice += f" The task changes from {stored.task} to {columns.task}. To keep it, pass --task {stored.task}."
     return replace(columns, notices=(*columns.notices, notice))
 
 

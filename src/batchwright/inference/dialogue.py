@@ -62,13 +62,18 @@ class Dialogue:
         self.keeps_history = bound.recipe.columns.conversational
         base = _base_of(source) if with_base else None
         chosen = _sampling(bound, sampling)
-        self.speakers = [Speaker("tuned", _predictor(bound, speed, chosen))]
+        tuned = bound.predictor(speed, chosen)
+        if tuned.has_new_head:
+            raise no_trained_head(source)
+        self.speakers = [Speaker("tuned", tuned)]
         if base is None:
             return
-        tuned = self.speakers[0].predictor
         if not bound.recipe.objective.over_vocabulary or not (source.adapter and source.adapter.base == base):
             untuned = ModelSource.open(base, source.tokenizer, trust_remote_code=source.trust_remote_code)
-            self.speakers.append(Speaker("base", _predictor(replace(bound, source=untuned), speed, chosen)))
+            predictor = replace(bound, source=untuned).predictor(speed, chosen)
+            if predictor.has_new_head:
+                raise BatchwrightError(no_trained_head(untuned).cause, "Leave out --compare.")
+            self.speakers.append(Speaker("base", predictor))
         else:  # so that only one model is in memory
             self.speakers.append(Speaker("base", tuned, tuned.model.disable_adapter))
 
@@ -99,13 +104,6 @@ def _sampling(bound: BoundRows, asked: SamplingOptions) -> Sampling:
     if asked != SamplingOptions():
         return Sampling.of(asked, bound.options.seed)
     return Sampling.of(_USUAL_SAMPLING, bound.options.seed) if bound.recipe.columns.conversational else GREEDY
-
-
-def _predictor(bound: BoundRows, speed: InferenceOptions, sampling: Sampling) -> Predictor:
-    predictor = bound.predictor(speed, sampling)
-    if predictor.has_new_head:
-        raise no_trained_head(bound.source)
-    return predictor
 
 
 def _base_of(source: ModelSource) -> str:

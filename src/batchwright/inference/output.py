@@ -12,6 +12,7 @@ from typing import Any, TextIO
 
 from batchwright.data.sources import open_splits
 from batchwright.errors import BatchwrightError
+from batchwright.objectives import OBJECTIVES
 from batchwright.options import DataOptions
 from batchwright.writing import claim_file, output_file
 
@@ -28,10 +29,15 @@ def check_output(path: Path, inputs: Iterable[Path], *, overwrite: bool) -> None
 
 
 def _holds_predictions(path: Path) -> bool:
+    """A column called "prediction" may be a person's. Ours has other new fields beside it, or is a fraction."""
     try:
-        return "prediction" in open_splits(path, DataOptions()).main.columns
+        table = open_splits(path, DataOptions()).main
     except BatchwrightError:
         return False
+    added = {name for objective in OBJECTIVES.values() for name in objective.added_fields}
+    values = [str(row.values.get("prediction") or "") for row in table.sample]
+    is_regression = any("." in value for value in values) and all(map(_NUMBER.fullmatch, filter(None, values)))
+    return "prediction" in table.columns and (is_regression or not added.isdisjoint(table.columns))
 
 
 def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence[str]]) -> None:

@@ -111,7 +111,7 @@ def _setting(value: Any) -> str:
 
 def _notices(folders: Sequence[RunFolder], records: Sequence[RunRecord]) -> list[str]:
     notices = [
-        f"{folder} has not finished: it is at step {len(folder.steps()):,} of {record.settings['max_steps']:,}."
+        f"{folder} has not finished: it is at step {_last_step(folder):,} of {record.settings['max_steps']:,}."
         for folder, record in zip(folders, records, strict=True)
         if (folder.path / RUNNING).exists()
     ]
@@ -127,6 +127,10 @@ def _notices(folders: Sequence[RunFolder], records: Sequence[RunRecord]) -> list
     return notices
 
 
+def _last_step(folder: RunFolder) -> int:
+    return max((int(line["step"]) for line in folder.steps()), default=0)
+
+
 def _print_curves(out: Console, curves: Mapping[str, Sequence[charts.Point]]) -> None:
     """All on one scale, so that a shorter run has a shorter line."""
     last = max((step for points in curves.values() for step, _ in points), default=0)
@@ -134,7 +138,9 @@ def _print_curves(out: Console, curves: Mapping[str, Sequence[charts.Point]]) ->
     if not (values := [value for line in means.values() for value in line]):
         return
     low, high = min(values), max(values)
-    out.print(Text(f"\nTraining loss over {counted(int(last), 'step')}, from {figure(low)} to {figure(high)}", "bold"))
+    out.print(
+        Text(f"\nTraining loss over {counted(int(last), 'step')}: lowest {figure(low)}, highest {figure(high)}", "bold")
+    )
     for name, line in means.items():
         heights = (round((value - low) / (high - low or 1) * (len(_BLOCKS) - 1)) for value in line)
         out.print("".join(_BLOCKS[height] for height in heights).ljust(max(map(len, means.values()))), printable(name))

@@ -6,6 +6,7 @@ What the user left out follows by rule from the model's size and the amount of d
 import math
 import shutil
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from batchwright.batching.grouping import economical_micro_batch
@@ -117,7 +118,8 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
         )
     if not settings.lora:
         return []
-    if source.lies_in(folder.path) and (folder.path / "config.json").exists():
+    holds_base = source.adapter and Path(source.adapter.base).resolve() == folder.path.resolve()
+    if holds_base or (source.lies_in(folder.path) and (folder.path / "config.json").exists()):
         raise BatchwrightError(
             f"The adapter would replace its own base model in {folder}.", "Choose another --output-dir."
         )

@@ -87,8 +87,10 @@ def _options(seen: Observations, rows: list[Fields]) -> dict[str, Any] | None:
     kind = next((facts.kind for facts in seen.row_facts if facts.kind is not LossKind.OTHER), profile.kind)
     if not templates:
         return None
-    if any(isinstance(part, _Field) and part.endswith((".role", ".content")) for one in templates for part in one):
-        return {"task": "generate"}  # the words between the turns are a chat template's, which `train` applies itself
+    paths = [part for one in templates for part in one if isinstance(part, _ColumnPath)]
+    if any(path.endswith((".role", ".content")) for path in paths):
+        # The words between the turns are a chat template's, which `train` applies itself.
+        return {"task": usual_task(TargetKind.ANSWER)}
     if kind is LossKind.TEXT_CLASSES:
         used = {part for part in templates[0] if isinstance(part, _ColumnPath)}
         classes = {row.class_id for facts in seen.row_facts[:1] for row in facts.kept} - {None}
