@@ -68,7 +68,7 @@ def evaluate(options, run):
         }
 
     # A model that never stops costs its whole limit for each row, so the limit is no more than training ever needed.
-    limit = RunFolder(Path(run)).record().recipe["settings"]["longest_answer"]
+    limit = RunFolder(Path(run)).record().recipe.longest_answer
     metric = queries if options.job == "geoquery" else None
     data = options.data / "eval.jsonl"
     return batchwright.evaluate(run, data, metric=metric, max_rows=options.eval_rows, max_target_length=limit)

@@ -10,7 +10,7 @@ import torch
 from batchwright.training.memory import MemoryBudget
 from batchwright.verification import sizing, suite
 from batchwright.verification.rows import RowShape
-from support import kernels
+from support import wrong_kernels
 from support.architectures import build
 
 ABSENT = "datasets pyarrow pandas chardet openpyxl sklearn scipy rouge_score sacrebleu trl deepspeed bitsandbytes"
@@ -53,7 +53,7 @@ runpy.run_module("batchwright", run_name="__main__")
 
 def test_it_fails_when_a_wrong_kernel_is_put_in(monkeypatch, run_cli):
     shorten(monkeypatch)
-    kernels.put_in(monkeypatch, kernels.WrongBackwardOnLongRows())
+    wrong_kernels.put_in(monkeypatch, wrong_kernels.WrongBackwardOnLongRows())
     code, out, _ = run_cli("verify")
     assert code == 1 and "Failed 8 of 16 checks" in out
     assert "qwen2, fp32, full, shared" in out and "differs from the plain model's" in out
@@ -62,7 +62,7 @@ def test_it_fails_when_a_wrong_kernel_is_put_in(monkeypatch, run_cli):
 
 @pytest.mark.parametrize(
     ("model_type", "kernel", "passed"),
-    [("llama", kernels.WrongScale, False), pytest.param("m2m_100", None, True, marks=pytest.mark.slow)],
+    [("llama", wrong_kernels.WrongScale, False), pytest.param("m2m_100", None, True, marks=pytest.mark.slow)],
 )
 def test_a_named_model_may_be_refused_a_layout_only_if_a_built_in_one_gets_it(
     monkeypatch, run_cli, tmp_path, model_type, kernel, passed
@@ -71,7 +71,7 @@ def test_a_named_model_may_be_refused_a_layout_only_if_a_built_in_one_gets_it(
     shorten(monkeypatch)
     monkeypatch.setattr(suite, "built_in_specimens", built_in)
     if kernel:
-        kernels.put_in(monkeypatch, kernel())
+        wrong_kernels.put_in(monkeypatch, kernel())
     build(model_type).config.save_pretrained(tmp_path)
     code, out, _ = run_cli("verify", tmp_path, "--json")
     found = json.loads(out)

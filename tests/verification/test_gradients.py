@@ -11,7 +11,7 @@ from batchwright.training import loop
 from batchwright.verification.gradients import check_gradients, worst_error
 from batchwright.verification.rows import awkward_step
 from batchwright.verification.specimens import built_in_specimens
-from support import kernels
+from support import wrong_kernels
 from support.cards import CARDS, operators_of
 
 SPECIMENS = {specimen.name: specimen for specimen in built_in_specimens()}
@@ -34,25 +34,25 @@ def test_every_layout_passes_with_and_without_checkpointing(name, precision, lor
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-@pytest.mark.parametrize("kernel", [kernels.WrongOnLongRows, kernels.WrongBackwardOnLongRows])
+@pytest.mark.parametrize("kernel", [wrong_kernels.WrongOnLongRows, wrong_kernels.WrongBackwardOnLongRows])
 def test_a_wrong_kernel_that_gets_past_the_probe_fails(monkeypatch, kernel, precision):
-    kernels.put_in(monkeypatch, kernel())
+    wrong_kernels.put_in(monkeypatch, kernel())
     shared, packed, padded = islice(checks(precision=precision), 3)
     assert shared.layout_used == "shared" and shared.error > shared.allowed
     assert "differs from the plain model's" in shared.failure and packed.failure and padded.failure is None
 
 
 def test_a_wrong_kernel_that_the_probe_refuses_fails_although_the_gradient_is_right(monkeypatch):
-    kernels.put_in(monkeypatch, kernels.WrongScale())
+    wrong_kernels.put_in(monkeypatch, wrong_kernels.WrongScale())
     check = next(checks())
     assert check.layout_used == "padded" and check.error < check.allowed
     assert "Using the padded layout" in check.failure
 
 
 def test_a_kernel_that_crashes_fails_whether_or_not_another_takes_over(monkeypatch):
-    kernels.put_in(monkeypatch, kernels.Crashing())
+    wrong_kernels.put_in(monkeypatch, wrong_kernels.Crashing())
     assert "no kernel image" in next(checks()).failure
-    kernels.put_in(monkeypatch, kernels.Crashing(), Tiles())
+    wrong_kernels.put_in(monkeypatch, wrong_kernels.Crashing(), Tiles())
     check = next(checks(known=False))
     assert check.error < check.allowed and "no kernel image" in check.failure
 
