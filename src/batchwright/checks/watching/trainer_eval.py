@@ -67,8 +67,9 @@ def _guarded(seen: Observations, compute_metrics: Callable[..., Any], failures: 
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
         with Hooks() as hooks:
-            for name in ("decode", "batch_decode", "convert_ids_to_tokens"):
+            for name in ("decode", "batch_decode"):
                 hooks.wrap(PreTrainedTokenizerBase, name, decode)
+            hooks.wrap(PreTrainedTokenizerBase, "convert_ids_to_tokens", decode, optional=True)  # new in version 5
             try:
                 return compute_metrics(*args, **kwargs)
             except Exception as error:
