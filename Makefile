@@ -2,8 +2,9 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal
+CASES := tests/checks/test_shared_cases.py
 
-.PHONY: demo test test-slow test-floor test-old lint docs bench
+.PHONY: demo test test-slow test-cases test-matrix test-floor test-old lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/batchwright demo
@@ -11,9 +12,15 @@ demo: .venv/.installed
 test: .venv/.installed-dev
 	$(PYTEST)
 
-# The whole engine matrix, the kill test and the checker's scripts.
-test-slow: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -rs -m slow
+test-slow: test-cases test-matrix
+
+# The checker on each of the shared scripts.
+test-cases: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -rs -m slow $(CASES)
+
+# Every architecture and engine, and the kill test.
+test-matrix: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -rs -m slow --ignore $(CASES)
 
 # train on the oldest transformers that it accepts, which is laid over the main environment.
 test-floor: .venv/.installed-dev .venv-floor/.installed

@@ -52,7 +52,7 @@ def test_the_bert_config_trains_a_classifier(tmp_path, run_cli):
 @pytest.mark.slow
 def test_the_bert_config_trains_under_zero_2(tmp_path, run_cli):
     pytest.importorskip("deepspeed")
-    assert run_config(EXAMPLES / "bert_zero2.yaml", "bert", NEWS, tmp_path, run_cli).recipe["zero_stage"] == 2
+    assert run_config(EXAMPLES / "bert_zero2.yaml", "bert", NEWS, tmp_path, run_cli).settings["zero_stage"] == 2
 
 
 @pytest.mark.parametrize(("name", "kind", "rows"), [("plain_loop", "t5", XSUM), ("stock_trainer", "llama", SQL)])
