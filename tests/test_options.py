@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from batchwright import BatchwrightError
-from batchwright.options import DataOptions, build, refuse_unknown
+from batchwright.options import DataOptions, OutputOptions, build, refuse_unknown
 
 
 def test_values_are_taken_as_yaml_and_python_give_them():
@@ -52,3 +52,8 @@ def test_a_config_that_yaml_chokes_on_is_refused(run_cli, tmp_path, text, cause)
     (tmp_path / "run.yaml").write_text(text)
     code, _, said = run_cli("train", "model", "data", "--config", tmp_path / "run.yaml")
     assert code == 2 and cause in said
+
+
+def test_a_path_with_a_null_character_is_refused():
+    with pytest.raises(BatchwrightError, match="single quotes"):
+        build(OutputOptions, {"output_dir": "runs\0a"})

@@ -98,6 +98,8 @@ def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
         # A headerless file's columns are named 1, 2, …, which YAML reads as numbers.
         if isinstance(value, bool) or not isinstance(value, str | int | os.PathLike):
             raise refuse("a string (in YAML, quote a template that starts with a brace)")
+        if "\0" in str(value) and field.metadata["metavar"] in ("DIR", "FILE"):
+            raise refuse("a name with no null character (in YAML, put a Windows path in single quotes)")
         return str(value)
     number = _number(kind, value)
     if number is None:
