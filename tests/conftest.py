@@ -1,4 +1,5 @@
 import functools
+import logging
 import os
 from pathlib import Path
 
@@ -11,6 +12,8 @@ os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+# Whichever test first saves a model imports DeepSpeed, which would print into that test's results.
+logging.getLogger("DeepSpeed").disabled = True
 
 
 def pytest_runtest_setup(item):

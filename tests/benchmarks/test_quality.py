@@ -56,9 +56,7 @@ def test_a_query_can_neither_write_nor_run_for_ever(script, geoquery):
 @pytest.mark.parametrize(("job", "kind"), [("geoquery", "llama"), ("xsum", "t5")])
 def test_the_usual_fix_trains_on_other_labels(job, kind, script, request, tiny_folder, capsys):
     data = request.getfixturevalue(job)
-    model = tiny_folder(kind)
-    capsys.readouterr()  # saving a model imports DeepSpeed, which prints
-    script("usual_fix").main([job, str(data), "--steps", "3", "--model", model])
+    script("usual_fix").main([job, str(data), "--steps", "3", "--model", tiny_folder(kind)])
     figures = json.loads(capsys.readouterr().out)
     assert figures["usual_fix"]["train_loss"] != figures["batchwright"]["train_loss"]
     assert figures["usual_fix"]["loss"] != figures["batchwright"]["loss"]
