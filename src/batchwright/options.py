@@ -28,15 +28,14 @@ def option(
     choices: Callable[[], Collection[str]] | None = None,
     at_least: float | None = None,
     below: float | None = None,
+    commas: bool = False,
 ) -> Any:
     """A field that is also a flag and a YAML key. Its annotation gives its type, and a `Literal` its choices.
 
-    `choices` serves where they come from a registry.
+    `choices` serves where they come from a registry. With `commas`, a tuple may be typed as one word.
     """
-    return dataclasses.field(
-        default=default,
-        metadata={"help": help, "metavar": metavar, "choices": choices, "at_least": at_least, "below": below},
-    )
+    limits = {"choices": choices, "at_least": at_least, "below": below}
+    return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "commas": commas, **limits})
 
 
 def flag(name: str) -> str:
@@ -89,7 +88,9 @@ def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
         return choices[str(value)]
     if typing.get_origin(kind) is tuple:
         items = value if isinstance(value, list | tuple) else [value]
-        return tuple(_checked(field, str, item) for item in items)
+        if field.metadata["commas"]:
+            items = [part.strip() for item in items for part in str(item).split(",")]
+        return tuple(_checked(field, typing.get_args(kind)[0], item) for item in items)
     if kind is bool:
         if not isinstance(value, bool):
             raise refuse("true or false")
@@ -139,7 +140,14 @@ class DataOptions:
         None, "Where the rows lie in nested JSON, such as data.paragraphs.qas.", metavar="PATH"
     )
     as_chat: bool = option(False, "Wrap input and target as user and assistant turns.")
+    system: str | None = option(None, "A system prompt for rows that have none. Implies --as-chat.", metavar="TEXT")
     chat_template: str | None = option(None, "A Jinja file to use in place of the model's template.", metavar="FILE")
+    add_tokens: tuple[str, ...] = option((), "A new token, whose embedding is trained. Repeatable.", metavar="TOKEN")
+    weight: str | None = option(None, "A column of numbers that says how much each row counts.", metavar="COLUMN")
+    balance: bool = option(False, "Draw the rows of rare classes as often as those of common ones.")
+    mix: tuple[float, ...] = option(
+        (), "Each DATA's share of the rows drawn, such as 3,1. Default: its size.", metavar="A,B", commas=True
+    )
     max_length: int | None = option(None, "Tokens in one example (seq2seq: in its source).", at_least=1)
     max_target_length: int | None = option(None, "Tokens in one answer, end token included.", at_least=1)
     bad_rows: Literal["error", "skip"] = option("error", "Stop at a bad row, or skip and list it. Default: error.")
@@ -152,7 +160,12 @@ class DataOptions:
     eval_data: Any = option(None, "Held-out rows.", metavar="DATA")
     eval_fraction: float | None = option(None, "Share of the rows to hold out; 0 means none.", at_least=0, below=1)
     seed: int = option(0, "Decides the split, the steps, new weights and dropout. Default: 0.", at_least=0, below=2**32)
+    revision: str | None = option(None, "A branch, tag or commit of a hub model.", metavar="NAME")
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+
+    def __post_init__(self) -> None:
+        if self.system is not None:
+            object.__setattr__(self, "as_chat", True)
 
 
 Optimizer = Literal["adamw", "adafactor", "sgd"]
@@ -215,7 +228,9 @@ class ScaleOptions:
     deepspeed_config: str | None = option(None, "A DeepSpeed JSON config of your own.", metavar="FILE")
 
 
-TRAINING_ONLY = ("eval_data", "eval_fraction")
+STEERING = ("add_tokens", "weight", "balance", "mix")
+"""Data options that need our own loop."""
+TRAINING_ONLY = ("eval_data", "eval_fraction", *STEERING)
 """Data options that mean nothing to a command that reads one split."""
 
 
@@ -265,6 +280,11 @@ class ResultOptions(HubOptions):
 class ExportOptions:
     """Export"""
 
+    format: Literal["hf", "gguf", "ollama", "onnx"] = option("hf", "Default: hf, a plain transformers folder.")
+    quantize: str | None = option(None, "For gguf and ollama: a llama.cpp type, such as Q8_0.", metavar="TYPE")
+    llama_cpp: tuple[str, ...] = option(
+        (), "A folder that holds llama.cpp's programs or its converter. Default: PATH.", metavar="DIR"
+    )
     overwrite: bool = option(False, "Replace the model that OUT holds.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "Of the saved weights. Default: fp32 if it fits."
@@ -278,7 +298,8 @@ def inference_options(
     """The options of a command that runs a model, checked. `arguments` are the caller's own named ones."""
     refuse_unknown(values, [DataOptions, InferenceOptions, *more_groups], arguments)
     if idle := [name for name in TRAINING_ONLY if values.get(name) is not None]:
-        raise BatchwrightError(f"{flag(idle[0])} is for training.", "Give the rows as DATA, or choose a --split.")
+        cure = "Leave it out." if idle[0] in STEERING else "Give the rows as DATA, or choose a --split."
+        raise BatchwrightError(f"{flag(idle[0])} is for training.", cure)
     return build(DataOptions, values), build(InferenceOptions, values)
 
 
