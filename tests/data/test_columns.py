@@ -236,3 +236,26 @@ def test_a_table_that_fits_no_task_is_refused_for_what_it_is(data, message):
 def test_short_answers_are_not_taken_for_ids(tmp_path):
     path = write(tmp_path / "a.csv", "What is 2+2?,4\nWhat is 3+3?,6\nName a cat.,Tom\n")
     assert examples(path)[2] == ("Name a cat.", "Tom")
+
+
+@pytest.mark.parametrize("name", ["score", "label", "w"])
+def test_the_weight_fills_no_role_and_counts_as_used(name):
+    weights = {name: [0.5, 1, 2, 1.5, 3, 1]}
+    found = columns({"text": TEXTS, "mood": CLASSES} | weights, "encoder", weight=name)
+    assert (found.task, str(found.target), found.extras) == ("classify", "mood", {"weight": name})
+    assert not any("not used" in notice for notice in found.notices)
+    assert columns({"text": TEXTS} | weights, weight=name).task == "text"
+
+
+def test_the_weight_must_be_a_column_unless_nothing_is_learned():
+    with pytest.raises(BatchwrightError, match=r"(?s)has no column 'wieght'.*Did you mean weight"):
+        columns({"text": TEXTS, "label": CLASSES, "weight": [1, 2] * 3}, weight="wieght")
+    assert columns({"prompt": TEXTS}, need_target=False, weight="weight").extras == {}
+
+
+def test_the_weight_is_never_suggested_and_hides_no_empty_input():
+    with pytest.raises(BatchwrightError) as refusal:
+        columns({"a": TEXTS, "b": OTHERS, "score": [0.5, 2.5] * 3}, weight="score")
+    assert "--input a --target b" in refusal.value.cure and "score" not in refusal.value.cure
+    with pytest.raises(BatchwrightError, match="column 'text', is empty"):
+        columns({"text": [""] * 6, "label": CLASSES, "w": [1, 2] * 3}, weight="w")

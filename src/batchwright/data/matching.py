@@ -21,11 +21,13 @@ def detection(
     if not (inputs := inputs or given.given_inputs(table, options)):
         given.refuse_other_tables(table)
     target = given.given_target(table, options)
-    for template in (*inputs, *([target] if target and need_target else [])):
+    weight = None if options.weight is None else Template.of(options.weight)
+    for template in (*inputs, *filter(None, (target, weight) if need_target else ())):
         profiles.require_fields(table, template)
     if target and target.field and not inputs and chat_columns.opens_with_a_prompt(table, target.field):
         inputs, target = (target,), None
-    return Detection(table, profiles.profile_table(table), options, family, inputs, target, need_target)
+    columns = [column for column in profiles.profile_table(table) if not (weight and column.overlaps(str(weight)))]
+    return Detection(table, columns, options, family, inputs, target, need_target)
 
 
 def read_columns(rows: Detection) -> Columns | None:
@@ -95,13 +97,15 @@ def _columns(rows: Detection, schema: Schema, kind: TargetKind) -> Columns:
     if target and kind is TargetKind.ANSWER:
         chat |= profile(rows.table, target.fields[0]).kind in MESSAGES
         target = _as_text(rows, target, "json")
+    extras = {"input": rows.taken["details"].fields[0]} if "details" in rows.taken else {}
+    extras |= {"weight": rows.options.weight} if rows.options.weight is not None and rows.need_target else {}
     columns = Columns(
         task=rows.options.task or usual_task(kind),
         inputs=inputs,
         target=target,
         form=schema.form,
         conversational=chat or rows.family in schema.chat_on,
-        extras={"input": rows.taken["details"].fields[0]} if "details" in rows.taken else {},
+        extras=extras,
         schema=schema.name,
         notices=tuple(rows.notices),
     )

@@ -53,7 +53,8 @@ def first_records(rows: Detection, columns: Columns) -> tuple[list[Record], list
 
 def doubts(rows: Detection, columns: Columns) -> Iterator[Doubt]:
     kind, (records, bad) = columns.target_kind, first_records(rows, columns)
-    if not any(profile(rows.table, path).values for path in (*columns.inputs[0].fields, *columns.extras.values())):
+    more = [path for role, path in columns.extras.items() if role != "weight"]
+    if not any(profile(rows.table, path).values for path in (*columns.inputs[0].fields, *more)):
         yield Doubt(f"the input, column {columns.inputs[0].fields[0]!r}, is empty in its first rows", "Fill it in.")
     elif not records and len(bad) == _ROWS and rows.options.bad_rows != "skip" and not (rows.inputs and rows.target):
         yield Doubt(f"no row is sound if read as {columns.task} ({columns.describe()}). {bad[0]}", bad[0].cure)

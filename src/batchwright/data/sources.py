@@ -48,7 +48,7 @@ def open_splits(data: Any, options: DataOptions, reading: Reading | None = None)
 
 
 def reading_of(options: DataOptions) -> Reading:
-    sources = [*options.input, *([] if options.target is None else [options.target])]
+    sources = [*options.input, *(name for name in (options.target, options.weight) if name is not None)]
     return Reading(
         records=options.records,
         subset=options.subset,
