@@ -3,11 +3,10 @@
 import json
 import shutil
 import subprocess
-import sys
 
 import pytest
 
-from support.checking import check_all
+from support.checking import check
 
 pytestmark = [pytest.mark.slow, pytest.mark.hub]
 
@@ -16,9 +15,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.hub]
 def results(shared, tmp_path_factory):
     cases = {path.parent: json.loads(path.read_text(encoding="utf-8")) for path in shared.glob("*cases/*/case.json")}
     assert cases
-    scripts = [(folder / name).resolve() for folder in cases for name in ("train.py", "fixed.py")]
-    reports = check_all(scripts, tmp_path_factory.mktemp("cases"))
-    return lambda name: {folder.name: (case, *reports[(folder / name).resolve()]) for folder, case in cases.items()}
+    work = tmp_path_factory.mktemp("cases")
+    return lambda name: {folder.name: (case, *check((folder / name).resolve(), work)) for folder, case in cases.items()}
 
 
 def test_every_faulty_script_has_all_its_faults_named(results):
@@ -36,9 +34,8 @@ def test_every_twin_exits_0_with_no_warning_of_its_siblings_faults(results):
 
 
 def test_the_sound_scripts_are_followed_to_the_end(shared, tmp_path):
-    for script, (code, report) in check_all(
-        sorted(shared.resolve().glob("training-cases/sound/*.py")), tmp_path
-    ).items():
+    for script in sorted(shared.resolve().glob("training-cases/sound/*.py")):
+        code, report = check(script, tmp_path)
         assert (code, report["findings"]) == (0, []), script
         assert not any("rest of the loop" in note for note in report["not_covered"]), script
 
@@ -46,7 +43,6 @@ def test_the_sound_scripts_are_followed_to_the_end(shared, tmp_path):
 @pytest.mark.parametrize("case", ["qwen-sql", "t5-loop", "llama-collator"])
 def test_the_patch_makes_a_founding_script_sound(case, shared, tmp_path):
     shutil.copy(shared / "cases" / case / "train.py", tmp_path)
-    check = [sys.executable, "-m", "batchwright", "check"]
-    assert subprocess.run([*check, "--patch", "fix.diff", "train.py"], cwd=tmp_path).returncode == 1
+    assert check("train.py", tmp_path, "--patch", "fix.diff")[0] == 1
     subprocess.run(["git", "apply", "fix.diff"], cwd=tmp_path, check=True)
-    assert subprocess.run([*check, "train.py"], cwd=tmp_path).returncode == 0
+    assert check("train.py", tmp_path)[0] == 0

@@ -1,62 +1,43 @@
-"""Check many scripts for the price of one start: import the libraries once, then fork for each script.
+"""Check many scripts for the price of one start: each command is forked from a process that has the libraries."""
 
-python tests/support/checking.py OUT.json SCRIPT...     (where there is no fork, each script gets a process)
-"""
-
+import gc
 import json
+import multiprocessing
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
+
+_FAMILIES = ("auto", "bert", "distilbert", "gpt2", "llama", "qwen2", "roberta", "t5")
+_LIBRARIES = [
+    *("batchwright.cli", "batchwright.checks.script.run", "batchwright.encoding.dataset"),
+    *("datasets", "deepspeed", "peft", "transformers.trainer_seq2seq"),
+    *(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES),
+]
 
 
-def check_all(scripts, folder):
-    """{script: (exit code, report)}, each from the real command, run in `folder`."""
-    out = Path(folder) / "reports.json"
-    subprocess.run([sys.executable, __file__, out, *scripts], cwd=folder, check=True)
-    return {Path(script): tuple(result) for script, result in json.loads(out.read_text(encoding="utf-8")).items()}
+def check(script, folder, *options):
+    """The exit code and the report of the real command, run in `folder`."""
+    forks = "forkserver" in multiprocessing.get_all_start_methods()
+    context = multiprocessing.get_context("forkserver" if forks else "spawn")
+    context.set_forkserver_preload(_LIBRARIES)
+    with tempfile.TemporaryDirectory() as scratch:
+        report, log = Path(scratch, "report.json"), Path(scratch, "log")
+        arguments = ["check", "--json", str(report), *options, str(script)]
+        process = context.Process(target=_command, args=(arguments, folder, log))
+        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=""):  # the command hides them before torch is imported
+            process.start()
+        process.join()
+        assert report.exists(), log.read_text(encoding="utf-8")
+        return process.exitcode, json.loads(report.read_text(encoding="utf-8"))
 
 
-def _check(script, report):
-    arguments = ["check", "--json", str(report), script]
-    with report.with_suffix(".log").open("w") as log:
-        if not hasattr(os, "fork"):
-            return subprocess.run([sys.executable, "-m", "batchwright", *arguments], stdout=log, stderr=log).returncode
-        if child := os.fork():
-            return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
+def _command(arguments, folder, log):
     from batchwright.cli import main
 
-    try:
-        main(arguments)
-    except SystemExit as stop:
-        os._exit(stop.code or 0)
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
-    os._exit(99)
-
-
-def _main(out, *scripts):
-    import gc
-
-    import datasets  # noqa: F401
-    import peft  # noqa: F401
-    from transformers import AutoModel, AutoTokenizer  # noqa: F401
-
-    import batchwright.checks.script.run  # noqa: F401
-
-    gc.freeze()
-    results = {}
-    for script in scripts:
-        with tempfile.TemporaryDirectory() as folder:
-            report = Path(folder) / "report.json"
-            code = _check(script, report)
-            log = report.with_suffix(".log").read_text(encoding="utf-8")
-            results[script] = (code, json.loads(report.read_text()) if report.exists() else {"failure": log})
-    Path(out).write_text(json.dumps(results), encoding="utf-8")
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])
+    gc.freeze()  # a collection would copy every page of the libraries
+    os.chdir(folder)
+    with log.open("w") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    main(arguments)

@@ -108,10 +108,11 @@ def _check(
         sys.modules["torch"].set_num_threads(1)  # its pool of threads did not survive the fork
     from batchwright.checks.observations import CheckOptions
     from batchwright.checks.script.run import run_script
+    from batchwright.model.cpu.allocator import keep_freed_memory
     from batchwright.reports.progress import ProgressDisplay
 
     try:
-        with ProgressDisplay() as display:
+        with keep_freed_memory(), ProgressDisplay() as display:
             outcome = run_script(script, arguments, CheckOptions(**options, on_progress=display.count), covered)
         sender.send(outcome)
     except BatchwrightError as error:

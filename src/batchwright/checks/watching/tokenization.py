@@ -1,6 +1,7 @@
 """Watch the script's tokenizers: which texts they cut, and where they lack a pad token."""
 
 import inspect
+import secrets
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -133,6 +134,11 @@ def _no_bar(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs | {"disable": True})
 
 
+def _unhashed(settings: dict[str, Any]) -> dict[str, Any]:
+    """For a `map` that looks for no cache. To name its result, it would spend seconds hashing the tokenizer."""
+    return settings | {"new_fingerprint": settings.get("new_fingerprint") or secrets.token_hex(8)}
+
+
 def watch_maps(hooks: Hooks, seen: Observations) -> None:
     """`Dataset.map` hides the tokenizer's work when it is cached or runs in other processes, so replay a sample."""
 
@@ -141,7 +147,7 @@ def watch_maps(hooks: Hooks, seen: Observations) -> None:
 
     def watched_map(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
         before = texts_seen()
-        result = original(source, *args, **kwargs)
+        result = original(source, *args, **(kwargs if source.cache_files else _unhashed(kwargs)))
         settings = inspect.signature(original).bind(source, *args, **kwargs).arguments
         settings = {name: value for name, value in settings.items() if name not in ("self", "cache_file_name")}
         settings |= {"num_proc": None, "keep_in_memory": True, "load_from_cache_file": False}
@@ -149,7 +155,9 @@ def watch_maps(hooks: Hooks, seen: Observations) -> None:
         def replay(rows: int) -> Any:
             with Hooks() as quiet:
                 quiet.wrap(sys.modules["datasets.arrow_dataset"], "hf_tqdm", _no_bar)
-                return original(source.select(range(min(rows, len(source))), keep_in_memory=True), **settings)
+                return original(
+                    source.select(range(min(rows, len(source))), keep_in_memory=True), **_unhashed(settings)
+                )
 
         if "input_ids" not in result.column_names:
             return result
