@@ -7,7 +7,7 @@ import transformers
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.inference import export
+from batchwright.exporting import merging
 from support import tiny
 from support.runs import rows, trained
 
@@ -61,7 +61,7 @@ def test_the_code_on_the_model_card_gives_the_answer_that_predict_gives(
 
 
 def test_a_merge_that_loses_the_adapter_is_caught(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(export, "merged", lambda model: model.unload())
+    monkeypatch.setattr(merging, "merged", lambda model: model.unload())
     with pytest.raises(BatchwrightError, match="nothing was written"):
         batchwright.export(trained("chat_lora", tiny_folder), tmp_path / "out")
     assert not (tmp_path / "out").exists()

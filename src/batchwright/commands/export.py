@@ -8,47 +8,61 @@ import typer
 
 from batchwright.commands.flags import with_options
 from batchwright.options import ExportOptions, HubOptions, build, refuse_unknown
+from batchwright.reports.export import ExportReport, print_export, warnings_of
 from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
 
 _Run = Annotated[str, typer.Argument(metavar="DIR", help="A run's folder, or any adapter.", show_default=False)]
-_Out = Annotated[str, typer.Option(metavar="OUT", help="Where the plain model goes.", show_default=False)]
+_Out = Annotated[str, typer.Option(metavar="OUT", help="Where the model goes.", show_default=False)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExportResult:
     output_dir: Path
     difference: float
-    """Between the logits of the saved model and of the run's, relative to their size."""
+    """Between the logits of the merged model and of the run's, relative to their size."""
     url: str | None
     """Where it was uploaded to."""
+    report: ExportReport | None = None
+    """How it did in its runtimes. None for the format "hf"."""
+
+    @property
+    def verified(self) -> bool:
+        """False where its runtime is not installed, failed, or disagreed with the run on some rows."""
+        return self.report is None or self.report.verified
 
 
 @needs_current_libraries
 def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportResult:
-    """Write the model in `run` to `output_dir` as a folder that needs only transformers.
+    """Write the model in `run` to `output_dir`: as a folder that needs only transformers, or in another `format`.
 
-    The folder is loaded again and its logits are compared with the run's; if they differ, nothing is written. The
-    options are those of `batchwright export --help`, with underscores.
+    The result is run and compared with the run's model; if it is wrong, nothing is written. The options are those of
+    `batchwright export --help`, with underscores.
     """
-    from batchwright.inference.export import Export
+    from batchwright.exporting.stages import Export, refuse_idle_options
     from batchwright.model.source import ModelSource
     from batchwright.run import hub
-    from batchwright.run.folder import RunFolder
 
     refuse_unknown(options, [ExportOptions, HubOptions])
-    chosen, folder = build(ExportOptions, options), RunFolder(Path(output_dir).expanduser())
-    exporting = Export(ModelSource.open(run, trust_remote_code=chosen.trust_remote_code), folder, chosen)
-    repository = hub.open_repository(build(HubOptions, options), print_notice)
-    files, difference = exporting.carry_out()
+    chosen, sharing = build(ExportOptions, options), build(HubOptions, options)
+    refuse_idle_options(chosen, sharing)
+    source = ModelSource.open(run, trust_remote_code=chosen.trust_remote_code)
+    exporting = Export(source, Path(output_dir).expanduser(), chosen)
+    repository = hub.open_repository(sharing, print_notice)
+    files, folder = exporting.carry_out(), exporting.folder
+    for warning in warnings_of(exporting.report) if exporting.report else ():
+        print_notice(f"Warning: {warning}")
     url = hub.push(folder, files, repository) if repository else None
-    return ExportResult(output_dir=folder.path, difference=difference, url=url)
+    return ExportResult(output_dir=folder.path, difference=exporting.difference, url=url, report=exporting.report)
 
 
 @with_options(ExportOptions, HubOptions)
 def command(run: _Run, output_dir: _Out, **options: Any) -> None:
-    """Write a plain model folder, with LoRA merged, and verify its outputs."""
+    """Write a model for transformers, llama.cpp, Ollama or ONNX, with LoRA merged, and verify its outputs."""
     result = export(run, output_dir, **options)
+    if result.report:
+        print_export(result.report, result.output_dir)
+        raise typer.Exit(1 if result.report.problems else 0)
     console().print(printable(f"Saved to {result.output_dir}. Its logits match the run's to {result.difference:.0e}."))
     if result.url:
         console().print(printable(f"Uploaded to {result.url}"))

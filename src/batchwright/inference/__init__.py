@@ -1,1 +1,1 @@
-"""Predict, evaluate and export."""
+"""Predict, evaluate and chat."""

@@ -19,51 +19,37 @@ from batchwright.inference.predictor import PROBE_TEXT, load_for_use, no_trained
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.comparison import Comparison
 from batchwright.model.hardware import DTYPES
-from batchwright.model.loading import Loaded, auto_class, quietly
+from batchwright.model.loading import Loaded, auto_class
 from batchwright.model.multimodal import copy_processor_files
 from batchwright.model.patching import evaluating
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES, language_objective
 from batchwright.objectives.base import Objective
-from batchwright.options import ExportOptions, InferenceOptions
-from batchwright.reports.model_card import model_card
-from batchwright.reports.terminal import notices_once
-from batchwright.run.folder import RunFolder
-from batchwright.run_files import CARD
+from batchwright.options import InferenceOptions
+from batchwright.reports.terminal import Notify
 
 _LENGTHS = (48, 20, 7)
 _HEAD_WEIGHT = re.compile(r"\.(classifier|classification_head|score)(\.(?!lora_)\w+)?\.weight$")
 
 
-class Export:
-    """The model is written aside, and moved into place only once it is verified."""
+class PlainModel:
+    """The run's model as transformers alone can load it. Every other format is made from this one."""
 
-    def __init__(self, source: ModelSource, folder: RunFolder, options: ExportOptions) -> None:
-        self._source, self._folder, self._options, self._notify = source, folder, options, notices_once()
+    def __init__(self, source: ModelSource, precision: str, notify: Notify) -> None:
+        self._source, self._precision, self._notify = source, precision, notify
         self._recipe = source.record.recipe if source.record else None
-        self._difference = 0.0
-        self._refuse_to_replace()
-        self._objective, self._labels = self._head()
+        self.objective, self.labels = self._head()
 
-    def carry_out(self) -> tuple[list[str], float]:
-        """Gives the model's files, and how far its logits are from the run's."""
-        folder, record = self._folder, self._source.record
-        record = record and replace(record, settings=record.settings | {"four_bit": False})
-        with folder.locked(), folder.writing(), quietly():
-            files = folder.publish(self._write_verified, record, trained_here=False)
-            if record:
-                folder.write_page(CARD, model_card(replace(record, files=files), folder.path.resolve().name))
-        return files, self._difference
+    def write(self, folder: Path) -> float:
+        """Gives how far the saved model's logits are from the run's."""
+        return self._save(folder)()
 
-    def _refuse_to_replace(self) -> None:
-        source, path = self._source, self._folder.path
-        for name, what in (
-            (source.name, "the model to export"),
-            (source.adapter and source.adapter.base, "the adapter's base model"),
-        ):
-            if name and path.is_dir() and Path(name).is_dir() and path.samefile(name):
-                raise BatchwrightError(f"{path} holds {what}.", "Choose another --output-dir.")
-        self._folder.claim(overwrite=self._options.overwrite)
+    def unmerged(self) -> Any:
+        """The model that the run left, which every export is compared with."""
+        loaded = self._load(self._source)
+        if loaded.new_parameters:
+            raise no_trained_head(self._source)
+        return loaded.model
 
     def _head(self) -> tuple[Objective, tuple[str, ...]]:
         source = self._source
@@ -88,30 +74,23 @@ class Export:
 
     def _load(self, source: ModelSource, *, four_bit: bool | None = None) -> Loaded:
         # Weights are rounded last, so that the merge is exact and the check sees what the rounding costs.
-        reading = InferenceOptions(precision="fp32" if self._options.precision == "fp32" else "auto", four_bit=four_bit)
-        return load_for_use(source, self._objective, self._labels, reading, self._notify)
-
-    def _write_verified(self, staging: Path) -> None:
-        self._difference = self._save(staging)()
+        reading = InferenceOptions(precision="fp32" if self._precision == "fp32" else "auto", four_bit=four_bit)
+        return load_for_use(source, self.objective, self.labels, reading, self._notify)
 
     def _save(self, staging: Path) -> Callable[[], float]:
         """Gives the check, to run once this copy of the weights is freed."""
-        source, recipe, loaded = self._source, self._recipe, self._load(self._source)
-        if loaded.new_parameters:
-            raise no_trained_head(source)
-        model = loaded.model
-        del loaded
+        source, recipe, model = self._source, self._recipe, self.unmerged()
         inputs = _trial_inputs(source, recipe.template_token_ids + recipe.stop_token_ids if recipe else ())
-        expected, comparison = _logits(model, self._objective, inputs), Comparison.in_use(without_adapter(model))
+        expected, comparison = _logits(model, self.objective, inputs), Comparison.in_use(without_adapter(model))
         if source.adapter and getattr(model, "is_quantized", False):
             del model
             model = self._over_rounded_weights(source.adapter.base)
         model = merged(model)
         computed_in = model.dtype
-        if self._options.precision != "auto" and not getattr(model, "is_quantized", False):
-            model = model.to(DTYPES[self._options.precision])
+        if self._precision != "auto" and not getattr(model, "is_quantized", False):
+            model = model.to(DTYPES[self._precision])
             comparison = max(comparison, Comparison.in_use(model), key=lambda each: each.allowed)
-        if self._objective.generates:
+        if self.objective.generates:
             _set_generation(model, Path(source.name), recipe.stop_token_ids if recipe else ())
         if recipe and recipe.chat_template is not None:
             source.tokenizer.chat_template = recipe.chat_template
@@ -119,7 +98,7 @@ class Export:
         source.tokenizer.save_pretrained(staging)
         copy_processor_files(model.config, source.homes, staging)
         loading = {"device": model.device, "dtype": model.dtype, "trust_remote_code": source.trust_remote_code}
-        return partial(_verify, staging, self._objective, inputs, expected, comparison, computed_in, **loading)
+        return partial(_verify, staging, self.objective, inputs, expected, comparison, computed_in, **loading)
 
     def _over_rounded_weights(self, base: str) -> Any:
         """The adapter learned beside the 4-bit weights, so it is merged into those, written out in full."""

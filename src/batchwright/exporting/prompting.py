@@ -1,0 +1,170 @@
+"""How the run prompts a causal model, said in the one form that chat runtimes know: messages and a Jinja template.
+
+A run on plain prompts gets a template too, which puts the training prompt's own words around the last message.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle
+
+from batchwright.data import conversations
+from batchwright.data.records import Conversation, Piece, Record, joined
+from batchwright.data.templates import Template
+from batchwright.encoding.chat.template import ChatTemplate, Message
+from batchwright.encoding.codec import Codec, Frame
+from batchwright.encoding.encoder import Prompt
+from batchwright.encoding.settling import encoder_for
+from batchwright.exporting.samples import BUILT_IN, TEXTS
+from batchwright.model.source import ModelSource
+from batchwright.recipe import Recipe
+
+_START_OF_A_TEXT = 200
+_NEW_TOKENS_TRIED = 8
+
+
+@dataclass(frozen=True)
+class ChatSample:
+    messages: list[Message]
+    """What a runtime's user sends."""
+    ids: list[int]
+    """What the run feeds its model for them."""
+    name: str
+    is_built_in: bool
+
+
+class Prompting:
+    def __init__(self, source: ModelSource, recipe: Recipe) -> None:
+        self.tokenizer, self.recipe, self._source = source.tokenizer, recipe, source
+        self.is_chat = recipe.columns.conversational
+        self.system: str | None = source.record.shared_context.get("system") if source.record else None
+        self._encoder = encoder_for(source, recipe)
+        self._before, self._between, self._after = _parted(recipe)
+        self.start = "".join(self.tokenizer.convert_ids_to_tokens(Frame.around_text(Codec(self.tokenizer)).head))
+        """The tokens that the tokenizer puts before any text."""
+
+    def notes(self) -> list[str]:
+        """What whoever writes a message has to know."""
+        inputs, record = self.recipe.columns.inputs, self._source.record
+        context = record.shared_context if record else {}
+        notes = []
+        if "system" in context and self.system is None:
+            notes.append("Every training row had a system prompt, but the run holds no single one. Send your own.")
+        if "tools" in context:
+            notes.append("Every training row had tools. Prompts with tools were not compared.")
+        if self.is_chat and self.recipe.columns.form == "plain" and inputs[0].field is None:
+            notes.append(f"In training a user's message was {str(inputs[0])!r}. Write yours in that form.")
+        if not self.is_chat:
+            filled = f", which stands for {self._between!r}" if self._between else ""
+            notes.append(f"This is no chat model. It is given the last message alone{filled}, as in training.")
+        return notes
+
+    def jinja(self, *, space_first: bool, with_system: bool = True) -> str:
+        """`space_first`: the runtime's tokenizer does not itself put a space before the first word."""
+        space = " " if space_first else ""
+        if not self.is_chat:
+            before, after = _literal(self.start + space + self._before), _literal(self._ending())
+            return f"{{{{ {before} + messages[-1].content + {after} }}}}"
+        # A runtime would take its eos_token from the file, where it is the token that ends an answer.
+        lines = (
+            [f"{{% set eos_token = {_literal(self.tokenizer.eos_token or '')} %}}"] if self._stops_elsewhere() else []
+        )
+        if self.system is not None and with_system:
+            first = f'[{{"role": "system", "content": {_literal(self.system)}}}]'
+            lines.append(
+                f'{{% if messages[0].role != "system" %}}{{% set messages = {first} + messages %}}{{% endif %}}'
+            )
+        own = self.recipe.chat_template or self.tokenizer.chat_template["default"]
+        return "\n".join([*lines, f'{{{{ " " }}}}{own}' if space else own])
+
+    def template(self, *, space_first: bool, with_system: bool = True) -> ChatTemplate:
+        source = self.jinja(space_first=space_first, with_system=with_system)
+        return ChatTemplate(source, self.tokenizer.special_tokens_map)
+
+    def of_row(self, record: Record) -> ChatSample | None:
+        """None for a row that a runtime would read in another way: with tools, or two turns of one role in a row."""
+        if record.conversation is None:
+            return self._sample([_message("user", self._message_in(record))], str(record.place), is_built_in=False)
+        messages = [turn.message for turn in record.conversation.turns]
+        messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
+        turns = messages[1:] if messages and messages[0]["role"] == "system" else messages
+        in_turn = all(turn["role"] == role for turn, role in zip(turns, cycle(("user", "assistant"))))
+        is_text = all(message.keys() == {"role", "content"} and message["content"] for message in messages)
+        if record.conversation.tools or not (in_turn and is_text and len(turns) % 2):
+            return None
+        return self._sample(messages, str(record.place), is_built_in=False)
+
+    def built_in(self) -> list[ChatSample]:
+        return list(filter(None, (self._sample([_message("user", text)], repr(text)) for text in TEXTS)))
+
+    def shapes(self) -> list[ChatSample]:
+        """Each shape of prompt that the run's template takes, and the tokens that were added to the vocabulary."""
+        question = _message("user", TEXTS[0])
+        shapes = {}
+        if tokens := self.new_tokens()[-_NEW_TOKENS_TRIED:]:
+            text = " ".join(f"a{token}b, {token} c" for token in tokens)
+            shapes["a message with added tokens"] = [_message("user", text)]
+        if self.is_chat:
+            system = _message("system", "Answer briefly.")
+            turns = [_message(role, text) for role, text in zip(cycle(("user", "assistant")), TEXTS[:5])]
+            shapes["a chat with a system prompt"] = [system, question]
+            shapes["a chat of several turns"] = turns
+            shapes["a chat of several turns with a system prompt"] = [system, *turns]
+        return list(filter(None, (self._sample(messages, name) for name, messages in shapes.items())))
+
+    def new_tokens(self) -> list[str]:
+        """Those past the end of the tokenizer's first vocabulary, but for any that has a role such as padding."""
+        tokenizer, size = self.tokenizer, self._source.vocabulary_size or len(self.tokenizer)
+        roles = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
+        added = sorted(tokenizer.get_added_vocab().items(), key=lambda item: item[1])
+        return [token for token, number in added if tokenizer.vocab_size <= number < size and token not in roles]
+
+    def _sample(self, messages: Sequence[Message], name: str, *, is_built_in: bool = True) -> ChatSample | None:
+        """None where the run would refuse the prompt, or cut it."""
+        if self.is_chat:
+            shared = [_message("system", self.system)] if self.system and messages[0]["role"] != "system" else []
+            turns = (conversations.turn(message["role"], message["content"]) for message in (*shared, *messages))
+            record = Record(BUILT_IN, conversation=Conversation(tuple(turns)))
+        else:
+            text = self._before + messages[-1]["content"] + self._after
+            record = Record(BUILT_IN, ((Piece(text, "text"),),))
+        (prompt,) = self._encoder.prompts([record])
+        if not isinstance(prompt, Prompt) or prompt.cuts:
+            return None
+        return ChatSample(list(messages), prompt.input_ids, name, is_built_in)
+
+    def _message_in(self, record: Record) -> str:
+        text = "\n".join(map(joined, record.inputs)).removeprefix(self._before).removesuffix(self._after)
+        return (text[:_START_OF_A_TEXT] if self.recipe.learns_whole_text else text).strip()
+
+    def _ending(self) -> str:
+        """A last space is the answer's. A prompt that brings no white space gets a newline, unless its answer does."""
+        if not self.recipe.learns_answers:
+            return self._after
+        if self._after[-1:].isspace():
+            return self._after.removesuffix(" ")
+        return self._after + ("\n" if self.recipe.newline == "prompt" else "")
+
+    def _stops_elsewhere(self) -> bool:
+        return self.recipe.stop_token_ids[0] != self.tokenizer.eos_token_id
+
+
+def _parted(recipe: Recipe) -> tuple[str, str, str]:
+    """The words before a plain prompt's first field, the template from there to its last field, and the words after."""
+    inputs = recipe.columns.inputs
+    whole = Template.joining([inputs[0], *(part for second in inputs[1:] for part in ("\n", second))])
+    fields = [index for index, part in enumerate(whole.parts) if isinstance(part, str)]
+    first, end = fields[0], fields[-1] + 1
+    before, after = (
+        "".join(p.text for p in parts if isinstance(p, Piece)) for parts in (whole.parts[:first], whole.parts[end:])
+    )
+    between = str(replace(whole, parts=whole.parts[first:end])) if fields[1:] else ""
+    return before, between, after
+
+
+def _message(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _literal(text: str) -> str:
+    """With only the escapes that llama.cpp's Jinja knows too."""
+    return '"' + text.translate(str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})) + '"'

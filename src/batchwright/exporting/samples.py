@@ -1,0 +1,80 @@
+"""The rows on which an export is compared with its run: the run's own, and built-in texts where those are too few."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from itertools import islice
+from typing import TypeVar
+
+from batchwright.data.meaning import Columns
+from batchwright.data.records import Record
+from batchwright.data.rows import Place
+from batchwright.data.templates import Template
+from batchwright.encoding.dataset import Dataset, prepare_dataset
+from batchwright.encoding.settling import draft_recipe
+from batchwright.errors import BatchwrightError
+from batchwright.exporting.merging import PlainModel
+from batchwright.model.source import ModelSource
+from batchwright.options import DataOptions, build
+from batchwright.recipe import Recipe
+from batchwright.reports.terminal import Notify, counted
+
+Sample = TypeVar("Sample")
+
+COUNT = 12
+BUILT_IN = Place("a built-in text", 0, "made up")
+TEXTS = (
+    "What is the capital of France?",
+    "Give me three tips for sleeping better.",
+    "What is 1234 plus 567.5?",
+    "Explain in one sentence why the sky is blue.",
+    "Translate into English: Où est la gare, s'il vous plaît ?",
+    "What does this print?\n\nfor n in range(3):\n    print(n * 2)",
+    'Rewrite this politely: "Send me the file NOW!"',
+    "Name a river in Japan (日本).",
+    "I don't like my new card; it hasn't worked since Monday.",
+    "Write a short poem about rain.",
+    "Sort these words: pear, apple, fig.",
+    "Who wrote Pride and Prejudice, and when?",
+)
+_MOST_ROWS_READ = 1000
+
+
+def recipe_of(source: ModelSource, plain: PlainModel) -> Recipe:
+    """A model that no run made is prompted as `chat` prompts it: through its template, or with the bare text."""
+    if source.record:
+        return source.record.recipe
+    is_chat_model = plain.objective.generates and bool(source.tokenizer.chat_template)
+    task = list(plain.objective.tasks)[0 if is_chat_model else -1]
+    columns = Columns(task=task, inputs=(Template.of("text"),), conversational=is_chat_model)
+    return replace(draft_recipe(source, columns, DataOptions()), labels=plain.labels or source.head_labels)
+
+
+def samples(
+    source: ModelSource, of_row: Callable[[Record], Sample | None], built_in: list[Sample], notify: Notify
+) -> tuple[list[Sample], str]:
+    """Up to `COUNT`, and where they come from. `of_row` gives None for a row that cannot be compared."""
+    own: list[Sample] = []
+    kind = ""
+    try:
+        if dataset := _dataset(source):
+            kind = "held-out row" if dataset.eval else "training row"
+            rows = islice(dataset.rows("eval" if dataset.eval else "train"), _MOST_ROWS_READ)
+            own = list(islice(filter(None, map(of_row, rows)), COUNT))
+    except BatchwrightError as error:
+        notify(f"The run's rows cannot be read again, so built-in texts are compared. {error.cause}")
+    added = built_in[: COUNT - len(own)]
+    parts = [counted(len(rows), noun) for rows, noun in ((own, kind), (added, "built-in text")) if rows]
+    return own + added, " and ".join(parts)
+
+
+def _dataset(source: ModelSource) -> Dataset | None:
+    record = source.record
+    if record is None or record.data is None:
+        return None
+    # The stored template serves, wherever its file has gone.
+    options = build(DataOptions, record.data_options | {"chat_template": None})
+    options = replace(options, trust_remote_code=source.trust_remote_code)
+    dataset = prepare_dataset(source, record.data, options, resumed=record)
+    if dataset.fingerprint != record.fingerprint:
+        raise BatchwrightError(f"{record.data} no longer gives the examples of training.")
+    return dataset

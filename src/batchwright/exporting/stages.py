@@ -1,0 +1,109 @@
+"""The stages of `export`: refuse what cannot work, write the model aside, compare it, and move it into place."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol
+
+from batchwright.errors import BatchwrightError
+from batchwright.exporting.merging import PlainModel
+from batchwright.exporting.to_gguf import GgufExport
+from batchwright.exporting.to_onnx import OnnxExport
+from batchwright.model.loading import quietly
+from batchwright.model.source import ModelSource
+from batchwright.options import ExportOptions, HubOptions, flag
+from batchwright.reports.export import ExportReport, export_card
+from batchwright.reports.model_card import model_card
+from batchwright.reports.terminal import notices_once
+from batchwright.run.folder import RunFolder
+from batchwright.run_files import CARD
+from batchwright.writing import staging_folder
+
+_FORMATS_OF_OPTION = {
+    "quantize": ("gguf", "ollama", "onnx"),
+    "llama_cpp": ("gguf", "ollama"),
+    "push_to_hub": ("hf",),
+}
+
+
+class Conversion(Protocol):
+    """From a plain model to another format. Making one refuses what cannot work, before any weights are read."""
+
+    files: Sequence[str]
+    """Those that hold the model, and that a later export in this format may replace."""
+
+    def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
+        """`plain` holds the merged model, and may be changed. Only what is written to `folder` is kept."""
+
+
+@dataclass(frozen=True)
+class ConvertedFolder(RunFolder):
+    """No record lists a converted model's files, so they are known by their names."""
+
+    names: tuple[str, ...]
+
+    def occupants(self) -> list[str]:
+        return [*(path.name for path in self._matching(self.names)), *super().occupants()]
+
+    def _old_model(self) -> list[Path]:
+        return [*self._matching(self.names), *super()._old_model()]
+
+
+def refuse_idle_options(options: ExportOptions, sharing: HubOptions) -> None:
+    given = vars(options) | vars(sharing)
+    for name, formats in _FORMATS_OF_OPTION.items():
+        if given[name] not in (None, ()) and options.format not in formats:
+            upload = " `hf upload USER/NAME OUT` uploads any folder." if name in vars(sharing) else ""
+            raise BatchwrightError(
+                f"{flag(name)} does not apply to --format {options.format}.",
+                f"Leave it out, or give --format {' or '.join(formats)}.{upload}",
+            )
+
+
+class Export:
+    """The model is written aside, and moved into place only once it has been compared with the run."""
+
+    def __init__(self, source: ModelSource, path: Path, options: ExportOptions) -> None:
+        self._source, notify = source, notices_once()
+        self._refuse_own_folders(path)
+        self._plain = PlainModel(source, options.precision if options.format == "hf" else "auto", notify)
+        self._conversion: Conversion | None = None
+        if options.format != "hf":
+            kind = OnnxExport if options.format == "onnx" else GgufExport
+            self._conversion = kind(source, self._plain, options, notify)
+        self.folder = ConvertedFolder(path, tuple(self._conversion.files)) if self._conversion else RunFolder(path)
+        self.folder.claim(overwrite=options.overwrite)
+        self.difference = 0.0
+        """Between the logits of the merged model and of the run's."""
+        self.report: ExportReport | None = None
+
+    def carry_out(self) -> list[str]:
+        """Gives the model's files."""
+        folder, record = self.folder, self._source.record
+        record = record and replace(record, settings=record.settings | {"four_bit": False})
+        name = folder.path.resolve().name
+        with folder.locked(), folder.writing(), quietly():
+            files = folder.publish(self._write, None if self._conversion else record, trained_here=False)
+            if self.report:
+                folder.write_page(CARD, export_card(self.report, name))
+            elif record:
+                folder.write_page(CARD, model_card(replace(record, files=files), name))
+        return files
+
+    def _write(self, staging: Path) -> None:
+        if self._conversion is None:
+            self.difference = self._plain.write(staging)
+            return
+        # On the disk of the result, since the system's temporary folder is often too small for a model.
+        with staging_folder(staging.resolve() / "scratch") as scratch:
+            self.difference = self._plain.write(scratch / "plain")
+            self.report = self._conversion.write(scratch / "plain", scratch, scratch.parent)
+
+    def _refuse_own_folders(self, path: Path) -> None:
+        source = self._source
+        for name, what in (
+            (source.name, "the model to export"),
+            (source.adapter and source.adapter.base, "the adapter's base model"),
+        ):
+            if name and path.is_dir() and Path(name).is_dir() and path.samefile(name):
+                raise BatchwrightError(f"{path} holds {what}.", "Choose another --output-dir.")
