@@ -145,7 +145,7 @@ class Prompting:
         return self._after + ("\n" if self.recipe.newline == "prompt" else "")
 
     def _stops_elsewhere(self) -> bool:
-        return self.recipe.stop_token_ids[0] != self.tokenizer.eos_token_id
+        return bool(self.recipe.stop_token_ids[0] != self.tokenizer.eos_token_id)
 
 
 def _parted(recipe: Recipe) -> tuple[str, str, str]:

@@ -1,6 +1,5 @@
 """The stages of `export`: refuse what cannot work, write the model aside, compare it, and move it into place."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
@@ -29,7 +28,7 @@ _FORMATS_OF_OPTION = {
 class Conversion(Protocol):
     """From a plain model to another format. Making one refuses what cannot work, before any weights are read."""
 
-    files: Sequence[str]
+    files: tuple[str, ...]
     """Those that hold the model, and that a later export in this format may replace."""
 
     def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
@@ -71,7 +70,7 @@ class Export:
         if options.format != "hf":
             kind = OnnxExport if options.format == "onnx" else GgufExport
             self._conversion = kind(source, self._plain, options, notify)
-        self.folder = ConvertedFolder(path, tuple(self._conversion.files)) if self._conversion else RunFolder(path)
+        self.folder = ConvertedFolder(path, self._conversion.files) if self._conversion else RunFolder(path)
         self.folder.claim(overwrite=options.overwrite)
         self.difference = 0.0
         """Between the logits of the merged model and of the run's."""

@@ -43,7 +43,7 @@ class GgufExport:
         self._tools = LlamaCpp(options.llama_cpp)
         self._weights = _WEIGHTS[options.precision]
         self._quantized = None if options.quantize is None else self._tools.quantization_type(options.quantize)
-        self.files = (GGUF, MODELFILE) if options.format == "ollama" else (GGUF,)
+        self.files: tuple[str, ...] = (GGUF, MODELFILE) if options.format == "ollama" else (GGUF,)
         recipe = recipe_of(source, plain)
         # A runtime cuts no prompt, so the run's is compared uncut.
         self._prompting = Prompting(source, replace(recipe, max_length=source.hard_limit or recipe.max_length))

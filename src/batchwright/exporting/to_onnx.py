@@ -47,7 +47,7 @@ class TextSample:
     prompt: Prompt
 
     @property
-    def texts(self) -> list[str]:
+    def texts(self) -> list[Any]:
         """What the tokenizer is given. Each word of a tagger's stands after a space."""
         words = self.record.words
         return ["".join(f" {word}" for word in words)] if words else list(map(joined, self.record.inputs))
@@ -63,7 +63,7 @@ class _Logits(torch.nn.Module):
 
 
 class OnnxExport:
-    files = (ONNX, f"{ONNX}.data")
+    files: tuple[str, ...] = (ONNX, f"{ONNX}.data")
 
     def __init__(self, source: ModelSource, plain: PlainModel, options: ExportOptions, notify: Notify) -> None:
         if plain.objective.generates:
