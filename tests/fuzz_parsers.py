@@ -40,6 +40,7 @@ SAMPLES = {
         ",tokens,tags\n0,['a' 'b'],[1 0]\n1,\"['c', 'd']\",[0 0]\n",
         "Sentence #,Word,Tag\nSentence: 1,Ann,B-PER\n,is,O\nSentence: 2,Rome,B-LOC\n,fell,O\n",
         "chat_id|role|content\n1|user|Hi\n1|assistant|Yes\n2|user|Oh\n2|assistant|No\n",
+        "So so\t1,5\nGreat stuff\t4\nTotal\t5,5\n",
         "question,A,B,C,answer\nWhich is it?,cat,dog,owl,B\nAnd this one?,1,2,3,A\n",
     ],
     "json": [
@@ -55,6 +56,7 @@ SAMPLES = {
         "-DOCSTART- -X- O\n\n# id = 1\nEU NNP B-ORG\nsays VBZ O\n\nNo DT O\nRome NNP B-LOC\n",
         "# text = Go\n1-2\tGo\t_\t_\t_\t_\t_\t_\t_\t_\n1\tGo\tgo\tVERB\t_\t_\t0\troot\t_\t_\n\n",
         "word\ttag\nAnn\tB-PER\nis\tO\n\n#\tsource\t[2020]\nRome\tB-LOC\n",
+        "Annual report\t\n\nAnn\tB-PER\tRemarks\nis\tO\tseen\n\nRome\tB-LOC\tseen\nfell\tO\tseen\n",
         "B-PER\tAnn\nO\tis\n\nB-LOC\tRome\nO\t.\n",
     ],
     "templates": [

@@ -8,6 +8,7 @@ from batchwright.data.meaning import Columns
 from batchwright.data.records import Piece
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError
+from batchwright.reports.terminal import printable
 from support.reading import columns, examples, options_in, records, table, write
 
 TEXTS = [f"This is sentence {word} of several." for word in ("one", "two", "three", "four", "five", "six")]
@@ -259,3 +260,17 @@ def test_the_weight_is_never_suggested_and_hides_no_empty_input():
     assert "--input a --target b" in refusal.value.cure and "score" not in refusal.value.cure
     with pytest.raises(BatchwrightError, match="column 'text', is empty"):
         columns({"text": [""] * 6, "label": CLASSES, "w": [1, 2] * 3}, weight="w")
+
+
+@pytest.mark.parametrize("control", ["\x1b", "\x00", "\r", "\x85", "\u202e"])
+def test_a_suggestion_works_as_it_is_printed_where_a_name_holds_a_control_character(control):
+    data = {f"a{control}[1m": TEXTS, "b": OTHERS}
+    with pytest.raises(BatchwrightError) as refusal:
+        columns(data)
+    offer = next(line for line in printable(refusal.value.cure).split("\n") if line.endswith("--target b"))
+    assert control not in offer and examples(data, **options_in(shlex.split(offer)))[0] == (TEXTS[0], OTHERS[0])
+
+
+def test_a_ground_truth_is_offered_as_the_answer_and_not_as_input():
+    (notice,) = columns({"question": TEXTS, "response": OTHERS, "ground_truth": OTHERS[::-1]}).notices
+    assert notice == "Column 'ground_truth' is not used.\n  To learn it instead: --target ground_truth"

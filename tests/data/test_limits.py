@@ -109,3 +109,33 @@ def test_long_lists_of_ordinary_values_are_no_swelling(tmp_path):
     rows = [{"turns": [{"role": "user", "text": f"{row} {n} " * 20} for n in range(300)]} for row in range(20)]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a")
     assert values(table(tmp_path / "a")) == rows
+
+
+def test_a_table_of_hundreds_of_columns_is_judged_by_fewer_rows(tmp_path):
+    lines = [",".join(f"{letter}{number}" for number in range(900)) for letter in "c" + "pq" * 100]
+    wide = table(write(tmp_path / "a.csv", "\n".join(lines)))
+    assert 30 <= len(wide.sample) < 100 and len(values(wide)) == 200
+
+
+def repeated(count, size):
+    return pyarrow.DictionaryArray.from_arrays([1] * count, ["b", "a" * size])
+
+
+@pytest.mark.parametrize(
+    "items",
+    [
+        repeated,
+        lambda count, size: pyarrow.StructArray.from_arrays([repeated(count, size)], ["text"]),
+        lambda count, size: pyarrow.MapArray.from_arrays(range(count + 1), ["k"] * count, repeated(count, size)),
+        lambda count, size: pyarrow.RunEndEncodedArray.from_arrays([count], ["a" * size]),
+    ],
+)
+def test_an_arrow_list_that_repeats_a_huge_value_is_a_bad_row_before_it_is_written_out(tmp_path, items):
+    lists = pyarrow.ListArray.from_arrays([0, 2, 402], items(402, 1_000_000))
+    with pyarrow.ipc.new_file(tmp_path / "a", (stored := pyarrow.table({"text": lists})).schema) as file:
+        file.write(stored)
+    tracemalloc.start()
+    sound, bad = values(table(tmp_path / "a"))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert len(sound["text"]) == 2 and "row 2: the row is larger than the limit" in bad and peak < 50 * 2**20

@@ -14,6 +14,7 @@ _MOST_EXPLAINED, _MOST_NAMED = 6, 40
 _LEADS_TO_THE_ANSWER = re.compile(
     r"(^|_)(cot|reasoning|rationale|explanation|exp|solution|thoughts?|thinking|steps)(_|$)"
 )
+_ENDS_OF_AN_ANSWER = (*names.ANSWERS, "truth", "gold")
 _UNUSABLE = {
     "identifier": "an id",
     "empty": "empty",
@@ -47,7 +48,7 @@ def unused_columns(rows: Detection, columns: Columns) -> list[str]:
 def _ways(rows: Detection, columns: Columns, column: ColumnProfile) -> Iterator[str]:
     """Of options that work, the fewest: what detection would settle otherwise is pinned."""
     own, target, name = Template.of(column.path), columns.target, names.plain(column.name)
-    inputs, is_answer = columns.inputs, name.split("_")[-1] in names.ANSWERS and columns.target_kind.is_text
+    inputs, is_answer = columns.inputs, name.split("_")[-1] in _ENDS_OF_AN_ANSWER and columns.target_kind.is_text
     if "input" in columns.extras:
         inputs = (Template.joining([inputs[0], "\n\n", Template.of(columns.extras["input"])]),)
     chat: Changes = {"as_chat": True} if columns.conversational and columns.form != "messages" else {}

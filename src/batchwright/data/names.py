@@ -63,6 +63,8 @@ _KNOWN = frozenset(
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
+    """A control character equals its escape, which is how a message prints it and a user pastes it."""
+    name = re.sub(r"\\(r|x[0-9a-f]{2}|u[0-9a-f]{4})", lambda escape: escape[0].encode().decode("unicode_escape"), name)
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("\ufeff").casefold())
 
 

@@ -63,7 +63,12 @@ class ColumnProfile:
 
     @property
     def is_one_item(self) -> bool:
-        return max(Counter(self.items).values(), default=0) >= 0.99 * len(self.items)
+        """Or one for each sentence below the first, which may hold a heading: a remark, a source, an annotator."""
+        if max(Counter(self.items).values(), default=0) >= 0.99 * len(self.items):
+            return True
+        later = [value for value in self.values[1:] if isinstance(value, list) and len(value) > 1]
+        is_even = all(value.count(value[0]) == len(value) for value in later)
+        return bool(later) and is_even and not all(map(words.SPAN_TAG.fullmatch, self.items))
 
     @property
     def could_be_ids(self) -> bool:
@@ -141,7 +146,8 @@ def profile(table: Table, path: str) -> ColumnProfile:
 
 
 def _shape(value: Any) -> str:
-    items = unpacked(value)
+    if not isinstance(items := unpacked(value), list | dict | bytes):
+        return "images" if isinstance(items, str) and _MEDIA.fullmatch(items) else "text"
     if conversations.is_conversation(items):
         return "messages" if conversations.role_at(items, -1) == "assistant" else "unanswered messages"
     if words.are_spans(items):
@@ -157,7 +163,7 @@ def _shape(value: Any) -> str:
         return "objects"
     if isinstance(value, dict):
         return "images" if "bytes" in value else "other" if conversations.is_message(value) else "object"
-    return "other" if isinstance(value, bytes) else "text"
+    return "other" if isinstance(value, bytes) else "text"  # an object that is spelled in a text
 
 
 def _scalar_kind(path: str, texts: list[str]) -> str:

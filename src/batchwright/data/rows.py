@@ -5,7 +5,7 @@ The limits on a row's size and depth lie far above real data, so only a wrong fi
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
@@ -143,16 +143,18 @@ class Splits:
 MOST_CHARACTERS = 16_000_000
 MOST_LEVELS = 100
 _MOST_HELD, _ITEM_SIZE = 20_000_000, 100  # about in bytes
+_MOST_CELLS, _FEWEST_WIDE_ROWS = 50_000, 30
 
 Item = TypeVar("Item")
 
 
-def first_few(items: Iterable[Item], content: Callable[[Item], Any]) -> list[Item]:
+def first_few(items: Iterable[Item], content: Callable[[Item], Sized]) -> list[Item]:
     """The items to judge a table by: fewer where they are large or wide, so that judging stays cheap."""
-    found, held = [], 0
+    found, held, cells = [], 0, 0
     for item in islice(items, SAMPLE_ROWS):
         found.append(item)
-        if (held := held + _size(content(item))) > _MOST_HELD:
+        held, cells = held + _size(content(item)), cells + len(content(item))
+        if held > _MOST_HELD or (cells > _MOST_CELLS and len(found) >= _FEWEST_WIDE_ROWS):
             break
     return found
 

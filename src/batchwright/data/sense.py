@@ -34,6 +34,7 @@ _LOOKS = (
     (r"[^\s/]+/[^\s/a-z]+( +\S+/[^\s/a-z]+)+ *", "", "words with their tags", "Save a word and its tag on each line."),
 )
 """What nearly every line matches, what one must match, what the text is then, and the cure."""
+_DIVIDER = re.compile(r"\S (\w+:|[-=|:#>→]{2,}|[→=]|[<\[]\w+[>\]])(?= +\S)")
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ def _not_running_text(texts: list[str]) -> Iterator[Doubt]:
         looks.append(("lines that each have a label", f"To learn those, pass --task {usual_task(TargetKind.CLASS)}."))
     for what, cure in looks[:1]:
         yield Doubt(f"the text looks like {what}, and would be learned as running text", cure)
+    marks = Counter(found[0][1] for line in lines if len(found := [*_DIVIDER.finditer(line[:2000])]) == 1)
+    for mark in (mark for mark, count in marks.items() if count >= 0.9 * len(lines) > 2 and not looks):
+        problem = f"{mark!r} divides nearly every line in two, but both parts are learned as running text"
+        yield Doubt(problem, "To learn one from the other, save them in two columns.", stops=False)
 
 
 def are_letters(values: list[Any]) -> bool:

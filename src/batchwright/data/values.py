@@ -141,23 +141,27 @@ def _with_commas(text: str) -> str:
 
 
 _SPACING = re.compile(r"(?<=\d)[ \u00a0\u202f'’](?=\d{3}(?!\d))")
+_START_OF_A_NUMBER = re.compile(r"[-+]?[.,]?\d")
+_NUMBER_OR_IDS = re.compile(r"\s*\d+(\.\d+|([,;|] ?\d+)*)\s*")
 _WITH_POINT = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(,\d{2,3})*,\d{3})?(\.\d*)?([eE][-+]?\d+)?")
 _WITH_COMMA = re.compile(r"[-+]?(\d+|[1-9]\d{0,2}(\.\d{3})+)?(,\d+)?([eE][-+]?\d+)?")
 
 
 def readings(text: str) -> dict[str, float]:
     """The number that the text spells, by decimal mark. "1,234" has two readings, "1,5" one, "n/a" none."""
-    text = _SPACING.sub("", text.strip().replace("−", "-"))
-    found = {}
+    text = text.strip().replace("−", "-")
+    if not _START_OF_A_NUMBER.match(text):
+        return {}
+    text, found = _SPACING.sub("", text), {}
     for mark, grouping, pattern in ((".", ",", _WITH_POINT), (",", ".", _WITH_COMMA)):
-        if pattern.fullmatch(text) and re.match(r"[-+]?[.,]?\d", text):
+        if pattern.fullmatch(text):
             found[mark] = float(text.replace(grouping, "").replace(mark, "."))
     return found
 
 
 def looks_numeric(text: str) -> bool:
     """A number, or a list of label ids."""
-    return len(text) < 80 and bool(readings(text) or re.fullmatch(r"\s*\d+([,;|] ?\d+)+\s*", text))
+    return len(text) < 80 and bool(_NUMBER_OR_IDS.fullmatch(text) or readings(text))
 
 
 def as_number(value: Any, decimal_mark: str | None) -> float:

@@ -138,3 +138,19 @@ def test_a_merged_cell_gives_its_value_to_each_of_its_rows(tmp_path):
     book.active.merge_cells("B2:B3")
     book.save(tmp_path / "a.xlsx")
     assert [row["completion"] for row in values(table(tmp_path / "a.xlsx"))] == ["b", "b", "e", ""]
+
+
+@pytest.mark.parametrize("header", ["", "text\tlabel\n"])
+def test_a_row_that_adds_up_the_others_is_a_bad_row(tmp_path, header):
+    text = header + body("{0}\t{n}")
+    assert "the row is the total of the rows above it" in values(table(write(tmp_path / "a.tsv", text + "Total\t6")))[4]
+    assert [*values(table(write(tmp_path / "a.tsv", text + "Total\t2")))[4].values()] == ["Total", "2"]
+
+
+def test_a_sheet_may_end_in_a_total_too(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["text", "score"], ["So so", 1.5], ["Great", 4], ["Sum:", 5.5], ["Poor", 1]):
+        book.active.append(row)
+    book.save(tmp_path / "a.xlsx")
+    *_, total, last = values(table(tmp_path / "a.xlsx"))
+    assert "row 4: the row is the total" in total and last == {"text": "Poor", "score": "1"}

@@ -7,7 +7,7 @@ import pytest
 from batchwright.data.formats import plain_text
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError
-from support.reading import examples, table, values, write
+from support.reading import columns, examples, table, values, write
 
 STORY = "It was late, and dark.\nNobody came, so we left.\n\n[Later] The end, at last.\n"
 
@@ -38,6 +38,41 @@ def test_conll_u_learns_parts_of_speech(tmp_path):
     rest = "\t_" * 6
     text = f"# text = Vámonos\n1-2\tVámonos\t_\t_{rest}\n1\tVamos\tir\tVERB{rest}\n2\tnos\tyo\tPRON{rest}\n"
     assert examples(write(tmp_path / "a.conllu", text), "encoder") == [(("Vamos", "nos"), ("VERB", "PRON"))]
+
+
+SENTENCES = [(("Ann", "is", "in", "Rome"), ("B-PER", "O", "O", "B-LOC")), (("We", "like", "Oslo"), ("O", "O", "B-LOC"))]
+
+
+def conll(line="{}\t{}"):
+    return "\n".join("".join(line.format(*pair) + "\n" for pair in zip(*each, strict=True)) for each in SENTENCES)
+
+
+@pytest.mark.parametrize("title", ["Annual report\t\n\t\n", "Names\n\nMade in the spring\n\n", "Names\n\nword\ttag\n"])
+def test_a_title_above_conll_is_skipped_and_named(tmp_path, title):
+    path = write(tmp_path / "a.conll", title + conll())
+    assert examples(path, "encoder") == SENTENCES and "skipped as a title" in table(path).notices[0]
+
+
+def test_a_first_sentence_with_a_lost_tag_is_no_title(tmp_path):
+    path = write(tmp_path / "a.conll", "Paris\nnow\tO\n\n" + conll())
+    assert "line 1: the line has 1 columns" in values(table(path))[0]
+
+
+def test_a_last_column_that_is_the_same_within_each_sentence_holds_no_tags(tmp_path):
+    text = conll("{}\t{}\tchecked").replace("checked", "Remarks", 1)
+    assert examples(write(tmp_path / "a.conll", text), "encoder") == SENTENCES
+
+
+@pytest.mark.parametrize("line", ['"{}"\t"{}"', "{};{}", "{},{}"])
+def test_conll_that_a_spreadsheet_saved_gives_the_same_sentences(tmp_path, line):
+    assert examples(write(tmp_path / "a.conll", conll(line)), "encoder") == SENTENCES
+
+
+def test_lines_in_two_marked_parts_are_running_text_with_a_note(tmp_path):
+    lines = "".join(f"IN: turn {side} OUT: TURN {side.upper()}\n" for side in ("left", "right", "round", "back"))
+    found = columns(write(tmp_path / "a.txt", lines))
+    assert found.task == "text" and "'OUT:' divides nearly every line in two" in found.notices[0]
+    assert columns(write(tmp_path / "a.txt", STORY)).notices == ()
 
 
 def test_a_word_without_a_tag_is_named_by_its_line(tmp_path):

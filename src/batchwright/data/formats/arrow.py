@@ -16,6 +16,7 @@ _PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 # Equal values are stored once, so a file's size says nothing of its rows'. A few rows at the limit still fit in memory.
 _BATCH_ROWS = 8
 _PACKED_BUFFER = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")  # zstd or LZ4, after 8 bytes of unpacked length
+_REPEATING = re.compile(r"(list|map|view)<.*(dictionary<|run_end_encoded<|_view|: null)")
 _SURELY_FITS, _MOST_SWELLING = 64 * 2**20, 200
 
 
@@ -140,9 +141,10 @@ def _rows(file: DataFile) -> Rows:
     name, number = file.name, 0
     with _opened(file) as (schema, batches):
         nested = [column.name for column in schema if "struct<" in str(column.type)]
+        repeating = [at for at, column in enumerate(schema) if _REPEATING.search(str(column.type))]
         for whole in batches:
             for start in range(0, whole.num_rows, _BATCH_ROWS):
-                for values in _python_rows(whole.slice(start, _BATCH_ROWS)):
+                for values in _python_rows(whole.slice(start, _BATCH_ROWS), repeating):
                     number += 1
                     place = Place(name, number, "row")
                     if values is None:
@@ -153,11 +155,40 @@ def _rows(file: DataFile) -> Rows:
                     yield Row(values, place)
 
 
-def _python_rows(batch: Any) -> Iterator[dict[str, Any] | None]:
-    """None for a row beyond the limit."""
-    if batch.nbytes <= MOST_CHARACTERS:
+def _python_rows(batch: Any, repeating: list[int]) -> Iterator[dict[str, Any] | None]:
+    """None for a row beyond the limit. `repeating` are the columns whose items may share their bytes."""
+    if batch.nbytes + sum(_written_out(batch.column(at)) for at in repeating) <= MOST_CHARACTERS:
         yield from batch.to_pylist()
         return
-    for index in range(batch.num_rows):
-        (values,) = batch.slice(index, 1).to_pylist()
+    for row in (batch.slice(index, 1) for index in range(batch.num_rows)):
+        if sum(_written_out(row.column(at)) for at in repeating) > _SURELY_FITS:
+            yield None
+            continue
+        (values,) = row.to_pylist()
         yield None if beyond_limits(values, Place("", 0)) else values
+
+
+def _written_out(values: Any) -> int:
+    """About the bytes that an array takes once each item has a copy of its own."""
+    import pyarrow.compute
+    from pyarrow import types
+
+    kind = values.type
+    if types.is_struct(kind):
+        return sum(map(_written_out, values.flatten()))
+    if types.is_map(kind):
+        start, end = values.offsets[0].as_py(), values.offsets[-1].as_py()
+        return _written_out(values.values[start:end])
+    if hasattr(values, "flatten"):
+        return _written_out(values.flatten())
+    if 8 * len(values) > _SURELY_FITS or not values:
+        return 8 * len(values)
+    if types.is_run_end_encoded(kind):
+        runs = values.values.slice(values.find_physical_offset(), values.find_physical_length())
+        return len(values) * _written_out(runs) // len(runs)
+    if types.is_dictionary(kind):
+        used = pyarrow.compute.value_counts(values.indices.drop_null()).to_pylist()
+        return sum(each["counts"] * _written_out(values.dictionary.slice(each["values"], 1)) for each in used)
+    if str(kind).endswith("_view"):  # each view is four integers, of which the first is its length
+        return sum(memoryview(values.buffers()[1]).cast("B").cast("i")[4 * values.offset :: 4][: len(values)])
+    return int(values.nbytes)

@@ -7,13 +7,15 @@ from functools import partial
 
 from batchwright.data import names
 from batchwright.data.files import DataFile
+from batchwright.data.formats.grid import title_notice
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Place, Row, Rows
 from batchwright.data.words import SPAN_TAG
 from batchwright.errors import BatchwrightError
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _CONLL_U = ("id", "tokens", "lemma", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
-_MOST_WORDS = 200_000
+_MOST_WORDS, _MOST_TITLE_LINES = 200_000, 5
+_SAVED_AS_A_TABLE = re.compile(r'[^\t,;]*[,;][^\t]*|"[^\t]+"(\t"[^\t]+")+')  # with another separator, or quotes
 
 Line = tuple[int, list[str]]
 
@@ -61,8 +63,10 @@ def recognises(file: DataFile) -> bool:
         return False
     width = _width(lines)
     words = [cells for cells in lines if len(cells) == width and " " not in cells[0]]
+    if 2 * sum(bool(_SAVED_AS_A_TABLE.fullmatch("\t".join(cells))) for cells in words) >= len(words):
+        return False
     if file.suffix in SUFFIXES:
-        return len(words) > len(lines) / 2 and (width > 1 or sum("," in cells[0] for cells in words) < len(words) / 2)
+        return len(words) > len(lines) / 2
     if width < 2 or len(words) < 0.9 * len(lines):
         return False
     if width == len(_CONLL_U) and len(sentences) > 1 and sentences[0][0][1][0] == "1":
@@ -80,21 +84,50 @@ def recognises(file: DataFile) -> bool:
 
 
 def read(file: DataFile) -> Parts:
-    lines = [cells for sentence in _sentences(file.head_lines) for _, cells in sentence]
-    width = _width(lines)
+    sentences = list(_sentences(file.head_lines))
+    title = _title_length(sentences)
+    lines = [cells for sentence in sentences[title:] for _, cells in sentence]
+    width, start = _width(lines), sentences[title][0][0] if title else 1
     header = tuple(str(number) for number in range(1, width + 1))
-    titled = len(lines[0]) == width and names.find(lines[0], "word", "token", *names.WORDS) is not None
-    titled = titled and names.find(lines[0], *names.TAGS, "ner_tag", "pos") is not None
-    if titled:
+    if titled := len(lines[0]) == width and _is_header(lines[0]):
         header = tuple(lines[0])
     elif width == len(_CONLL_U) and lines[0][0][:1] == "1":
         header = _CONLL_U
-    rows = partial(_rows, file, header, titled)
-    return {UNSPLIT: file.text_table(read=rows, reading=("conll", header), header=header, headerless=header[0] == "1")}
+    table = file.text_table(
+        read=partial(_rows, file, header, titled, start),
+        reading=("conll", header, start) if title else ("conll", header),
+        notices=(title_notice(file.name, start, " ".join(sentences[0][0][1])),) if title else (),
+        header=header,
+        headerless=header[0] == "1",
+    )
+    return {UNSPLIT: table}
 
 
-def _rows(file: DataFile, header: tuple[str, ...], titled: bool) -> Rows:
+def _is_header(cells: list[str]) -> bool:
+    return bool(names.find(cells, *names.WORDS) and names.find(cells, *names.TAGS, "pos"))
+
+
+def _is_tag(cell: str) -> bool:
+    return cell == cell.upper() or SPAN_TAG.fullmatch(cell) is not None
+
+
+def _title_length(sentences: list[list[Line]]) -> int:
+    """A title is a few lines, set apart at the top, of which none has a tag where the sentences have theirs."""
+    lines = [cells for sentence in sentences for _, cells in sentence]
+    width = _width(lines)
+    below = [cells for cells in lines[min(_MOST_TITLE_LINES, len(lines) // 2) :] if len(cells) == width]
+    tagged = [at for at in range(width) if sum(_is_tag(cells[at]) for cells in below) > 0.95 * len(below)]
+    for count, sentence in enumerate(sentences if tagged else ()):
+        for _, cells in sentence:
+            if _is_header(cells) or (len(cells) >= width and any(_is_tag(cells[at]) for at in tagged)):
+                return count if sum(map(len, sentences[:count])) <= _MOST_TITLE_LINES else 0
+    return 0
+
+
+def _rows(file: DataFile, header: tuple[str, ...], titled: bool, start: int) -> Rows:
     for sentence in _sentences(file.lines(), len(header), file.name):
+        if sentence[-1][0] < start:
+            continue
         if titled:
             sentence, titled = sentence[1:], False
         if header == _CONLL_U:  # 1-2 and 1.1 repeat words that have lines of their own

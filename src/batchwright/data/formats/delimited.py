@@ -50,7 +50,7 @@ def read(file: DataFile) -> Parts:
 
 
 def _rows(file: DataFile, dialect: Dialect, grid: Grid) -> Rows:
-    return grid.rows(_lines(file, dialect), file.name, "line")
+    return grid.rows(partial(_lines, file, dialect), file.name, "line")
 
 
 def _start(file: DataFile) -> Iterator[str]:

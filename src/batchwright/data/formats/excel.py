@@ -86,12 +86,14 @@ def _table(file: DataFile, title: str, grid: Grid, merged: Merged, notices: tupl
 
 
 def _rows(file: DataFile, title: str, grid: Grid, merged: Merged) -> Rows:
+    width, below_header = len(grid.columns), {row: spans for row, spans in merged.items() if row >= grid.first_line}
     with _workbook(file) as workbook:
-        width, below_header = len(grid.columns), {row: spans for row, spans in merged.items() if row >= grid.first_line}
-        # A note beside the table shifts no cell, as a stray comma in a CSV file would.
-        lines = (
-            (number, (cells + [""] * width)[:width]) for number, cells in _lines(file, workbook[title], below_header)
-        )
+
+        def lines() -> Iterator[Line]:
+            # A note beside the table shifts no cell, as a stray comma in a CSV file would.
+            for number, cells in _lines(file, workbook[title], below_header):
+                yield number, (cells + [""] * width)[:width]
+
         yield from grid.rows(lines, _source(file, title), "row")
 
 

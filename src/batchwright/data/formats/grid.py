@@ -6,19 +6,22 @@ that comes again in its column speaks for data.
 """
 
 import re
-from collections import Counter
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
+from math import isclose
 
 from batchwright.data import names
 from batchwright.data.files import Reading
 from batchwright.data.rows import MOST_CHARACTERS, BadRow, Place, Row, Rows, first_few, too_large
-from batchwright.data.values import looks_numeric, shown
+from batchwright.data.values import looks_numeric, readings, shown
 from batchwright.data.words import SPAN_TAG
 
 Line = tuple[int, list[str]]
 _MOST_TITLE_ROWS = 20
 _COLUMNS_TO_JUDGE = 1000
+_TOTAL = re.compile(r"(?i) *((grand )?total[se]?|sum|summe|gesamt|totaal|suma|итого|合计|总计|合計) *:? *")
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,19 @@ class Grid:
     header_cells: list[str] | None
     notices: tuple[str, ...]
 
-    def rows(self, lines: Iterable[Line | BadRow], source: str, unit: str) -> Rows:
+    def rows(self, lines: Callable[[], Iterable[Line | BadRow]], source: str, unit: str) -> Rows:
+        """A second reading adds up the columns, but only as far as a row that calls itself a total."""
+        behind = (row for row in self._rows(lines(), source, unit) if isinstance(row, Row))
+        sums: dict[str, float] = defaultdict(float)
+        for row in self._rows(lines(), source, unit):
+            if isinstance(row, Row) and _is_called_a_total(row):
+                for above in takewhile(row.__ne__, behind):
+                    sums.update({column: sums[column] + number for column, number in _numbers(above).items()})
+                if any(number > 1 and isclose(number, sums[column]) for column, number in _numbers(row).items()):
+                    row = BadRow(row.place, "the row is the total of the rows above it, not an example", "Delete it.")
+            yield row
+
+    def _rows(self, lines: Iterable[Line | BadRow], source: str, unit: str) -> Rows:
         columns, width = self.columns, len(self.columns)
         for line in lines:
             if isinstance(line, BadRow):
@@ -52,8 +67,16 @@ class Grid:
                 yield Row(dict(zip(columns, cells, strict=False)), Place(source, number, unit))
 
 
+def _is_called_a_total(row: Row) -> bool:
+    return _TOTAL.fullmatch(next(filter(None, row.values.values()), "")) is not None
+
+
+def _numbers(row: Row) -> dict[str, float]:
+    return {column: next(iter(found.values())) for column, cell in row.values.items() if (found := readings(cell))}
+
+
 def first_lines(lines: Iterable[Line | BadRow]) -> list[Line | BadRow]:
-    return first_few(lines, lambda line: None if isinstance(line, BadRow) else line[1])
+    return first_few(lines, lambda line: [] if isinstance(line, BadRow) else line[1])
 
 
 def filled(cells: list[str]) -> list[str]:
@@ -75,8 +98,7 @@ def find_grid(all_lines: Iterable[Line | BadRow], source: str, reading: Reading)
     if not is_header and reading.first_row is None:
         start = _title_length(lines, width)
     number, cells = lines[start]
-    notices = [f"{source}: the lines above line {number} are skipped as a title: {shown(filled(lines[0][1])[0])}."]
-    notices = notices if start else []
+    notices = [title_notice(source, number, filled(lines[0][1])[0])] if start else []
     if not is_header:
         if reading.first_row is None:
             notices.append(f"{source} has no header, so its columns are 1, 2, … --first-row header overrides that.")
@@ -85,6 +107,10 @@ def find_grid(all_lines: Iterable[Line | BadRow], source: str, reading: Reading)
     if doubt:
         notices.append(f"{source}: {shown(cells)} is taken as the header. --first-row data overrides that.")
     return Grid(columns, number + 1, cells, tuple(notices))
+
+
+def title_notice(source: str, first_line: int, title: str) -> str:
+    return f"{source}: the lines above line {first_line} are skipped as a title: {shown(title)}."
 
 
 def _find_start(rows: list[list[str]], width: int, reading: Reading) -> tuple[int, bool, bool]:
