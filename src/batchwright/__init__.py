@@ -18,6 +18,7 @@ _HOMES = {
     "export": "batchwright.commands.export",
     "predict": "batchwright.commands.predict",
     "prepare": "batchwright.commands.prepare",
+    "preview": "batchwright.commands.preview",
     "speed_up": "batchwright.commands.speed_up",
     "train": "batchwright.commands.train",
 }

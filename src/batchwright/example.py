@@ -20,6 +20,8 @@ class Example:
     input_ids: list[int]
     labels: Labels
     token_type_ids: list[int] | None = None
+    weight: float = 1.0
+    """Multiplies its loss."""
 
     @property
     def identities(self) -> list[int]:

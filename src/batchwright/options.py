@@ -205,6 +205,11 @@ class TrainingOptions:
     max_grad_norm: float | None = option(None, "Clip gradients to this norm; 0 turns it off. Default: 1.", at_least=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Default: auto, from the hardware.")
     lora: int | None = option(None, "Train LoRA adapters of this rank, not all weights.", metavar="RANK", at_least=1)
+    lora_alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", at_least=0)
+    lora_dropout: float | None = option(None, "Dropout before each adapter. Default: 0.", at_least=0, below=1)
+    lora_targets: tuple[str, ...] | None = option(
+        None, "Layers to adapt, such as q_proj,v_proj. Default: all linear ones in blocks.", metavar="A,B", commas=True
+    )
     four_bit: bool | None = option(None, "With --lora, hold the frozen weights in 4 bits.")
     eval_every: int | None = option(None, "Steps between evaluations; 0 means only before and after.", at_least=0)
     keep_best: bool | None = option(None, "Save the weights with the lowest eval loss, not the last ones.")

@@ -36,6 +36,8 @@ class Recipe:
     """Special tokens of the chat template that a base model never learned."""
     longest_answer: int = 0
     """Tokens in the longest answer trained on: the room that prediction leaves. No example depends on it."""
+    sources: tuple["Recipe", ...] = ()
+    """In a run on several DATA, the recipe of each, in order."""
 
     @property
     def learns_answers(self) -> bool:
@@ -68,6 +70,7 @@ class Recipe:
             },
             "stop_token_ids": list(self.stop_token_ids),
             "template_token_ids": list(self.template_token_ids),
+            **({"sources": [source.to_json() for source in self.sources]} if self.sources else {}),
         }
 
     @classmethod
@@ -90,4 +93,5 @@ class Recipe:
             seed=settings["seed"],
             stop_token_ids=tuple(stored["stop_token_ids"]),
             template_token_ids=tuple(stored["template_token_ids"]),
+            sources=tuple(map(cls.from_json, stored.get("sources", ()))),
         )

@@ -38,7 +38,7 @@ def fault(case, data, source):
     said = f"{dataset.summary.task}; {dataset.summary.columns}; {dataset.summary.notices}"
     if case["must"] in ("refuse", "say"):
         return None if case["must"] == "say" and case["word"] in " ".join(dataset.summary.notices) else said
-    rows = [sides(record) for record in dataset.rows("train")]
+    rows = [sides(record) for record in dataset.sources[0].rows("train")]
     learned = [text for read, texts in rows if case["input_has"] in read for text in texts]
     right = any(
         case["learned"] in text if case["task"] in ("generate", "tag") else case["learned"] == text for text in learned

@@ -20,10 +20,10 @@ def folder(tmp_path, monkeypatch):
 
 @pytest.fixture
 def writes(folder, monkeypatch):
-    from batchwright.encoding import dataset
+    from batchwright.encoding import data_source
 
-    calls, encode = [], dataset.encode_table
-    monkeypatch.setattr(dataset, "encode_table", lambda *args, **more: (calls.append(args), encode(*args, **more)))
+    calls, encode = [], data_source.encode_table
+    monkeypatch.setattr(data_source, "encode_table", lambda *args, **more: (calls.append(args), encode(*args, **more)))
     return calls
 
 

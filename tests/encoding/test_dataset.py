@@ -51,7 +51,7 @@ def test_the_store_gives_back_what_a_restored_recipe_encodes(kind, task):
     result = prepared(kind, ROWS[task], task=task, max_length=24, hold_out=False)
     recipe = Recipe.from_json(json.loads(json.dumps(result.recipe.to_json())))
     assert recipe == result.recipe
-    encoded = encoder_for(tiny_source(kind), recipe).encode(list(result.rows("train")))
+    encoded = encoder_for(tiny_source(kind), recipe).encode(list(result.sources[0].rows("train")))
     expected = [example for row in encoded for example in row.examples]
     store = pickle.loads(pickle.dumps(result.train))
     assert store.examples(range(len(store))) == expected

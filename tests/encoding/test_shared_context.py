@@ -1,10 +1,12 @@
 from functools import reduce
+from pathlib import Path
 
 import pytest
 
 import batchwright
 from batchwright.data.conversations import turn
 from batchwright.data.records import Conversation, in_common
+from support import training
 from support.hub import mock_hub
 from support.runs import rows
 
@@ -63,3 +65,26 @@ def test_a_text_gets_the_preamble_of_training_which_is_never_uploaded(
     (run / "batchwright.json").write_bytes(hub.files["batchwright.json"])
     prompts_fed(run, text=text)
     assert "had tools, and 1 of these 1 have none" in capsys.readouterr().err
+
+
+def test_system_goes_to_rows_that_have_none_and_to_every_later_prompt(out, prompts_fed):
+    def chat(*system):
+        turns = [("system", text) for text in system] + [("user", "red cat"), ("assistant", "blue")]
+        return {"messages": [{"role": role, "content": content} for role, content in turns]}
+
+    folder = training.save_model(out.parent / "base", "llama")
+    Path(folder, "chat_template.jinja").write_text(TEMPLATE)
+    given = batchwright.prepare(folder, [chat(), chat("own")], system="Be brief.")
+    assert given[:] == batchwright.prepare(folder, [chat("Be brief."), chat("own")])[:]
+    pair = [{"question": "red cat", "answer": "blue"}]
+    assert batchwright.prepare(folder, pair, system="Be brief.")[0] == given[0]
+    training.train(folder, [chat(), chat("own")], out, system="Be brief.", max_steps=1)
+    prompts = [
+        *prompts_fed(out, text="red cat"),
+        *prompts_fed(out, [chat()]),
+        *prompts_fed(out, text="red cat", system="own"),
+    ]
+    assert [
+        row["input_ids"][: len(prompt)] for row, prompt in zip(given.select([0, 0, 1]), prompts, strict=True)
+    ] == prompts
+    assert batchwright.prepare(out, pair)[0] == given[0]  # training on keeps it

@@ -10,7 +10,7 @@ import torch
 from batchwright.batching.grouping import LAYOUTS
 from batchwright.batching.layouts import filler
 from batchwright.model.loading import Loaded, enable_gradient_checkpointing
-from batchwright.model.lora import add_lora
+from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
 from batchwright.objectives import OBJECTIVES
@@ -74,7 +74,9 @@ def test_gradient_checkpointing_is_exact(model_type):
 )
 def test_lora_is_exact(model_type, token_ids):
     objective, layout, _ = ARCHITECTURES[model_type]
-    model = add_lora(Loaded(build(model_type), [], ()), OBJECTIVES[objective], 4, token_ids=token_ids).model
+    model = add_lora(
+        Loaded(build(model_type), [], ()), OBJECTIVES[objective], LoraChoices(4), token_ids=token_ids
+    ).model
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)

@@ -11,8 +11,8 @@ class Median(Regress):
     name = "median"
     tasks = {"median": TargetKind.NUMBER}  # noqa: RUF012
 
-    def loss(self, logits, targets):
-        return (logits - targets).abs().sum()
+    def losses(self, logits, targets):
+        return (logits - targets).abs().sum(-1)
 
     def scorers(self, labels):
         return [lambda found, wanted: {"worst": max(abs(a - b) for a, b in zip(found, wanted, strict=True))}]

@@ -59,9 +59,9 @@ def save_model(folder, kind, *, lora=False, **overrides):
     tiny.tokenizer(kind).save_pretrained(base)
     if not lora:
         return str(base)
-    from batchwright.model.lora import add_lora
+    from batchwright.model.lora import LoraChoices, add_lora
 
-    adapted = add_lora(_load(base, kind), OBJECTIVES[OBJECTIVE_OF[kind]], 4).model
+    adapted = add_lora(_load(base, kind), OBJECTIVES[OBJECTIVE_OF[kind]], LoraChoices(4)).model
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
@@ -153,10 +153,8 @@ def train(model, data, output, *, stop_after=None, on_gpu=False, **options):
 
 
 def count_encodings(*arguments, **options):
-    pass
+    from batchwright.encoding import data_source
 
-    from batchwright.encoding import dataset
-
-    with mock.patch.object(dataset, "encode_table", side_effect=dataset.encode_table) as write:
+    with mock.patch.object(data_source, "encode_table", side_effect=data_source.encode_table) as write:
         train(*arguments, **options)
     return write.call_count

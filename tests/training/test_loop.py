@@ -198,7 +198,7 @@ def test_a_loss_that_is_not_finite_names_the_rows_of_its_step_and_saves_no_model
 
 def script_eval_losses(monkeypatch, *losses):
     remaining = iter([9.0, *losses])
-    monkeypatch.setattr(Passes, "evaluate", lambda _: next(remaining))
+    monkeypatch.setattr(Passes, "evaluate", lambda _: (next(remaining), {}))
 
 
 CONSTANT = {"schedule": "constant", "warmup": 0, "eval_fraction": 0.2}

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchwright.encoding.store import StoredSteps
+from batchwright.encoding.drawing import StoredSteps
 from batchwright.model import device_memory
 from batchwright.training import loop, passes
 from batchwright.training.engines.base import Engine

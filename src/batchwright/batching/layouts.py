@@ -26,7 +26,8 @@ class MicroBatch:
     target_stream: Stream | None
     """The decoder's, for seq2seq."""
     computed_tokens: int
-    weight: float = 1.0
+    weights: NDArray[Any] | None = None
+    """[B] What each example's loss is multiplied by; None where all are 1."""
     device: Any = None
     """Where the tensors will be made; None for wherever the model's weights are."""
 
@@ -51,7 +52,8 @@ def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
         stream = build_stream(_leading([needed_length(e, plan) for e in group], input_ids.shape[1]), identities)
         if plan.objective.has_decoder:
             target_stream = build_stream(_leading([np.size(e.labels) for e in group], labels.shape[1]))
-    return MicroBatch(inputs, labels, stream, target_stream, computed_tokens(group, plan))
+    weights = np.array([e.weight for e in group], dtype=np.float32) if any(e.weight != 1 for e in group) else None
+    return MicroBatch(inputs, labels, stream, target_stream, computed_tokens(group, plan), weights)
 
 
 def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
@@ -61,7 +63,7 @@ def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
     if plan.objective.per_token:
         labels = [0] * len(ids)
     types = None if example.token_type_ids is None else [0] * len(ids)
-    return replace(micro_batch([Example(ids, labels, types)], plan), weight=0.0, computed_tokens=0)
+    return replace(micro_batch([Example(ids, labels, types, weight=0.0)], plan), computed_tokens=0)
 
 
 def _leading(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """Which rows make up each step. The seed alone decides; devices and layouts have no say."""
 
 import math
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
@@ -35,3 +36,40 @@ class Steps:
             self._order = np.random.RandomState([self._seed, epoch]).permutation(self._rows)
             self._epoch = epoch
         return [int(row) for row in self._order[index * self._batch_size : (index + 1) * self._batch_size]]
+
+
+class DrawnSteps(Steps):
+    """Steps in which each group of rows has its share. An epoch draws as many rows as there are.
+
+    A group's n-th draw comes at the time (n + 1/2) / share, so the shares hold in every stretch of steps. A group goes
+    through all of its rows, shuffled, before it repeats one.
+    """
+
+    def __init__(self, groups: Sequence[np.ndarray], shares: Sequence[float], batch_size: int, seed: int) -> None:
+        super().__init__(sum(map(len, groups)), batch_size, seed)
+        self._groups, self._shares = groups, np.array(shares) / math.fsum(shares)
+        self._shuffles: dict[int, tuple[int, np.ndarray]] = {}
+
+    def rows_of(self, step: int) -> list[int]:
+        epoch, index = divmod(step - 1, self.per_epoch)
+        start = epoch * self._rows + index * self._batch_size
+        end = min(start + self._batch_size, (epoch + 1) * self._rows)
+        return [self._row(group, number) for group, number in self._draws(start, end)]
+
+    def _draws(self, start: int, end: int) -> list[tuple[int, int]]:
+        """Each as its group and its number there. By any time t, there have been t draws, give or take the margin."""
+        margin = len(self._groups)
+        firsts = np.floor(self._shares * max(0, start - margin)).astype(np.int64)
+        counts = np.ceil(self._shares * (end + margin)).astype(np.int64) - firsts
+        groups = np.repeat(np.arange(len(counts)), counts)
+        numbers = np.arange(len(groups)) + (firsts - np.cumsum(counts) + counts)[groups]
+        order = np.argsort((numbers + 0.5) / self._shares[groups], kind="stable")
+        chosen = order[start - firsts.sum() : end - firsts.sum()]
+        return list(zip(groups[chosen].tolist(), numbers[chosen].tolist(), strict=True))
+
+    def _row(self, group: int, number: int) -> int:
+        rows = self._groups[group]
+        lap, index = divmod(number, len(rows))
+        if self._shuffles.get(group, (None,))[0] != lap:
+            self._shuffles[group] = lap, np.random.RandomState([self._seed, lap, group]).permutation(rows)
+        return int(self._shuffles[group][1][index])

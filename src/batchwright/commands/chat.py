@@ -51,7 +51,7 @@ def _open(model: str, compare: bool, options: dict[str, Any]) -> "Dialogue":
     from batchwright.model.source import ModelSource
 
     data_options, speed = inference_options(options, (), SamplingOptions)
-    source = ModelSource.open(model, trust_remote_code=data_options.trust_remote_code)
+    source = ModelSource.as_asked(model, None, data_options)
     return Dialogue(source, data_options, speed, build(SamplingOptions, options), with_base=compare)
 
 

@@ -36,7 +36,7 @@ def _scores(model: Any, data: Any, metric: Any, tokenizer: Any, options: dict[st
 
     data_options, speed = inference_options(options, ("metric", "tokenizer"))
     own_metric = UserMetric.of(metric)
-    source = ModelSource.open(model, tokenizer, trust_remote_code=data_options.trust_remote_code)
+    source = ModelSource.as_asked(model, tokenizer, data_options)
     return evaluate_model(source, data, data_options, speed, own_metric)
 
 

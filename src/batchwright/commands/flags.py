@@ -16,6 +16,17 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a fol
 Data = Annotated[
     str, typer.Argument(metavar="DATA", help="A file, a folder, a glob or a hub data set.", show_default=False)
 ]
+_SEVERAL_DATA = typer.Argument(
+    metavar="DATA...", help="A file, a folder, a glob or a hub data set; or several.", show_default=False
+)
+SeveralData = Annotated[list[str], _SEVERAL_DATA]
+OptionalData = Annotated[list[str] | None, _SEVERAL_DATA]
+
+
+def as_data(words: list[str] | None) -> Any:
+    from batchwright.data.several import Several
+
+    return None if not words else words[0] if len(words) == 1 else Several(words)
 
 
 def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Command], Command]:

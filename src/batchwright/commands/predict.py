@@ -69,7 +69,7 @@ def _predictions(
     if (data is None) == (text is None):
         given = "Neither DATA nor --text is" if data is None else "Both DATA and --text are"
         raise BatchwrightError(f"{given} given.", "Give one of them.")
-    source = ModelSource.open(model, tokenizer, trust_remote_code=data_options.trust_remote_code)
+    source = ModelSource.as_asked(model, tokenizer, data_options)
     return Predictions(source, data, text, data_options, speed, sampling)
 
 

@@ -21,6 +21,4 @@ def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> 
 
     refuse_unknown(options, [DataOptions], ("tokenizer",))
     chosen = build(DataOptions, options)
-    return prepare_for_others(
-        ModelSource.open(model, tokenizer, trust_remote_code=chosen.trust_remote_code), data, chosen
-    )
+    return prepare_for_others(ModelSource.as_asked(model, tokenizer, chosen), data, chosen)

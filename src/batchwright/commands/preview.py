@@ -1,18 +1,45 @@
 """`batchwright preview`"""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from batchwright.commands.flags import Data, Model, with_options
-from batchwright.options import DataOptions, build
+from batchwright.commands.flags import Model, SeveralData, as_data, with_options
+from batchwright.errors import BatchwrightError
+from batchwright.options import DataOptions, build, refuse_unknown
+
+if TYPE_CHECKING:
+    from batchwright.reports.preview import Preview
+
+
+def preview(
+    model: Any,
+    data: Any,
+    *,
+    tokenizer: Any = None,
+    rows: int | None = None,
+    batch_size: int | None = None,
+    **options: Any,
+) -> "Preview":
+    """What `model` will see and learn from `data`. No weights are loaded.
+
+    A notebook shows the result as a page, and `print` as the command does. The arguments are those of `train`, with
+    its data options. `rows` is how many to show.
+    """
+    from batchwright.encoding.preview import preview_of
+
+    refuse_unknown(options, [DataOptions], ("tokenizer", "rows", "batch_size"))
+    for name, value, least in (("rows", rows, 0), ("batch_size", batch_size, 1)):
+        if value is not None and not (isinstance(value, int) and value >= least):
+            raise BatchwrightError(f"{name} cannot be {value!r:.200}.", f"Give a whole number of at least {least}.")
+    return preview_of(model, tokenizer, data, build(DataOptions, options), rows=rows, batch_size=batch_size)
 
 
 @with_options(DataOptions)
 def command(
     model: Model,
-    data: Data,
+    data: SeveralData,
     rows: Annotated[
         int | None, typer.Option(min=0, metavar="N", help="Rows to show. Default: 3, or all with --json.")
     ] = None,
@@ -33,7 +60,7 @@ def command(
 
     show_preview(
         model,
-        data,
+        as_data(data),
         build(DataOptions, options),
         rows=rows,
         html=html,

@@ -30,7 +30,10 @@ class Columns:
     stretches of the input by their characters."""
     conversational: bool = False
     extras: dict[str, str] = field(default_factory=dict)
-    """The columns, where a row has them, that give its "system", "tools", "history" or an instruction's "input"."""
+    """The columns, where a row has them, that give its "system", "tools", "history", "weight" or an instruction's
+    "input"."""
+    system: str | None = None
+    """The system prompt of a conversation that has none of its own."""
     label_names: tuple[str, ...] = ()
     """By id, where the data names its label ids. Records carry the names."""
     label_separator: str = ","
@@ -59,6 +62,7 @@ class Columns:
 
     def to_json(self) -> dict[str, Any]:
         later = {
+            "system": self.system,
             "first_label_id": self.first_label_id,
             "normal_labels": self.normal_labels,
             "word_rule": self.word_rule and self.word_rule.to_json(),
@@ -86,6 +90,7 @@ class Columns:
             form=stored["form"],
             conversational=stored["conversational"],
             extras=stored["extras"],
+            system=stored.get("system"),
             label_names=tuple(stored["label_names"]),
             label_separator=stored["label_separator"],
             label_flags=stored["label_flags"],
@@ -101,6 +106,10 @@ class Columns:
             profiles.require_fields(table, template)
         return self
 
+    def weighed_by(self, column: str | None) -> "Columns":
+        extras = {role: name for role, name in self.extras.items() if role != "weight"}
+        return replace(self, extras=extras | ({"weight": column} if column else {}))
+
     def finds_targets_in(self, table: Table) -> bool:
         """A competition's test file has none: the column is absent, empty, or -1 throughout."""
         if self.target is None or not table.sample:
@@ -113,18 +122,29 @@ class Columns:
     def record(self, row: Row, *, need_target: bool = True) -> Record:
         """Raises `BadRow`. With `need_target=False` a target that is absent or unusable is left out."""
         try:
-            if self.conversational:
-                return Record(row.place, conversation=self._conversation(row.values, need_target))
-            if self.target_kind is TargetKind.TAGS:
-                return self._tagged(row, need_target)
-            inputs = self._inputs(row.values)
-            if self.target_kind is TargetKind.ANSWER:
-                return Record(row.place, inputs, self._target(self._answer, row.values, need_target))
-            if self.target_kind is TargetKind.NUMBER:
-                return Record(row.place, inputs, number=self._target(self._number, row.values, need_target))
-            return Record(row.place, inputs, labels=self._target(self._labels, row.values, need_target))
+            record = self._record(row, need_target)
+            if "weight" not in self.extras:
+                return record
+            return replace(record, weight=_read(row.values, self.extras["weight"], self._weight))
         except BadValue as bad:
             raise BadRow(row.place, bad.problem, bad.cure, bad.column) from None
+
+    def _record(self, row: Row, need_target: bool) -> Record:
+        if self.conversational:
+            return Record(row.place, conversation=self._conversation(row.values, need_target))
+        if self.target_kind is TargetKind.TAGS:
+            return self._tagged(row, need_target)
+        inputs = self._inputs(row.values)
+        if self.target_kind is TargetKind.ANSWER:
+            return Record(row.place, inputs, self._target(self._answer, row.values, need_target))
+        if self.target_kind is TargetKind.NUMBER:
+            return Record(row.place, inputs, number=self._target(self._number, row.values, need_target))
+        return Record(row.place, inputs, labels=self._target(self._labels, row.values, need_target))
+
+    def _weight(self, value: Any) -> float:
+        if (weight := as_number(value, self.decimal_mark)) < 0:
+            raise BadValue(f"the weight {shown(value)} is negative", "Give a number from 0 up.")
+        return weight
 
     def _target(self, read: Callable[[Template, Values], Value], values: Values, needed: bool) -> Value | None:
         try:
@@ -205,7 +225,7 @@ class Columns:
             cure = "Add an assistant turn, or give one a weight of 1."
             raise BadValue("the conversation has no assistant turn to learn", cure, str(self.target or self.inputs[0]))
         extras = self.extras | {role: name for name, role in self._usual_extras.items() if values.get(name)}
-        return self._with_extras(turns, values, extras) if extras else Conversation(tuple(turns))
+        return self._with_extras(turns, values, extras) if extras or self.system else Conversation(tuple(turns))
 
     @cached_property
     def _usual_extras(self) -> dict[str, str]:
@@ -221,6 +241,8 @@ class Columns:
                 problem = "the row has a system prompt here and another in its first turn"
                 raise BadValue(problem, "Keep one of them.", extras["system"])
             turns.insert(0, conversations.turn("system", system))
+        if self.system and turns[0].message["role"] != "system":
+            turns.insert(0, conversations.turn("system", self.system))
         return Conversation(tuple(turns), _read(values, extras.get("tools"), conversations.read_tools))
 
     def _given_turns(self, value: Any) -> list[Turn]:

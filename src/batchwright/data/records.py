@@ -54,6 +54,7 @@ class Record:
     labels: tuple[str, ...] | None = None
     """One class, any number of classes, or a tag for each word."""
     number: float | None = None
+    weight: float = 1.0
     warnings: tuple[str, ...] = field(default=())
     row: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """All the fields that it was read from. Only a record that is scored has them, for a user's metric."""
@@ -73,7 +74,8 @@ def context_of(conversation: Conversation) -> SharedContext:
 
 def in_common(so_far: SharedContext | None, conversation: Conversation) -> SharedContext:
     """`so_far` is None before the first conversation."""
-    own = context_of(conversation)
-    if so_far is None:
-        return own
-    return {name: value if value == own[name] else None for name, value in so_far.items() if name in own}
+    return context_of(conversation) if so_far is None else agreed(so_far, context_of(conversation))
+
+
+def agreed(one: SharedContext, other: SharedContext) -> SharedContext:
+    return {name: value if value == other[name] else None for name, value in one.items() if name in other}

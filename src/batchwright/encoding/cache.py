@@ -74,7 +74,9 @@ def encoding_fingerprint(source: ModelSource) -> str:
         rules = repr((sorted(tokenizer.get_vocab().items()), tokenizer.init_kwargs))
     attributes = ("special_tokens_map", "chat_template", "model_input_names", "src_lang", "tgt_lang")
     settings = [type(tokenizer).__name__, *(getattr(tokenizer, name, None) for name in attributes)]
-    return hashlib.sha256((repr(settings) + source.config.to_json_string() + rules).encode()).hexdigest()
+    return hashlib.sha256(
+        (repr([*settings, source.vocabulary_size]) + source.config.to_json_string() + rules).encode()
+    ).hexdigest()
 
 
 def _fetch(folder: Path, key: str, write: Write) -> ExampleStore:
@@ -90,7 +92,7 @@ def _fetch(folder: Path, key: str, write: Write) -> ExampleStore:
             write(file)
             add_checksum(file)
     _trim(folder)
-    return ExampleStore(path)
+    return ExampleStore([path])
 
 
 def _open(path: Path) -> ExampleStore | None:
@@ -98,7 +100,7 @@ def _open(path: Path) -> ExampleStore | None:
     try:
         if not is_whole(path):
             return None
-        store = ExampleStore(path)
+        store = ExampleStore([path])
     except (OSError, pa.ArrowException):
         return None
     with contextlib.suppress(OSError):

@@ -20,22 +20,43 @@ from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord
 
 
-def first_draft(source: ModelSource, table: Table, options: DataOptions, resumed: RunRecord | None) -> Recipe:
-    """The recipe for training rows, before they settle it."""
+def first_draft(
+    source: ModelSource, table: Table, options: DataOptions, resumed: RunRecord | None, position: int = 0
+) -> Recipe:
+    """The recipe for training rows, before they settle it. `position` is their DATA's among those of the run."""
+    stored = resumed and (*resumed.recipe.sources[position:], resumed.recipe)[0]
     # A chat template may print the date, and a resumed run must keep the day on which it began.
-    day = resumed.recipe.chat_date if resumed else None
-    if resumed and _reads_as_before(resumed, table, options):
+    day = stored.chat_date if stored else None
+
+    def drafted(columns: Columns, earlier_system: str | None = None) -> Recipe:
+        columns = _with_system(columns, options, earlier_system).weighed_by(options.weight)
+        return draft_recipe(source, columns, options, day)
+
+    earlier = recipe_that_reads(source.record.recipe, table) if source.record else None
+    if earlier and options.task not in (None, earlier.columns.task):
+        earlier = None
+    system = earlier.columns.system if earlier else None
+    if resumed and stored and _same_options(resumed, options) and has_columns(stored.columns, table, need_target=True):
         # A later release may detect other columns or order labels otherwise, and the run must not change with it.
-        draft = draft_recipe(source, resumed.recipe.columns, options, day)
-        return replace(draft, labels=resumed.recipe.labels)
-    earlier = source.record.recipe if source.record else None
-    if earlier is None or options.task not in (None, earlier.columns.task):
-        return draft_recipe(source, detected_columns(source, table, options), options, day)
-    columns = _inherited_columns(source, earlier, table, options)
-    draft = draft_recipe(source, columns, options, day)
+        return replace(drafted(stored.columns, system), labels=stored.labels)
+    if earlier is None:
+        return drafted(detected_columns(source, table, options))
+    draft = drafted(_inherited_columns(source, earlier, table, options), system)
     if draft.objective != earlier.objective:
         return draft
     return replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline)
+
+
+def recipe_that_reads(stored: Recipe, table: Table) -> Recipe:
+    """Of a run on several DATA, that of the one which uses the most of this table's columns."""
+    fitting = [recipe for recipe in stored.sources if has_columns(recipe.columns, table)]
+    return max(fitting, key=lambda recipe: sum(len(each.fields) for each in recipe.columns.inputs), default=stored)
+
+
+def _with_system(columns: Columns, options: DataOptions, earlier: str | None = None) -> Columns:
+    """An empty --system takes the earlier run's away."""
+    system = earlier if options.system is None else options.system
+    return replace(columns, system=system or None) if columns.conversational else columns
 
 
 def detected_columns(source: ModelSource, table: Table, options: DataOptions, *, need_target: bool = True) -> Columns:
@@ -43,16 +64,15 @@ def detected_columns(source: ModelSource, table: Table, options: DataOptions, *,
     columns = choose_columns(table, options, source.family, need_target=need_target)
     plain_answers = columns.target_kind is TargetKind.ANSWER and not columns.conversational
     if source.record or not (plain_answers and source.tokenizer.init_kwargs.get(TRAINED_ON_CHATS)):
-        return columns
+        return _with_system(columns, options)
     columns = choose_columns(table, replace(options, as_chat=True), source.family, need_target=need_target)
     notice = "The model was trained on chats, so the rows go through its chat template."
     return replace(columns, notices=(*columns.notices, notice))
 
 
-def _reads_as_before(resumed: RunRecord, table: Table, options: DataOptions) -> bool:
+def _same_options(resumed: RunRecord, options: DataOptions) -> bool:
     given = {"task": options.task, "input": list(options.input), "target": options.target, "as_chat": options.as_chat}
-    same_options = all(resumed.data_options.get(name) == value for name, value in given.items())
-    return same_options and _has_columns(resumed.recipe.columns, table, need_target=True)
+    return all(resumed.data_options.get(name) == value for name, value in given.items())
 
 
 def _inherited_columns(source: ModelSource, earlier: Recipe, table: Table, options: DataOptions) -> Columns:
@@ -60,7 +80,7 @@ def _inherited_columns(source: ModelSource, earlier: Recipe, table: Table, optio
     stored = earlier.columns
     given = given_inputs(table, options) or stored.inputs
     wanted = replace(stored, inputs=given, target=given_target(table, options) or stored.target)
-    if len(given) == len(stored.inputs) and _has_columns(wanted, table, need_target=True):
+    if len(given) == len(stored.inputs) and has_columns(wanted, table, need_target=True):
         columns = bound_columns(source, earlier, table, options, need_target=True)
     else:
         columns = choose_columns(table, options, source.family)
@@ -93,11 +113,11 @@ def bound_columns(
     source: ModelSource, recipe: Recipe, table: Table, options: DataOptions, need_target: bool
 ) -> Columns:
     """The stored meaning, but for what belongs to a file: its way of writing chats, numbers and lists of labels."""
-    stored = columns = recipe.columns
+    stored = columns = recipe.columns.weighed_by(None)
     inputs = _inputs(stored, table, options)
     if stored.conversational and not inputs and (chat := _own_chat(source, stored, table, options, need_target)):
-        return chat
-    if inputs or options.target or options.as_chat:
+        return _with_system(chat, options, stored.system)
+    if inputs or options.target or (options.as_chat and not (stored.conversational and options.system is not None)):
         columns = _with_changes(source, stored, table, options, inputs, need_target)
     else:
         _require_columns(stored, table, need_target)
@@ -109,13 +129,13 @@ def bound_columns(
     if _words(stored) and _words(columns) != _words(stored):
         notice = f"--input replaces the template that the model was trained with ({stored.describe()})."
         columns = replace(columns, notices=(*columns.notices, notice))
-    return columns
+    return _with_system(columns, options, stored.system)
 
 
 def _inputs(stored: Columns, table: Table, options: DataOptions) -> tuple[Template, ...]:
     """A bare column, or the lines of a text file, fill the one field of the run's template and keep its words."""
     given = given_inputs(table, options)
-    if not given and table.columns == ("text",) and not _has_columns(stored, table):
+    if not given and table.columns == ("text",) and not has_columns(stored, table):
         return _filled_with(stored, "text")
     if len(given) != 1 or "{" in options.input[0]:
         return given
@@ -159,7 +179,7 @@ def _own_chat(
     """Conversations give the same tokens however a file spells them, and may bring system prompts or tools."""
     with suppress(BatchwrightError):
         found = choose_columns(table, options, source.family, need_target=need_target)
-        if found.conversational and (found.inputs == stored.inputs or not _has_columns(stored, table)):
+        if found.conversational and (found.inputs == stored.inputs or not has_columns(stored, table)):
             return found if found.target or not stored.target else None
     return None
 
@@ -168,7 +188,7 @@ def _words(columns: Columns) -> list[str]:
     return [part.text for template in columns.inputs for part in template.parts if not isinstance(part, str)]
 
 
-def _has_columns(columns: Columns, table: Table, *, need_target: bool = False) -> bool:
+def has_columns(columns: Columns, table: Table, *, need_target: bool = False) -> bool:
     try:
         return bool(columns.for_table(table, need_target=need_target))
     except BatchwrightError:

@@ -3,10 +3,12 @@
 import glob
 import os
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from batchwright.data import names
+from batchwright.data.several import each_source
 from batchwright.run_files import STEP_LOG, written_by_a_run
 
 _OF_A_MODEL = (
@@ -26,7 +28,7 @@ _OF_A_MODEL = (
 
 def data_files(*sources: Any) -> Iterator[Path]:
     """Every file that each DATA, or another option's value, may stand for."""
-    for source in sources:
+    for source in chain.from_iterable(map(each_source, sources)):
         if not isinstance(source, str | Path):
             continue
         path = Path(source)

@@ -5,18 +5,18 @@ import math
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from itertools import chain, islice
+from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from batchwright.batching.grouping import LayoutPlan, computed_tokens, computed_tokens_by_layout
 from batchwright.encoding.dataset import Dataset, prepare_dataset
 from batchwright.encoding.input_files import data_files, model_files
-from batchwright.encoding.store import PARTS, ExampleStore, StoredSteps
+from batchwright.encoding.store import PARTS, ExampleStore
 from batchwright.encoding.summary import mark
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Objective
 from batchwright.options import DataOptions
 from batchwright.reports.charts import Bin, round_step
 from batchwright.reports.page import claim_page, save_page
@@ -28,9 +28,17 @@ _MOST_BINS = 14
 _STEPS_MEASURED, _MICRO_BATCH_TOKENS = 20, 4096
 
 
+def preview_of(
+    model: Any, tokenizer: Any, data: Any, options: DataOptions, *, rows: int | None, batch_size: int | None
+) -> Preview:
+    source = ModelSource.as_asked(model, tokenizer, options)
+    dataset = prepare_dataset(source, data, options, hold_out=bool(options.eval_fraction))
+    return _describe(source, dataset, rows, batch_size, options.seed)
+
+
 def show_preview(
     model: str,
-    data: str,
+    data: Any,
     options: DataOptions,
     *,
     rows: int | None,
@@ -42,7 +50,7 @@ def show_preview(
     if html is not None:
         inputs = chain(data_files(data, options.eval_data, options.chat_template), model_files(model))
         claim_page(html, "Data preview", inputs=inputs, overwrite=overwrite)
-    source = ModelSource.open(model, trust_remote_code=options.trust_remote_code)
+    source = ModelSource.as_asked(model, None, options)
     dataset = prepare_dataset(source, data, options, hold_out=bool(options.eval_fraction) and not as_json)
     if as_json:
         for notice in dataset.summary.notices:
@@ -71,24 +79,26 @@ def _describe(source: ModelSource, dataset: Dataset, rows: int | None, batch_siz
     lengths = {"Source lengths" if objective.has_decoder else "Example lengths": _bins(train.lengths())}
     if objective.has_decoder:
         lengths["Answer lengths"] = _bins(train.supervised())
-    assert dataset.tables is not None
     return Preview(
         model=source.name,
-        data=dataset.tables.main.name,
+        data=" and ".join(each.tables.main.name for each in dataset.sources if each.tables),
         summary=dataset.summary,
-        examples=[shown for row in _rows_to_show(train, rows) for shown in _shown(source, dataset, row)],
+        examples=[shown for row in _rows_to_show(dataset, rows) for shown in _shown(source, dataset, row)],
         lengths=lengths,
         duplicates=_repeated(train, train, "row_key"),
         overlap=[] if dataset.eval is None else _repeated(dataset.eval, train, "input_key"),
-        work=_work(train, objective, batch_size or objective.defaults.batch_size, seed),
+        work=_work(dataset, batch_size or objective.defaults.batch_size, seed),
     )
 
 
-def _rows_to_show(store: ExampleStore, rows: int | None) -> list[int]:
-    """The first rows. Unless the user counts them, also the first with each kind of cut."""
-    first = range(min(len(store), _ROWS_SHOWN if rows is None else rows))
+def _rows_to_show(dataset: Dataset, rows: int | None) -> list[int]:
+    """The first rows of each DATA. Unless the user counts them, also the first with each kind of cut."""
+    store, edges = dataset.train, accumulate((len(each.train) for each in dataset.sources), initial=0)
+    first = [
+        row for start, end in pairwise(edges) for row in range(start, end)[: _ROWS_SHOWN if rows is None else rows]
+    ]
     if rows is not None:
-        return list(first)
+        return first
     cut = (np.flatnonzero(store.per_row(f"cut_{part}").is_valid().to_numpy())[:1] for part in PARTS)
     return sorted({*first, *(int(row) for found in cut for row in found)})
 
@@ -126,8 +136,8 @@ def _repeated(store: ExampleStore, source: ExampleStore, key: str) -> list[tuple
     return [(store.place(row), source.place(first_rows[at[row]])) for row in np.flatnonzero(found)[:_PLACES_SHOWN]]
 
 
-def _work(store: ExampleStore, objective: Objective, batch_size: int, seed: int) -> Work:
-    steps = StoredSteps(store, batch_size, seed)
+def _work(dataset: Dataset, batch_size: int, seed: int) -> Work:
+    store, objective, steps = dataset.train, dataset.recipe.objective, dataset.steps(batch_size, seed)
     measured, room = min(steps.order.per_epoch, _STEPS_MEASURED), max(_MICRO_BATCH_TOKENS, store.longest)
     computed: Counter[str] = Counter()
     for step in range(1, measured + 1):

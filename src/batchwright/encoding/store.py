@@ -13,13 +13,12 @@ from hashlib import blake2b
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple, get_args
+from typing import Any, BinaryIO, Literal, NamedTuple, get_args
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from batchwright.batching.steps import Steps
 from batchwright.data.records import Record, joined
 from batchwright.data.rows import Place
 from batchwright.encoding.encoder import Cut, Encoded, Part
@@ -54,6 +53,7 @@ def schema_of(objective: Objective) -> pa.Schema:
             "place_number": pa.int64(),
             "length": pa.int32(),
             "supervised": pa.int32(),
+            "weight": pa.float64(),
             # The rest describe a whole row, and are set on its first example.
             "input_key": pa.uint64(),
             "row_key": pa.uint64(),
@@ -131,6 +131,23 @@ def read(path: Path) -> tuple[list[pa.RecordBatch], dict[str, Any]]:
     return [file.get_batch(index) for index in range(last)], json.loads(metadata[b"facts"])
 
 
+def _read_in_sequence(paths: Sequence[Path]) -> tuple[list[pa.RecordBatch], list[dict[str, Any]]]:
+    """Each file's rows are numbered on from those of the file before it."""
+    batches: list[pa.RecordBatch] = []
+    facts: list[dict[str, Any]] = []
+    for own_batches, own_facts in map(read, paths):
+        before = sum(earlier["rows"] for earlier in facts)
+        for batch in own_batches:
+            at = batch.schema.get_field_index("source_row")
+            batches.append(batch.set_column(at, "source_row", pc.add(batch[at], before)) if before else batch)
+        facts.append(own_facts)
+    return batches, facts
+
+
+def _short_hash(paths: Sequence[Path]) -> str:
+    return blake2b(" ".join(path.stem for path in paths).encode(), digest_size=20).hexdigest()
+
+
 def _supervised(labels: pa.Array, objective: Objective) -> np.ndarray:
     if not objective.per_token:
         return np.ones(len(labels), dtype=np.int32)
@@ -146,6 +163,7 @@ def _origins(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
         "place_source": [row.record.place.source for row in rows],
         "place_unit": [row.record.place.unit for row in rows],
         "place_number": [row.record.place.number for row in rows],
+        "weight": [row.record.weight for row in rows],
     }
 
 
@@ -210,21 +228,35 @@ class StoredRow:
 
 
 class ExampleStore:
-    """Some of a file's rows, numbered from 0. A row has one example or several. Pickling sends only the path."""
+    """Some of the rows of some files, numbered from 0. A row has one example or several. Pickling sends the paths."""
 
-    def __init__(self, path: Path, selection: np.ndarray | None = None) -> None:
-        self._path, self._selection = path, selection
-        batches, self.facts = read(path)
+    def __init__(self, paths: Sequence[Path], selection: np.ndarray | None = None) -> None:
+        self._paths, self._selection = tuple(paths), selection
+        batches, facts = _read_in_sequence(paths)
+        self.facts = facts[0]
+        """Those of the first file."""
         self.recipe = Recipe.from_json(self.facts["recipe"])
         self._table = pa.Table.from_batches(batches, schema_of(self.recipe.objective))
         self._batches = batches
         self._batch_starts = np.cumsum([0, *(batch.num_rows for batch in batches)])
         edges = np.append(np.flatnonzero(self._table["starts_row"].to_numpy()), self._table.num_rows)
+        self._rows_in_files = len(edges) - 1
         chosen = slice(None) if selection is None else selection
         self._starts, self._counts = edges[:-1][chosen], np.diff(edges)[chosen]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleStore, (self._path, self._selection)
+        return ExampleStore, (self._paths, self._selection)
+
+    @classmethod
+    def joined(cls, stores: Sequence["ExampleStore"]) -> "ExampleStore":
+        """Their rows, one store after another. They must share their objective and their labels."""
+        if len(stores) == 1:
+            return stores[0]
+        before, rows = 0, []
+        for store in stores:
+            rows.append(before + (np.arange(len(store)) if store._selection is None else store._selection))
+            before += store._rows_in_files
+        return cls([path for store in stores for path in store._paths], np.concatenate(rows))
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -233,7 +265,7 @@ class ExampleStore:
         return map(self.row, range(len(self)))
 
     def select(self, rows: np.ndarray) -> "ExampleStore":
-        return ExampleStore(self._path, rows if self._selection is None else self._selection[rows])
+        return ExampleStore(self._paths, rows if self._selection is None else self._selection[rows])
 
     def examples(self, rows: Sequence[int]) -> list[Example]:
         return [example for row in rows for example in _examples(self._lines(row))]
@@ -257,6 +289,9 @@ class ExampleStore:
     def supervised(self) -> np.ndarray:
         """The number of each example's supervised items."""
         return self._per_example("supervised")
+
+    def supervised_by_row(self) -> np.ndarray:
+        return np.add.reduceat(self.supervised(), np.cumsum(self._counts) - self._counts)
 
     @property
     def longest(self) -> int:
@@ -284,12 +319,12 @@ class ExampleStore:
         rows = row_at[lines]
         return rows[rows >= 0], ids[rows >= 0]
 
-    def target_tokens(self) -> set[int]:
-        """Every token that is a label somewhere."""
+    def tokens_in(self, column: Literal["input_ids", "labels"]) -> set[int]:
+        """Every token that occurs there."""
         lines, found = self._example_lines(), set()
         for start, batch in zip(self._batch_starts, self._batches, strict=False):
             mine = lines[(start <= lines) & (lines < start + batch.num_rows)] - start
-            found.update(pc.unique(batch["labels"].take(mine).flatten()).to_pylist())
+            found.update(pc.unique(batch[column].take(mine).flatten()).to_pylist())
         return found - {IGNORE}
 
     def to_dataset(self) -> Any:
@@ -305,7 +340,7 @@ class ExampleStore:
             features["labels"] = datasets.ClassLabel(names=labels)
         about = datasets.DatasetInfo(features=features, description=json.dumps({"labels": labels}))
         # Given no fingerprint, datasets would copy and hash the whole table.
-        dataset = datasets.Dataset(table, info=about, fingerprint=self._path.stem)
+        dataset = datasets.Dataset(table, info=about, fingerprint=_short_hash(self._paths))
         return dataset if self._selection is None else dataset.select(self._example_lines())
 
     def _example_lines(self) -> np.ndarray:
@@ -321,19 +356,6 @@ class ExampleStore:
         start = self._starts[row]
         batch = np.searchsorted(self._batch_starts, start, side="right") - 1
         return self._batches[batch].slice(start - self._batch_starts[batch], self._counts[row])
-
-
-class StoredSteps:
-    """A store's rows, in the steps that the seed chooses."""
-
-    def __init__(self, store: ExampleStore, batch_size: int, seed: int) -> None:
-        self._store, self.order = store, Steps(len(store), batch_size, seed)
-
-    def examples(self, step: int) -> list[Example]:
-        return self._store.examples(self.order.rows_of(step))
-
-    def places(self, step: int) -> list[str]:
-        return [self._store.place(row) for row in sorted(self.order.rows_of(step))]
 
 
 def _examples(lines: pa.RecordBatch) -> list[Example]:

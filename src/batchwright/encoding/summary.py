@@ -127,12 +127,33 @@ class SplitSummary:
         }
 
 
+@dataclass(frozen=True)
+class SourceSummary:
+    name: str
+    schema: str
+    columns: str
+    rows: int
+    share: float
+    """Of the rows drawn."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "schema": self.schema,
+            "columns": self.columns,
+            "rows": self.rows,
+            "share": self.share,
+        }
+
+
 @dataclass(frozen=True, kw_only=True)
 class DataSummary:
     task: str
     objective: Objective
     schema: str
     columns: str
+    sources: tuple[SourceSummary, ...]
+    """Empty unless there are several."""
     max_length: int | None
     max_target_length: int | None
     train: SplitSummary
@@ -160,10 +181,12 @@ class DataSummary:
             "preamble": self.shared_context,
             "example": self.example,
             "notices": self.notices,
+            **({"sources": [source.to_json() for source in self.sources]} if self.sources else {}),
         }
 
 
-def summarize(store: ExampleStore, *, with_skipped: bool = True) -> SplitSummary:
+def summarize(store: ExampleStore, files: Sequence[ExampleStore]) -> SplitSummary:
+    """`files`: those whose skipped rows count on this side."""
     lengths = store.lengths()
     return SplitSummary(
         rows=len(store),
@@ -175,8 +198,8 @@ def summarize(store: ExampleStore, *, with_skipped: bool = True) -> SplitSummary
         longest=int(lengths.max()),
         cuts=_cuts(store),
         unknown=_unknown(store),
-        skipped=store.facts["skipped"] if with_skipped else 0,
-        skipped_rows=store.facts["skipped_rows"] if with_skipped else [],
+        skipped=sum(file.facts["skipped"] for file in files),
+        skipped_rows=[row for file in files for row in file.facts["skipped_rows"]],
         duplicates=len(store) - len(store.per_row("row_key").unique()),
         label_counts=_label_counts(store),
     )

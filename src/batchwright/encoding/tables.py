@@ -52,6 +52,7 @@ def encode_table(
     bad_rows, warnings = BadRows(skip_bad_rows), _Warnings()
     known, unseen = set(recipe.labels), Counter[str]()
     context: SharedContext | None = None
+    rows_read = 0
     for batch in read_batches(table, recipe.columns):
         read = len(batch)
         if skip_unseen_labels and known:
@@ -63,11 +64,13 @@ def encode_table(
             context = reduce(in_common, filter(None, (row.record.conversation for row in rows)), context)
         del batch, rows
         gc.collect(0)
+        rows_read += read
         on_rows(read)
     writer.finish(
         {
             "recipe": recipe.to_json(),
             "content": content,
+            "rows": rows_read,
             "notices": [*encoder.notices],
             "warnings": warnings.sentences(),
             "skipped": bad_rows.count,
@@ -153,6 +156,6 @@ def _check_vocabulary(lines: pa.RecordBatch, source: ModelSource, recipe: Recipe
             f"{line['place_source']}, {line['place_unit']} {line['place_number']}: the token "
             f"{source.tokenizer.convert_ids_to_tokens(token)!r} has id {token}, "
             f"but {source.name} has embeddings for only {size} tokens.",
-            "Use the model's own tokenizer. If you added tokens, call model.resize_token_embeddings(len(tokenizer)) "
-            "and save both.",
+            "Use the model's own tokenizer. If you added tokens, name each with --add-tokens, or call "
+            "model.resize_token_embeddings(len(tokenizer)) and save both.",
         )

@@ -11,7 +11,7 @@ from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.data.templates import Template
-from batchwright.encoding.inheriting import bound_columns, detected_columns
+from batchwright.encoding.inheriting import bound_columns, detected_columns, recipe_that_reads
 from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.settling import draft_recipe, settle_recipe
 from batchwright.errors import BatchwrightError
@@ -41,7 +41,7 @@ class BoundRows:
     ) -> "BoundRows":
         source, notify = source.with_its_own_head(), notify or notices_once()
         table = _open_table(source, data, options, notify, by_line=not need_target)
-        stored = source.record.recipe if source.record else None
+        stored = recipe_that_reads(source.record.recipe, table) if source.record else None
         if stored is None or options.task not in (None, stored.columns.task):
             recipe = _recipe_from_rows(source, table, options, need_target)
         else:
@@ -123,7 +123,11 @@ def _row_of_texts(texts: Sequence[str], templates: Sequence[Template], *, as_mes
 
 def _shared_context(source: ModelSource, options: DataOptions) -> SharedContext:
     record = source.record
-    return record.shared_context if record and options.task in (None, record.recipe.columns.task) else {}
+    if record is None or options.task not in (None, record.recipe.columns.task):
+        return {}
+    # The columns bring --system's prompt themselves.
+    is_an_option = options.system is not None or record.recipe.columns.system
+    return {name: value for name, value in record.shared_context.items() if name != "system" or not is_an_option}
 
 
 def _head_task(source: ModelSource) -> str | None:

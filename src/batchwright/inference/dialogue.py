@@ -69,7 +69,10 @@ class Dialogue:
         if base is None:
             return
         if not bound.recipe.objective.over_vocabulary or not (source.adapter and source.adapter.base == base):
-            untuned = ModelSource.open(base, source.tokenizer, trust_remote_code=source.trust_remote_code)
+            revision = source.homes.get(base) or (source.record.model_revision if source.record else None)
+            untuned = ModelSource.open(
+                base, source.tokenizer, revision=revision, trust_remote_code=source.trust_remote_code
+            )
             predictor = replace(bound, source=untuned).predictor(speed, chosen)
             if predictor.has_new_head:
                 raise BatchwrightError(no_trained_head(untuned).cause, "Leave out --compare.")

@@ -5,6 +5,7 @@ computed twice. Backward only scales what forward left.
 """
 
 from dataclasses import dataclass
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -53,16 +54,32 @@ def is_linear(projection: Any) -> bool:
     return type(projection) is torch.nn.Linear
 
 
-def chunked_cross_entropy(hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule) -> Tensor:
-    """The summed loss of `hidden` [N, hidden] against `targets` [N], through a linear `projection`."""
+def chunked_cross_entropy(
+    hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, factors: Tensor | None = None
+) -> Tensor:
+    """The summed loss of `hidden` [N, hidden] against `targets` [N], through a linear `projection`.
+
+    `factors` [N] multiply the terms of that sum.
+    """
     arguments = hidden, projection.weight, getattr(projection, "bias", None), targets, rule, torch.is_grad_enabled()
-    return torch.as_tensor(_ChunkedCrossEntropy.apply(*arguments))
+    if factors is None:
+        return torch.as_tensor(_ChunkedCrossEntropy.apply(*arguments, None))
+    # Inside, none is larger than 1, so that 16 bits hold whatever they held without them.
+    largest = factors.abs().max().clamp(min=torch.finfo(factors.dtype).tiny)
+    return torch.as_tensor(_ChunkedCrossEntropy.apply(*arguments, factors / largest)) * largest
 
 
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, rule: LogitRule, learn: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        rule: LogitRule,
+        learn: bool,
+        factors: Tensor | None,
     ) -> Tensor:
         device, dtype = hidden.device.type, compute_dtype(weight)
         exact = torch.promote_types(dtype, torch.float32)
@@ -73,15 +90,20 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         loss = hidden.new_zeros((), dtype=exact)
         for_hidden: list[Tensor] = []
         for_weight = for_bias = None
-        for states, ids in zip(hidden.to(dtype).chunk(chunks), targets[:, None].chunk(chunks), strict=True):
+        shares = repeat(None) if factors is None else factors[:, None].chunk(chunks)
+        for states, ids, share in zip(
+            hidden.to(dtype).chunk(chunks), targets[:, None].chunk(chunks), shares, strict=False
+        ):
             logits = product(states, weight).to(exact)
             logits = rule.apply_(logits if bias is None else logits.add_(bias))
             slope = None if rule.cap is None or not any(wanted) else 1 - (logits / rule.cap).square_()
             log_probabilities = torch.log_softmax(logits, dim=-1, out=logits)
-            loss -= log_probabilities.gather(1, ids).sum()
+            chosen = log_probabilities.gather(1, ids)
+            loss -= (chosen if share is None else chosen * share).sum()
             if not any(wanted):
                 continue
             error = log_probabilities.exp_().scatter_add_(1, ids, logits.new_full(ids.shape, -1))
+            error = error if share is None else error.mul_(share)
             error = (error if slope is None else error.mul_(slope)).to(dtype)
             if wanted[0]:
                 for_hidden.append(product(error, weight.T))
@@ -96,7 +118,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         factor = upstream * ctx.scale
-        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), None, None, None
+        return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), *[None] * 4
 
 
 def _summed_over_rows(error: Tensor, states: Tensor, exact: torch.dtype) -> Tensor:

@@ -20,6 +20,7 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.multimodal import is_multimodal
 from batchwright.model.new_head import draw_on_the_host, head_fits, known_labels, resize_output_layer
+from batchwright.model.new_tokens import add_rows
 from batchwright.model.quantization import USE_THE_ORIGINAL, Quantization, four_bit_config, gguf_refusal
 from batchwright.objectives.base import Objective
 
@@ -70,11 +71,15 @@ def read_weights(
     if four_bit and Quantization.of(source.config) is None:
         options["quantization_config"] = four_bit_config(dtype)
     if source.adapter:
+        options["revision"] = source.adapter.base_revision
         base, fresh = _from_pretrained(source.adapter.base, config_for(source, objective, labels), objective, options)
+        if source.adapter.last_token >= len(base.get_input_embeddings().weight):
+            add_rows(base, {source.adapter.last_token: ()})
         random = {name: parameter for name, parameter in base.named_parameters() if name in fresh}
-        model = _with_adapter(base, source.name, objective)
+        model = _with_adapter(base, source.name, source.revision, objective)
         _refuse_random_layers(model, random, source.name)
         return Loaded(model, [], ())
+    options["revision"] = source.revision
     if known_labels(source, objective, labels):
         return _with_known_rows(source, objective, labels, options)
     before = torch.get_rng_state()
@@ -122,10 +127,10 @@ def enable_gradient_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def adapter_tensor_names(adapter: str) -> list[str]:
+def adapter_tensor_names(adapter: str, revision: str | None = None) -> list[str]:
     peft = require("peft", package="peft", purpose="Opening an adapter")
     try:
-        return list(peft.load_peft_weights(adapter, device="cpu"))
+        return list(peft.load_peft_weights(adapter, device="cpu", revision=revision))
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
         raise BatchwrightError(
             f"Cannot read the weights of the adapter {adapter}: {_first_line(error)}",
@@ -137,16 +142,16 @@ def merge_command(adapter: str) -> str:
     return shell.command(["batchwright", "export", shell.path_word(adapter), "--output-dir", "merged"])
 
 
-def _with_adapter(base: Any, adapter: str, objective: Objective) -> Any:
+def _with_adapter(base: Any, adapter: str, revision: str | None, objective: Objective) -> Any:
     peft = require("peft", package="peft", purpose="Opening an adapter")
     cure = f"Merge it first, and use the result: {merge_command(adapter)}"
-    config = peft.PeftConfig.from_pretrained(adapter)
+    config = peft.PeftConfig.from_pretrained(adapter, revision=revision)
     brings_its_head = objective.over_vocabulary or getattr(config, "modules_to_save", None)
     if config.task_type != objective.peft_task and not (config.task_type is None and brings_its_head):
         raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
-    adapter_tensor_names(adapter)  # refuses a damaged file
+    adapter_tensor_names(adapter, revision)  # refuses a damaged file
     try:
-        return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True)
+        return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True, revision=revision)
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise

@@ -1,14 +1,15 @@
 """Add LoRA adapters through PEFT."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from batchwright.errors import require
+from batchwright.errors import BatchwrightError, require
 from batchwright.model.anatomy import stacks
 from batchwright.model.loading import Loaded, adapter_tensor_names
 from batchwright.model.source import ModelSource
@@ -17,12 +18,28 @@ from batchwright.objectives.base import Objective
 _ROWS_AT_ONCE = 8192
 
 
-def add_lora(
-    loaded: Loaded, objective: Objective, rank: int, *, token_ids: Sequence[int] = (), left_alone: Collection[str] = ()
-) -> Loaded:
-    """Adapt every linear layer in the blocks, but for those inside the modules that `left_alone` names.
+@dataclass(frozen=True)
+class LoraChoices:
+    rank: int
+    alpha: float | None = None
+    dropout: float | None = None
+    targets: Sequence[str] | None = None
+    more: Mapping[str, Any] = field(default_factory=dict)
+    """Further arguments of PEFT's LoraConfig."""
 
-    A head and the embedding rows of `token_ids` train in full.
+
+def add_lora(
+    loaded: Loaded,
+    objective: Objective,
+    choices: LoraChoices,
+    *,
+    token_ids: Sequence[int] = (),
+    left_alone: Collection[str] = (),
+    revision: str | None = None,
+) -> Loaded:
+    """Adapt the chosen layers, but for those inside the modules that `left_alone` names.
+
+    A head and the embedding rows of `token_ids` train in full. `revision` is that of the model.
     """
     peft = require("peft", package="peft", purpose="--lora")
     model = loaded.model
@@ -31,19 +48,29 @@ def add_lora(
 
     new = {id(parameter) for parameter in loaded.new_parameters}
     new_names = {name for name, parameter in model.named_parameters() if id(parameter) in new}
-    in_full = saved_in_full(model, objective, new_names)
-    targets = block_linears(model, left_alone)
-    config = peft.LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        task_type=objective.peft_task,
-        target_modules=list(targets),
-        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in targets.values()),
-        modules_to_save=in_full or None,
-        trainable_token_indices=_token_rows(model, token_ids),
+    in_full = list(
+        dict.fromkeys([*saved_in_full(model, objective, new_names), *choices.more.get("modules_to_save", ())])
     )
+    targets = target_layers(model, choices.targets, left_alone)
+    alpha = 2 * choices.rank if choices.alpha is None else choices.alpha
+    rows = _token_rows(model, sorted({*token_ids, *choices.more.get("trainable_token_indices", ())})) or {}
+    arguments = {
+        "r": choices.rank,
+        "lora_alpha": int(alpha) if alpha == int(alpha) else alpha,
+        "lora_dropout": choices.dropout or 0.0,
+        "target_modules": list(targets),
+        **choices.more,
+        "task_type": objective.peft_task,
+        "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in targets.values()),
+        "modules_to_save": in_full or None,
+        # A layer that trains whole needs no rows of its own, and PEFT allows it none.
+        "trainable_token_indices": {name: ids for name, ids in rows.items() if not _is_named(name, in_full)} or None,
+    }
     notices = (*loaded.notices, *_experts_notice(model))
-    adapted = peft.get_peft_model(model, config)
+    try:
+        adapted = peft.get_peft_model(model, peft.LoraConfig(**arguments), revision=revision)
+    except ValueError as error:
+        raise BatchwrightError(f"PEFT cannot add this adapter: {error}", "Change the LoRA settings.") from error
     # PEFT trains copies of those layers.
     copies = [p for name, p in model.named_parameters() if name.replace(".modules_to_save.default", "") in new_names]
     return Loaded(adapted, copies, notices)
@@ -54,11 +81,11 @@ def needs_whole_base(source: ModelSource) -> bool:
     if source.loaded is not None or not source.adapter:
         return False
     peft = require("peft", package="peft", purpose="Opening an adapter")
-    config = peft.PeftConfig.from_pretrained(source.name)
+    config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
     if config.peft_type != "LORA" or config.use_dora or config.init_lora_weights not in (True, False, "gaussian"):
         return True
     # A block's tensors have its number in their names.
-    in_blocks = (name for name in adapter_tensor_names(source.name) if re.search(r"\.\d+\.", name))
+    in_blocks = (name for name in adapter_tensor_names(source.name, source.revision) if re.search(r"\.\d+\.", name))
     return any("lora_" not in name for name in in_blocks)
 
 
@@ -87,6 +114,27 @@ def _outermost_holders(parameter_names: set[str]) -> list[str]:
     """PEFT cannot save one whole layer inside another, as a masked head with a bias of its own would ask."""
     holders = {name.rpartition(".")[0] for name in parameter_names}
     return sorted(name for name in holders if not any(name.startswith(f"{other}.") for other in holders))
+
+
+def target_layers(model: Any, names: Sequence[str] | None, left_alone: Collection[str] = ()) -> dict[str, Any]:
+    """Those whose names end as one of `names`. PEFT would pass over a misspelt one in silence."""
+    usual = block_linears(model, left_alone)
+    if not names:
+        return usual
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    able = usual | {name: module for name, module in model.named_modules() if any(module is end for end in ends)}
+    for name in names:
+        if name != "all-linear" and not any(_is_named(path, [name]) for path in able):
+            raise BatchwrightError(
+                f"The model has no layer {name!r} that LoRA can adapt.",
+                f"Give --lora-targets some of: {','.join(dict.fromkeys(path.rpartition('.')[2] for path in able))}",
+            )
+    chosen = {path: layer for path, layer in able.items() if _is_named(path, names)}
+    return (usual if "all-linear" in names else {}) | chosen
+
+
+def _is_named(path: str, names: Collection[str]) -> bool:
+    return any(f".{path}".endswith(f".{name}") for name in names)
 
 
 def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, Any]:

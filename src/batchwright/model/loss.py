@@ -50,7 +50,7 @@ class ModelWithLoss(nn.Module):
         """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked."""
         patches = Patches(self.model)
         if not inspect:
-            return self._run(batch, patches, poison=False)[0] * batch.weight
+            return self._run(batch, patches, poison=False)[0]
         if not gradient:
             return Inspection(*self._run(batch, patches, poison=True))
         with torch.enable_grad():
@@ -62,6 +62,8 @@ class ModelWithLoss(nn.Module):
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.objective.supervised(batch.labels)
         targets = on_device(labels, device)
+        owners = np.arange(len(labels)) if read is None else read // batch.labels.shape[1]
+        weights = None if batch.weights is None else on_device(batch.weights[owners], device)
         select = read is not None and self.shortcuts.select
         chunked: list[Tensor] = []
 
@@ -69,7 +71,7 @@ class ModelWithLoss(nn.Module):
         patches.enter((self.backend or default_backend(device)).running)
         self._patch_stacks(patches, batch, read, poison=poison)
         if select and self.shortcuts.chunk:
-            self._patch_projection(patches, targets, chunked.append)
+            self._patch_projection(patches, targets, weights, chunked.append)
         if self.shortcuts.kernels:
             use_cpu_kernels(patches, self.model, device)
         with patches.applied():
@@ -77,9 +79,10 @@ class ModelWithLoss(nn.Module):
 
         if read is not None:
             logits = logits.flatten(0, 1) if select else logits.flatten(0, 1)[on_device(read, device)]
-        exact = torch.promote_types(logits.dtype, torch.float32)
-        loss = chunked[0] if chunked else self.objective.loss(logits.to(exact), targets)
-        return loss, logits
+        if chunked:
+            return chunked[0], logits
+        losses = self.objective.losses(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets)
+        return (losses if weights is None else losses * weights).sum(), logits
 
     def _inputs(self, batch: MicroBatch, device: torch.device) -> dict[str, Any]:
         model = without_adapter(self.model)
@@ -114,13 +117,15 @@ class ModelWithLoss(nn.Module):
             patch(encoder, stream=batch.stream)
             patch(decoder, stream=batch.target_stream, memory=batch.stream, read=read)
 
-    def _patch_projection(self, patches: Patches, targets: Tensor, keep: Callable[[Tensor], None]) -> None:
+    def _patch_projection(
+        self, patches: Patches, targets: Tensor, weights: Tensor | None, keep: Callable[[Tensor], None]
+    ) -> None:
         model = without_adapter(self.model)
         projection = model.get_output_embeddings()
 
         # Inside the projection's own forward, an engine that shards its weight has gathered it.
         def project(hidden: Tensor) -> Tensor:
-            loss = chunked_cross_entropy(hidden.squeeze(0), projection, targets, LogitRule.of(model))
+            loss = chunked_cross_entropy(hidden.squeeze(0), projection, targets, LogitRule.of(model), weights)
             keep(loss)
             return ramp(len(projection.weight), hidden.device)[None]
 

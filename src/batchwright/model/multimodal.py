@@ -4,7 +4,7 @@ import copy
 import inspect
 import json
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -45,23 +45,23 @@ def config_that_names(tensor_names: Iterable[str], config: Any) -> Any:
     return text_config
 
 
-def copy_processor_files(config: Any, homes: Iterable[str], folder: Path) -> None:
+def copy_processor_files(config: Any, homes: Mapping[str, str | None], folder: Path) -> None:
     """As they are, since opening a processor needs libraries for images. The first home that has a file gives it."""
     if not is_multimodal(config):
         return
-    for home in homes:
+    for home, revision in homes.items():
         for name in _PROCESSOR_FILES:
-            if not (folder / name).exists() and (found := _file_of(home, name)):
+            if not (folder / name).exists() and (found := _file_of(home, name, revision)):
                 shutil.copyfile(found, folder / name)
 
 
-def processor_template(home: str) -> str | None:
+def processor_template(home: str, revision: str | None = None) -> str | None:
     """Some checkpoints give their chat template to the processor alone."""
-    found = _file_of(home, "chat_template.json")
+    found = _file_of(home, "chat_template.json", revision)
     return str(json.loads(Path(found).read_bytes())["chat_template"]) if found else None
 
 
-def _file_of(home: str, name: str) -> str | None:
+def _file_of(home: str, name: str, revision: str | None) -> str | None:
     with suppress(OSError):  # a loaded model may have come from a folder that is gone
-        return upstream.optional_hub_file(home, name)
+        return upstream.optional_hub_file(home, name, revision)
     return None

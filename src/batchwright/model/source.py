@@ -4,7 +4,8 @@ import copy
 import hashlib
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import Any
@@ -14,12 +15,14 @@ import torch
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
-from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, read_weights
+from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, merge_command, read_weights
 from batchwright.model.multimodal import config_that_names, is_multimodal, processor_template
+from batchwright.model.new_tokens import AddedTokens, add_rows, with_tokens
 from batchwright.model.quantization import Quantization, gguf_refusal
 from batchwright.model.tokenizer import follow_its_file
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.base import Family, Objective
+from batchwright.options import DataOptions
 from batchwright.run.folder import RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.run_files import RECORD
@@ -38,15 +41,23 @@ class Adapter:
     base: str
     rank: int | None
     peft_task: str | None
+    base_revision: str | None = None
+    last_token: int = -1
+    """The highest id among the tokens whose rows it holds. The base may have no such row."""
 
     @classmethod
-    def at(cls, name: str) -> "Adapter | None":
+    def at(cls, name: str, revision: str | None = None) -> "Adapter | None":
         from transformers.utils import find_adapter_config_file
 
-        if not (found := find_adapter_config_file(name)):
+        if not (found := find_adapter_config_file(name, revision=revision)):
             return None
-        stored = json.loads(Path(found).read_bytes())
-        return cls(stored["base_model_name_or_path"], stored.get("r"), stored.get("task_type"))
+        try:
+            stored = json.loads(Path(found).read_bytes())
+            base, tokens = stored["base_model_name_or_path"], stored.get("trainable_token_indices") or []
+        except (ValueError, KeyError, TypeError) as error:
+            raise _damaged(Path(found), error) from error
+        tokens = [token for ids in tokens.values() for token in ids] if isinstance(tokens, dict) else tokens
+        return cls(base, stored.get("r"), stored.get("task_type"), stored.get("revision"), max(tokens, default=-1))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,19 +69,31 @@ class ModelSource:
     tokenizer: Any
     loaded: Any = None
     """The caller's own model, which is used in place."""
+    revision: str | None = None
+    """The commit of a hub model, where the user chose one."""
+    added_tokens: AddedTokens = field(default_factory=dict)
+    """In the tokenizer already. Loading gives the model their rows."""
     trust_remote_code: bool = False
     follows_tokenizer_file: bool = True
     notices: tuple[str, ...] = ()
 
     @classmethod
     def open(
-        cls, model: Any, tokenizer: Any = None, *, trust_remote_code: bool = False, follow_tokenizer_file: bool = True
+        cls,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        follow_tokenizer_file: bool = True,
     ) -> "ModelSource":
         """`tokenizer` is a name or a loaded one. Left out, it is the one saved with the model."""
+        revision = revision and _commit(model, revision)
+        own_revision = revision if tokenizer is None else None
         if isinstance(model, str | Path):
             name, loaded = str(model), None
             RunFolder(Path(name)).finish_publishing()
-            config = _load_config(name, trust_remote_code)
+            config = _load_config(name, revision, trust_remote_code)
             tokenizer = _tokenizer_home(name) if tokenizer is None else tokenizer
         elif not hasattr(model, "config"):
             raise BatchwrightError(
@@ -83,23 +106,48 @@ class ModelSource:
         notices: tuple[str, ...] = ()
         if isinstance(tokenizer, str | Path):
             home = str(tokenizer)
-            tokenizer = automatic = _load_tokenizer(home, trust_remote_code)
-            if follow_tokenizer_file and (tokenizer := follow_its_file(automatic, home)) is not automatic:
+            tokenizer = automatic = _load_tokenizer(home, own_revision, trust_remote_code)
+            if follow_tokenizer_file and (tokenizer := follow_its_file(automatic, home, own_revision)) is not automatic:
                 notices = (
                     f"AutoTokenizer gives other tokens than the tokenizer.json of {home}, so the file is followed.",
                 )
             if not tokenizer.chat_template and is_multimodal(config):
-                tokenizer.chat_template = processor_template(home)
+                tokenizer.chat_template = processor_template(home, own_revision)
         family_of(config)  # refuses a model that is not for text
         return cls(
             name=name,
             config=config,
             tokenizer=tokenizer,
             loaded=loaded,
+            revision=revision,
             trust_remote_code=trust_remote_code,
             follows_tokenizer_file=follow_tokenizer_file,
             notices=notices,
         )
+
+    @classmethod
+    def as_asked(
+        cls, model: Any, tokenizer: Any, options: DataOptions, *, follow_tokenizer_file: bool = True
+    ) -> "ModelSource":
+        """With the revision, the trust and the new tokens that the options give."""
+        source = cls.open(
+            model,
+            tokenizer,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            follow_tokenizer_file=follow_tokenizer_file,
+        )
+        if not options.add_tokens:
+            return source
+        grown, added = with_tokens(source.tokenizer, options.add_tokens, source.vocabulary_size)
+        if not source.adapter:
+            return replace(source, tokenizer=grown, added_tokens=added)
+        if any(list(pieces) != [token] for token, pieces in added.items()):
+            raise BatchwrightError(
+                f"The adapter {source.name} cannot take in new tokens.",
+                f"Merge it first, and train the result: {merge_command(source.name)}",
+            )
+        return source
 
     def with_its_own_head(self) -> "ModelSource":
         """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
@@ -127,7 +175,10 @@ class ModelSource:
 
     @property
     def vocabulary_size(self) -> int | None:
-        return getattr(self.config.get_text_config(), "vocab_size", None)
+        """The number of embeddings, once it is loaded."""
+        size = getattr(self.config.get_text_config(), "vocab_size", None)
+        last = max([*self.added_tokens, self.adapter.last_token if self.adapter else -1])
+        return None if size is None else max(size, last + 1)
 
     @property
     def head_labels(self) -> tuple[str, ...]:
@@ -150,17 +201,18 @@ class ModelSource:
     @cached_property
     def adapter(self) -> Adapter | None:
         if self.loaded is None:
-            return Adapter.at(self.name)
+            return Adapter.at(self.name, self.revision)
         if without_adapter(self.loaded) is self.loaded:
             return None
         config = self.loaded.active_peft_config
         return Adapter(config.base_model_name_or_path, getattr(config, "r", None), config.task_type)
 
     @property
-    def homes(self) -> list[str]:
-        """The folders or repositories that hold its files: an adapter's, then its base's."""
+    def homes(self) -> dict[str, str | None]:
+        """The folders or repositories that hold its files, with their revisions: an adapter's, then its base's."""
         own = self.name if self.loaded is None else self.config.name_or_path
-        return [name for name in (own, self.adapter and self.adapter.base) if name]
+        base = {self.adapter.base: self.adapter.base_revision} if self.adapter else {}
+        return {name: revision for name, revision in ({own: self.revision} | base).items() if name}
 
     def lies_in(self, folder: Path) -> bool:
         """Whether its files are in that folder. A loaded model's are where it was loaded from."""
@@ -173,7 +225,7 @@ class ModelSource:
             return RunRecord.from_json(remembered)
         if self.loaded is not None or Path(self.name).is_dir():
             return RunFolder(Path(self.name)).record()
-        found = upstream.optional_hub_file(self.name, RECORD)
+        found = upstream.optional_hub_file(self.name, RECORD, self.revision)
         return None if found is None else RunFolder(Path(found).parent).record()
 
     def remember(self, record: RunRecord) -> None:
@@ -184,7 +236,7 @@ class ModelSource:
         """A folder is known by its config and samples of its weights, so it may move; any other model by its name."""
         if self.loaded is None and Path(self.name).is_dir():
             return _folder_fingerprint(Path(self.name))
-        return hashlib.sha256(self.name.encode()).hexdigest()
+        return hashlib.sha256("@".join(filter(None, [self.name, self.revision])).encode()).hexdigest()
 
     def base_fingerprint(self) -> str:
         """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
@@ -218,10 +270,13 @@ class ModelSource:
         """The model, with the head that the objective needs for these labels."""
         if self.loaded is None:
             self._refuse_another_base()
-            return read_weights(self, objective, labels, dtype, four_bit, device)
-        if four_bit and Quantization.of(self.config) is None:
+            loaded = read_weights(self, objective, labels, dtype, four_bit, device)
+        elif four_bit and Quantization.of(self.config) is None:
             raise BatchwrightError("4-bit loading needs a name or a folder.", "Pass the model's name instead.")
-        return adopt(self, objective, labels, dtype, device)
+        else:
+            loaded = adopt(self, objective, labels, dtype, device)
+        add_rows(loaded.model, self.added_tokens)
+        return loaded
 
 
 def _folder_fingerprint(folder: Path) -> str:
@@ -241,34 +296,48 @@ def _tokenizer_home(name: str) -> str:
     return adapter.base if is_bare and (adapter := Adapter.at(name)) else name
 
 
-def _load_config(name: str, trust_remote_code: bool) -> Any:
+def _commit(model: Any, revision: str) -> str:
+    """A branch may move, between two files of a model or before a run is resumed."""
+    if not isinstance(model, str | Path) or Path(model).is_dir():
+        raise BatchwrightError("--revision chooses among the versions of a hub model, and this is none.", "Drop it.")
+    for name in ("config.json", "adapter_config.json"):
+        with suppress(OSError):
+            if found := upstream.optional_hub_file(str(model), name, revision):
+                return Path(found).parent.name  # the hub's cache names a snapshot by its commit
+    raise BatchwrightError(
+        f"The hub did not supply the revision {revision!r} of {model}.",
+        "Give a branch, a tag or a commit from the model's page. A gated model needs `hf auth login`.",
+    )
+
+
+def _load_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoConfig
 
-    def load(source: str) -> Any:
-        return AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+    def load(source: str, revision: str | None) -> Any:
+        return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
 
     try:
         try:
-            return load(name)
+            return load(name, revision)
         except (OSError, ValueError):
-            if not (adapter := Adapter.at(name)):
+            if not (adapter := Adapter.at(name, revision)):
                 raise
     except (OSError, ValueError) as error:
         raise RunFolder(Path(name)).why_no_model() or gguf_refusal(name) or _unloadable("model", name, error) from error
     try:
-        config = load(adapter.base)
+        config = load(adapter.base, adapter.base_revision)
     except (OSError, ValueError) as error:
         raise _unloadable_base(name, adapter.base, error) from error
-    return config_that_names(adapter_tensor_names(name), config) if is_multimodal(config) else config
+    return config_that_names(adapter_tensor_names(name, revision), config) if is_multimodal(config) else config
 
 
-def _load_tokenizer(name: str, trust_remote_code: bool) -> Any:
+def _load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
     from transformers import AutoTokenizer
 
     absent = BatchwrightError(f"{name} holds no tokenizer.", "Save one there with tokenizer.save_pretrained().")
     absent = gguf_refusal(name) or absent
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        tokenizer = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except (OSError, ValueError, ImportError, TypeError) as error:
         is_bare = Path(name).is_dir() and not any(any(Path(name).glob(kind)) for kind in _TOKENIZER_FILES)
         raise absent if is_bare else _unloadable("tokenizer of", name, error) from error
@@ -286,7 +355,19 @@ def _unloadable_base(adapter: str, base: str, error: Exception) -> BatchwrightEr
     return BatchwrightError(failure.cause, f"{failure.cure} The name comes from adapter_config.json in {adapter}.")
 
 
+def _damaged(file: Path, error: Exception) -> BatchwrightError:
+    reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+    return BatchwrightError(f"{file} is damaged: {reason}.", "Copy or download it again.")
+
+
 def _unloadable(what: str, name: str, error: Exception) -> BatchwrightError:
+    for file in sorted(
+        {*Path(name).glob("*config.json"), *Path(name).glob("*token*.json"), *Path(name).glob("vocab.json")}
+    ):
+        try:
+            json.loads(file.read_bytes())
+        except ValueError as damage:
+            return _damaged(file, damage)
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
     if "trust_remote_code" in str(error):
         cure = "It comes with Python code of its own. Read that code, then pass --trust-remote-code."

@@ -23,12 +23,12 @@ _TRIALS = (
 )
 
 
-def follow_its_file(tokenizer: Any, name: str) -> Any:
+def follow_its_file(tokenizer: Any, name: str, revision: str | None = None) -> Any:
     """Gives `AutoTokenizer`'s tokenizer or, if their ids differ, one that reads tokenizer.json as it is."""
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    backend, path = getattr(tokenizer, "backend_tokenizer", None), upstream.optional_hub_file(name, _FILE)
+    backend, path = getattr(tokenizer, "backend_tokenizer", None), upstream.optional_hub_file(name, _FILE, revision)
     if backend is None or path is None:
         return tokenizer
     published = Tokenizer.from_file(path)
@@ -41,7 +41,7 @@ def follow_its_file(tokenizer: Any, name: str) -> Any:
     if hasattr(tokenizer, "src_lang"):  # only its own class knows how to switch languages
         backend.normalizer, backend.pre_tokenizer = published.normalizer, published.pre_tokenizer
         return tokenizer
-    plain = PreTrainedTokenizerFast.from_pretrained(name, **tokenizer.special_tokens_map)
+    plain = PreTrainedTokenizerFast.from_pretrained(name, revision=revision, **tokenizer.special_tokens_map)
     plain.model_input_names, plain.padding_side = tokenizer.model_input_names, tokenizer.padding_side
     plain.init_kwargs["model_input_names"] = tokenizer.model_input_names
     return plain

@@ -23,7 +23,7 @@ from batchwright.model.head import is_linear
 from batchwright.model.kernels import sdpa
 from batchwright.model.kernels.block_sparse import BlockSparse
 from batchwright.model.loading import Loaded, enable_gradient_checkpointing, quietly
-from batchwright.model.lora import add_lora
+from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.loss import ModelWithLoss, Shortcuts
 from batchwright.model.multimodal import towers
 from batchwright.model.patching import swapped
@@ -201,7 +201,9 @@ def _thinned_model(blueprint: Blueprint, setup: PassSetup, meter: _Meter) -> Mod
     if setup.lora:
         with torch.device("meta"):
             tokens = [0] * setup.trains_tokens
-            model = add_lora(Loaded(model, [], ()), objective, setup.lora, token_ids=tokens, left_alone=idle).model
+            model = add_lora(
+                Loaded(model, [], ()), objective, LoraChoices(setup.lora), token_ids=tokens, left_alone=idle
+            ).model
     module = ModelWithLoss(model, objective).train()
     module.shortcuts = Shortcuts(select=objective.per_token, chunk=chunk)
     return module

@@ -56,12 +56,16 @@ def compile_chat_template(source: str) -> Any:
     return _compile_jinja_template(source)
 
 
-def optional_hub_file(repository: str, name: str) -> str | None:
+def optional_hub_file(repository: str, name: str, revision: str | None = None) -> str | None:
     """None where the repository lacks the file, or cannot be reached and nothing is cached."""
     from transformers.utils import cached_file
 
     found: str | None = cached_file(
-        repository, name, _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+        repository,
+        name,
+        revision=revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
     )
     return found
 

@@ -154,11 +154,11 @@ class Objective:
         positions = np.flatnonzero(labels != IGNORE)
         return positions, labels.ravel()[positions]
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        """Summed over the items, never averaged: only the whole step knows their number."""
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """One for each item, never averaged: only the whole step knows their number."""
         from torch.nn import functional
 
-        return functional.cross_entropy(logits, targets, reduction="sum")
+        return functional.cross_entropy(logits, targets, reduction="none")
 
     def label_text(self, labels: Any, names: Sequence[str]) -> str:
         """The label of a whole text, as a preview shows it."""

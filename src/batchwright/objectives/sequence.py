@@ -106,10 +106,10 @@ class Multilabel(_WholeText):
 
         return np.divmod(np.flatnonzero(labels.flatten().to_numpy()), classes)
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         from torch.nn import functional
 
-        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(-1).sum()
+        return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(-1)
 
     def label_text(self, labels: Any, names: Sequence[str]) -> str:
         return ", ".join(name for name, present in zip(names, labels, strict=True) if present) or "(no label)"
@@ -148,8 +148,8 @@ class Regress(_WholeText):
         assert record.number is not None
         return float(record.number)
 
-    def loss(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return (logits - targets).square().mean(-1).sum()
+    def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return (logits - targets).square().mean(-1)
 
     def decode(self, output: ModelOutput) -> Fields:
         return {"prediction": float(output.logits[0])}

@@ -63,14 +63,25 @@ def facts(summary: "DataSummary") -> dict[str, str]:
         "Task": summary.task
         if summary.task == summary.objective.name
         else f"{summary.task} ({summary.objective.name})",
-        **({"Schema": summary.schema} if summary.schema else {}),
-        "Columns": summary.columns,
+        **_sources(summary),
         "Rows": rows,
         "Lengths": f"{train.shortest:,} to {train.longest:,} {unit}, median {train.median:,}{limit}",
         "Tokens": f"{train.tokens:,} in all; {train.supervised:,} {learned} are learned",
         "Cut": "; ".join(f"{part} in {counted(cut.rows, 'row')}" for part, cut in train.cuts.items()) or "nothing",
     }
     return found | ({"Labels": f"{len(train.label_counts):,}"} if train.label_counts else {})
+
+
+def _sources(summary: "DataSummary") -> dict[str, str]:
+    if not summary.sources:
+        return ({"Schema": summary.schema} if summary.schema else {}) | {"Columns": summary.columns}
+    lines = {}
+    for number, source in enumerate(summary.sources, 1):
+        times = source.share * summary.train.rows / source.rows
+        drawn = f"{source.share:.0%} of those drawn" + f" (each {times:.2g} times an epoch)" * (round(times, 2) != 1)
+        read = "; ".join(filter(None, [source.schema, source.columns]))
+        lines[f"Data {number}"] = f"{source.name}: {counted(source.rows, 'row')}, {drawn}; {read}"
+    return lines
 
 
 def _size(split: "SplitSummary") -> str:

@@ -29,7 +29,7 @@ def model_card(record: RunRecord, name: str) -> str:
     }
     example = _example_input(recipe)
     if "system" in record.shared_context:
-        example = [{"role": "system", "content": "<system prompt, as in training>"}, *example]
+        example = [{"role": "system", "content": recipe.columns.system or "<system prompt, as in training>"}, *example]
     settings = [("steps", record.metrics.get("steps")), ("rows", record.summary.get("train", {}).get("rows"))]
     settings += [(setting, record.settings.get(setting)) for setting in _SETTINGS]
     return render(
@@ -43,7 +43,7 @@ def model_card(record: RunRecord, name: str) -> str:
         metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
         is_adapter=is_adapter,
         base=base or PureWindowsPath(record.model).name,
-        data=record.data and PureWindowsPath(record.data).name,
+        data=record.data_names and PureWindowsPath(record.data_names).name,
         loadable=repr("merged" if is_adapter else name),
         example=repr(example),
         scores=[(_plain(metric), *values) for metric, *values in before_and_after(record.metrics)],

@@ -38,6 +38,11 @@ def save_page(path: Path, page: str) -> None:
     print_notice(f"Wrote {path}")
 
 
+def framed(page: str) -> str:
+    """For a notebook, whose own styles and the page's must not meet."""
+    return f'<iframe sandbox srcdoc="{escape(page)}" style="width:100%;height:48rem;border:0"></iframe>'
+
+
 def text(value: object) -> Markup:
     return escape(_visible(value))
 

@@ -1,5 +1,6 @@
 """A preview for the terminal and as a page."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -11,8 +12,8 @@ from rich.text import Text
 from batchwright.reports import charts
 from batchwright.reports.charts import Bin
 from batchwright.reports.examples import Segments, facts, print_example, print_summary
-from batchwright.reports.page import render
-from batchwright.reports.terminal import counted, printable
+from batchwright.reports.page import framed, render
+from batchwright.reports.terminal import console, counted, printable
 
 if TYPE_CHECKING:
     from batchwright.encoding.summary import DataSummary
@@ -39,8 +40,10 @@ class Work:
     """By layout, after `USUAL`: each step padded to its longest example."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False)
 class Preview:
+    """Only how it is shown is public."""
+
     model: str
     data: str
     summary: "DataSummary"
@@ -52,6 +55,14 @@ class Preview:
     overlap: list[tuple[str, str]]
     """The same for eval rows whose input is a training row's."""
     work: Work
+
+    def __repr__(self) -> str:
+        text = io.StringIO()
+        print_preview(console(file=text), self)
+        return text.getvalue().rstrip("\n")
+
+    def _repr_html_(self) -> str:
+        return framed(preview_page(self))
 
 
 def label_bars(preview: Preview) -> tuple[list[Bar], str]:

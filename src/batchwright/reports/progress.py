@@ -1,21 +1,49 @@
-"""Progress on standard error: bars on a terminal, and a plain line now and then anywhere else."""
+"""Progress: bars on a terminal, one live line in a notebook, and a plain line now and then anywhere else."""
 
+import sys
 import time
 from collections import deque
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Self
+from importlib import import_module
+from typing import Any, ClassVar, Self
 
+from markupsafe import escape
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn
 
 from batchwright.reports.terminal import console, fact_line, printable
+from batchwright.run.record import SOURCE_LOSS
 
 OnRows = Callable[[int], None]
 """Is told how many more rows are done."""
 
 _SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 15
 _LINES_PER_RUN = 20
+
+
+class _NotebookLine:
+    """All the progress of one cell goes to one output, which is replaced in place."""
+
+    _of_cell: ClassVar[tuple[int, Any] | None] = None
+
+    @staticmethod
+    def shell() -> Any:
+        """None unless a kernel runs us. IPython in a terminal has no kernel."""
+        found = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+        return found if hasattr(found, "kernel") else None
+
+    @classmethod
+    def show(cls, text: str, done: int, total: int | None) -> None:
+        bar = f'<progress value="{done}" max="{total}"></progress> ' if total else ""
+        content, cell = (
+            {"text/plain": text, "text/html": f"{bar}<code>{escape(text)}</code>"},
+            cls.shell().execution_count,
+        )
+        if cls._of_cell and cls._of_cell[0] == cell:
+            cls._of_cell[1].update(content, raw=True)
+        else:
+            cls._of_cell = cell, import_module("IPython.display").display(content, raw=True, display_id=True)
 
 
 class ProgressDisplay:
@@ -47,21 +75,25 @@ class ProgressDisplay:
 
     def update(self, label: str, done: int, total: int | None, status: str = "", *, due: bool = False) -> None:
         """`due` asks for a line or a frame now, however recent the last one is."""
-        interactive = self.console.is_interactive
+        in_notebook = _NotebookLine.shell() is not None
+        interactive = in_notebook or self.console.is_interactive
         waited = time.monotonic() - self._shown_at
         if not (
             self._shown and (due or waited >= (_SECONDS_BETWEEN_FRAMES if interactive else _SECONDS_BETWEEN_LINES))
         ):
             return
         self._shown_at = time.monotonic()
-        if not interactive:
-            count = f"{done:,}" if total is None else f"{done:,}/{total:,}"
-            self.console.print(printable(f"{label} {count}  {status}".rstrip()))
-            return
-        if label not in self._tasks:
-            self._bars.start()
-            self._tasks[label] = self._bars.add_task(printable(label), total=total, status=status)
-        self._bars.update(self._tasks[label], completed=done, status=status, refresh=True)
+        count = f"{done:,}" if total is None else f"{done:,}/{total:,}"
+        text = printable(f"{label} {count}  {status}".rstrip())
+        if in_notebook:
+            _NotebookLine.show(text, done, total)
+        elif not interactive:
+            self.console.print(text)
+        else:
+            if label not in self._tasks:
+                self._bars.start()
+                self._tasks[label] = self._bars.add_task(printable(label), total=total, status=status)
+            self._bars.update(self._tasks[label], completed=done, status=status, refresh=True)
 
     def count(self, label: str, done: int, total: int | None) -> None:
         """Like `update`, and the end of the count is always shown."""
@@ -73,7 +105,7 @@ class ProgressDisplay:
         def advance(rows: int) -> None:
             nonlocal done
             done += rows
-            self.update(f"{doing} rows", done, total)
+            self.update(f"{doing} rows", done, total, due=done == total and _NotebookLine.shell() is not None)
 
         return advance
 
@@ -94,13 +126,21 @@ class TrainingProgress:
         if steps_done:
             self.notice(f"Going on after step {steps_done:,}.")
 
-    def stepped(self, line: dict[str, Any]) -> None:
+    def stepped(self, line: dict[str, Any]) -> bool:
         step, is_first = line["step"], not self._recent
         self._recent.append(line)
         due = is_first or step % max(1, self._steps // _LINES_PER_RUN) == 0 or step == self._steps
         self._display.update("step", step, self._steps, self._status(line), due=due)
         if line.get("eval_loss") is not None:
-            self.notice(f"Eval loss after step {step:,}: {line['eval_loss']:.4f}")
+            each = [
+                f"{name.removeprefix(SOURCE_LOSS)} {loss:.4f}"
+                for name, loss in line.items()
+                if name.startswith(SOURCE_LOSS) and loss is not None
+            ]
+            self.notice(
+                f"Eval loss after step {step:,}: {line['eval_loss']:.4f}" + f" ({', '.join(each)})" * bool(each)
+            )
+        return False
 
     def _status(self, line: dict[str, Any]) -> str:
         seconds = max(1e-9, sum(recent["seconds"] for recent in self._recent))

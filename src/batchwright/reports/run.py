@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from batchwright.reports.examples import print_summary
 from batchwright.reports.terminal import console, counted, fact_line, printable
-from batchwright.run.record import BEFORE, RUN_FIGURES, RunRecord
+from batchwright.run.record import BEFORE, RUN_FIGURES, SOURCE_LOSS, RunRecord
 
 if TYPE_CHECKING:
     from batchwright.encoding.summary import DataSummary
@@ -48,13 +48,19 @@ def print_result(folder: Path, metrics: Mapping[str, Any]) -> None:
         before = f"{metrics['eval_loss_before']:.4f} before, " if "eval_loss_before" in metrics else ""
         when = f"at step {metrics['best_step']:,}, whose weights were kept" if "best_step" in metrics else "after"
         out.print(fact_line("Held out", f"eval loss {before}{metrics['eval_loss']:.4f} {when}"))
+    for name in (name for name in metrics if name.startswith(SOURCE_LOSS) and name + BEFORE in metrics):
+        losses = f"{figure(metrics[name + BEFORE])} before, {figure(metrics[name])} after"
+        out.print(fact_line("", f"{name.removeprefix(SOURCE_LOSS)}: {losses}"))
     out.print(fact_line("Saved to", str(folder)))
 
 
 def _trained_part(settings: "Settings") -> str:
     if not settings.lora:
         return "full fine-tuning"
-    return f"LoRA of rank {settings.lora}{' over 4-bit weights' if settings.four_bit else ''}"
+    chosen = {"alpha": settings.lora_alpha, "dropout": settings.lora_dropout}
+    details = "".join(f", {name} {value:g}" for name, value in chosen.items() if value is not None)
+    details += f", on {', '.join(settings.lora_targets)}" if settings.lora_targets else ""
+    return f"LoRA of rank {settings.lora}{details}{' over 4-bit weights' if settings.four_bit else ''}"
 
 
 def _evaluations(settings: "Settings") -> str:
@@ -101,7 +107,9 @@ def print_metrics(metrics: Mapping[str, Any]) -> None:
 
 def print_scores(metrics: Mapping[str, Any]) -> None:
     """A run's task metrics, before and after."""
-    if rows := [row for row in before_and_after(metrics) if row[0] != "eval_loss"]:
+    if rows := [
+        row for row in before_and_after(metrics) if row[0] != "eval_loss" and not row[0].startswith(SOURCE_LOSS)
+    ]:
         _print_rows([("held out", "before", "after"), *rows])
 
 

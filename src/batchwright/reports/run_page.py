@@ -39,7 +39,7 @@ def run_page(
         record=record,
         charts=charts,
         model=short_name(record.model),
-        data=record.data and short_name(record.data),
+        data=record.data_names,
         headlines=_headlines(record),
         losses=loss_curves(record, steps),
         scores=before_and_after(record.metrics),

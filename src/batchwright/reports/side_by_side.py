@@ -86,7 +86,12 @@ def _record(folder: RunFolder) -> RunRecord:
 
 def _choices(record: RunRecord) -> dict[str, Any]:
     columns = record.recipe.columns
-    run = {"model": record.model, "data": record.data, "task": columns.task, "columns": columns.describe()}
+    run = {
+        "model": record.model,
+        "data": record.data_names if record.recipe.sources else record.data,
+        "task": columns.task,
+        "columns": columns.describe(),
+    }
     rows = {f"{side} rows": (record.summary.get(side) or {}).get("rows") for side in ("train", "eval")}
     options = {name: value for name, value in record.data_options.items() if name not in ("task", "input", "target")}
     versions = {f"{package} version": version for package, version in record.versions.items()}

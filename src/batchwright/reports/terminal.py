@@ -65,14 +65,15 @@ def silence(stream: TextIO) -> None:
         os.dup2(nothing.fileno(), stream.fileno())
 
 
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False, file: Any = None) -> Console:
     """Results go to standard output; progress and notices to standard error, as it is now."""
     stream = sys.stderr if stderr else sys.stdout
     # A redirected stream on Windows is often Windows-1252, which cannot hold every user's text.
     if hasattr(stream, "reconfigure") and getattr(stream, "errors", None) in ("strict", "surrogateescape"):
         stream.reconfigure(errors="backslashreplace")
-    file: Any = _Notices(stream) if stderr else None
-    return _Console(file=file, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    file = _Notices(stream) if stderr else file
+    # In a notebook, rich would give every line an output of its own.
+    return _Console(file=file, force_jupyter=False, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
 def print_notice(text: str) -> None:

@@ -36,6 +36,8 @@ class TrainingState:
     best_loss: float | None = None
     evals_since_best: int = 0
     loss_scale: dict[str, Any] = field(default_factory=dict)
+    source_losses: dict[str, float | None] = field(default_factory=dict)
+    """As the run's metrics will have them: of each DATA, before training and for the weights to be kept."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -46,6 +48,7 @@ class TrainingState:
             "best_loss": self.best_loss,
             "evals_since_best": self.evals_since_best,
             "loss_scale": self.loss_scale,
+            **({"source_losses": self.source_losses} if self.source_losses else {}),
         }
 
     @classmethod
@@ -58,6 +61,7 @@ class TrainingState:
             best_loss=stored["best_loss"],
             evals_since_best=stored["evals_since_best"],
             loss_scale=stored["loss_scale"],
+            source_losses=stored.get("source_losses", {}),
         )
 
 

@@ -14,6 +14,8 @@ from batchwright.recipe import Recipe
 FORMAT = 1
 BEFORE = "_before"
 """Ends the name of a metric of the model that the run began with."""
+SOURCE_LOSS = "eval_loss/"
+"""Begins the name of the eval loss of one DATA among several."""
 RUN_FIGURES = ("steps", "best_step", "train_loss", "tokens", "computed_tokens", "seconds", "scored_rows")
 """Those of a run's metrics that say what it cost, not how good its model is."""
 _SETTINGS = (
@@ -31,7 +33,7 @@ class RunRecord:
     model: str
     """The model that the run began with: a hub name or an absolute path."""
     data: str | None
-    """None where the rows were an object in memory."""
+    """The first DATA; None where its rows were an object in memory. The summary lists any others."""
     command: str
     """Repeats the run."""
     settings: dict[str, Any]
@@ -48,13 +50,22 @@ class RunRecord:
     """The model's files, which the next run in this folder may replace."""
     base_fingerprint: str | None = None
     """Of the folder under an adapter. Empty where it is not to be compared; None in a run of the first release."""
+    model_revision: str | None = None
+    """The commit that --revision stood for."""
     follows_tokenizer_file: bool = False
     """False in a run of the first release, which keeps the tokens that `AutoTokenizer` gave it."""
 
     @property
     def shared_context(self) -> SharedContext:
         """The "system" prompt and the "tools", if every training row had them. None: it varied, or is private."""
-        return dict(self.summary.get("preamble", {}))
+        system = self.recipe.columns.system
+        return dict(self.summary.get("preamble", {})) | ({"system": system} if system else {})
+
+    @property
+    def data_names(self) -> str | None:
+        """Of every DATA, with no local path."""
+        several = [source["name"] for source in self.summary.get("sources", ())]
+        return " and ".join(several) or (self.data and short_name(self.data))
 
     @property
     def began_loaded(self) -> bool:
@@ -64,6 +75,7 @@ class RunRecord:
     def to_json(self) -> dict[str, Any]:
         later_keys = {
             "base_fingerprint": self.base_fingerprint,
+            "model_revision": self.model_revision,
             "follows_tokenizer_file": self.follows_tokenizer_file or None,
         }
         return {
@@ -105,6 +117,7 @@ class RunRecord:
             metrics=content.get("metrics", {}),
             files=content.get("files", []),
             base_fingerprint=content.get("base_fingerprint"),
+            model_revision=content.get("model_revision"),
             follows_tokenizer_file=content.get("follows_tokenizer_file", False),
         )
 

@@ -21,8 +21,6 @@ from batchwright.training.engines.base import Engine
 from batchwright.training.model_files import gather_weights, stored_buffers, weights_are_finite, write_model
 from batchwright.training.passes import Passes
 
-_TRACKED = ("loss", "learning_rate", "grad_norm", "tokens", "computed_tokens", "seconds", "eval_loss")
-
 
 class Journal:
     def __init__(self, passes: Passes, state: TrainingState) -> None:
@@ -41,7 +39,7 @@ class Journal:
     def add_step(self, line: dict[str, Any]) -> None:
         def add() -> None:
             self.folder.append_step(line)
-            values = {name: line[name] for name in _TRACKED if line.get(name) is not None}
+            values = {name: value for name, value in line.items() if name != "step" and value is not None}
             self.engine.accelerator.log(values, step=line["step"])
 
         self._on_main(add)
@@ -121,6 +119,7 @@ class Journal:
             "train_loss": sum(last_tenth) / len(last_tenth) if last_tenth else None,
             "eval_loss_before": state.eval_loss_before,
             "eval_loss": state.best_loss if state.best_step else state.eval_loss,
+            **state.source_losses,
             "best_step": state.best_step,
             **{name: sum(line[name] for line in lines) for name in ("tokens", "computed_tokens", "seconds")},
         }

@@ -27,11 +27,14 @@ from batchwright.training.signals import StopRequest, exit_for
 _POLL_SECONDS = 0.05
 
 
-def launch(run: Run, observer: Observer, stop: StopRequest) -> Stopped | None:
+def launch(run: Run, observer: Observer, stop: StopRequest, *, answers: bool = False) -> Stopped | None:
+    """With `answers`, each step waits until the observer has heard of it."""
     with tempfile.TemporaryDirectory(prefix="batchwright-", ignore_cleanup_errors=True) as name, stop.listening():
         scratch = Path(name)
         _write_run(run, scratch / worker.RUN)
         (scratch / worker.EVENTS).touch()
+        if answers:
+            (scratch / worker.ANSWERS).touch()
         processes: list[subprocess.Popen[bytes]] = []
         try:
             processes.extend(_start(rank, run.settings.processes, scratch) for rank in range(run.settings.processes))
@@ -47,7 +50,7 @@ def launch(run: Run, observer: Observer, stop: StopRequest) -> Stopped | None:
 
 def _write_run(run: Run, path: Path) -> None:
     try:
-        torch.save(replace(run, dataset=replace(run.dataset, tables=None)), path)  # a table's reader is a closure
+        torch.save(replace(run, dataset=run.dataset.without_tables()), path)
     except (pickle.PicklingError, AttributeError, TypeError) as error:
         raise BatchwrightError(
             f"The loaded model or tokenizer cannot be sent to other processes: {error}",
@@ -69,11 +72,12 @@ def _start(rank: int, count: int, scratch: Path) -> subprocess.Popen[bytes]:
 
 
 def _watch(processes: list[subprocess.Popen[bytes]], scratch: Path, observer: Observer, stop: StopRequest) -> None:
-    training = False
+    training, answers = False, (scratch / worker.ANSWERS).exists()
     with (scratch / worker.EVENTS).open("rb") as events:
         while True:
             codes = [process.poll() for process in processes]
-            training |= "began" in _relay(events, observer)
+            heard = _relay(events, observer)
+            training |= "began" in heard
             if any(codes):
                 raise _failure(codes, scratch)
             if None not in codes:
@@ -82,18 +86,20 @@ def _watch(processes: list[subprocess.Popen[bytes]], scratch: Path, observer: Ob
                 raise exit_for(stop.signal)
             if stop:
                 (scratch / worker.STOP).touch()
-            time.sleep(_POLL_SECONDS)
+            if answers and "stepped" in heard:  # after the stop, which a callback's error asks for
+                with (scratch / worker.ANSWERS).open("ab") as file:
+                    file.write(worker.END if heard["stepped"] else worker.GO_ON)
+            time.sleep(_POLL_SECONDS / 10 if answers else _POLL_SECONDS)
 
 
-def _relay(events: BinaryIO, observer: Observer) -> list[str]:
-    """Pass on the events that are written in full, and give their names."""
-    names = []
+def _relay(events: BinaryIO, observer: Observer) -> dict[str, object]:
+    """Pass on the events that are written in full. Gives the observer's last answer to each kind."""
+    answers = {}
     while (line := events.readline()).endswith(b"\n"):
         name, arguments = json.loads(line)
-        getattr(observer, name)(*arguments)
-        names.append(name)
+        answers[name] = getattr(observer, name)(*arguments)
     events.seek(-len(line), os.SEEK_CUR)
-    return names
+    return answers
 
 
 def _failure(codes: list[int | None], scratch: Path) -> Exception:

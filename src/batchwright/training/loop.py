@@ -12,7 +12,9 @@ from batchwright.errors import BatchwrightError
 from batchwright.model.backend import choose_backend
 from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.probe import choose_layout
+from batchwright.objectives.metrics import finite
 from batchwright.run.checkpoints import TrainingState
+from batchwright.run.record import BEFORE
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.start import running_engine
 from batchwright.training.journal import Journal, restore
@@ -34,18 +36,23 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
         with Journal(passes, state) as journal, stop.listening(announce=ranks.is_main):
             observer.began(state.step, passes.plan.layout, engine.describe())
             saved_at = time.monotonic()
-            while not _is_done(state, settings):
+            done = _is_done(state, settings)
+            while not done:
                 state.step += 1
                 line = passes.train(state.step, steps)
                 if _eval_is_due(state.step, run):
-                    line["eval_loss"] = _evaluate(passes, state)
+                    line |= _evaluate(passes, state)
                 journal.add_step(line)
-                observer.stepped(line)
+                is_last = observer.stepped(line)
 
                 # Ranks hear signals and clocks at different moments, so they vote.
-                stopping, overdue = ranks.sum([bool(stop), time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS])
-                stopping = stopping and not _is_done(state, settings)
-                if stopping or _save_is_due(state, settings, overdue=bool(overdue)):
+                votes = [is_last, bool(stop), time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS]
+                ended, stopping, overdue = map(bool, ranks.sum(votes))
+                if ended and run.dataset.eval and "eval_loss" not in line:
+                    _evaluate(passes, state)
+                done = ended or _is_done(state, settings)
+                stopping = stopping and not done
+                if stopping or _save_is_due(state, settings, overdue=overdue and not done):
                     journal.save_checkpoint()
                     saved_at = time.monotonic()
                 if stopping:
@@ -88,10 +95,10 @@ def _starting_point(passes: Passes) -> TrainingState:
         return state
     if not run.dataset.eval:
         return TrainingState()
-    loss = _finite_eval_loss(passes)
+    loss, each = _finite_eval_losses(passes)
     if loss is not None:
         passes.observer.notice(f"Eval loss before training: {loss:.4f}")
-    return TrainingState(eval_loss_before=loss)
+    return TrainingState(eval_loss_before=loss, source_losses={name + BEFORE: own for name, own in each.items()})
 
 
 def _is_done(state: TrainingState, settings: Settings) -> bool:
@@ -107,26 +114,28 @@ def _save_is_due(state: TrainingState, settings: Settings, *, overdue: bool) -> 
     if state.best_step == state.step:
         return True
     if settings.save_every is None:
-        return overdue and not _is_done(state, settings)
+        return overdue
     return settings.save_every > 0 and state.step % settings.save_every == 0
 
 
-def _evaluate(passes: Passes, state: TrainingState) -> float | None:
+def _evaluate(passes: Passes, state: TrainingState) -> dict[str, float | None]:
     """Unless the user asked to keep the best weights, the held-out rows choose nothing."""
-    loss = state.eval_loss = _finite_eval_loss(passes)
+    loss, each = _finite_eval_losses(passes)
+    state.eval_loss = loss
     if passes.settings.keep_best:
         state.evals_since_best += 1
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
             state.best_step, state.best_loss, state.evals_since_best = state.step, loss, 0
-    return loss
+    if state.best_step in (None, state.step):
+        state.source_losses |= each
+    return {"eval_loss": loss, **each}
 
 
-def _finite_eval_loss(passes: Passes) -> float | None:
-    loss = passes.evaluate()
-    if math.isfinite(loss):
-        return loss
-    passes.observer.notice(f"The eval loss is {loss}.")
-    return None
+def _finite_eval_losses(passes: Passes) -> tuple[float | None, dict[str, float | None]]:
+    loss, each = passes.evaluate()
+    if not math.isfinite(loss):
+        passes.observer.notice(f"The eval loss is {loss}.")
+    return finite(loss), {name: finite(own) for name, own in each.items()}
 
 
 @contextmanager

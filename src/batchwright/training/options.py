@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from batchwright import shell
+from batchwright.data.several import Several, each_source
 from batchwright.data.templates import Template
 from batchwright.encoding.input_files import data_files
 from batchwright.errors import BatchwrightError
@@ -27,10 +28,12 @@ from batchwright.options import (
 )
 from batchwright.run_files import CARD
 from batchwright.training.engines import zero_config
+from batchwright.training.lora_config import unpack_lora_config
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Settings
 
 GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions, ResultOptions)
+_NAMED_DATA = 3
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +47,8 @@ class Request:
     training: TrainingOptions
     scale: ScaleOptions
     results: ResultOptions
+    lora_config: dict[str, Any] | None
+    """What a LoraConfig says beyond the options."""
     deepspeed_config: dict[str, Any] | None
     config_file: Any
 
@@ -51,31 +56,36 @@ class Request:
     def folder(self) -> Path:
         if self.output.output_dir:
             return Path(self.output.output_dir).expanduser()
-        names = [Path(name).name for name in (_name(self.model), _name(self.data)) if name]
-        if _name(self.data):
-            names[-1] = names[-1].partition(".")[0]
+        names = [Path(name).name for name in [_name(self.model)] if name]
+        names += [Path(name).name.partition(".")[0] for name in map(_name, each_source(self.data)) if name][
+            :_NAMED_DATA
+        ]
         return Path("runs") / (re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.") or "model")
 
     @property
     def data_name(self) -> str | None:
-        return _name(self.data)
+        return _name(each_source(self.data)[0])
 
     def stored_data_options(self) -> dict[str, Any]:
         """By their public names, which never change."""
         options = {field.name: getattr(self.data_options, field.name) for field in dataclasses.fields(DataOptions)}
-        return options | {"input": list(options["input"]), "eval_data": _name(options["eval_data"])}
+        lists = {name: list(value) for name, value in options.items() if isinstance(value, tuple)}
+        return options | lists | {"eval_data": _name(options["eval_data"])}
 
     def command(self, *, resume: bool = False) -> str:
         """A shell command, or a Python call where the model or the rows were objects in memory."""
         options = {name: value for name, value in self.given.items() if name not in ("overwrite", "resume")}
         options |= {"output_dir": str(self.folder)} | ({"resume": True} if resume else {})
-        objects = [self.model, self.data, options.get("eval_data", "")]
+        sources = each_source(self.data)
+        objects = [self.model, *sources, options.get("eval_data", "")]
         arguments = [_literal("model", self.model), _literal("data", self.data)]
         arguments += [f"{name}={_literal(name, value)}" for name, value in options.items()]
         call = f"batchwright.train({', '.join(arguments)})"
-        if not all(isinstance(value, str | os.PathLike) for value in objects):
+        if dataclasses.is_dataclass(options.get("lora")) or not all(
+            isinstance(value, str | os.PathLike) for value in objects
+        ):
             return call
-        words = ["batchwright", "train", shell.path_word(self.model), shell.path_word(self.data)]
+        words = ["batchwright", "train", *map(shell.path_word, [self.model, *sources])]
         words += [word for name, value in options.items() for word in _flag_words(name, value)]
         # A control character does not survive being printed and pasted, but Python's escape for it does.
         can_be_typed = all(word.isprintable() for word in words)
@@ -89,19 +99,21 @@ class Request:
 
 def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks) -> Request:
     """The call wins over its config file, that over a DeepSpeed config, and that over `accelerate launch`."""
-    given = with_config_file({"model": model, "data": data, **options})
+    given, listed_in_file = with_config_file({"model": model, "data": data, **options}), data is None
     model, data = given.pop("model", None), given.pop("data", None)
+    if listed_in_file and isinstance(data, list) and data and all(isinstance(each, str) for each in data):
+        data = Several(data)
     refuse_unknown(given, GROUPS)
     if model is None or data is None:
         raise BatchwrightError(
             f"There is no {'MODEL' if model is None else 'DATA'} to train with.",
             "Run: batchwright train MODEL DATA, or give `model:` and `data:` in the --config file.",
         )
-    launched = options_from_accelerate()
+    launched, (plain, lora_config) = options_from_accelerate(), unpack_lora_config(given)
     scale = build(ScaleOptions, launched | given)
     config = zero_config.read_config(scale.deepspeed_config) if scale.deepspeed_config else None
     fixed = zero_config.options_in(config, count_processes(scale.processes, ranks)) if config else {}
-    values = launched | fixed | {name: value for name, value in given.items() if (name, value) != ("precision", "auto")}
+    values = launched | fixed | {name: value for name, value in plain.items() if (name, value) != ("precision", "auto")}
     output = build(OutputOptions, values)
     refuse_missing_trackers(output.report_to)
     return Request(
@@ -113,6 +125,7 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
         training=build(TrainingOptions, values),
         scale=choose_engine(build(ScaleOptions, values), ranks),
         results=build(ResultOptions, values),
+        lora_config=lora_config,
         deepspeed_config=config,
         config_file=options.get("config"),
     )
@@ -129,6 +142,8 @@ def _flag_words(name: str, value: Any) -> list[str]:
     if value is True:
         return [flag(name)]
     items = map(str, value if isinstance(value, list | tuple) else [value])
+    if any(f.name == name and f.metadata["commas"] for group in GROUPS for f in dataclasses.fields(group)):
+        return shell.option_words(flag(name), ",".join(items))
     if name in ("input", "target"):  # a template has escapes of its own; a column's name has none
         items = map(_typed_template, items)
     return [word for item in items for word in shell.option_words(flag(name), item)]
@@ -140,7 +155,9 @@ def _typed_template(text: str) -> str:
 
 
 def _literal(name: str, value: Any) -> str:
-    if name in ("model", "data", "eval_data"):
+    if name == "data" and len(sources := each_source(value)) > 1 and all(map(_name, sources)):
+        return repr(list(map(_name, sources)))
+    if name in ("model", "data", "eval_data") or dataclasses.is_dataclass(value):
         return repr(_name(value)) if _name(value) else name
     return repr(_name(value) or value)
 

@@ -11,7 +11,7 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -21,9 +21,13 @@ from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
 from batchwright.model.device_memory import bound_reserve, is_out_of_memory, release_memory
+from batchwright.run.record import SOURCE_LOSS
 from batchwright.training.engines.base import Engine
 from batchwright.training.optimizer import LossScale, rate_factor
 from batchwright.training.run import Observer
+
+if TYPE_CHECKING:
+    from batchwright.encoding.store import ExampleStore
 
 Result = TypeVar("Result")
 
@@ -74,17 +78,21 @@ class Passes:
             "seconds": round(time.perf_counter() - began, 6),
         }
 
-    def evaluate(self) -> float:
-        """The loss per supervised item, over all held-out rows."""
-        store, chunk = self.data.eval, _EVAL_ROWS_PER_RANK * self.ranks.count
-        assert store is not None
-        total, items = 0.0, 0
+    def evaluate(self) -> tuple[float, dict[str, float]]:
+        """The loss per supervised item over all held-out rows, and by name that of each DATA among several."""
+        sums = {source.name: self._summed_loss(source.eval) for source in self.data.sources if source.eval}
+        total, items = map(sum, zip(*sums.values(), strict=True))
+        each = {SOURCE_LOSS + name: own / count for name, (own, count) in sums.items()}
+        return total / items, each if len(sums) > 1 else {}
+
+    def _summed_loss(self, store: "ExampleStore") -> tuple[float, int]:
+        total, items, chunk = 0.0, 0, _EVAL_ROWS_PER_RANK * self.ranks.count
         with self.engine.evaluating():
             for first in range(0, len(store), chunk):
                 examples = store.examples(range(first, min(first + chunk, len(store))))
                 total += self._within_memory(self._eval_loss, self._work(examples))
                 items += self._items(examples)
-        return self.ranks.sum([total])[0] / max(1, items)
+        return self.ranks.sum([total])[0], max(1, items)
 
     def create_optimizer_state(self) -> None:
         """An update of size 0, which leaves the engine with moments that a checkpoint can fill."""

@@ -11,14 +11,14 @@ from typing import Any
 
 from batchwright.batching.grouping import economical_micro_batch
 from batchwright.encoding.dataset import Dataset
-from batchwright.encoding.store import StoredSteps
 from batchwright.errors import BatchwrightError, require
 from batchwright.model import hardware
 from batchwright.model.loading import merge_command
+from batchwright.model.lora import target_layers
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Defaults
-from batchwright.options import TrainingOptions
+from batchwright.options import TrainingOptions, flag
 from batchwright.recipe import Recipe
 from batchwright.run.folder import RunFolder
 from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget, refuse_what_cannot_run
@@ -30,11 +30,14 @@ from batchwright.training.run import Settings, added_targets
 def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ranks) -> tuple[Settings, MemoryBudget]:
     training, scale, output, objective = request.training, request.scale, request.output, dataset.recipe.objective
     assert scale.processes is not None
+    _refuse_idle_lora_options(request, source)
     if source.adapter:  # a model that has an adapter goes on training it
         training = replace(training, lora=training.lora or source.adapter.rank)
     if training.lora:
         require("peft", package="peft", purpose="--lora")
     size = measure(source, objective, dataset.recipe.labels)
+    if training.lora_targets:
+        target_layers(size.blueprint.skeleton(), training.lora_targets)  # refuses a name that the model lacks
     machine = hardware.detect(distributed=scale.engine is not None)
     workload = Workload(
         defaults=objective.defaults,
@@ -45,6 +48,7 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
     )
     settings = Settings(
         **derive(training, workload),
+        lora_config=request.lora_config,
         seed=request.data_options.seed,
         precision=hardware.choose_precision(training.precision, machine, source.config),
         layout=scale.layout,
@@ -67,7 +71,7 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
         longest=dataset.train.longest + longest_target,
         longest_target=longest_target,
         examples_per_row=dataset.train.most_examples_in_a_row,
-        first_step=StoredSteps(dataset.train, settings.batch_size, settings.seed).examples(1),
+        first_step=dataset.steps(settings.batch_size, settings.seed).examples(1),
         trains_tokens=bool(settings.lora) and _may_train_tokens(source, dataset),
         loaded_bytes=0 if settings.engine else _bytes_on(machine.device, source),
         free_disk=_free_disk(RunFolder(request.folder)),
@@ -78,6 +82,19 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
     notice = f"Gradient checkpointing is on, since an example of {budget.longest:,} tokens would not fit without it."
     budget = replace(budget, notices=(notice,))
     return _with_micro_batch(replace(settings, gradient_checkpointing=True), budget), budget
+
+
+def _refuse_idle_lora_options(request: Request, source: ModelSource) -> None:
+    given = [name for name, value in vars(request.training).items() if name.startswith("lora_") and value is not None]
+    if given and source.adapter:
+        raise BatchwrightError(
+            f"{source.name} has an adapter already, which keeps its settings, so {flag(given[0])} would do nothing.",
+            f"Drop it, or merge that adapter and train the result: {merge_command(source.name)}",
+        )
+    if given and not request.training.lora:
+        raise BatchwrightError(f"{flag(given[0])} is for LoRA, which is off.", "Add --lora 16, or drop it.")
+    if request.training.lora_alpha == 0:
+        raise BatchwrightError("With --lora-alpha 0 the adapters would learn nothing.", "Give a number above 0.")
 
 
 def _with_micro_batch(settings: Settings, budget: MemoryBudget) -> Settings:
@@ -94,7 +111,9 @@ def _may_train_tokens(source: ModelSource, dataset: Dataset) -> bool:
     """Only the weights will tell. White space, and the tokens of the model's own template, are surely learned."""
     tokens = source.tokenizer.batch_decode([[token] for token in added_targets(source, dataset)] or [[]])
     template = str(source.tokenizer.chat_template)
-    return bool(dataset.recipe.template_token_ids) or any(token.strip() not in template for token in tokens)
+    return bool(dataset.recipe.template_token_ids or source.added_tokens) or any(
+        token.strip() not in template for token in tokens
+    )
 
 
 def _free_disk(folder: RunFolder) -> int:
@@ -182,6 +201,9 @@ def derive(options: TrainingOptions, workload: Workload) -> dict[str, Any]:
         "weight_decay": _or(options.weight_decay, 0.01),
         "max_grad_norm": _or(options.max_grad_norm, 1.0),
         "lora": options.lora,
+        "lora_alpha": options.lora_alpha,
+        "lora_dropout": options.lora_dropout,
+        "lora_targets": options.lora_targets,
         "four_bit": bool(options.four_bit),
         "eval_every": eval_every,
         "keep_best": keep_best,

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from batchwright.batching.grouping import LayoutPlan, computed_tokens, computed_
 from batchwright.batching.steps import StepSource
 from batchwright.data.reading import BadRows
 from batchwright.data.records import Record
+from batchwright.encoding.data_source import DataSource
 from batchwright.encoding.dataset import Dataset
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
@@ -29,6 +31,7 @@ from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 from batchwright.options import InferenceOptions
+from batchwright.recipe import Recipe
 from batchwright.reports.model_card import model_card
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.run_page import run_page
@@ -37,6 +40,7 @@ from batchwright.run import hub
 from batchwright.run.record import BEFORE, RunRecord
 from batchwright.run_files import CARD, REPORT
 from batchwright.training.run import Run
+from batchwright.training.signals import ending_by_exception
 
 SHARE_OF_TRAINING = 0.08
 _TRAINING_PASS = 3
@@ -124,6 +128,11 @@ class HeldOutScoring:
         run = self._run
         if not run.dataset.eval or self._rows == 0 or run.recipe.learns_whole_text:
             return None
+        others = [each.name for each in run.dataset.sources if each.eval and not _is_scored(each, run.recipe)]
+        if others:
+            self._say(f"Of {', '.join(others)}, only the loss is scored, since the model is prompted otherwise there.")
+        if len(others) == sum(bool(each.eval) for each in run.dataset.sources):
+            return None
         if run.settings.shards_weights and self._rows is None:
             self._say("Only the loss is scored, since the model may not fit on one device. See --metric-rows.")
             return None
@@ -167,14 +176,29 @@ class HeldOutScoring:
 
 def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repository: str | None) -> RunRecord:
     """`record` is the finished run's. Gives it with the scores."""
-    if not run.was_finished or not (run.folder.path / REPORT).exists() or scoring.is_owed(record):
+    is_due = not run.was_finished or not (run.folder.path / REPORT).exists() or scoring.is_owed(record)
+    if run.was_finished:
+        rest = "its scores and its report are made now" if is_due else "there is nothing to resume"
+        print_notice(f"The run in {run.folder} has finished; {rest}.")
+    if is_due:
         _write_pages(run, record, scoring, repository)  # so that an interrupted scoring still leaves a report
-        scoring.after_training()
+        with _saying_how_to_go_on(run, record):
+            scoring.after_training()
         record = replace(record, metrics=record.metrics | scoring.metrics())
         _write_pages(run, record, scoring, repository)
     if repository:
         print_notice(f"Uploaded to {hub.push(run.folder, record.files, repository)}")
     return record
+
+
+@contextmanager
+def _saying_how_to_go_on(run: Run, record: RunRecord) -> Iterator[None]:
+    try:
+        with ending_by_exception():
+            yield
+    except (KeyboardInterrupt, SystemExit):
+        print_notice(f"The model is saved in {run.folder}. For its scores, add --resume to: {record.command}")
+        raise
 
 
 def _write_pages(run: Run, record: RunRecord, scoring: HeldOutScoring, repository: str | None) -> None:
@@ -192,10 +216,18 @@ def choose_sample(dataset: Dataset, *, rows: int | None, steps: int, batch_size:
     most = dataset.recipe.answer_limit() if dataset.recipe.learns_answers else None
     if rows is None:
         rows, most = _affordable(dataset, steps, batch_size, most)
-    chosen = random.Random(seed).sample(range(len(dataset.eval)), min(rows, len(dataset.eval)))
-    wanted = set(chosen)
-    found = {number: record for number, record in enumerate(dataset.rows("eval")) if number in wanted}
+    sources = [source for source in dataset.sources if _is_scored(source, dataset.recipe)]
+    available = sum(len(source.eval or ()) for source in sources)
+    chosen = random.Random(seed).sample(range(available), min(rows, available))
+    wanted, records = set(chosen), chain.from_iterable(source.rows("eval") for source in sources)
+    found = {number: record for number, record in enumerate(records) if number in wanted}
     return EvalSample([found[number] for number in chosen if number in found], most)
+
+
+def _is_scored(source: DataSource, leading: Recipe) -> bool:
+    """Whether it has held-out rows that are prompted as the trained model is."""
+    own, usual = source.recipe.columns, leading.columns
+    return bool(source.eval) and (own.conversational, own.target_kind) == (usual.conversational, usual.target_kind)
 
 
 def padding_factor(steps: StepSource, count: int, objective: Objective) -> float:

@@ -14,6 +14,7 @@ from batchwright.run_files import STEP_LOG
 from batchwright.training.options import Request
 
 _TRAINING = [option.name for option in fields(TrainingOptions) if option.name != "epochs"]  # stored as max_steps
+_NOT_FLAGS = {"max_steps": "The number of steps (--epochs, --max-steps)", "lora_config": "The rest of the LoraConfig"}
 
 
 def inherit(request: Request, saved: dict[str, Any]) -> Request:
@@ -25,18 +26,25 @@ def inherit(request: Request, saved: dict[str, Any]) -> Request:
         speed += ["micro_batch_tokens", "gradient_checkpointing"]  # these suit one division of memory
 
     def filled(group: Any, names: list[str]) -> Any:
-        return replace(group, **{name: saved[name] for name in names if getattr(group, name) in (None, "auto")})
+        return replace(group, **{name: saved.get(name) for name in names if getattr(group, name) in (None, "auto")})
 
     return replace(
-        request, training=filled(training, learning), scale=filled(scale, speed), output=filled(output, ["save_every"])
+        request,
+        lora_config=request.lora_config if training.lora else saved.get("lora_config"),
+        training=filled(training, learning),
+        scale=filled(scale, speed),
+        output=filled(output, ["save_every"]),
     )
 
 
 def refuse_differences(previous: PreviousRun, now: RunRecord, folder: RunFolder) -> None:
     then = previous.record
-    names = [name for name in ("seed", *_TRAINING) if name != "eval_every" or then.settings["keep_best"]]
+    names = [name for name in ("seed", "lora_config", *_TRAINING) if name != "eval_every" or then.settings["keep_best"]]
     differences = _changes(then.settings, now.settings, names)
-    if then.model_fingerprint != now.model_fingerprint:
+    if then.model_revision != now.model_revision:
+        revisions = [record.model_revision or "not set" for record in (then, now)]
+        differences.append(f"The commit that --revision names was {revisions[0]}, and is now {revisions[1]}")
+    elif then.model_fingerprint != now.model_fingerprint:
         changed = f"The model was {then.model}, and is now {now.model}"
         differences.append(
             f"The weights or config of the model {now.model} have changed" if then.model == now.model else changed
@@ -83,9 +91,10 @@ def _changes(then: dict[str, Any], now: dict[str, Any], names: list[str]) -> lis
         return "not set" if value in (None, []) else repr(value)
 
     def label(name: str) -> str:
-        return "The number of steps (--epochs, --max-steps)" if name == "max_steps" else flag(name)
+        return _NOT_FLAGS.get(name) or flag(name)
 
-    changed = [name for name in names if then.get(name) != now[name]]
+    # An earlier release stored nothing of an option that it lacked.
+    changed = [name for name in names if then.get(name) != now[name] and (name in then or now[name])]
     return [f"{label(name)} was {shown(then.get(name))}, and is now {shown(now[name])}" for name in changed]
 
 

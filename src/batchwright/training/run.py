@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -17,7 +18,7 @@ from batchwright.run.record import RunRecord
 
 if TYPE_CHECKING:  # `verify` runs an engine where pyarrow is not installed
     from batchwright.encoding.dataset import Dataset
-    from batchwright.encoding.store import StoredSteps
+    from batchwright.encoding.drawing import StoredSteps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +37,11 @@ class Settings:
     max_grad_norm: float
     precision: Precision
     lora: int | None
+    lora_alpha: float | None = None
+    lora_dropout: float | None = None
+    lora_targets: Sequence[str] | None = None
+    lora_config: dict[str, Any] | None = None
+    """What else a LoraConfig said."""
     four_bit: bool
     eval_every: int
     keep_best: bool
@@ -80,6 +86,10 @@ class Settings:
             "max_grad_norm": self.max_grad_norm,
             "precision": self.precision,
             "lora": self.lora,
+            "lora_alpha": self.lora_alpha,
+            "lora_dropout": self.lora_dropout,
+            "lora_targets": self.lora_targets and list(self.lora_targets),
+            "lora_config": self.lora_config,
             "four_bit": self.four_bit,
             "eval_every": self.eval_every,
             "keep_best": self.keep_best,
@@ -124,9 +134,7 @@ class Run:
         return self.previous is not None and self.previous.finished
 
     def steps(self) -> StoredSteps:
-        from batchwright.encoding.store import StoredSteps
-
-        return StoredSteps(self.dataset.train, self.settings.batch_size, self.settings.seed)
+        return self.dataset.steps(self.settings.batch_size, self.settings.seed)
 
 
 def added_targets(source: ModelSource, dataset: Dataset) -> list[int]:
@@ -140,8 +148,13 @@ def added_targets(source: ModelSource, dataset: Dataset) -> list[int]:
         tokenizer.unk_token_id,
         *(ends if isinstance(ends, list) else [ends]),
     }
-    added = set(tokenizer.added_tokens_decoder) - known - set(dataset.recipe.template_token_ids)
-    return sorted(added & dataset.train.target_tokens()) if added else []
+    added = (
+        set(tokenizer.added_tokens_decoder)
+        - known
+        - source.added_tokens.keys()
+        - set(dataset.recipe.template_token_ids)
+    )
+    return sorted(added & dataset.train.tokens_in("labels")) if added else []
 
 
 class Observer(Protocol):
@@ -151,8 +164,8 @@ class Observer(Protocol):
 
     def began(self, steps_done: int, layout: str, engine: str) -> None: ...
 
-    def stepped(self, line: dict[str, Any]) -> None:
-        """`line` is the step's line of metrics.jsonl."""
+    def stepped(self, line: dict[str, Any]) -> bool:
+        """`line` is the step's line of metrics.jsonl. True makes this step the run's last."""
 
 
 class Unobserved:
@@ -162,8 +175,8 @@ class Unobserved:
     def began(self, steps_done: int, layout: str, engine: str) -> None:
         pass
 
-    def stepped(self, line: dict[str, Any]) -> None:
-        pass
+    def stepped(self, line: dict[str, Any]) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

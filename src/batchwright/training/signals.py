@@ -3,8 +3,8 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 _SIGPIPE = 13  # Windows has no name for it
@@ -21,6 +21,27 @@ def exit_for(number: int | None) -> BaseException:
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + (number or signal.SIGTERM))
 
 
+@contextmanager
+def _handled(numbers: Sequence[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    """Only the main thread can hear signals."""
+    audible = numbers if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in audible}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, signal.SIG_DFL if earlier is None else earlier)
+
+
+def ending_by_exception() -> AbstractContextManager[None]:
+    """For work that has nothing to save, but something to say."""
+
+    def end(number: int, _frame: object) -> None:
+        raise exit_for(number)
+
+    return _handled(ending_signals(), end)
+
+
 class StopRequest:
     def __init__(self, relay: Path | None = None) -> None:
         """A launcher passes its own signals on by creating `relay`, which works on Windows too."""
@@ -31,22 +52,18 @@ class StopRequest:
     def __bool__(self) -> bool:
         return self.signal is not None or (self._relay is not None and self._relay.exists())
 
-    @contextmanager
-    def listening(self, *, announce: bool = True) -> Iterator[None]:
-        """Only the main thread can hear signals. A second Ctrl-C ends the run at once."""
+    def listening(self, *, announce: bool = True) -> AbstractContextManager[None]:
+        """A second Ctrl-C ends the run at once."""
         self._announces = announce and self._relay is None
-        audible = (signal.SIGINT, *ending_signals()) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._hear) for number in audible}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        return _handled((signal.SIGINT, *ending_signals()), self._hear)
 
     @property
     def is_patient(self) -> bool:
         """Nobody waits for a run whose output was lost, so it goes on until it has something to save."""
         return self.signal == _SIGPIPE
+
+    def ask(self) -> None:
+        self.signal = self.signal or signal.SIGTERM
 
     def output_was_lost(self) -> None:
         """Nobody reads the progress any more."""

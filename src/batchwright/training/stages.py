@@ -3,13 +3,14 @@
 Under an outside launcher every rank comes through here.
 """
 
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 from typing import Any, NoReturn
 
 from batchwright.encoding.dataset import Dataset, prepare_dataset
 from batchwright.errors import BatchwrightError
 from batchwright.inference.user_metric import UserMetric
+from batchwright.model.new_tokens import add_rows, add_to_tokenizer, rows_restored
 from batchwright.model.source import ModelSource
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
 from batchwright.reports.run import print_plan
@@ -18,6 +19,7 @@ from batchwright.run import hub
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.training import resuming
+from batchwright.training.callbacks import Callbacks, WithCallbacks
 from batchwright.training.engines import zero_config
 from batchwright.training.launch import launch
 from batchwright.training.loop import fit
@@ -30,13 +32,16 @@ from batchwright.training.signals import StopRequest, exit_for
 from batchwright.versions import library_versions
 
 
-def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[str, Any]) -> tuple[Path, RunRecord]:
+def carry_out(
+    model: Any, data: Any, tokenizer: Any, metric: Any, functions: Any, options: dict[str, Any]
+) -> tuple[Path, RunRecord]:
     ranks = join() if launched_from_outside() else Ranks()
     # A function cannot be written into the command that repeats the run, but its name in a file can.
     request = read_request(model, data, options | {"metric": None if callable(metric) else metric}, ranks)
     own_metric = UserMetric.of(metric if callable(metric) else request.results.metric)
     folder, output = RunFolder(request.folder), request.output
     stop = StopRequest()
+    callbacks = Callbacks(functions, stop)
     with ExitStack() as held:
         held.enter_context(when_notices_are_lost(stop.output_was_lost))
         ranks.from_main(lambda: held.enter_context(folder.locked()))
@@ -45,6 +50,8 @@ def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[
         )
         source, dataset = ranks.in_turn(lambda: _understand(request, tokenizer, previous, shown=ranks.is_main))
         settings, record = ranks.from_main(lambda: _plan(request, source, dataset, previous, ranks))
+        if source.loaded is not None and source.added_tokens:
+            held.enter_context(_new_tokens_kept_in_step(source, tokenizer, request, settings, ranks))
         if not ranks.all(dataset.fingerprint == record.fingerprint):
             raise BatchwrightError("The machines of this run read different data.", "Give each the same files.")
         run = Run(
@@ -59,22 +66,24 @@ def carry_out(model: Any, data: Any, tokenizer: Any, metric: Any, options: dict[
         repository = ranks.from_main(lambda: _open_repository(run, request))
         scoring = HeldOutScoring(run, request.results.metric_rows, own_metric)
         ranks.from_main(scoring.before_training)
-        if not run.was_finished and (stopped := _train(run, ranks, stop)):
-            _leave(stopped, request, ranks)
+        if not run.was_finished and (stopped := _train(run, ranks, stop, callbacks)):
+            _leave(stopped, request, ranks, callbacks)
         final = ranks.from_main(folder.record)
         assert final is not None
         # The other ranks go ahead, since scoring or an upload may outlast a collective's timeout.
-        return folder.path, score_and_report(run, final, scoring, repository) if ranks.is_main else final
+        final = score_and_report(run, final, scoring, repository) if ranks.is_main else final
+        callbacks.raise_what_one_raised()
+        return folder.path, final
 
 
 def _understand(
     request: Request, tokenizer: Any, previous: PreviousRun | None, *, shown: bool
 ) -> tuple[ModelSource, Dataset]:
     options, begun = request.data_options, previous.record if previous else None
-    source = ModelSource.open(
+    source = ModelSource.as_asked(
         request.model,
         tokenizer,
-        trust_remote_code=options.trust_remote_code,
+        options,
         follow_tokenizer_file=begun is None or begun.follows_tokenizer_file,
     )
     with ProgressDisplay(shown=shown) as display:
@@ -98,6 +107,7 @@ def _plan(
         summary=dataset.summary.to_json(),
         fingerprint=dataset.fingerprint,
         model_fingerprint=source.fingerprint(),
+        model_revision=source.revision,
         versions=library_versions(),
         base_fingerprint=source.base_fingerprint() if settings.lora else None,
         follows_tokenizer_file=source.follows_tokenizer_file,
@@ -105,7 +115,6 @@ def _plan(
     if previous:
         resuming.refuse_differences(previous, record, folder)
     if previous and previous.finished:
-        print_notice(f"The run in {folder} has finished; there is nothing to resume.")
         return settings, record
     notices = judge_adapter(source, dataset.recipe, settings, folder)
     notices += zero_config.judge(request.deepspeed_config, settings) if request.deepspeed_config else []
@@ -117,6 +126,18 @@ def _plan(
     return settings, record
 
 
+def _new_tokens_kept_in_step(
+    source: ModelSource, tokenizer: Any, request: Request, settings: Settings, ranks: Ranks
+) -> AbstractContextManager[None]:
+    """The caller's model and tokenizer both get the new tokens, or neither does."""
+    if settings.lora or (settings.engine and not ranks.group):
+        return rows_restored(source.loaded, source.added_tokens)
+    add_rows(source.loaded, source.added_tokens)
+    if not isinstance(tokenizer, str | Path):
+        add_to_tokenizer(tokenizer, request.data_options.add_tokens)
+    return nullcontext()
+
+
 def _open_repository(run: Run, request: Request) -> str | None:
     repository = hub.open_repository(request.results, print_notice)
     if repository and run.settings.lora and Path(run.source.name).is_dir():
@@ -124,13 +145,13 @@ def _open_repository(run: Run, request: Request) -> str | None:
     return repository
 
 
-def _train(run: Run, ranks: Ranks, stop: StopRequest) -> Stopped | None:
+def _train(run: Run, ranks: Ranks, stop: StopRequest, callbacks: Callbacks) -> Stopped | None:
     if not ranks.is_main:
         return _fit_here(run, ranks, Unobserved(), stop)
     with ProgressDisplay() as display:
-        observer = TrainingProgress(display, run.settings.max_steps)
+        observer = WithCallbacks(TrainingProgress(display, run.settings.max_steps), callbacks)
         return (
-            launch(run, observer, stop)
+            launch(run, observer, stop, answers=bool(callbacks))
             if run.settings.engine and not ranks.group
             else _fit_here(run, ranks, observer, stop)
         )
@@ -145,10 +166,11 @@ def _fit_here(run: Run, ranks: Ranks, observer: Observer, stop: StopRequest) -> 
     return stopped
 
 
-def _leave(stopped: Stopped, request: Request, ranks: Ranks) -> NoReturn:
+def _leave(stopped: Stopped, request: Request, ranks: Ranks, callbacks: Callbacks) -> NoReturn:
     launcher = " under the same launcher" if ranks.group else ""
     message = (
         f"Stopped after step {stopped.step}, and saved. To go on, run{launcher}:\n  {request.command(resume=True)}"
     )
     ranks.from_main(lambda: print_notice(message))
+    callbacks.raise_what_one_raised()
     raise exit_for(stopped.signal)

@@ -21,6 +21,8 @@ from batchwright.training.signals import StopRequest
 from batchwright.writing import whole_file
 
 RUN, EVENTS, STOP, OUTCOME, FAILURE = "run", "events", "stop", "outcome", "failure-"
+ANSWERS, GO_ON, END = "answers", b".", b"!"
+"""Where the user has callbacks, that file exists and gets a byte for each step."""
 FAILED = 70
 
 
@@ -28,7 +30,17 @@ class _Relay:
     """An observer that writes each call down for the launcher."""
 
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self._path, self._answers, self._steps = path, path.with_name(ANSWERS), 0
+
+    def stepped(self, line: dict[str, Any]) -> bool:
+        """Waits for the callbacks, so that they end a run at the same step on any number of processes."""
+        self.__getattr__("stepped")(line)
+        if not self._answers.exists():
+            return False
+        self._steps += 1
+        while self._answers.stat().st_size < self._steps:
+            time.sleep(0.002)
+        return self._answers.read_bytes().endswith(END)
 
     def __getattr__(self, name: str) -> Callable[..., None]:
         def write(*arguments: Any) -> None:

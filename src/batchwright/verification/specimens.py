@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 
 from batchwright.model.anatomy import blocks, family_of, stacks
 from batchwright.model.loading import auto_class, config_for
-from batchwright.model.lora import add_lora
+from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.source import ModelSource
 from batchwright.objectives import language_objective, objective_for, usual_task
 from batchwright.objectives.base import Family, Objective, TargetKind
@@ -70,7 +70,7 @@ class Specimen:
     def adapted(self, model: Any) -> Any:
         """With adapters as they are later in a run. At first, half of each is zero and the other gets no gradient."""
         source = self.source(model).load(self.objective, self.labels, device=model.device)
-        adapted = add_lora(source, self.objective, LORA_RANK).model
+        adapted = add_lora(source, self.objective, LoraChoices(LORA_RANK)).model
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.02)

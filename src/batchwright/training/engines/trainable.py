@@ -13,7 +13,7 @@ from safetensors import safe_open
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.loading import Loaded, enable_gradient_checkpointing
-from batchwright.model.lora import add_lora, needs_whole_base, unlearned_tokens
+from batchwright.model.lora import LoraChoices, add_lora, needs_whole_base, unlearned_tokens
 from batchwright.model.multimodal import config_that_names, is_multimodal, towers
 from batchwright.run.checkpoints import Checkpoint
 from batchwright.training.engines.shares import WeightShares
@@ -68,10 +68,9 @@ def _read(run: Run, device: torch.device, shares: WeightShares, resumed: Shapes)
     source, settings, recipe = run.source, run.settings, run.recipe
     if resumed and source.loaded is None and is_multimodal(source.config):
         source = replace(source, config=config_that_names(resumed, source.config))
-    dtype, in_shares = (
-        settings.weight_dtype(getattr(source.loaded, "dtype", None)),
-        settings.shards_weights and not needs_whole_base(source),
-    )
+    dtype = settings.weight_dtype(getattr(source.loaded, "dtype", None))
+    reads_the_base = bool((settings.lora_config or {}).keys() & {"use_dora", "modules_to_save"})
+    in_shares = settings.shards_weights and not (reads_the_base or needs_whole_base(source))
     if in_shares and source.loaded is not None:
         shares.take_from(source.loaded, dtype)
     torch.manual_seed(settings.seed)  # every rank draws the same new weights
@@ -85,12 +84,18 @@ def _read(run: Run, device: torch.device, shares: WeightShares, resumed: Shapes)
 
 
 def _adapted(loaded: Loaded, run: Run, idle: list[str], resumed: Shapes, undo: ExitStack) -> Loaded:
-    assert run.settings.lora is not None
-    plain, token_ids = loaded.model, run.recipe.template_token_ids
+    plain, settings = loaded.model, run.settings
+    assert settings.lora is not None
+    token_ids = tuple({*run.recipe.template_token_ids, *run.source.added_tokens})
     stored_rows = next((shape[0] for name, shape in resumed.items() if "trainable_tokens_delta" in name), 0)
     unlearned = [] if resumed and stored_rows == len(token_ids) else _unlearned_targets(plain, run)
     token_ids = tuple(sorted({*token_ids, *unlearned}))
-    loaded = add_lora(loaded, run.recipe.objective, run.settings.lora, token_ids=token_ids, left_alone=idle)
+    choices = LoraChoices(
+        settings.lora, settings.lora_alpha, settings.lora_dropout, settings.lora_targets, settings.lora_config or {}
+    )
+    loaded = add_lora(
+        loaded, run.recipe.objective, choices, token_ids=token_ids, left_alone=idle, revision=run.source.revision
+    )
     if plain is run.source.loaded and loaded.model is not plain and not run.settings.engine:
         # PEFT puts its layers inside the user's own model, which could then be neither saved nor trained again.
         undo.callback(loaded.model.unload)

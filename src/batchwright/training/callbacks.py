@@ -1,0 +1,58 @@
+"""The user's functions, which hear of each step and may end the run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from batchwright.errors import BatchwrightError
+from batchwright.training.run import Observer
+from batchwright.training.signals import StopRequest
+
+Callback = Callable[[dict[str, Any]], object]
+
+
+class Callbacks:
+    def __init__(self, functions: Any, stop: StopRequest) -> None:
+        listed = functions if isinstance(functions, list | tuple) else [] if functions is None else [functions]
+        for function in listed:
+            if not callable(function) or isinstance(function, type):
+                raise BatchwrightError(
+                    f"A callback is {function!r:.100}, which is no function.",
+                    "Give a function of one dict, the step's line of metrics.jsonl. It returns True to end the run.",
+                )
+        self._functions: Sequence[Callback] = listed
+        self._stop = stop
+        self._error: Exception | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._functions)
+
+    def hear(self, line: dict[str, Any]) -> bool:
+        """Whether one of them ends the run. One that fails stops it as Ctrl-C would, so that no step is lost."""
+        try:
+            answers = [function(dict(line)) for function in self._functions]
+        except Exception as error:
+            self._error, self._functions = error, ()
+            self._stop.ask()
+            return False
+        # Not just any true value: `file.write` returns a count.
+        return any(isinstance(answer, bool | np.bool_) and answer for answer in answers)
+
+    def raise_what_one_raised(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+
+class WithCallbacks:
+    """An observer that tells the callbacks too."""
+
+    def __init__(self, observer: Observer, callbacks: Callbacks) -> None:
+        self.notice, self.began = observer.notice, observer.began
+        self._observer, self._callbacks = observer, callbacks
+
+    def stepped(self, line: dict[str, Any]) -> bool:
+        self._observer.stepped(line)
+        if ends := self._callbacks.hear(line):
+            self.notice(f"A callback ended the run after step {line['step']:,}.")
+        return ends
