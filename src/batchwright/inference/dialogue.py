@@ -12,7 +12,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.inference.binding import BoundRows, bind_texts, text_fields
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import GREEDY, Sampling
-from batchwright.model.source import ModelSource
+from batchwright.model.source import ModelSource, folder_fingerprint
 from batchwright.options import DataOptions, InferenceOptions, SamplingOptions
 from batchwright.reports.terminal import notices_once
 
@@ -117,6 +117,6 @@ def _base_of(source: ModelSource) -> str:
             raise BatchwrightError(f"{source.name} does not say which model it was trained from.", cure)
         return source.adapter.base
     can_tell = Path(record.model).is_dir() and not record.began_loaded
-    if can_tell and ModelSource.open(record.model, source.tokenizer).fingerprint() != record.model_fingerprint:
+    if can_tell and folder_fingerprint(Path(record.model)) != record.model_fingerprint:
         raise BatchwrightError(f"{record.model} no longer holds the model that the run began with.", cure)
     return record.model

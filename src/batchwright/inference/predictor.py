@@ -170,7 +170,9 @@ class Predictor:
         """What the rows so far have lost."""
         rows, cut, unfinished = (self._counts[name] for name in ("rows", "cut", "unfinished"))
         limit = self.recipe.max_length
-        sentences = [f"{cut:,} of {rows:,} inputs were cut to fit {limit} tokens (--max-length)."] if cut else []
+        which = "The input was" if rows == 1 else f"{cut:,} of {rows:,} inputs were"
+        how = ", oldest turns first" if self.recipe.columns.conversational else ""
+        sentences = [f"{which} cut to fit {limit} tokens (--max-length){how}."] if cut else []
         sentences += [
             f"Every training row had {CONTEXT_PARTS[part]}, and {lacking:,} of these {rows:,} have none. "
             f"A column named {part!r} in DATA supplies that."

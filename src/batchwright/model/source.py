@@ -235,13 +235,13 @@ class ModelSource:
     def fingerprint(self) -> str:
         """A folder is known by its config and samples of its weights, so it may move; any other model by its name."""
         if self.loaded is None and Path(self.name).is_dir():
-            return _folder_fingerprint(Path(self.name))
+            return folder_fingerprint(Path(self.name))
         return hashlib.sha256("@".join(filter(None, [self.name, self.revision])).encode()).hexdigest()
 
     def base_fingerprint(self) -> str:
         """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
         base = self.adapter.base if self.adapter else self.name
-        return _folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
+        return folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
 
     def _refuse_another_base(self) -> None:
         if not (self.adapter and (record := self.record) and Path(self.adapter.base).is_dir()):
@@ -279,7 +279,7 @@ class ModelSource:
         return loaded
 
 
-def _folder_fingerprint(folder: Path) -> str:
+def folder_fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in [*folder.glob("config.json"), *RunFolder(folder).weight_files()]:
         size = path.stat().st_size
