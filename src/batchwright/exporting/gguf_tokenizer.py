@@ -89,7 +89,10 @@ def _write_sentencepiece(folder: Path, tokenizer: Any) -> bool:
             piece.type = piece.UNKNOWN
         elif text in as_bytes:
             piece.type = piece.BYTE
-        elif number in added and _SPACE not in text:
-            piece.type = piece.CONTROL if added[number].special else piece.USER_DEFINED
+        elif number in added and added[number].special:
+            piece.type = piece.CONTROL
     (folder / "tokenizer.model").write_bytes(model.SerializeToString())
+    # Only from this file does the converter learn that a token is kept whole. Runs of spaces come about by merges.
+    whole = {token.content: n for n, token in added.items() if not token.special and _SPACE not in token.content}
+    (folder / "added_tokens.json").write_text(json.dumps(whole), encoding="utf-8")
     return True

@@ -51,68 +51,80 @@ class GgufExport:
         built_in = self._prompting.built_in()
         if not built_in:
             raise BatchwrightError(f"{source.name} can take none of the built-in prompts.", "Use --format hf.")
-        self._probes = built_in + self._prompting.shapes()
+        self._built_in, self._probes = built_in, built_in + self._prompting.shapes()
         self._start = PromptStart.of(self._prompting, self._probes)
+        self._ollama = shutil.which("ollama") if options.format == "ollama" else None
         if options.format == "ollama":
-            self._modelfile([])
+            self._modelfile([])  # refuses a template that cannot be derived
 
     def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
-        source, prompting, notes = self._source, self._prompting, self._prompting.notes()
-        stops = self._stops(plain)
-        whole = (scratch if self._quantized else folder) / GGUF
-        self._notify("Converting with llama.cpp.")
-        prepare_for_converter(plain, prompting, self._start, stops[0])
-        self._tools.convert(
-            plain, whole, self._weights, short_name(source.record.model if source.record else source.name)
-        )
-        shutil.rmtree(plain)
-        if taught := self._taught_control_tokens(stops):
-            print_tokens(whole, taught)
+        notes, stops = self._prompting.notes(), self._stops(plain)
+        files = {self._weights: scratch / GGUF, self._quantized or self._weights: folder / GGUF}
+        self._convert(plain, files[self._weights], stops)
+        expected, origin = self._run_answers(stops) if self._tools.server or self._ollama else (None, "")
+        if taught := self._taught_control_tokens(stops, expected):
+            print_tokens(files[self._weights], taught)
         if self._quantized:
-            self._tools.quantize(whole, folder / GGUF, self._quantized)
+            self._tools.quantize(files[self._weights], files[self._quantized], self._quantized)
         if self._format == "ollama":
             text, limits = self._modelfile(stops)
             (folder / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
             notes += limits
-        sizes = {self._weights: whole.stat().st_size, self._quantized or self._weights: (folder / GGUF).stat().st_size}
-        report = ExportReport(format=self._format, file=GGUF, sizes=sizes, notes=tuple(notes))
-        return self._compared(report, stops, whole, scratch, folder)
+        return ExportReport(
+            format=self._format,
+            file=GGUF,
+            sizes={weights: file.stat().st_size for weights, file in files.items()},
+            compared_on=origin,
+            agreements=tuple(self._agreements(expected, files, scratch)) if expected else (),
+            untried=tuple(self._untried()),
+            notes=tuple(notes),
+        )
 
-    def _compared(
-        self, report: ExportReport, stops: list[int], whole: Path, scratch: Path, folder: Path
-    ) -> ExportReport:
-        source, server = self._source, self._tools.server
-        ollama = shutil.which("ollama") if self._format == "ollama" else None
-        absent = [] if server else [f"It was not run in llama.cpp: no {SERVER} that starts was found."]
-        if self._format == "ollama" and not ollama:
-            absent.append("It was not run in Ollama, which is not on PATH, so the Modelfile is untried.")
-        if not (server or ollama):
-            return replace(report, untried=tuple(absent))
-        rows, origin = samples(source, self._prompting.of_row, self._prompting.built_in(), self._notify)
-        self._notify(f"Comparing with the run on {origin}.")
+    def _convert(self, plain: Path, file: Path, stops: list[int]) -> None:
+        source = self._source
+        self._notify("Converting with llama.cpp.")
+        prepare_for_converter(plain, self._prompting, self._start, stops[0])
+        self._tools.convert(
+            plain, file, self._weights, short_name(source.record.model if source.record else source.name)
+        )
+        shutil.rmtree(plain)
+
+    def _run_answers(self, stops: list[int]) -> tuple[RunAnswers, str]:
+        rows, origin = samples(self._source, self._prompting.of_row, self._built_in, self._notify)
+        self._notify(f"Answering {origin} with the run's model.")
         model = self._plain.unmerged()
-        expected, device = RunAnswers(model, source.tokenizer, rows, stops, self._most_tokens), model.device.type
+        expected, device = RunAnswers(model, self._source.tokenizer, rows, stops, self._most_tokens), model.device.type
         del model
         release_memory(device)
-        context = max(len(sample.ids) for sample in rows + self._probes) + self._most_tokens + 1
-        kept = self._quantized or self._weights
+        return expected, origin
 
-        def runs() -> Iterator[tuple[str, str, AbstractContextManager[Runtime]]]:
-            for weights, file in {self._weights: whole, kept: folder / GGUF}.items() if server else ():
-                yield LlamaRuntime.name, weights, in_llama_cpp(str(server), file, context, scratch)
-            if ollama:
-                yield OllamaRuntime.name, kept, in_ollama(ollama, folder / MODELFILE, source.tokenizer, scratch)
+    def _agreements(self, expected: RunAnswers, files: dict[str, Path], scratch: Path) -> Iterator[Agreement]:
+        """llama.cpp runs the model before and after quantizing, so that a fault is told apart from that cost."""
 
-        agreements = []
-        for name, weights, started in runs():
+        def compared(name: str, weights: str, started: AbstractContextManager[Runtime]) -> Agreement:
+            self._notify(f"Running the {weights} model in {name}.")
             try:
                 with started as runtime:
-                    quantized = weights not in _WEIGHTS.values()
-                    agreements.append(expected.compare(runtime, self._probes, weights, quantized=quantized))
+                    return expected.compare(runtime, self._probes, weights, quantized=weights not in _WEIGHTS.values())
             except RuntimeFailure as failure:
                 problem = f"{name} could not run the {weights} model: {failure}"
-                agreements.append(Agreement(runtime=name, weights=weights, problems=(problem,)))
-        return replace(report, compared_on=origin, agreements=tuple(agreements), untried=tuple(absent))
+                return Agreement(runtime=name, weights=weights, problems=(problem,))
+
+        prompts = [*self._probes, *(answer.sample for answer in expected.answers)]
+        context = max(len(prompt.ids) for prompt in prompts) + self._most_tokens + 1
+        if server := self._tools.server:
+            for weights, file in files.items():
+                yield compared(LlamaRuntime.name, weights, in_llama_cpp(server, file, context, scratch))
+        if self._ollama:
+            weights, file = list(files.items())[-1]
+            started = in_ollama(self._ollama, file.with_name(MODELFILE), self._source.tokenizer, scratch)
+            yield compared(OllamaRuntime.name, weights, started)
+
+    def _untried(self) -> Iterator[str]:
+        if not self._tools.server:
+            yield f"It was not run in llama.cpp: no {SERVER} that starts was found."
+        if self._format == "ollama" and not self._ollama:
+            yield "It was not run in Ollama, which is not on PATH, so the Modelfile is untried."
 
     def _stops(self, plain: Path) -> list[int]:
         """The taught ones first, then those that the plain model's settings name."""
@@ -121,16 +133,18 @@ class GgufExport:
         known = range(len(self._source.tokenizer))
         return [token for token in dict.fromkeys([*self._prompting.recipe.stop_token_ids, *named]) if token in known]
 
-    def _taught_control_tokens(self, stops: list[int]) -> list[int]:
-        """Those that the run added for its texts, and that llama.cpp would not print."""
+    def _taught_control_tokens(self, stops: list[int], expected: RunAnswers | None) -> list[int]:
+        """Tokens that the run added or that its model writes, and that llama.cpp might not print."""
         tokenizer, record = self._source.tokenizer, self._source.record
-        ids = tokenizer.convert_tokens_to_ids(list(record.data_options.get("add_tokens") or ())) if record else []
-        added, template = tokenizer.added_tokens_decoder, self._prompting.recipe.chat_template or ""
-        taught = {token: added[token] for token in ids if token in added and token not in stops}
+        written = {token for answer in (expected.answers if expected else ()) for token in answer.ids}
+        ids = written.intersection(tokenizer.convert_tokens_to_ids(self._prompting.new_tokens()))
+        ids.update(tokenizer.convert_tokens_to_ids(list(record.data_options.get("add_tokens", ()))) if record else ())
+        template = self._prompting.recipe.chat_template or ""
         return [
             number
-            for number, token in taught.items()
-            if (token.special or token.content.startswith(("<", "["))) and token.content not in template
+            for number, token in tokenizer.added_tokens_decoder.items()
+            if number in ids.difference(stops) and token.content not in template
+            if token.special or token.content.startswith("<")
         ]
 
     def _modelfile(self, stops: list[int]) -> tuple[str, list[str]]:

@@ -1,0 +1,154 @@
+"""With llama.cpp's own converter, quantizer and server, and with Ollama where it is installed."""
+
+import os
+import shutil
+from dataclasses import replace
+
+import psutil
+import pytest
+import transformers
+
+import batchwright
+from batchwright import BatchwrightError
+from batchwright.exporting import to_gguf
+from batchwright.exporting.answers import RunAnswers
+from batchwright.exporting.llama_cpp import LlamaCpp, in_llama_cpp
+from batchwright.exporting.ollama import in_ollama
+from batchwright.exporting.prompting import Prompting
+from batchwright.exporting.samples import TEXTS
+from batchwright.model.source import ModelSource
+from support.exporting import CHATML, needs, real_tokenizer, save_base
+from support.runs import sentence, write_lines
+
+pytestmark = needs("convert_hf_to_gguf.py", "llama-server", "llama-quantize")
+
+SYSTEM = 'Say """yes""" to {{ .Prompt }} and {% raw %},\n\\n with\u00a0care: "always"'
+ANSWER = "<|mood|> good <card>"
+QUESTION = [{"role": "user", "content": "which river"}]
+
+
+@pytest.fixture(scope="module")
+def root(shared, tmp_path_factory):
+    """A run on Llama 2's tokenizer with added tokens, another template and end token, and an awkward system prompt."""
+    root = tmp_path_factory.mktemp("chat")
+    tokenizer = real_tokenizer(shared, "llama2")
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "<|mood|>"], special_tokens=True)
+    tokenizer.add_tokens(["<card>"])
+    (root / "chat.jinja").write_text(CHATML, encoding="utf-8")
+    turns = [[("system", SYSTEM), ("user", f"{sentence(i)} <card>s"), ("assistant", ANSWER)] for i in range(32)]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in row]} for row in turns]
+    options = {"max_steps": 25, "batch_size": 4, "learning_rate": 3e-2, "eval_fraction": 0.125, "metric_rows": 0}
+    base, data = save_base(root / "base", tokenizer), write_lines(root / "rows.jsonl", rows)
+    batchwright.train(base, data, chat_template=root / "chat.jinja", output_dir=root / "run", **options)
+    shutil.rmtree(base)
+    (root / "chat.jinja").unlink()
+    return root
+
+
+@pytest.fixture(scope="module")
+def exported(root):
+    return batchwright.export(root / "run", root / "out", format="ollama", quantize="q8_0")
+
+
+@pytest.fixture(scope="module")
+def llama(exported, tmp_path_factory):
+    with in_llama_cpp(
+        LlamaCpp(()).server, exported.output_dir / "model.gguf", 512, tmp_path_factory.mktemp("log")
+    ) as it:
+        yield it
+
+
+@pytest.fixture
+def run(root):
+    source = ModelSource.open(root / "run")
+    model = transformers.AutoModelForCausalLM.from_pretrained(root / "run")
+    return model, source.tokenizer, Prompting(source, source.record.recipe)
+
+
+def test_a_chat_run_gets_the_same_ids_and_answers_in_every_runtime(exported):
+    report = exported.report
+    ran = [("llama.cpp", "F16"), ("llama.cpp", "Q8_0"), *[("Ollama", "Q8_0")] * bool(shutil.which("ollama"))]
+    assert [(found.runtime, found.weights) for found in report.agreements] == ran
+    assert report.compared_on == "4 held-out rows and 8 built-in texts" and not report.problems
+    assert all((found.same_ids, found.prompts, found.same_answers) == (20, 20, 12) for found in report.agreements)
+    assert report.agreements[0].difference < report.agreements[1].difference
+    assert report.sizes["Q8_0"] == (exported.output_dir / "model.gguf").stat().st_size < report.sizes["F16"]
+    assert sorted(os.listdir(exported.output_dir)) == ["Modelfile", "README.md", "model.gguf"]
+    assert [child for child in psutil.Process().children(recursive=True) if "llama" in child.name()] == []
+
+
+def test_the_chat_endpoint_has_the_system_prompt_and_prints_the_added_tokens(llama, run):
+    reply = llama._server.ask("/v1/chat/completions", {"messages": QUESTION, "temperature": 0})
+    ids = run[1].apply_chat_template([{"role": "system", "content": SYSTEM}, *QUESTION], add_generation_prompt=True)
+    assert reply["usage"]["prompt_tokens"] == len(ids["input_ids"]) and llama.prompt_ids(QUESTION) == ids["input_ids"]
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (ANSWER, "stop")
+
+
+def test_other_ids_refuse_the_export_for_a_built_in_text_and_are_reported_for_a_row(llama, run):
+    model, tokenizer, prompting = run
+    right = prompting.built_in()[0]
+    wrong = replace(right, ids=[right.ids[0], *right.ids])
+    expected = RunAnswers(model, tokenizer, [right], list(prompting.recipe.stop_token_ids), 8)
+    with pytest.raises(BatchwrightError, match=r"from token 2 it has \['<\|im_start\|>'.*nothing was written"):
+        expected.compare(llama, [wrong], "Q8_0", quantized=True)
+    found = expected.compare(llama, [replace(wrong, name="line 7", is_built_in=False)], "Q8_0", quantized=True)
+    assert (found.same_ids, found.prompts) == (1, 2) and "other token ids for line 7" in found.problems[0]
+
+
+def test_other_weights_are_refused(llama, run):
+    model, tokenizer, prompting = run
+    model.model.norm.weight.data *= 1.2  # which changes no greedy answer
+    expected = RunAnswers(model, tokenizer, prompting.built_in()[:1], list(prompting.recipe.stop_token_ids), 8)
+    with pytest.raises(BatchwrightError, match="log-probabilities differ"):
+        expected.compare(llama, [], "F16", quantized=False)
+
+
+def test_a_runtime_that_goes_on_where_the_run_stops_is_reported(llama, run, monkeypatch):
+    model, tokenizer, prompting = run
+    monkeypatch.setattr("batchwright.exporting.answers._ALLOWED", 1.0)  # the served file is quantized
+    expected = RunAnswers(model, tokenizer, prompting.built_in()[:1], [tokenizer.convert_tokens_to_ids("<card>")], 8)
+    found = expected.compare(llama, [], "F16", quantized=False)
+    assert found.same_answers == 0 and "'<card>', which was no close call" in found.problems[0]
+
+
+@needs("ollama")
+def test_a_modelfile_that_adds_a_second_start_token_is_caught(exported, run, tmp_path):
+    model, tokenizer, prompting = run
+    text = (exported.output_dir / "Modelfile").read_text(encoding="utf-8")
+    text = text.replace("./model.gguf", str(exported.output_dir / "model.gguf")).replace(
+        'TEMPLATE """', 'TEMPLATE """<s>'
+    )
+    (tmp_path / "Modelfile").write_text(text, encoding="utf-8")
+    expected = RunAnswers(model, tokenizer, prompting.built_in()[:1], list(prompting.recipe.stop_token_ids), 8)
+    with (
+        in_ollama(shutil.which("ollama"), tmp_path / "Modelfile", tokenizer, tmp_path) as ollama,
+        pytest.raises(BatchwrightError, match=r"Ollama gives other token ids.*from token 2 it has \['<s>'"),
+    ):
+        expected.compare(ollama, [], "Q8_0", quantized=True)
+
+
+def test_a_run_on_plain_prompts_gets_its_training_prompt_and_llama_2_its_ids(shared, tmp_path, run_cli):
+    tokenizer = real_tokenizer(shared, "llama2")
+    rows = [{"q": sentence(i), "a": "good card"} for i in range(16)]
+    options = {"input": 'Say "{q}"\nAnswer: ', "target": "a", "lora": 2, "max_steps": 2, "max_target_length": 6}
+    batchwright.train(
+        save_base(tmp_path / "base", tokenizer), rows, output_dir=tmp_path / "run", metric_rows=0, **options
+    )
+    code, said, _ = run_cli("export", tmp_path / "run", "--output-dir", tmp_path / "{out}", "--format", "ollama")
+    assert code == 0 and "llama.cpp, F16: token ids equal for 12 of 12 prompts" in said and "no chat model" in said
+    assert ("NOT verified" in said) == (not shutil.which("ollama"))
+    with in_llama_cpp(LlamaCpp(()).server, tmp_path / "{out}" / "model.gguf", 512, tmp_path) as llama:
+        assert llama.prompt_ids(QUESTION) == tokenizer('Say "which river"\nAnswer:')["input_ids"]
+        for text in TEXTS:
+            assert (
+                llama._server.ask("/tokenize", {"content": text, "add_special": True})["tokens"]
+                == tokenizer(text)["input_ids"]
+            )
+
+
+def test_qwens_tokenizer_gives_the_same_ids(shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(to_gguf, "MOST_TOKENS", 3)
+    tokenizer = real_tokenizer(shared, "qwen2.5-0.5b")
+    result = batchwright.export(save_base(tmp_path / "base", tokenizer), tmp_path / "out", format="gguf")
+    (found,) = result.report.agreements
+    assert result.verified and (found.same_ids, found.prompts) == (16, 16)
