@@ -1,6 +1,5 @@
 """With llama.cpp's own converter, quantizer and server, and with Ollama where it is installed."""
 
-import os
 import shutil
 from dataclasses import replace
 
@@ -73,7 +72,7 @@ def test_a_chat_run_gets_the_same_ids_and_answers_in_every_runtime(exported):
     assert all((found.same_ids, found.prompts, found.same_answers) == (20, 20, 12) for found in report.agreements)
     assert report.agreements[0].difference < report.agreements[1].difference
     assert report.sizes["Q8_0"] == (exported.output_dir / "model.gguf").stat().st_size < report.sizes["F16"]
-    assert sorted(os.listdir(exported.output_dir)) == ["Modelfile", "README.md", "model.gguf"]
+    assert sorted(path.name for path in exported.output_dir.iterdir()) == ["Modelfile", "README.md", "model.gguf"]
     assert [child for child in psutil.Process().children(recursive=True) if "llama" in child.name()] == []
 
 

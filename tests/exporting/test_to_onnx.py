@@ -1,5 +1,4 @@
 import json
-import os
 
 import numpy as np
 import pytest
@@ -50,7 +49,7 @@ def test_a_classifier_of_pairs_predicts_as_its_run_does(pairs, tiny_folder):
         for row in batchwright.predict(trained("pair_lora", tiny_folder), data)
     ]
     assert pairs.verified and pairs.report.compared_on == "12 held-out rows"
-    assert not [name for name in os.listdir(pairs.output_dir) if "safetensors" in name or "batchwright" in name]
+    assert not [*pairs.output_dir.glob("*.safetensors"), *pairs.output_dir.glob("batchwright*")]
 
 
 def test_a_tagger_has_logits_for_each_token_at_any_length(tiny_folder, tmp_path, run_cli):
