@@ -1,8 +1,10 @@
 """Fixes in the script's own names, the patch that is run, and the command that does the same job."""
 
 import json
+import re
 import shlex
 import subprocess
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -12,6 +14,7 @@ from batchwright.checks.fixes import patching
 from batchwright.checks.observations import CheckOptions
 from batchwright.checks.script.run import run_script
 
+TRAINERS_DEFAULTS = "--epochs 3 --batch-size 8 --learning-rate 5e-05"
 OWN_NAMES = """
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
@@ -84,8 +87,105 @@ def test_the_command_has_the_scripts_template_and_runs(rows_file, check_file, ru
     (workspace / "train.py").write_text(APART, encoding="utf-8")
     words = shlex.split(check_file("train.py").command)
     assert words[:4] == ["batchwright", "train", "models/llama", "my rows.jsonl"]
-    assert words[4:] == ["--task", "generate", "--input", "é {question}\\nSQL: ", "--target", "sql"]
-    assert run_cli("preview", *words[2:])[0] == 0
+    assert words[4:10] == ["--task", "generate", "--input", "é {question}\\nSQL: ", "--target", "sql"]
+    assert words[10:] == f"--max-length 48 --max-target-length 16 {TRAINERS_DEFAULTS}".split()
+    assert run_cli(*words[1:], "--output-dir", "run", "--metric-rows", 0)[0] == 0
+
+
+READ = """
+import json
+from transformers import AutoModelForTokenClassification, DataCollatorForTokenClassification
+raw = [json.loads(line) for line in open("rows.jsonl")]
+"""
+JOBS = {
+    "pairs": (
+        """
+        rows = [{**tokenizer(r["first"], "or " + r["second"], truncation=True, max_length=20), "labels": r["same"]}
+                for r in raw]
+        args = TrainingArguments("out", max_steps=7, per_device_train_batch_size=2, gradient_accumulation_steps=3,
+                                 learning_rate=3e-4, optim="adafactor")
+        eval_rows = rows
+        """,
+        "--task classify --input first --input 'or {second}' --target same --max-length 20 --max-steps 7 "
+        "--batch-size 6 --optimizer adafactor --learning-rate 0.0003",
+    ),
+    "a number, in a loop that accumulates": (
+        """
+        model = AutoModelForSequenceClassification.from_pretrained("models/bert", num_labels=1)
+        rows = [{**tokenizer(r["first"]), "labels": r["score"]} for r in raw]
+        optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5)
+        for epoch in range(4):
+            for step, batch in enumerate(DataLoader(rows, 2, collate_fn=collator)):
+                model(**batch).loss.backward()
+                if step % 2:
+                    optimizer.step()
+        """,
+        "--task regress --input first --target score --epochs 4 --batch-size 4 --learning-rate 2e-05",
+    ),
+    "tags, at a rate that is itself a fault": (
+        """
+        model = AutoModelForTokenClassification.from_pretrained("models/bert")
+        rows = [{**tokenizer(r["words"], is_split_into_words=True), "labels": [-100, *r["tags"], -100]} for r in raw]
+        collator, args = DataCollatorForTokenClassification(tokenizer), TrainingArguments("out", learning_rate=1e-50)
+        """,
+        "--task tag --input words --target tags --epochs 3 --batch-size 8",
+    ),
+}
+
+
+@pytest.mark.parametrize(("code", "options"), JOBS.values(), ids=JOBS)
+def test_the_command_takes_the_column_that_was_learned_and_the_hyperparameters(code, options, check_code, workspace):
+    with (workspace / "rows.jsonl").open("w", encoding="utf-8") as file:
+        for n in range(12):
+            row = {"odd": n % 2, "weight": n / 3, "first": f"the city {n}", "second": f"a river {n}", "same": n // 6}
+            row |= {"score": n / 7, "words": ["the", "city", str(n % 10)], "parts": [0, 1, 2], "tags": [0, 1, n % 2]}
+            print(json.dumps(row), file=file)
+    assert check_code(READ + textwrap.dedent(code)).command == f"batchwright train models/bert rows.jsonl {options}"
+
+
+TABLE = """
+import pandas as pd
+from torch.utils.data import TensorDataset
+table = pd.DataFrame({"id": range(24), "text": texts, "mood": [n % 2 for n in range(24)]})
+"""
+MISBUILT = {
+    "columns with no labels, and raw eval rows": """
+        def make(part):
+            encoded = tokenizer([f"the {note}" for row in part for note in row["notes"]], padding=True)
+            return encoded.input_ids, encoded.attention_mask
+        raw = [{"id": n, "notes": [text, text * 2], "mood": n % 2} for n, text in enumerate(texts)]
+        eval_rows = [{"text": row["notes"][0], **row} for row in raw[:8]]
+        rows = make(raw[8:])
+    """,
+    "a tokenizer's output": 'rows = tokenizer(table["text"].tolist(), padding=True)',
+    "a TensorDataset": """
+        encoded = tokenizer(texts, padding=True, return_tensors="pt")
+        rows = TensorDataset(encoded["input_ids"], encoded["attention_mask"], torch.tensor(table["mood"]))
+    """,
+    "a map that drops the labels, and none for eval": """
+        parts = Dataset.from_pandas(table).train_test_split(8, seed=0)
+        rows = parts["train"].map(lambda batch: tokenizer(batch["text"]), batched=True, remove_columns=list(table))
+        eval_rows = parts["test"]
+    """,
+    "a DeepSpeed config": """
+        config = {"gradient_clipping": 5, "zero_optimization": {"offload_param": {"device": "cpu"}, "stage": 2}}
+        args = TrainingArguments("out", deepspeed=config)
+    """,
+}
+
+
+@pytest.mark.parametrize("code", MISBUILT.values(), ids=MISBUILT)
+def test_a_misbuilt_set_up_is_patched_until_nothing_is_found(code, write_script):
+    report, _ = patch(Path(write_script(TABLE + textwrap.dedent(code))))
+    assert report.errors
+    assert report.patched[-1] == "Nothing else was found in it."
+
+
+def test_labels_are_not_guessed_where_two_columns_could_hold_them(write_script):
+    code = TABLE + 'table["spam"] = table["id"] // 12\n' + MISBUILT["a tokenizer's output"]
+    report, diff = patch(Path(write_script(code)))
+    assert report.patched[-1] == "Left: missing-labels (error)."
+    assert b"labels" not in b"".join(re.findall(rb"\n\+.*", diff))
 
 
 def test_the_command_reaches_into_nested_rows_and_finds_the_labels_that_the_script_forgot(check_code, workspace):
@@ -99,7 +199,7 @@ def test_the_command_reaches_into_nested_rows_and_finds_the_labels_that_the_scri
         rows = encoded["input_ids"], encoded["attention_mask"]
     """)
     expected = "--task classify --input 'note: {note}' --target unhappy --records tickets"
-    assert report.command == f"batchwright train models/bert customers.json {expected}"
+    assert report.command == f"batchwright train models/bert customers.json {expected} {TRAINERS_DEFAULTS}"
 
 
 def test_a_conversation_is_not_spelt_out_as_a_template(check_code, workspace):
@@ -113,7 +213,8 @@ def test_a_conversation_is_not_spelt_out_as_a_template(check_code, workspace):
         texts = [tokenizer.apply_chat_template(r["messages"], tokenize=False) for r in json.load(open("chats.json"))]
         rows = [{"input_ids": ids[:-1], "labels": ids[1:]} for ids in tokenizer(texts).input_ids]
     """
-    assert check_code(code, "causal").command == "batchwright train models/llama chats.json --task generate"
+    expected = f"batchwright train models/llama chats.json --task generate {TRAINERS_DEFAULTS}"
+    assert check_code(code, "causal").command == expected
 
 
 def test_no_command_is_made_up_for_rows_that_come_from_no_file(check_code):

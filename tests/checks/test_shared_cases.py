@@ -40,9 +40,12 @@ def test_the_sound_scripts_are_followed_to_the_end(shared, tmp_path):
         assert not any("rest of the loop" in note for note in report["not_covered"]), script
 
 
-@pytest.mark.parametrize("case", ["qwen-sql", "t5-loop", "llama-collator"])
+@pytest.mark.parametrize("case", ["qwen-sql", "t5-loop", "bert-deepspeed", "llama-collator"])
 def test_the_patch_makes_a_founding_script_sound(case, shared, tmp_path):
     shutil.copy(shared / "cases" / case / "train.py", tmp_path)
     assert check("train.py", tmp_path, "--patch", "fix.diff")[0] == 1
     subprocess.run(["git", "apply", "fix.diff"], cwd=tmp_path, check=True)
-    assert check("train.py", tmp_path)[0] == 0
+    code, report = check("train.py", tmp_path)
+    named = json.loads((shared / "cases" / case / "case.json").read_text(encoding="utf-8"))
+    assert code == 0
+    assert not {finding["rule"] for finding in report["findings"]} & {named["fault"], *named["also"]}

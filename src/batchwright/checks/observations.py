@@ -16,6 +16,7 @@ from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.deepspeed_config import ExpectedSettings
 
 STREAM_ROWS = 10_000
+_NO_LIMIT = 10**9
 Kind = TypeVar("Kind", bound=Event)
 
 
@@ -37,9 +38,20 @@ class TokenizerCalls:
     tokenizer: Any
     limit: int | None
     special_tokens: bool
+    variables: dict[str, Any] = field(default_factory=dict)
+    """Those that held several things at the line's first call."""
     count: int = 0
     texts: list[str] = field(default_factory=list)
     at_limit: list[str] = field(default_factory=list)
+    targets: list[str] = field(default_factory=list)
+    """Those that were tokenized in one call with their sources."""
+    pairs: list[tuple[str, str]] = field(default_factory=list)
+    words: list[list[str]] = field(default_factory=list)
+
+    @property
+    def cut_at(self) -> int | None:
+        """The limit, unless it is the huge number by which a tokenizer says that it has none."""
+        return self.limit if self.limit and self.limit < _NO_LIMIT else None
 
 
 @dataclass
@@ -77,6 +89,10 @@ class ScriptSettings:
     distributed: bool = False
     data_parallel: bool = False
     dispatches_batches: bool = False
+    max_length: int | None = None
+    """Where the Trainer cuts the rows itself."""
+    training: dict[str, Any] = field(default_factory=dict)
+    """Its hyperparameters, by the names of `train`'s options."""
 
 
 @dataclass
@@ -104,8 +120,6 @@ class Observations:
     """The one that was given to the Trainer or the collator."""
     tokenizers: list[Any] = field(default_factory=list)
     tokenizer_calls: dict[CodeLine | None, TokenizerCalls] = field(default_factory=dict)
-    target_texts: list[str] = field(default_factory=list)
-    """A sample of those that were tokenized in one call with their sources."""
     remakers: list[Callable[[], list[Any]]] = field(default_factory=list)
     """Each runs a `map` that made labels again, on a few rows."""
     answers: dict[str, set[str]] = field(default_factory=dict)

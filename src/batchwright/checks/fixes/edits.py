@@ -106,12 +106,15 @@ def move(file: str, node: ast.stmt, anchor: ast.stmt, *, after: bool = False) ->
     return [remove(file, node), insert(file, anchor, code, after=after)]
 
 
-def set_argument(file: str, call: ast.Call, keyword: str, value: str, position: int | None = None) -> Edit:
+def argument(call: ast.Call, keyword: str, position: int | None = None) -> ast.expr | None:
     given = [item.value for item in call.keywords if item.arg == keyword]
-    given += call.args[position : position + 1] if position is not None else []
+    return next(iter(given or (call.args[position:] if position is not None else [])), None)
+
+
+def set_argument(file: str, call: ast.Call, keyword: str, value: str, position: int | None = None) -> Edit:
     told = f"# {CodeLine(file, call.lineno)}: give {ast.unparse(call.func)}(...) {keyword}={value}"
-    if given:
-        return Edit(file, *_span(given[0]), value, told)
+    if given := argument(call, keyword, position):
+        return Edit(file, *_span(given), value, told)
     # After the last argument's own brackets, which its node leaves out, and after any comma.
     last, end = max([*map(_span, call.args), *map(_span, call.keywords)], default=None), _span(call)[1]
     if last is None or not call.keywords:
@@ -122,9 +125,31 @@ def set_argument(file: str, call: ast.Call, keyword: str, value: str, position: 
 
 
 def drop_argument(file: str, keyword: ast.keyword) -> Edit:
-    start, (line, column) = _span(keyword)
+    return _drop(file, *_span(keyword), source_of(file, keyword))
+
+
+def entries_at(files: Sequence[str], path: Sequence[str]) -> Iterator[tuple[str, ast.expr, ast.expr]]:
+    """The file, the key and the value, wherever dicts that are written out hold this path of keys."""
+    for file in files:
+        values: list[ast.AST] = syntax(file)
+        for name in path:
+            pairs = (
+                pair for one in values if isinstance(one, ast.Dict) for pair in zip(one.keys, one.values, strict=True)
+            )
+            found = [(key, value) for key, value in pairs if isinstance(key, ast.Constant) and key.value == name]
+            values = [value for _, value in found]
+        yield from ((file, key, value) for key, value in found)
+
+
+def drop_entry(file: str, key: ast.expr, value: ast.expr) -> Edit:
+    return _drop(file, _span(key)[0], _span(value)[1], source_of(file, key))
+
+
+def _drop(file: str, start: Position, last: Position, name: str) -> Edit:
+    """With its comma, and with its lines if it stands alone on them."""
+    line, column = last
     rest = linecache.getline(file, line).encode()[column:]
     end = (line, column + (len(comma[0]) if (comma := re.match(rb" *, *", rest)) else 0))
     alone = not linecache.getline(file, start[0]).encode()[: start[1]].strip() and rest.strip() in (b",", b"")
     span = ((start[0], 0), (line + 1, 0)) if alone else (start, end)
-    return Edit(file, *span, "", f"# {CodeLine(file, keyword.lineno)}: remove {source_of(file, keyword)}")
+    return Edit(file, *span, "", f"# {CodeLine(file, start[0])}: remove {name}")

@@ -44,6 +44,16 @@ def feeding_call(seen: Observations, split: str = "train") -> tuple[CodeLine, as
     return (place, call, ending == "Trainer") if place and call else None
 
 
+def given_rows(seen: Observations, split: str) -> tuple[str, ast.expr] | None:
+    """The argument that hands the split's rows to the Trainer or the DataLoader, after its file."""
+    if (fed := feeding_call(seen, split)) is None:
+        return None
+    place, call, for_trainer = fed
+    keyword, position = ("train_dataset", 3) if split == "train" else ("eval_dataset", 4)
+    given = edits.argument(call, keyword, position) if for_trainer else edits.argument(call, "dataset", 0)
+    return (place.file, given) if given else None
+
+
 def after_making(role: str, seen: Observations, code: str) -> list[edits.Edit]:
     """Put code after the last statement that loads the tokenizer or the model."""
     name = seen.names.get(role)
@@ -60,12 +70,8 @@ def tokenizer_call(seen: Observations, place: CodeLine | None) -> ast.Call | Non
 
 def in_own_names(code: str, seen: Observations, split: str | None = None) -> str:
     names = dict(seen.names)
-    if split and (fed := feeding_call(seen, split)):
-        keyword, position = ("train_dataset", 3) if split == "train" else ("eval_dataset", 4)
-        keyword, position = (keyword, position) if fed[2] else ("dataset", 0)
-        given = [item.value for item in fed[1].keywords if item.arg == keyword] or fed[1].args[position : position + 1]
-        if given and isinstance(given[0], ast.Name | ast.Subscript | ast.Attribute):
-            names["dataset"] = ast.unparse(given[0])
+    if split and (given := given_rows(seen, split)) and isinstance(given[1], ast.Name | ast.Subscript | ast.Attribute):
+        names["dataset"] = ast.unparse(given[1])
     lines, used = [], set[str]()
     for line in code.split("\n"):
         statement, mark, remark = line.partition("#")

@@ -16,9 +16,10 @@ from batchwright.checks.code_lines import shown_path
 from batchwright.checks.findings import Finding, Report
 from batchwright.checks.fixes.edits import Edit, applied
 from batchwright.checks.isolation.process import Outcome
+from batchwright.checks.rules import RULES
 
 _HEADING = b"# Fixes that batchwright check ran.\n"
-_ROUNDS = 4
+_ROUNDS = 6
 _TRIED = "# Tried: the patched script was run, and this finding went away."
 Check = Callable[[bytes], Outcome]
 
@@ -39,7 +40,7 @@ def patch(script: Path, first: Outcome, check: Check) -> tuple[Report, bytes]:
         if stayed:
             refused |= stayed
         else:
-            content, outcome = patched, after
+            content, outcome, refused = patched, after, set()  # what failed beside these fixes may work after them
     if content == original:
         return replace(first.report, patched=("No fix could be applied and seen to work.",)), _HEADING
     gone = [finding for finding in first.report.findings if not _stays(finding, outcome.report)]
@@ -75,8 +76,8 @@ def _compatible(outcome: Outcome, refused: set[str]) -> list[Finding]:
 
 
 def _stays(finding: Finding, report: Report) -> bool:
-    """Removed names are many faults under one rule; any other rule has to fall silent."""
-    by_message = finding.rule == "removed-argument"
+    """A rule has to fall silent, unless it holds many faults."""
+    by_message = RULES[finding.rule].many
     return any(
         one.rule == finding.rule and (one.message == finding.message or not by_message) for one in report.findings
     )

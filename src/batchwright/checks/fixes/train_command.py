@@ -1,44 +1,53 @@
 """The `batchwright train` command that does a script's job.
 
-The texts that the script tokenized are matched against the rows of the data that it read. Putting the columns' names in
-place of their values gives the script's templates. The command is shown only if those rows can be encoded with it.
+The texts that the script tokenized are matched against the rows of the data that it read, which gives the templates.
+The labels that reached the model pick the target's column. The command is shown only if rows can be encoded with it.
 """
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Collection, Hashable
 from contextlib import suppress
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from batchwright import shell
 from batchwright.checks.facts import LossKind
-from batchwright.checks.observations import Observations
+from batchwright.checks.fixes import templates
+from batchwright.checks.fixes.templates import Fields, Parts, paths_in, spelt
+from batchwright.checks.observations import Observations, TokenizerCalls
+from batchwright.checks.raw_rows import ROWS_READ, decides, rows_reached
+from batchwright.checks.rules import RULES
 from batchwright.errors import BatchwrightError
+from batchwright.example import IGNORE
 from batchwright.objectives import usual_task
 from batchwright.objectives.base import TargetKind
-from batchwright.options import DataOptions
+from batchwright.options import DataOptions, flag
 
-_ROWS_READ, _TEXTS_MATCHED, _ROWS_TRIED = 20_000, 6, 64
-_ITEMS_REACHED = 8
-Fields = dict[str, Any]
+_ROWS_LABELLED, _ROWS_TRIED = 2_000, 64
+Options = dict[str, Any]
 
 
-def train_command(seen: Observations) -> str | None:
+def train_command(seen: Observations, broken: Collection[str]) -> str | None:
+    """`broken` are the names of the rules that the script breaks."""
     profile = seen.profile
     model = profile.config.name_or_path if profile else ""
     if not (profile and profile.tokenizer is not None and model and model in seen.asked.checkpoints):
         return None
+    training = dict(seen.asked.training)
+    if any(RULES[name].blames_the_rate for name in broken):
+        training.pop("learning_rate", None)
     for data, subset in seen.data_sources:
         nestings: list[str | None] = [None]
         for records in nestings:
             with suppress(BatchwrightError):  # what cannot be read or encoded is not the script's job
-                reading: dict[str, Any] = {"subset": subset, "records": records}
+                reading: Options = {"subset": subset, "records": records}
                 rows = _rows(data, DataOptions(**reading))
                 if rows and records is None:  # the script may have made a row of each item in a list
                     nestings += dict.fromkeys(path.partition(".0.")[0] for path in rows[0] if ".0." in path)
-                if rows and (options := _options(seen, rows)):
-                    _encode(model, data, DataOptions(**options | reading, max_rows=_ROWS_TRIED))
-                    return _command(model, data, options | reading | _adapter(profile.model))
+                if rows and (options := _data_options(seen, rows)):
+                    options = _encodable(model, data, options | reading)
+                    return _command(model, data, options | training | _adapter(profile.model))
     return None
 
 
@@ -47,103 +56,130 @@ def _rows(data: str, options: DataOptions) -> list[Fields]:
     from batchwright.data.sources import open_splits
 
     table = open_splits(data, options).main
-    return [dict(_fields(row.values)) for row in islice(table, _ROWS_READ) if isinstance(row, Row)]
+    return [dict(templates.flattened(row.values)) for row in islice(table, ROWS_READ) if isinstance(row, Row)]
 
 
-def _encode(model: str, data: str, options: DataOptions) -> None:
+def _encodable(model: str, data: str, options: Options) -> Options:
+    """Without the lengths where `train` refuses them: they may be the script's fault."""
     from batchwright.encoding.dataset import prepare_for_others
     from batchwright.model.source import ModelSource
 
-    prepare_for_others(ModelSource.open(model, None, trust_remote_code=False), data, options)
+    encode = partial(prepare_for_others, ModelSource.open(model, None, trust_remote_code=False), data)
+    with suppress(BatchwrightError):
+        encode(DataOptions(**options, max_rows=_ROWS_TRIED))
+        return options
+    options = options | {"max_length": None, "max_target_length": None}
+    encode(DataOptions(**options, max_rows=_ROWS_TRIED))
+    return options
 
 
-def _command(model: str, data: str, options: dict[str, Any]) -> str:
+def _command(model: str, data: str, options: Options) -> str:
     words = ["batchwright", "train", shell.path_word(model), shell.path_word(data)]
     for name, given in options.items():
         for value in given if isinstance(given, tuple) else [] if given is None else [given]:
-            words += shell.option_words(f"--{name}", value)
+            words += shell.option_words(flag(name), f"{value:g}" if isinstance(value, float) else value)
     return shell.command(words)
 
 
-def _adapter(model: Any) -> dict[str, Any]:
+def _adapter(model: Any) -> Options:
     return {"lora": getattr(next(iter(getattr(model, "peft_config", {}).values()), None), "r", None)}
 
 
-def _fields(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(value, dict | list):
-        for key, part in value.items() if isinstance(value, dict) else enumerate(value[:_ITEMS_REACHED]):
-            yield from _fields(part, f"{path}.{key}" if path else str(key))
-    else:
-        yield path, value
-
-
-def _options(seen: Observations, rows: list[Fields]) -> dict[str, Any] | None:
+def _data_options(seen: Observations, rows: list[Fields]) -> Options | None:
     profile = seen.profile
     assert profile is not None
-    specials = [text for text in (profile.tokenizer.bos_token, profile.tokenizer.eos_token) if text]
-    samples = [*(calls.texts for calls in seen.tokenizer_calls.values()), seen.target_texts]
-    found = (_template(texts, rows, specials) for texts in samples)
-    templates = list(dict.fromkeys(filter(None, found)))
     kind = next((facts.kind for facts in seen.row_facts if facts.kind is not LossKind.OTHER), profile.kind)
-    if not templates:
-        return None
-    paths = [part for one in templates for part in one if isinstance(part, _ColumnPath)]
-    if any(path.endswith((".role", ".content")) for path in paths):
-        # The words between the turns are a chat template's, which `train` applies itself.
-        return {"task": usual_task(TargetKind.ANSWER)}
-    if kind is LossKind.TEXT_CLASSES:
-        used = {part for part in templates[0] if isinstance(part, _ColumnPath)}
-        classes = {row.class_id for facts in seen.row_facts[:1] for row in facts.kept} - {None}
-        count = len(classes) if classes else profile.classes
-        labels = [name for name in rows[0] if name not in used and len({row.get(name) for row in rows}) == count]
-        if len(labels) != 1:
-            return None
-        return {"task": usual_task(TargetKind.CLASS), "input": (_spelt(templates[0]),), "target": str(labels[0])}
+    specials = [text for text in (profile.tokenizer.bos_token, profile.tokenizer.eos_token) if text]
+    template_of = partial(templates.template_of, rows=rows, specials=specials)
+    limits: dict[Parts, int | None] = {}
+    for calls in seen.tokenizer_calls.values():
+        if kind is LossKind.TOKEN_CLASSES:
+            options = _tagging(seen, calls, rows)
+        elif kind is LossKind.TEXT_CLASSES:
+            sides = [template_of(texts) for texts in (zip(*calls.pairs, strict=True) if calls.pairs else [calls.texts])]
+            options = _classifying(seen, calls, rows, list(filter(None, sides))) if all(sides) else None
+        else:
+            options = None
+            for template in filter(None, map(template_of, (calls.texts, calls.targets))):
+                limits[template] = limits.get(template) or calls.cut_at or seen.asked.max_length
+        if options:
+            return options | {"max_length": calls.cut_at}
+    return _writing(kind, limits) if limits else None
+
+
+def _writing(kind: LossKind, limits: dict[Parts, int | None]) -> Options | None:
+    """`limits` has every template, with the length at which its texts were cut."""
+    answering: Options = {"task": usual_task(TargetKind.ANSWER)}
     # The prompt may have been tokenized alone as well as with its answer.
-    whole = [one for one in templates if not any(_opens(one, other) for other in templates)]
-    fields = [index for index, part in enumerate(whole[0]) if isinstance(part, _ColumnPath)]
-    if kind in (LossKind.CAUSAL, LossKind.SEQ2SEQ) and (len(whole) == 2 or (len(whole) == 1 and len(fields) > 1)):
-        prompt, answer = whole if len(whole) == 2 else (whole[0][: fields[-1]], whole[0][fields[-1] :])
-        return {"task": usual_task(TargetKind.ANSWER), "input": (_spelt(prompt),), "target": _spelt(answer)}
-    if kind in (LossKind.CAUSAL, LossKind.MASKED) and len(whole) == 1:
-        return {"task": usual_task(TargetKind.WHOLE_TEXT), "input": (_spelt(whole[0]),)}
-    return None
+    whole = [one for one in limits if not any(templates.opens(one, other) for other in limits)]
+    lengths = {"max_length": limits[whole[0]]}
+    if any(path.endswith((".role", ".content")) for one in limits for path in paths_in(one)):
+        return answering | lengths  # the words between the turns are a chat template's, which `train` applies itself
+    generates = kind in (LossKind.CAUSAL, LossKind.SEQ2SEQ)
+    if generates and len(whole) == 2:
+        (prompt, answer), (source, target) = whole, (limits[one] for one in whole)
+        together = source + target if source and target else None
+        lengths = {"max_length": source if kind is LossKind.SEQ2SEQ else together, "max_target_length": target}
+    elif generates and len(whole) == 1 and len(paths_in(whole[0])) > 1:
+        prompt, answer = templates.cut_before_last_column(whole[0])
+    elif kind in (LossKind.CAUSAL, LossKind.MASKED) and len(whole) == 1:
+        return {"task": usual_task(TargetKind.WHOLE_TEXT), "input": (spelt(whole[0]),)} | lengths
+    else:
+        return None
+    return answering | {"input": (spelt(prompt),), "target": spelt(answer)} | lengths
 
 
-class _ColumnPath(str):
-    """A column's path, among a template's own words."""
+def _classifying(seen: Observations, calls: TokenizerCalls, rows: list[Fields], sides: list[Parts]) -> Options | None:
+    """A class or a number, for a text or a pair of texts."""
+    assert seen.profile is not None
+    used = {path for side in sides for path in paths_in(side)}
+    names = [name for name, value in rows[0].items() if name not in used and isinstance(value, Hashable)]
+    texts = ([templates.filled(side, row) for row in rows[:_ROWS_LABELLED]] for side in sides)
+    reached = rows_reached(seen.row_facts[0], calls, *texts) if seen.row_facts else {}
+    labels = {number: row.class_id if row.value is None else row.value for number, row in reached.items()}
+    known = {number: label for number, label in labels.items() if label is not None}
+    columns = {name: [rows[number].get(name) for number in known] for name in names}
+    given, numbers = list(known.values()), seen.profile.classes == 1
+    if len(set(given)) < 2:  # the script forgot its labels, or got no batch made
+        fits = [name for name in names if _could_be_labels([row.get(name) for row in rows], seen.profile.classes)]
+        fits *= len(fits) == 1
+    elif numbers := isinstance(given[0], float):
+        fits = [name for name, values in columns.items() if sum(map(_is_close, values, given)) >= 0.9 * len(given)]
+    else:
+        fits = [name for name, values in columns.items() if decides(values, given) and decides(given, values)]
+    if not fits:
+        return None
+    task = usual_task(TargetKind.NUMBER if numbers else TargetKind.CLASS)
+    return {"task": task, "input": tuple(map(spelt, sides)), "target": fits[0]}
 
 
-def _opens(short: Sequence[str], long: Sequence[str]) -> bool:
-    own, other = ([part for part in template if isinstance(part, _ColumnPath)] for template in (short, long))
-    return len(own) < len(other) and other[: len(own)] == own
+def _could_be_labels(values: list[Any], classes: int | None) -> bool:
+    if classes == 1:
+        return any(isinstance(value, float) for value in values)
+    return len(set(map(str, values))) == classes
 
 
-def _template(texts: Sequence[str], rows: list[Fields], specials: Sequence[str]) -> tuple[str, ...] | None:
-    """The one that explains most of a few texts."""
-    votes: Counter[tuple[str, ...]] = Counter()
-    texts = list(dict.fromkeys(texts))[:_TEXTS_MATCHED]
-    for text in texts:
-        for special in specials:
-            text = text.removeprefix(special).removesuffix(special)
-        held = ({name: v for name, v in row.items() if isinstance(v, str) and v and v in text} for row in rows)
-        values = max(held, key=lambda found: sum(map(len, found.values())))
-        votes.update([_split(text, values)] if values else [])
-    best, count = votes.most_common(1)[0] if votes else ((), 0)
-    return best if count >= 2 and count > len(texts) / 2 else None
+def _is_close(value: Any, label: float) -> bool:
+    with suppress(TypeError, ValueError):
+        return math.isclose(float(value), label, rel_tol=1e-5)
+    return False
 
 
-def _split(text: str, values: dict[str, str]) -> tuple[str, ...]:
-    if not (inside := [name for name, value in values.items() if value in text]):
-        return (text,) if text else ()
-    name = max(inside, key=lambda name: len(values[name]))
-    before, _, after = text.partition(values[name])
-    others = {other: value for other, value in values.items() if other != name}
-    return (*_split(before, others), _ColumnPath(name), *_split(after, others))
-
-
-def _spelt(template: Sequence[str]) -> str:
-    if len(template) == 1:
-        return str(template[0])
-    escapes = str.maketrans({"\\": "\\\\", "\n": "\\n", "\t": "\\t", "{": "{{", "}": "}}"})
-    return "".join(f"{{{part}}}" if isinstance(part, _ColumnPath) else part.translate(escapes) for part in template)
+def _tagging(seen: Observations, calls: TokenizerCalls, rows: list[Fields]) -> Options | None:
+    lists = [name for name, value in rows[0].items() if isinstance(value, list)]
+    words = next((name for name in lists if calls.words and any(row.get(name) == calls.words[0] for row in rows)), None)
+    if words is None or not seen.row_facts:
+        return None
+    rows = [row for row in rows[:_ROWS_LABELLED] if row.get(words)]
+    fits = [
+        name for name in lists if name != words and all(len(row.get(name) or ()) == len(row[words]) for row in rows)
+    ]
+    if len(fits) > 1:
+        # The labels may be misplaced, which is what the script is told. The tags that a row uses stay the same.
+        reached = rows_reached(seen.row_facts[0], calls, [row[words] for row in rows], is_split_into_words=True)
+        used = {
+            number: set(row.labels.tolist()) - {IGNORE} for number, row in reached.items() if row.labels is not None
+        }
+        agreeing = {name: sum(len(set(rows[n][name])) == len(tags) for n, tags in used.items()) for name in fits}
+        fits = [name for name in fits if agreeing[name] == max(agreeing.values())]
+    return {"task": usual_task(TargetKind.TAGS), "input": (words,), "target": fits[0]} if len(fits) == 1 else None

@@ -5,7 +5,7 @@ from typing import Any
 
 from batchwright.checks.code_lines import here
 from batchwright.checks.observations import Observations
-from batchwright.checks.rehearsal import schedule, trials
+from batchwright.checks.rehearsal import hyperparameters, schedule, trials
 from batchwright.checks.rehearsal.events import DropoutSeen
 from batchwright.checks.rehearsal.updates import UpdateWatch
 from batchwright.checks.rehearsal.weights import count_weights, held_by
@@ -38,15 +38,19 @@ class LoopRehearsal:
             self._evaluation_with_dropout = str(here() or "")
 
     def conclude(self, *, whole_run: bool, epochs: int | None) -> int:
-        """Gives the number of real steps. `epochs`: how often the run repeats what was seen, if that is known."""
+        """Gives the number of real steps. `epochs`: how often the run goes through its rows, if that is known."""
         seen, updates, first = self._seen, self.updates, self._first
         updates.record(whole_run=whole_run)
         seen.events += self._trace.events
+        if seen.deepspeed is None and not seen.step_crashes:
+            count_weights(seen, self._trace, updates.optimizers)
+            self._follow_schedules(epochs if whole_run else None)
+        # A loop that cuts its own batches is followed through all its epochs as if they were one.
+        hyperparameters.note_loops(
+            seen, updates.accounts, epochs if seen.row_facts[0].split.dataset is not None else None
+        )
         if seen.step_crashes:
             return 0
-        if seen.deepspeed is None:
-            count_weights(seen, self._trace, updates.optimizers)
-            self._follow_schedules(epochs)
         trained = self._trace.with_gradient & set(map(id, held_by(updates.optimizers)))
         if first and first.dropout is not None and not trained.isdisjoint(map(id, first.model.base_model.parameters())):
             modes = {"at_first": first.dropout, "at_last": bool(self._dropout)}

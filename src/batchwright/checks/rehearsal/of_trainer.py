@@ -12,6 +12,7 @@ from batchwright.checks.facts import LossKind
 from batchwright.checks.hooks import changed
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal import schedule, trials
+from batchwright.checks.rehearsal.hyperparameters import rows_in_a_step
 from batchwright.checks.rehearsal.weights import can_update, count_weights
 from batchwright.checks.scanning.collation import Fetched, collate
 from batchwright.checks.watching.trainer_step import Stepper
@@ -64,8 +65,7 @@ def _optimizer_of(seen: Observations, trainer: Any, stepper: Stepper) -> Any:
 
 def _follow_schedule(seen: Observations, trainer: Any, optimizer: Any, scheduler: Any) -> None:
     args, split = trainer.args, seen.row_facts[0].split
-    rows_a_step = args.train_batch_size * args.gradient_accumulation_steps * (seen.options.processes or 1)
-    each_epoch = math.ceil((split.total() or 0) / rows_a_step)
+    each_epoch = math.ceil((split.total() or 0) / rows_in_a_step(seen, args))
     steps = args.max_steps if args.max_steps > 0 else math.ceil(each_epoch * args.num_train_epochs)
     if scheduler is None:
         with suppress(Exception), changed(trainer, "lr_scheduler", None):

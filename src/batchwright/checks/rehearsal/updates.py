@@ -39,6 +39,10 @@ class Account:
     stale_steps: int = 0
     clipped_steps: int = 0
     real_steps: int = 0
+    batches: int = 0
+    """Those that the loop had taken by the latest step."""
+    most_batches: int = 0
+    """In one step."""
     rates: list[float] = field(default_factory=list)
     """One for each step."""
 
@@ -122,6 +126,8 @@ class UpdateWatch:
         self._used |= account.waiting
         self._lost |= self._cleared
         self._cleared = set()
+        account.most_batches = max(account.most_batches, len(self._batches) - account.batches)
+        account.batches = len(self._batches)
         account.stale_steps += account.applied
         account.clipped_steps += account.clipped
         account.waiting, account.applied = set(), not account.is_clear

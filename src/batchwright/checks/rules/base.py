@@ -46,6 +46,8 @@ class Rule:
     """It reports an experiment's result, which is left out where another error may be its cause."""
     explained_by: ClassVar[tuple[str, ...]] = ()
     """Rules whose faults look like this one."""
+    blames_the_rate: ClassVar[bool] = False
+    """The script's learning rate may be the cause, so the `train` command does not take it over."""
     many: ClassVar[bool] = False
     """Findings with different messages stay apart in the report."""
     retried_on: ClassVar[Fact | type[BatchFault] | None] = None

@@ -20,6 +20,8 @@ from batchwright.checks.events import (
 )
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.fixes import rows
+from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.rules.base import Rule
 
 if TYPE_CHECKING:
@@ -93,6 +95,9 @@ class DatasetNotExamples(Rule):
                 fix = "from datasets import Dataset\ndataset = Dataset.from_pandas(frame)"
         yield self.of_batches(facts, affected, message, fix)
 
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        return rows.as_examples(seen)
+
 
 class DatasetNotTokenized(Rule):
     """The rows are raw text, with no input_ids.
@@ -122,6 +127,9 @@ class DatasetNotTokenized(Rule):
             message = f"The rows are raw text: they hold {_listed(affected.fault.columns)}, and no input_ids."
             fix = f"dataset = dataset.map(lambda rows: tokenizer(rows[{column!r}], truncation=True), batched=True)"
             yield self.of_batches(facts, affected, message, fix)
+
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        return rows.prepared_like_train(seen)
 
 
 class ExtraDimension(Rule):
@@ -226,10 +234,7 @@ class UnexpectedColumn(Rule):
         columns, collator = affected.fault.columns, facts.split.collator_name
         fix = f"dataset = dataset.remove_columns({columns})"
         if affected.fault.in_collator:
-            message, fix = (
-                f"The rows still hold {_listed(columns)}, which {collator} cannot make into tensors.",
-                (fix),
-            )
+            message = f"The rows still hold {_listed(columns)}, which {collator} cannot make into tensors."
         else:
             message = f"The batch still holds the text of {_listed(columns)}, which the loop takes for a tensor."
         yield self.of_batches(facts, affected, message, fix)
@@ -292,6 +297,10 @@ class MissingLabels(Rule):
             fix = 'dataset = dataset.filter(lambda row: row["label"] is not None)'
             yield self.of_batches(facts, affected, "Some rows have None for a label.", fix)
 
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        classifies = seen.profile and seen.profile.kind is LossKind.TEXT_CLASSES and seen.recorded(NoLabelsReachedModel)
+        return rows.with_labels(seen, seen.profile.classes or 0) if seen.profile and classifies else []
+
 
 class ColumnDropped(Rule):
     """Trainer removes a column that your collator or loss needs.
@@ -321,7 +330,7 @@ class ColumnDropped(Rule):
                 case RemovedColumnWanted(split, column, removed):
                     message = f'Your code needs the column "{column}", but Trainer removes it first, {reason}'
                     evidence = f"removed from the {split} rows: {', '.join(removed)}"
-                    yield self.finding("error", message, evidence, seen.location(seen.lines.arguments), (_KEEP_FIX))
+                    yield self.finding("error", message, evidence, seen.location(seen.lines.arguments), _KEEP_FIX)
                 case NoLabelsReachedModel(facts, needed) if (
                     likely := _likely_labels(facts)
                 ) in facts.split.dropped_columns:

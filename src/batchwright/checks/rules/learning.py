@@ -171,6 +171,7 @@ class WeightsDoNotMove(Rule):
     - args = TrainingArguments("out", learning_rate=2 * 10**-50)
     + args = TrainingArguments("out", learning_rate=2e-5)
     """
+    blames_the_rate = True
 
     def in_events(self, seen: Observations) -> Iterator[Finding]:
         events = [event for event in seen.recorded(WeightsUpdated) if event.rate >= event.peak_rate / 2]

@@ -112,6 +112,7 @@ class LossNotFinite(Rule):
     +     (-chosen.sigmoid().log()).mean().backward()
     """
     hints = (r"loss.{0,12}\b(nan|inf)\b", r"grad_norm.{0,6}\bnan\b", "probability tensor contains either")
+    blames_the_rate = True
     last_resort = True
 
     def in_events(self, seen: Observations) -> Iterator[Finding]:
@@ -147,6 +148,7 @@ class LossDoesNotFall(Rule):
     - args = TrainingArguments("out", learning_rate=5)
     + args = TrainingArguments("out", learning_rate=5e-5)
     """
+    blames_the_rate = True
     last_resort = True
 
     def in_events(self, seen: Observations) -> Iterator[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -9,9 +10,11 @@ from typing import TYPE_CHECKING
 from batchwright.checks.events import ScalarForDataParallel
 from batchwright.checks.facts import Basic
 from batchwright.checks.findings import Finding, error_if
+from batchwright.checks.fixes import edits
+from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.rehearsal.events import RanInHalf
 from batchwright.checks.rules.base import Rule
-from batchwright.deepspeed_config import find_conflicts
+from batchwright.deepspeed_config import AUTO, Conflict, find_conflicts
 
 if TYPE_CHECKING:
     from batchwright.checks.observations import Observations
@@ -47,15 +50,33 @@ class DeepspeedConflict(Rule):
     def in_setup(self, seen: Observations) -> Iterator[Finding]:
         if seen.deepspeed is None:
             return
-        config, settings = seen.deepspeed
         processes = seen.options.processes or 1
         seen.covered(f"The DeepSpeed config, for {processes} process(es), without starting DeepSpeed.")
-        for conflict in find_conflicts(config, replace(settings, processes=processes)):
+        for conflict in _conflicts(seen):
             evidence = f"DeepSpeed key: {conflict.key}"
             if conflict.key == "train_batch_size" and seen.options.processes is None:
                 evidence += "\njudged for one process; if you launch more, say so with --processes"
             location = seen.location(seen.lines.deepspeed)
             yield self.finding(error_if(conflict.fatal), conflict.message, evidence, location, conflict.fix)
+
+    def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
+        """Only where the config is written out in the script."""
+        conflicts = [conflict for conflict in _conflicts(seen) if conflict.message == finding.message]
+        entries = [entry for conflict in conflicts for entry in edits.entries_at(seen.files, conflict.key.split("."))]
+        if len(entries) != 1:
+            return []
+        file, key, value = entries[0]
+        if finding.fix.startswith("Remove"):
+            return [edits.drop_entry(file, key, value)]
+        to_auto = finding.fix.rstrip("}").endswith(f'{ast.unparse(key)[1:-1]}": "{AUTO}"')
+        return [edits.replace(file, value, f'"{AUTO}"')] if to_auto else []
+
+
+def _conflicts(seen: Observations) -> list[Conflict]:
+    if seen.deepspeed is None:
+        return []
+    config, settings = seen.deepspeed
+    return find_conflicts(config, replace(settings, processes=seen.options.processes or 1))
 
 
 class PrecisionConflict(Rule):

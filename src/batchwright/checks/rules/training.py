@@ -83,7 +83,7 @@ class RemovedArgument(Rule):
             match event:
                 case ArgumentRefused():
                     message = f"{event.owner} has no argument {event.name} in the installed version."
-                    yield self.finding("error", message, event.error, event.location, (_moved_argument(event)))
+                    yield self.finding("error", message, event.error, event.location, _moved_argument(event))
                 case RemovedNameUsed(name, location):
                     message = f"{name} is no longer in the installed version of the library."
                     evidence = (
@@ -175,7 +175,7 @@ class MetricsDecodeIgnoreIndex(Rule):
                 case IgnoreIndexDecoded(error, location):
                     message = "compute_metrics decodes -100, which Trainer pads labels and predictions with."
                     evidence = f"it crashes at the first evaluation: {error}"
-                    yield self.finding("error", message, evidence, location, (_DECODE_FIX))
+                    yield self.finding("error", message, evidence, location, _DECODE_FIX)
                 case IgnoreIndexLookedUp(error):
                     message = "compute_metrics looks up the label -100, which marks positions that are to be left out."
                     fix = "kept = labels != -100\npredictions, labels = predictions[kept], labels[kept]"

@@ -40,6 +40,8 @@ class KeptRow:
     labels: Array | None
     """Where there is one for each token."""
     class_id: int | None
+    value: float | None
+    """The number that it is to predict."""
     span: tuple[int, int] | None
 
 

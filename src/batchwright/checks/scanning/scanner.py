@@ -77,15 +77,8 @@ class SplitScanner:
             span = [int(end[index]) - int(block.start[row]) for end in ends if np.prod(np.shape(end)) == len(view.ids)]
             labels = block.labels[row][real].astype(np.int32) if block.aligned[row] else None
             ids = block.ids[row][real].astype(np.int32)
-            kept.append(
-                KeptRow(
-                    view.numbers[index],
-                    ids,
-                    labels,
-                    view.class_of(index),
-                    (span[0], span[1]) if len(span) == 2 else None,
-                )
-            )
+            answer = (span[0], span[1]) if len(span) == 2 else None
+            kept.append(KeptRow(view.numbers[index], ids, labels, view.class_of(index), view.value_of(index), answer))
             if len(kept) > _MOST_KEPT:
                 kept[_FIRST_KEPT:], self._distance = kept[_FIRST_KEPT::2], 2 * self._distance
 

@@ -45,10 +45,19 @@ class BatchView:
 
     def class_of(self, index: int) -> int | None:
         """None unless the row has one class."""
+        label = self._only_label(index)
+        return label if type(label) is int and 0 <= label < (self.classes or 0) else None
+
+    def value_of(self, index: int) -> float | None:
+        """None unless the row has one number to predict."""
+        label = self._only_label(index)
+        return float(label) if label is not None and self.classes in (1, None) else None
+
+    def _only_label(self, index: int) -> float | None:
         if self.kind is not LossKind.TEXT_CLASSES or self.labels is None or self.labels.shape[1] != 1:
             return None
-        label = self.labels[index, 0]
-        return int(label) if self.labels.dtype.kind in "iu" and 0 <= label < (self.classes or 0) else None
+        label: float = self.labels[index, 0].item()
+        return label
 
 
 def view_of(profile: ModelProfile, inputs: Mapping[str, Any], losses: Sequence[Loss] = ()) -> BatchView | None:

@@ -74,7 +74,7 @@ def run_script(path: Path, arguments: Sequence[str], options: CheckOptions, cove
 def _with_command(report: Report, seen: Observations) -> Report:
     try:
         with redirect_stderr(io.StringIO()):
-            return replace(report, command=train_command(seen))
+            return replace(report, command=train_command(seen, {finding.rule for finding in report.findings}))
     except Exception as error:  # the findings are worth more
         note = f"A `batchwright train` command for the same job: tracing it failed ({first_line(error)})."
         return replace(report, not_covered=(*report.not_covered, note))

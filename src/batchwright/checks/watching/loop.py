@@ -351,8 +351,8 @@ class LoopWatch:
             self._routes.try_forward(seen, facts)
         if seen.step_crashes and common.lacks_labels(train.facts):
             seen.events.append(NoLabelsReachedModel(train.facts, loss_needed=True))
-        epochs = self._training.epochs if self._training else 1
-        updates = self._rehearsal.conclude(whole_run=self._whole_run, epochs=epochs if self._whole_run else None)
+        epochs = self._training.epochs if self._training else 1 if self._whole_run else None
+        updates = self._rehearsal.conclude(whole_run=self._whole_run, epochs=epochs)
         if self._real_steps:
             passes = f"Forward and backward passes of your loop on {self._real_steps} batch(es)"
             seen.covered(f"{passes}, with {updates} real optimizer step(s).")

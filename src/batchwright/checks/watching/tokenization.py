@@ -1,9 +1,10 @@
 """Watch the script's tokenizers: which texts they cut, and where they lack a pad token."""
 
+import copy
 import inspect
 import secrets
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from contextlib import contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -61,30 +62,43 @@ def _note_texts(
     if not isinstance(texts, list) or (place := here()) is None:
         return
     limit = kwargs.get("max_length") or (tokenizer.model_max_length if kwargs.get("truncation") else None)
-    fresh = TokenizerCalls(tokenizer, limit, kwargs.get("add_special_tokens", True))
-    calls = seen.tokenizer_calls.setdefault(place, fresh)
+    if place not in seen.tokenizer_calls:
+        special_tokens = kwargs.get("add_special_tokens", True)
+        seen.tokenizer_calls[place] = TokenizerCalls(tokenizer, limit, special_tokens, _collections())
+    calls = seen.tokenizer_calls[place]
     calls.count += len(texts)
-    second = args[1] if len(args) > 1 else kwargs.get("text_pair")
-    paired = second is not None
     if (targets := kwargs.get("text_target")) is not None and (args or kwargs.get("text")):
-        seen.target_texts += ([targets] if isinstance(targets, str) else targets)[
-            : _TEXTS_KEPT - len(seen.target_texts)
-        ]
-    if paired and len(seen.answers) < _CUT_TEXTS_KEPT:
-        _note_answers(seen, texts, second)
-    if paired or kwargs.get("is_split_into_words") or not all(isinstance(text, str) for text in texts[:1]):
+        _keep(calls.targets, [targets] if isinstance(targets, str) else targets)
+    second = args[1] if len(args) > 1 else kwargs.get("text_pair")
+    second = [second] if isinstance(second, str) else second
+    plain = all(isinstance(text, str) for text in texts[:1])
+    if kwargs.get("is_split_into_words"):
+        _keep(calls.words, [texts] if plain else texts)
+    elif plain and isinstance(second, list) and all(isinstance(text, str) for text in second[:1]):
+        _keep(calls.pairs, zip(texts, second, strict=False))
+        if len(seen.answers) < _CUT_TEXTS_KEPT:
+            _note_answers(seen, texts, second)
+    if second is not None or kwargs.get("is_split_into_words") or not plain:
         return
-    calls.texts += texts[: _TEXTS_KEPT - len(calls.texts)]
+    _keep(calls.texts, texts)
     cuts = kwargs.get("truncation") not in (False, "do_not_truncate") and not kwargs.get("return_overflowing_tokens")
     if limit and limit == calls.limit and cuts and len(calls.at_limit) < _CUT_TEXTS_KEPT:
         calls.at_limit += [text for text, length in zip(texts, _lengths(encoded), strict=False) if length >= limit]
 
 
-def _note_answers(seen: Observations, first: list[Any], second: Any) -> None:
+def _collections() -> dict[str, Any]:
+    """Among the running line's variables. `map` will take columns out of the batch that it lent, so that is copied."""
+    frame = next(user_frames())
+    held = {name: one for name, one in {**frame.f_globals, **frame.f_locals}.items() if isinstance(one, Sized)}
+    return held | {name: copy.copy(one) for name, one in held.items() if type(one).__name__ == "LazyBatch"}
+
+
+def _keep(sample: list[Any], more: Iterable[Any]) -> None:
+    sample += islice(more, _TEXTS_KEPT - len(sample))
+
+
+def _note_answers(seen: Observations, first: list[str], second: list[str]) -> None:
     """The function that tokenizes a question and its passage holds the raw row, or a batch of them, in a variable."""
-    second = [second] if isinstance(second, str) else second
-    if not (isinstance(second, list) and all(isinstance(text, str) for text in (*first[:1], *second[:1]))):
-        return
     questions = min(first, second, key=lambda texts: sum(map(len, texts)))
     for row in [value for value in next(user_frames()).f_locals.values() if isinstance(value, Mapping)]:
         names = {str(name).lower(): name for name in islice(row, 30)}
@@ -101,13 +115,9 @@ def _note_answers(seen: Observations, first: list[Any], second: Any) -> None:
 def _strings(value: Any) -> list[str]:
     if isinstance(value, Mapping):
         return _strings(value.get("text"))
-    return (
-        [value]
-        if isinstance(value, str)
-        else [one for part in value for one in _strings(part)]
-        if isinstance(value, list)
-        else []
-    )
+    if isinstance(value, list):
+        return [one for part in value for one in _strings(part)]
+    return [value] if isinstance(value, str) else []
 
 
 def _lengths(encoded: Any) -> list[int]:

@@ -17,6 +17,7 @@ from batchwright.checks.fixes.names import note_names
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import Observations
+from batchwright.checks.rehearsal import hyperparameters
 from batchwright.checks.rehearsal.of_trainer import rehearse_trainer
 from batchwright.checks.scanning.collation import Fetched, collate, fetch
 from batchwright.checks.scanning.row_facts import RowFacts
@@ -41,6 +42,7 @@ def examine_trainer(seen: Observations, trainer: Any) -> None:
         _find_tokenizer(seen, trainer)
         _note_deepspeed(seen, trainer.args)
         _note_pairs(seen, trainer)
+        hyperparameters.note_trainers(seen, trainer)
         _as_in_training(seen, trainer, hooks)
         stepper = Stepper(seen, trainer, hooks)
         batches = []
