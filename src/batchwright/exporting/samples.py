@@ -9,7 +9,8 @@ from batchwright.data.meaning import Columns
 from batchwright.data.records import Record
 from batchwright.data.rows import Place
 from batchwright.data.templates import Template
-from batchwright.encoding.dataset import Dataset, prepare_dataset
+from batchwright.encoding.data_source import DataSource
+from batchwright.encoding.dataset import prepare_dataset
 from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.exporting.merging import PlainModel
@@ -56,9 +57,9 @@ def samples(
     own: list[Sample] = []
     kind = ""
     try:
-        if dataset := _dataset(source):
-            kind = "held-out row" if dataset.eval else "training row"
-            rows = islice(dataset.rows("eval" if dataset.eval else "train"), _MOST_ROWS_READ)
+        if data := _first_data(source):
+            kind = "held-out row" if data.eval else "training row"
+            rows = islice(data.rows("eval" if data.eval else "train"), _MOST_ROWS_READ)
             own = list(islice(filter(None, map(of_row, rows)), COUNT))
     except BatchwrightError as error:
         notify(f"The run's rows cannot be read again, so built-in texts are compared. {error.cause}")
@@ -67,14 +68,15 @@ def samples(
     return own + added, " and ".join(parts)
 
 
-def _dataset(source: ModelSource) -> Dataset | None:
+def _first_data(source: ModelSource) -> DataSource | None:
+    """Of a run on several DATA, the record keeps the place of the first alone, and no fingerprint of it."""
     record = source.record
     if record is None or record.data is None:
         return None
     # The stored template serves, wherever its file has gone.
-    options = build(DataOptions, record.data_options | {"chat_template": None})
-    options = replace(options, trust_remote_code=source.trust_remote_code)
-    dataset = prepare_dataset(source, record.data, options, resumed=record)
-    if dataset.fingerprint != record.fingerprint:
+    changes = {"chat_template": None, "mix": None, "trust_remote_code": source.trust_remote_code}
+    dataset = prepare_dataset(source, record.data, build(DataOptions, record.data_options | changes), resumed=record)
+    several = record.summary.get("sources")
+    if not (len(dataset.train) == several[0]["rows"] if several else dataset.fingerprint == record.fingerprint):
         raise BatchwrightError(f"{record.data} no longer gives the examples of training.")
-    return dataset
+    return dataset.sources[0]

@@ -1,0 +1,29 @@
+import pytest
+
+import batchwright
+from batchwright.data.records import joined
+from batchwright.exporting.samples import samples
+from batchwright.model.source import ModelSource
+from support.runs import rows, write_lines
+
+
+def texts_compared(run):
+    notices = []
+    found, origin = samples(ModelSource.open(run), lambda row: joined(row.inputs[0]), ["made up"] * 12, notices.append)
+    return found, origin, notices
+
+
+@pytest.mark.parametrize("mix", [(), (1, 3)])
+def test_held_out_rows_are_compared_until_their_file_changes(mix, tiny_folder, tmp_path):
+    data = rows("classify", 20)
+    files = [write_lines(tmp_path / "one.jsonl", data), write_lines(tmp_path / "two.jsonl", rows("classify", 20, 0))]
+    options = {"max_steps": 1, "eval_fraction": 0.25, "metric_rows": 0, "mix": mix, "add_tokens": ["<new>"]}
+    run = batchwright.train(tiny_folder("bert"), files if mix else files[0], output_dir=tmp_path / "run", **options)
+    found, origin, notices = texts_compared(run.output_dir)
+    assert (origin, notices) == ("5 held-out rows and 7 built-in texts", [])
+    assert set(found[:5]) < {row["text"] for row in data}
+
+    for change in (lambda: write_lines(files[0], data[:16]), files[0].unlink):
+        change()
+        _, origin, (notice,) = texts_compared(run.output_dir)
+        assert origin == "12 built-in texts" and "one.jsonl" in notice

@@ -1,0 +1,109 @@
+"""What `export` refuses, and what it says when a runtime is absent or fails. Scripts stand in for llama.cpp here."""
+
+import os
+
+import pytest
+
+import batchwright
+from batchwright import BatchwrightError
+from batchwright.exporting import to_gguf
+from support.runs import trained
+
+pytest.importorskip("gguf")
+
+CONVERTER = "import sys; open(sys.argv[sys.argv.index('--outfile') + 1], 'w').write('weights')"
+
+
+@pytest.fixture
+def tools(tmp_path, monkeypatch):
+    """The only folder on PATH, with a converter and nothing else."""
+    (folder := tmp_path / "tools").mkdir()
+    (folder / "convert_hf_to_gguf.py").write_text(CONVERTER, encoding="utf-8")
+    monkeypatch.setenv("PATH", str(folder))
+    return folder
+
+
+def add_program(folder, name, script):
+    if os.name == "nt":
+        pytest.skip("needs a POSIX shell")
+    (folder / name).write_text(f"#!/bin/sh\n{script}\n", encoding="utf-8")
+    (folder / name).chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "cause"),
+    [
+        ("classify", {"format": "gguf"}, "for causal models.*\nUse --format onnx"),
+        ("seq2seq", {"format": "ollama"}, "for causal models.*\nUse --format hf"),
+        ("causal", {"format": "onnx"}, "writes text"),
+        ("causal", {"quantize": "Q8_0"}, "--quantize does not apply to --format hf"),
+        ("causal", {"format": "gguf", "push_to_hub": "me/model"}, "hf upload"),
+        ("causal", {"format": "gguf", "llama_cpp": "nowhere"}, "nowhere is not a folder"),
+        ("causal", {"format": "gguf", "quantize": "Q8_0"}, "needs llama.cpp's llama-quantize.*\nInstall"),
+        ("classify", {"format": "onnx", "quantize": "Q8_0"}, "Give int8"),
+        ("classify", {"format": "onnx", "precision": "bf16"}, "written in fp32"),
+    ],
+)
+def test_what_cannot_work_is_refused(name, options, cause, tiny_folder, tools, out):
+    with pytest.raises(BatchwrightError, match=cause):
+        batchwright.export(trained(name, tiny_folder), out, **options)
+    assert not out.exists()
+
+
+def test_the_converter_is_found_by_the_option_or_its_installation_is_shown(tiny_folder, tools, out, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(BatchwrightError, match=r"convert_hf_to_gguf.py, which was not found.\nInstall"):
+        batchwright.export(trained("causal", tiny_folder), out, format="gguf")
+    assert not batchwright.export(trained("causal", tiny_folder), out, format="gguf", llama_cpp=tools).verified
+    assert (out / "model.gguf").read_bytes() == b"weights"
+
+
+def test_an_unknown_quantization_is_refused_with_the_known_ones(tiny_folder, tools, out):
+    add_program(tools, "llama-quantize", "printf 'usage:\\n   7  or  Q8_0 :\\n'")
+    with pytest.raises(BatchwrightError, match=r"cannot be 'Q9'.\nGive one of: Q8_0\."):
+        batchwright.export(trained("causal", tiny_folder), out, format="gguf", quantize="Q9")
+
+
+def test_a_failed_conversion_gives_its_cause_and_leaves_the_old_model(tiny_folder, tools, out):
+    batchwright.export(trained("causal", tiny_folder), out, format="gguf")
+    (tools / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model X is not supported')", encoding="utf-8")
+    with pytest.raises(BatchwrightError, match="cannot convert this model: Model X is not supported"):
+        batchwright.export(trained("causal", tiny_folder), out, format="gguf", overwrite=True)
+    assert sorted(path.name for path in out.iterdir()) == ["README.md", "model.gguf"]
+
+
+def test_an_export_that_no_runtime_ran_says_so(tiny_folder, tools, out, run_cli):
+    code, said, notices = run_cli("export", trained("causal", tiny_folder), "--output-dir", out, "--format", "ollama")
+    assert code == 0 and "NOT verified" in said and "NOT verified" in (out / "README.md").read_text(encoding="utf-8")
+    assert "not run in llama.cpp" in notices and "not run in Ollama" in notices
+    assert (out / "Modelfile").read_text(encoding="utf-8").splitlines()[1:] == [
+        'TEMPLATE """{{ $text := "" }}{{ range .Messages }}{{ $text = .Content }}{{ end }}'
+        r'{{ "what is " }}{{ $text }}{{ "\nanswer:" }}"""',
+        'PARAMETER stop "</s>"',
+        "PARAMETER repeat_penalty 1",
+        "PARAMETER temperature 0",
+    ]
+
+
+def test_a_runtime_that_cannot_load_the_model_fails_the_command(tiny_folder, tools, out, run_cli, monkeypatch):
+    monkeypatch.setattr(to_gguf, "MOST_TOKENS", 2)
+    add_program(tools, "llama-server", '[ "$1" = --help ] && echo usage || echo unknown architecture')
+    code, said, notices = run_cli("export", trained("causal", tiny_folder), "--output-dir", out, "--format", "gguf")
+    assert code == 1 and "NOT verified" in said and "did not start: unknown architecture" in notices
+    assert (out / "model.gguf").exists()
+
+
+@pytest.mark.parametrize(
+    ("system", "line"),
+    [
+        ('Use {{ .Prompt }}\nand "this".', 'SYSTEM """Use {{ .Prompt }}\nand "this"."""\n'),
+        ('a"""\nFROM elsewhere', r"a\x22\x22\x22\nFROM elsewhere"),
+        ("no\u00a0break", r"no\U000000a0break"),
+    ],
+)
+def test_a_system_prompt_stays_text_in_the_modelfile(system, line, tiny_folder, tools, out, tmp_path):
+    data, options = [{"q": "which city", "a": "good"}], {"max_steps": 1, "input": "q", "target": "a"}
+    batchwright.train(tiny_folder("llama"), data, system=system, output_dir=tmp_path / "run", **options)
+    batchwright.export(tmp_path / "run", out, format="ollama")
+    text = (out / "Modelfile").read_text(encoding="utf-8")
+    assert line in text and text.count('"""') == 2 + line.count('"""')
