@@ -223,3 +223,10 @@ def test_a_reading_under_which_no_row_is_sound_is_refused_with_others():
     with pytest.raises(BatchwrightError, match=r"no row is sound.*row 1, column 'tags'") as refusal:
         columns(data, "encoder")
     assert examples(data, "encoder", **offered(refusal.value.cure)[0])[0] == (ASKED[0], ("good",))
+
+
+def test_a_column_that_few_rows_fill_spoils_no_suggestion_in_a_long_table():
+    rows = [{"a": f"Text number {n} here", "b": "xy"[n % 2], "c": "xyz"[n % 3]} for n in range(500)]
+    rows = [row | {"remark": f"Seen on day {n} again" if n % 4 == 0 else ""} for n, row in enumerate(rows)]
+    (notice,) = [text for text in columns(rows, "encoder", target="b").notices if "'c'" in text]
+    assert notice.endswith("To learn it instead: --target c")

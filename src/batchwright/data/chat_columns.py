@@ -20,9 +20,8 @@ def extras(table: Table, columns: Columns) -> dict[str, str]:
 
 def conversation_column(table: Table, inputs: tuple[Template, ...]) -> ColumnProfile | None:
     """Where the input is one column, and it holds messages."""
-    path = inputs[0].field if len(inputs) == 1 else None
-    column = profiles.profile(table, path) if path else None
-    return column if column and column.kind.endswith("messages") else None
+    column = profiles.profile(table, inputs[0]) if len(inputs) == 1 and inputs[0].field else None
+    return column if column and column.kind in profiles.MESSAGES else None
 
 
 def cannot_read_conversations(task: str, path: str) -> BatchwrightError:
@@ -38,9 +37,8 @@ def refuse_other_chats(rows: Detection) -> None:
     if rows.target is not None or rows.asked is TargetKind.WHOLE_TEXT:
         return
     if conversations.is_a_message_a_row(rows.table):  # it would train a classifier of who is speaking
-        cure = (
-            'Add a column conversation_id, or put each conversation in a row: {"messages": [{"role": "user", …}, …]}.'
-        )
+        row = '{"messages": [{"role": "user", …}, …]}'
+        cure = f"Add a column conversation_id, or put each conversation in a row: {row}."
         raise BatchwrightError(f"{rows.table.name} has one message in each row.", cure)
     verdict, answers = named(rows.columns, "label", "kto_tag"), named(rows.columns, "completion", *names.MESSAGES[:2])
     if verdict and answers and rows.need_target and rows.asked is None and {*map(type, verdict.values)} == {bool}:

@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from batchwright.data import names
 from batchwright.data.by_values import Detection
-from batchwright.data.profiles import ColumnProfile, profile
+from batchwright.data.profiles import ColumnProfile
 from batchwright.data.templates import Template, choice_mark, choices_of, reach
 
 _ONE_CHOICE = re.compile(r"((?:option|choice|op|opt|ending|answer|ans|sol|alternative)_?(?=\w)|(?=[a-j]))([a-j]|\d)")
@@ -13,7 +13,7 @@ _ONE_CHOICE = re.compile(r"((?:option|choice|op|opt|ending|answer|ans|sol|altern
 
 def marked_list(rows: Detection, column: ColumnProfile) -> Template | None:
     """None where the questions spell out their choices already."""
-    choices = [[str(text) for _, text in choices_of(reach(row.values, column.path))] for row in rows.table.sample]
+    choices = [[str(text) for _, text in choices_of(cell)] for cell in column.cells]
     return Template.of(column.path, _first_mark(rows, choices)) if _are_needed(rows, choices) else None
 
 
@@ -28,26 +28,22 @@ def choice_columns(rows: Detection) -> Template | None:
     if len(by_mark) < 2 or next(iter(by_mark)) not in "a01" or not _are_needed(rows, choices):
         return None
     first = _first_mark(rows, choices, usual="1" if next(iter(by_mark)) == "1" else "0")
-    lines = [
-        (f"\n{choice_mark(first, n)}. ".removeprefix("\n" * (n == 0)), Template.of(path))
-        for n, path in enumerate(by_mark.values())
-    ]
-    return Template.joining(piece for line in lines for piece in line)
+    lines = [(f"{choice_mark(first, n)}. ", Template.of(path)) for n, path in enumerate(by_mark.values())]
+    return Template.joining([piece for n, (mark, path) in enumerate(lines) for piece in ("\n" * (n > 0) + mark, path)])
 
 
 def _are_needed(rows: Detection, choices: list[list[str]]) -> bool:
-    questions = [str(reach(row.values, rows.taken["input"].fields[0])) for row in rows.table.sample]
+    questions = map(str, rows.column("input").cells)
     absent = [any(text not in question for text in texts) for texts, question in zip(choices, questions, strict=True)]
     return 2 * sum(absent) >= len(absent)
 
 
 def _first_mark(rows: Detection, choices: list[list[str]], usual: str = "0") -> str:
     """Numbers count from 1 where none is 0 and one is as high as there are choices."""
-    if (target := rows.taken.get("target")) is None:
+    if "target" not in rows.taken:
         return "A"
-    path = target.fields[0]
-    answers = {str(value).strip() for value in profile(rows.table, path).values}
-    pairs = [(str(reach(row.values, path)), texts) for row, texts in zip(rows.table.sample, choices, strict=True)]
+    answers = {str(value).strip() for value in rows.column("target").values}
+    pairs = list(zip(map(str, rows.column("target").cells), choices, strict=True))
     if all(answer in texts for answer, texts in pairs) or not all(re.fullmatch(r"-?\d\d?|[a-z]", a) for a in answers):
         return "A"
     if not any(map(str.isdecimal, answers)):

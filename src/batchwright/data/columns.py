@@ -26,9 +26,8 @@ def choose_columns(
     chat_columns.refuse_other_chats(rows)
     if (columns := read_columns(rows)) is None:
         known = rows.target or rows.asked is TargetKind.WHOLE_TEXT or not need_target
-        side = (
-            "input" if known else "target" if rows.inputs or len(table.columns) == 1 else "input, and which the target,"
-        )
+        only_target = rows.inputs or len(rows.columns) == 1 or len(table.columns) == 1
+        side = "input" if known else "target" if only_target else "input, and which the target,"
         raise suggestions.refusal(rows, f"It is not clear which column is the {side} in {table.name}.")
     notices = []
     for doubt in sense.doubts(rows, columns):
@@ -47,19 +46,13 @@ def choose_columns(
 def _refuse_preferences(rows: Detection) -> None:
     if rows.target is not None or not rows.need_target:
         return
-    free = [column.path for column in rows.free()]
     for pair in names.PREFERENCES:
-        better, worse = (names.find(free, name) for name in pair)
+        better, worse = (names.find([column.path for column in rows.free()], name) for name in pair)
         if better and worse:
-            ways: list[suggestions.Changes] = [{"input": (better,)}] * chat_columns.opens_with_a_prompt(
-                rows.table, better
-            )
-            ways += [{"target": better}, {"task": "text", "input": (better,)}]
+            chats = [{"input": (better,)}] if chat_columns.opens_with_a_prompt(rows.table, better) else []
+            ways = suggestions.offers(rows, [*chats, {"target": better}, {"task": "text", "input": (better,)}])
             raise BatchwrightError(
                 f"{rows.table.name} is preference data: it ranks {better!r} above {worse!r}."
                 " Batchwright does supervised fine-tuning, not preference tuning such as DPO.",
-                "".join(
-                    f"To learn the preferred answers alone, pass: {way}"
-                    for way in suggestions.offers(rows, iter(ways))[:1]
-                ),
+                f"To learn the preferred answers alone, pass: {ways[0]}" if ways else "",
             )

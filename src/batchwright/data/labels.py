@@ -11,6 +11,7 @@ from batchwright.data.values import BadValue, as_label, flag_of, is_missing, rea
 from batchwright.objectives.base import TargetKind
 
 _MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
+_SLIGHT = re.compile(r"(?<=\d)\.0+$|[\s\u0300-\u036f\u200b-\u200f\ufeff_'\"!]|(?<=\w)-(?=\w)|\.(?!\d)")
 
 
 def several(value: Any, separator: str) -> list[str]:
@@ -21,6 +22,12 @@ def several(value: Any, separator: str) -> list[str]:
     if isinstance(value, str):
         value = [label for part in value.split(separator) if (label := part.strip())]
     return list(dict.fromkeys(map(as_label, value if isinstance(value, list) else [value])))
+
+
+def parts(text: str, kind: TargetKind, separator: str) -> list[str]:
+    if kind is TargetKind.CLASSES:
+        return several(text, separator)
+    return text.split() if kind is TargetKind.TAGS else [text]
 
 
 def is_set(value: Any) -> bool:
@@ -50,9 +57,8 @@ def named(label: str, label_names: tuple[str, ...], first: int) -> str:
     if not re.fullmatch(r"-?\d{1,9}", label.strip()):
         return label
     if not 0 <= int(label) - first < len(label_names):
-        raise BadValue(
-            f"the label id {label} has no name", f"Use an id from {first} to {first + len(label_names) - 1}."
-        )
+        cure = f"Use an id from {first} to {first + len(label_names) - 1}."
+        raise BadValue(f"the label id {label} has no name", cure)
     return label_names[int(label) - first]
 
 
@@ -72,11 +78,8 @@ def are_fractions(spellings: Counter[str]) -> bool:
 def separator_of(spellings: Collection[str]) -> str:
     """doccano joins labels with #, which is also part of names such as C# and FOOD#PRICE."""
     counts = Counter(mark for text in spellings for mark in ",;|" if mark in text)
-    if not counts and any(
-        part in spellings for text in spellings if re.search(r"\w#\w", text) for part in text.split("#")
-    ):
-        return "#"
-    return counts.most_common(1)[0][0] if counts else ","
+    hashed = any(part in spellings for text in spellings if re.search(r"\w#\w", text) for part in text.split("#"))
+    return counts.most_common(1)[0][0] if counts else "#" if hashed else ","
 
 
 def decimal_mark_of(spellings: Iterable[str]) -> str | None:
@@ -127,15 +130,10 @@ def _kinds_for_commas(column: str, counts: Counter[str], decimal_comma: bool) ->
     pairs = [text.strip().split(",") for text in counts if "," in text]
     share = sum(count for text, count in counts.items() if "," in text) / counts.total()
     recurring = sum(second in counts for _, second in pairs) / len(pairs)
-    if share < 0.5 and recurring > 0.5:
+    if (share < 0.5 and recurring > 0.5) or names.find([column], "labels", "tags"):
         return (TargetKind.CLASSES,)
-    if names.find([column], "labels", "tags"):
-        return (TargetKind.CLASSES,)
-    return (
-        (TargetKind.NUMBER,)
-        if share >= 0.5 and (decimal_comma or recurring < 0.5)
-        else (TargetKind.NUMBER, TargetKind.CLASSES)
-    )
+    is_a_number = share >= 0.5 and (decimal_comma or recurring < 0.5)
+    return (TargetKind.NUMBER,) if is_a_number else (TargetKind.NUMBER, TargetKind.CLASSES)
 
 
 def look_alikes(labels: Iterable[str]) -> list[str]:
@@ -143,12 +141,6 @@ def look_alikes(labels: Iterable[str]) -> list[str]:
     groups = defaultdict(list)
     for label in dict.fromkeys(unicodedata.normalize("NFC", label) for label in labels):
         bare = unicodedata.normalize("NFKD", label).casefold().strip()
-        groups[
-            re.sub(r"(?<=\d)\.0+$|[\s\u0300-\u036f\u200b-\u200f\ufeff_'\"!]|(?<=\w)-(?=\w)|\.(?!\d)", "", bare) or bare
-        ].append(label)
-    return [
-        f"The labels {' and '.join(map(shown, group))} look alike, but count as different labels."
-        " If they mean the same, spell them alike."
-        for group in groups.values()
-        if len(group) > 1
-    ][:10]
+        groups[_SLIGHT.sub("", bare) or bare].append(label)
+    said = "look alike, but count as different labels. If they mean the same, spell them alike."
+    return [f"The labels {' and '.join(map(shown, group))} {said}" for group in groups.values() if len(group) > 1][:10]

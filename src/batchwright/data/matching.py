@@ -53,18 +53,21 @@ def _fill(rows: Detection, schema: Schema) -> bool:
 
 
 def _filled(rows: Detection, name: str, role: Role) -> Template | None:
+    def fits(found: Template) -> bool:
+        return not role.kinds or (found.field is not None and profile(rows.table, found).kind in role.kinds)
+
     if chosen := dict(zip(("target", "input", "second"), (rows.target, *rows.inputs), strict=False)).get(name):
-        column = profile(rows.table, chosen.fields[0])
-        fits = chosen.field and column.kind in role.kinds and (role.otherwise or _by_name(rows, [column], role))
-        return chosen if fits or not role.kinds else None
+        needs_its_name = role.kinds and not role.otherwise and not _by_name(rows, [profile(rows.table, chosen)], role)
+        return chosen if fits(chosen) and not needs_its_name else None
     if rows.inputs and name != "target":
         return None  # --input says all that the prompt is
-    found = _by_name(rows, [column for column in rows.free() if not role.kinds or column.kind in role.kinds], role)
+    found = _by_name(rows, rows.free(*role.kinds), role)
     if found and (found.values or name in ("target", "details")):
         return role.shape(rows, found)
+    if role.otherwise and (rows.need_target or name != "target") and (other := role.otherwise(rows)) and fits(other):
+        return other
     # An empty column that has the right name is still the one meant, if no other is.
-    empty = Template.of(found.path) if found and not role.optional else None
-    return (role.otherwise and (rows.need_target or name != "target") and role.otherwise(rows)) or empty
+    return Template.of(found.path) if found and not role.optional else None
 
 
 def _by_name(rows: Detection, columns: list[ColumnProfile], role: Role) -> ColumnProfile | None:
@@ -81,7 +84,7 @@ def _by_name(rows: Detection, columns: list[ColumnProfile], role: Role) -> Colum
 
 def _kind(rows: Detection, schema: Schema) -> TargetKind:
     if schema.form == "messages" and rows.asked not in (None, TargetKind.ANSWER):
-        raise chat_columns.cannot_read_conversations(str(rows.options.task), rows.taken["input"].fields[0])
+        raise chat_columns.cannot_read_conversations(str(rows.options.task), rows.column("input").path)
     if rows.asked is not None or not schema.by_target(rows):
         return rows.asked or schema.learns[0]
     if target := rows.taken.get("target"):
@@ -95,25 +98,14 @@ def _columns(rows: Detection, schema: Schema, kind: TargetKind) -> Columns:
         inputs = tuple(_as_text(rows, template, "lines") for template in inputs)
     target, chat = rows.taken.get("target") or rows.target, rows.options.as_chat or schema.form == "messages"
     if target and kind is TargetKind.ANSWER:
-        chat |= profile(rows.table, target.fields[0]).kind in MESSAGES
+        chat |= profile(rows.table, target).kind in MESSAGES
         target = _as_text(rows, target, "json")
-    extras = {"input": rows.taken["details"].fields[0]} if "details" in rows.taken else {}
+    extras = {"input": rows.column("details").path} if "details" in rows.taken else {}
     extras |= {"weight": rows.options.weight} if rows.options.weight is not None and rows.need_target else {}
-    columns = Columns(
-        task=rows.options.task or usual_task(kind),
-        inputs=inputs,
-        target=target,
-        form=schema.form,
-        conversational=chat or rows.family in schema.chat_on,
-        extras=extras,
-        schema=schema.name,
-        notices=tuple(rows.notices),
-    )
-    return (
-        replace(columns, extras=columns.extras | chat_columns.extras(rows.table, columns))
-        if columns.conversational
-        else columns
-    )
+    chat |= rows.family in schema.chat_on
+    columns = Columns(task=rows.options.task or usual_task(kind), inputs=inputs, target=target, form=schema.form)
+    extras |= chat_columns.extras(rows.table, columns) if chat else {}
+    return replace(columns, conversational=chat, extras=extras, schema=schema.name, notices=tuple(rows.notices))
 
 
 def _composed(source: str, taken: dict[str, Template]) -> Template:

@@ -18,16 +18,16 @@ INPUTS = PROMPTS + _names(
 )
 RUNNING_TEXT = _names("text content document body article code")
 CONTEXTS = _names("context passage schema contexts passages")
-ANSWERS = _names(
+WRITTEN_ANSWERS = _names(
     "completion response output output_text answer answers summary highlights target_text tgt solution reply"
-    " abstract translation sql query target targets"
+    " abstract translation sql query"
 )
+ANSWERS = (*WRITTEN_ANSWERS, "target", "targets")
 LABELS = _names("label labels category categories class classes intent sentiment topic topics emotion tag tags y")
 SCORES = _names("score similarity similarity_score relatedness rating price value")
+TARGETS = (*LABELS, *SCORES, *ANSWERS)
 WORDS = _names("tokens words word token")
 TAGS = _names("ner_tags ner tags labels tag label ner_tag")
-SPANS = _names("entities spans label labels")
-QUESTIONS = _names("question stem ctx goal")
 CHOICES = _names("choices options endings answer_choices")
 RIGHT_CHOICES = _names(
     "answer answerkey answer_key answer_idx answer_index correct correct_answer correct_option cop gold label"
@@ -55,10 +55,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "devset", "testa"), "validation"),
     **dict.fromkeys(("test", "testing", "testset", "testb"), "test"),
 }
-
-_KNOWN = frozenset(
-    sum((INPUTS, CONTEXTS, ANSWERS, LABELS, SCORES, WORDS[:2], TAGS, MESSAGES, SYSTEM, *PAIRS), ("source",))
-)
+_KNOWN = {"source"}.union(INPUTS, CONTEXTS, TARGETS, WORDS[:2], TAGS, MESSAGES, SYSTEM, *PAIRS)
 
 
 @lru_cache(maxsize=4096)
@@ -89,11 +86,9 @@ def is_known(name: str) -> bool:
 
 def are_twins(first: str, second: str) -> bool:
     """Whether two names are a pair's, in order: sentence1 and sentence2, or text_a and text_b."""
-    stems = {re.sub(r"\d|(?<=_)[ab]$|_pair$", "", plain(name)) for name in (first, second)}
-    return (len(stems) == 1 and stems != {""} and plain(first) < plain(second)) or (
-        plain(first),
-        plain(second),
-    ) in PAIRS
+    pair = plain(first), plain(second)
+    stems = {re.sub(r"\d|(?<=_)[ab]$|_pair$", "", name) for name in pair}
+    return pair in PAIRS or (len(stems) == 1 and stems != {""} and pair[0] < pair[1])
 
 
 def split_named(name: str) -> str | None:

@@ -5,19 +5,18 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any, cast
 
 from batchwright.data import conversations, names, words
-from batchwright.data.rows import Row, Table
+from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, column_of, reach
 from batchwright.data.values import flag_of, is_blank, looks_numeric, shown, unpacked
 from batchwright.errors import BatchwrightError
 from batchwright.shell import option
 
 MESSAGES, NESTED = ("messages", "unanswered messages"), ("list", "passages", "objects", "object")
-MOST_COLUMNS = 1000
-_MOST_LISTED = 30
-_CONSTANTS = "\0"  # no column's path
+MOST_COLUMNS, _MOST_LISTED = 1000, 30
 _MEDIA = re.compile(r"(?i)data:(image|audio)/.*|[^\n]{1,300}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4)")
 
 
@@ -27,59 +26,44 @@ class ColumnProfile:
     kind: str
     """text, category, number, identifier, code, images, list, passages, spans, objects, object, messages,
     unanswered messages, empty or other."""
+    cells: list[Any]
     values: list[Any]
-    """Those that are not blank."""
+    """The cells that are not blank."""
     is_constant: bool = False
 
     @property
     def name(self) -> str:
         return self.path.rpartition(".")[2]
 
-    @property
-    def holds_flags(self) -> bool:
-        return all(flag_of(value) is not None for value in self.values)
+    def is_named(self, *wanted: str) -> bool:
+        return names.find((self.path, self.name), *wanted) is not None
 
-    @cached_property
-    def mean_length(self) -> float:
-        return sum(len(str(value)) for value in self.values) / max(len(self.values), 1)
+    def overlaps(self, path: str) -> bool:
+        ours, theirs = f"{names.plain(self.path)}.", f"{names.plain(path)}."
+        return ours.startswith(theirs) or theirs.startswith(ours)
 
     @cached_property
     def items(self) -> list[str]:
         """Of its lists, or the words of its texts."""
-        return [
-            str(item)
-            for value in map(unpacked, self.values)
-            for item in (value if isinstance(value, list) else str(value).split())
-        ]
+        lists = (value if isinstance(value, list) else str(value).split() for value in map(unpacked, self.values))
+        return [str(item) for items in lists for item in items]
 
     @property
     def words_each(self) -> float:
         return len(self.items) / max(len(self.values), 1)
 
+    @cached_property
+    def mean_length(self) -> float:
+        return sum(len(str(value)) for value in self.values) / max(len(self.values), 1)
+
+    @property
+    def holds_flags(self) -> bool:
+        return all(flag_of(value) is not None for value in self.values)
+
     @property
     def is_nested(self) -> bool:
         """Whether its lists or objects are stored as such, and not spelled in text."""
         return 2 * sum(isinstance(value, list | dict) for value in self.values) > len(self.values)
-
-    @property
-    def is_one_item(self) -> bool:
-        """Or one for each sentence below the first, which may hold a heading: a remark, a source, an annotator."""
-        if max(Counter(self.items).values(), default=0) >= 0.99 * len(self.items):
-            return True
-        later = [value for value in self.values[1:] if isinstance(value, list) and len(value) > 1]
-        is_even = all(value.count(value[0]) == len(value) for value in later)
-        return bool(later) and is_even and not all(map(words.SPAN_TAG.fullmatch, self.items))
-
-    @property
-    def could_be_ids(self) -> bool:
-        texts = set(map(str, self.values))
-        return len(texts) == len(self.values) and all(text.isdecimal() and len(text) > 3 for text in texts)
-
-    @property
-    def holds_words(self) -> bool:
-        return 2 * sum(bool(item.isdecimal() or words.SPAN_TAG.fullmatch(item)) for item in self.items) < len(
-            self.items
-        )
 
     @cached_property
     def holds_joined_tags(self) -> bool:
@@ -87,38 +71,31 @@ class ColumnProfile:
         by_name = re.search("tag|pos", names.plain(self.name)) and not any(map(str.islower, tags))
         return len(tags) > 1 and self.words_each > 1.5 and bool(by_name or all(map(words.SPAN_TAG.fullmatch, tags)))
 
-    def overlaps(self, path: str) -> bool:
-        ours, theirs = f"{names.plain(self.path)}.", f"{names.plain(path)}."
-        return ours.startswith(theirs) or theirs.startswith(ours)
-
 
 def named(columns: list[ColumnProfile], *wanted: str) -> ColumnProfile | None:
     """The column with the earliest of the wanted names. A field inside an object counts only if no column does."""
-    by_name = {column.path: column for column in columns}
-    by_name = by_name if names.find(by_name, *wanted) else {column.name: column for column in reversed(columns)}
-    found = names.find(by_name, *wanted)
-    return None if found is None else by_name[found]
+    for by_name in ({column.path: column for column in columns}, {column.name: column for column in columns[::-1]}):
+        if (found := names.find(by_name, *wanted)) is not None:
+            return by_name[found]
+    return None
 
 
 def profile_table(table: Table) -> list[ColumnProfile]:
     """An object is followed by its fields, so that `translation.en` is a column too."""
-    found = [each for column in table.columns[:MOST_COLUMNS] for each in _profiles(table, column, depth=3)]
-    if _CONSTANTS not in table.profiles:
-        table.profiles[_CONSTANTS] = _constants(table, found)
-    return [
-        replace(column, is_constant=True) if column.path in table.profiles[_CONSTANTS] else column for column in found
-    ]
+    if None not in table.profiles:
+        found = [each for column in table.columns[:MOST_COLUMNS] for each in _profiles(table, column, depth=3)]
+        constants = _constants(table, found)
+        table.profiles[None] = [replace(each, is_constant=True) if each.path in constants else each for each in found]
+    return cast(list[ColumnProfile], table.profiles[None])
 
 
 def _constants(table: Table, columns: list[ColumnProfile]) -> set[str]:
     """Over the whole table: in a sorted file, the first rows all have one label."""
     marks = [column for column in columns if column.kind in ("category", "number") and len(column.values) > 1]
     same = {column.path: column.values[0] for column in marks if len(set(map(str, column.values))) == 1}
-    for row in table if same else ():
-        if isinstance(row, Row):
-            same = {path: one for path, one in same.items() if (own := reach(row.values, path)) == one or is_blank(own)}
-        if not same:
-            break
+    rows = (row.values for row in table if isinstance(row, Row))
+    while same and (values := next(rows, None)) is not None:
+        same = {path: one for path, one in same.items() if (own := reach(values, path)) == one or is_blank(own)}
     return set(same)
 
 
@@ -130,63 +107,65 @@ def _profiles(table: Table, path: str, depth: int) -> Iterator[ColumnProfile]:
             yield from _profiles(table, f"{path}.{key}", depth - 1)
 
 
-def profile(table: Table, path: str) -> ColumnProfile:
+def profile(table: Table, column: str | Template) -> ColumnProfile:
+    """Of a path, or of a template's first field."""
+    path = column if isinstance(column, str) else column.fields[0]
     if path not in table.profiles:
-        values = [value for row in table.sample if not is_blank(value := reach(row.values, path))]
-        shapes = Counter(_shape(value) for value in values if value not in ([], "[]"))
-        kind = shapes.most_common(1)[0][0] if shapes else "empty"
-        if kind == "text":
-            kind = _scalar_kind(path, [str(value) for value in values])
-        elif (kind == "unanswered messages" and "messages" in shapes) or (
-            names.find([path], *names.MESSAGES) and values and conversations.are_exchanges(values[0])
-        ):
-            kind = "messages"
-        table.profiles[path] = ColumnProfile(path, kind, values)
+        cells = [reach(row.values, path) for row in table.sample]
+        values = [cell for cell in cells if not is_blank(cell)]
+        table.profiles[path] = ColumnProfile(path, _kind(path, values), cells, values)
     return cast(ColumnProfile, table.profiles[path])
 
 
+def _kind(path: str, values: list[Any]) -> str:
+    shapes = Counter(_shape(value) for value in values if value not in ([], "[]"))
+    kind = shapes.most_common(1)[0][0] if shapes else "empty"
+    if kind == "text":
+        return _scalar_kind(path.rpartition(".")[2], [str(value) for value in values])
+    exchanges = names.find([path], *names.MESSAGES) and values and conversations.are_exchanges(values[0])
+    return "messages" if exchanges or (kind in MESSAGES and "messages" in shapes) else kind
+
+
 def _shape(value: Any) -> str:
-    if not isinstance(items := unpacked(value), list | dict | bytes):
-        return "images" if isinstance(items, str) and _MEDIA.fullmatch(items) else "text"
+    if isinstance(value, dict):
+        return "images" if "bytes" in value else "other" if conversations.is_message(value) else "object"
+    if not isinstance(items := unpacked(value), list):
+        return "other" if isinstance(value, bytes) else "images" if _is_media(value) else "text"
     if conversations.is_conversation(items):
         return "messages" if conversations.role_at(items, -1) == "assistant" else "unanswered messages"
     if words.are_spans(items):
         return "spans"
-    if isinstance(items, list) and len(items) > 2 and items == [str(n) for n in range(1, len(items) + 1)]:
+    if len(items) > 2 and items == [str(n) for n in range(1, len(items) + 1)]:
         return "identifier"  # CoNLL numbers its words
-    first = items[0] if isinstance(items, list) and items else items
-    if isinstance(first, str) and _MEDIA.fullmatch(first):
-        return "images"
-    if isinstance(items, list) and not isinstance(first, dict):
-        return "passages" if sum(len(str(item).split()) for item in items) > 2.5 * len(items) else "list"
-    if isinstance(value, list):
-        return "objects"
-    if isinstance(value, dict):
-        return "images" if "bytes" in value else "other" if conversations.is_message(value) else "object"
-    return "other" if isinstance(value, bytes) else "text"  # an object that is spelled in a text
+    if items and isinstance(items[0], dict):
+        return "objects" if isinstance(value, list) else "text"
+    is_prose = sum(len(str(item).split()) for item in items) > 2.5 * len(items)
+    return "images" if items and _is_media(items[0]) else "passages" if is_prose else "list"
 
 
-def _scalar_kind(path: str, texts: list[str]) -> str:
+def _is_media(value: Any) -> bool:
+    return isinstance(value, str) and _MEDIA.fullmatch(value) is not None
+
+
+def _scalar_kind(name: str, texts: list[str]) -> str:
     distinct = set(texts)
-    if names.is_identifier(name := path.rpartition(".")[2]) and not names.speaks_of_labels(name):
+    if names.is_identifier(name) and not names.speaks_of_labels(name):
         return "identifier"
-    numeric = {text for text in distinct if looks_numeric(text)}
-    if sum(text in numeric for text in texts) >= 0.8 * len(texts):
-        counts_rows = all(text.isdecimal() and len(text) < 20 for text in texts) and len(texts) == len(distinct) > 3
-        return "identifier" if counts_rows and _count_up(list(map(int, texts))) else "number"
+    if sum(count for text, count in Counter(texts).items() if looks_numeric(text)) >= 0.8 * len(texts):
+        return "identifier" if _counts_rows(texts) else "number"
     if len(distinct) <= 0.7 * len(texts) and all(len(text) <= 80 for text in distinct):
         words = sum(len(text.split()) for text in distinct) / len(distinct)
         if words <= 3 and sum(text.endswith(tuple(".?!。？！")) for text in distinct) <= len(distinct) / 2:
             return "category"
-    codes = [text for text in distinct if re.fullmatch(r"[\w:/.#@?=&%+-]{5,}", text, re.ASCII)]
-    if len(codes) == len(distinct) and sum(bool(re.search(r"\d|://", code)) for code in codes) >= len(codes) / 2:
-        return "code"
-    return "text"
+    are_codes = all(re.fullmatch(r"[\w:/.#@?=&%+-]{5,}", text, re.ASCII) for text in distinct)
+    return "code" if are_codes and 2 * sum(bool(re.search(r"\d|://", t)) for t in distinct) >= len(distinct) else "text"
 
 
-def _count_up(numbers: list[int]) -> bool:
+def _counts_rows(texts: list[str]) -> bool:
     """A long index may have lost a few rows."""
-    return numbers == sorted(numbers) and numbers[-1] - numbers[0] < len(numbers) + len(numbers) // 10
+    numbers = [int(text) for text in texts if text.isdecimal() and len(text) < 20]
+    is_rising = len(numbers) == len(set(texts)) == len(texts) > 3 and numbers == sorted(numbers)
+    return is_rising and numbers[-1] - numbers[0] < len(numbers) + len(numbers) // 10
 
 
 def listing(table: Table) -> str:
@@ -216,9 +195,8 @@ def deeper_records(table: Table) -> list[str]:
 def require_fields(table: Table, template: Template) -> None:
     """Refuse a field that no row has, which is a slip in the option and not a bad row."""
     for path in template.fields:
-        if path in table.columns or any(reach(row.values, path) is not None for row in table.sample):
-            continue
-        if names.find(table.columns, path) or _appears_later(table, path):
+        rows = table if not table.header or column_of(path, table.header) else ()  # a field may first come late
+        if names.find(table.columns, path) is not None or any(_has(row, path) for row in chain(table.sample, rows)):
             continue
         known = [found.path for found in profile_table(table)]
         what = "column" if column_of(path, table.columns) is None else "field"
@@ -229,7 +207,5 @@ def require_fields(table: Table, template: Template) -> None:
         raise BatchwrightError(f"{table.name} has no {what} {path!r}.\n{listing(table)}", cure)
 
 
-def _appears_later(table: Table, path: str) -> bool:
-    if table.header and column_of(path, table.header) is None:
-        return False
-    return any(reach(getattr(row, "values", {}), path) is not None for row in table)
+def _has(row: Row | BadRow, path: str) -> bool:
+    return isinstance(row, Row) and reach(row.values, path) is not None

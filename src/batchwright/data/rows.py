@@ -96,8 +96,8 @@ class Table:
         return self.header or tuple(dict.fromkeys(name for row in self.sample for name in row.values))
 
     @cached_property
-    def profiles(self) -> dict[str, Any]:
-        """What `profiles.profile` has found, by path."""
+    def profiles(self) -> dict[str | None, Any]:
+        """What `profiles.profile` has found, by path. Under None, the list of all columns."""
         return {}
 
     def fingerprint(self) -> str:

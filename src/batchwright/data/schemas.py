@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from operator import attrgetter
 
 from batchwright.data import by_values, choices, names, targets
 from batchwright.data.by_values import Detection
@@ -48,22 +50,25 @@ class Schema:
     """Whether the target's values say what is learned. Else it is the first of `learns`."""
 
 
-def _can_write(rows: Detection) -> bool:
-    return rows.can_write
-
-
+_can_write = attrgetter("can_write")
 _TEXT = Role(names.INPUTS, otherwise=by_values.only_text)
 _CONTEXT = Role(names.CONTEXTS, optional=True, any_values=True)
 _REPLY = Role(names.ANSWERS, any_values=True, order=targets.likeliest_first, shape=targets.first_answer)
 _ANSWER = replace(_REPLY, absent_in_prediction=True)
-_TARGET = replace(_ANSWER, names=(*names.LABELS, *names.SCORES, *names.ANSWERS), otherwise=by_values.only_target)
+_TARGET = replace(_ANSWER, names=names.TARGETS, otherwise=by_values.only_target)
 _CONVERSATION = Role((*names.MESSAGES, *names.INPUTS), MESSAGES, by_values.only_conversation)
-_OPEN_CONVERSATION = Role(_CONVERSATION.names, MESSAGES[1:], by_values.only_open_conversation)
-_SPANS = Role(names.SPANS, ("spans",), by_values.only_spans)
-_WORDS = Role(names.WORDS, otherwise=by_values.word_list)
-_TAGS = Role(names.TAGS, (), by_values.tag_list, absent_in_prediction=True, order=by_values.lined_up)
+_OPEN_CONVERSATION = replace(_CONVERSATION, kinds=MESSAGES[1:])
+_TURNS = Role((*names.MESSAGES, "turns", "data"), ("passages",))
+_RUNNING_TEXT = replace(_TEXT, names=(*names.RUNNING_TEXT, *names.INPUTS))
+_SPANS = Role(("entities", "spans", "label", "labels"), ("spans",), by_values.only_spans)
+_PAIR_ROLES = {"target": _TARGET, "input": Role((), (), by_values.twin), "second": Role((), (), by_values.twin)}
+_SPAN_ROLES = {"target": _SPANS, "input": _TEXT}
+_TAG_ROLES = {
+    "input": Role(names.WORDS, otherwise=by_values.word_list),
+    "target": Role(names.TAGS, (), by_values.tag_list, absent_in_prediction=True, order=by_values.lined_up),
+}
 _CHOICE_ROLES = {
-    "input": Role((*names.QUESTIONS, *names.INPUTS, "context"), any_values=True),
+    "input": Role(("question", "stem", "ctx", "goal", *names.INPUTS, "context"), any_values=True),
     "target": Role((*names.RIGHT_CHOICES, *names.ANSWERS), any_values=True, absent_in_prediction=True),
     "choices": Role(names.CHOICES, (), choices.choice_columns, any_values=True, shape=choices.marked_list),
     "context": replace(_CONTEXT, names=(*names.CONTEXTS, "article", "story", "premise")),
@@ -78,37 +83,21 @@ _FAQ_ROLES = {
     "target": Role(("answer",), ("text",), last_word=True),
     "context": _CONTEXT,
 }
-_PAIR_ROLES = {
-    "target": _TARGET,
-    "input": Role((), (), by_values.first_twin),
-    "second": Role((), (), by_values.second_twin),
-}
-_PROMPTED = Schema(
-    "prompt and answer",
-    ANSWER,
-    {"target": _TARGET, "input": _TEXT, "context": _CONTEXT},
-    ("{context}\n\n{input}",),
-    by_target=lambda _: True,
-)
+_chat = partial(Schema, learns=ANSWER, form="messages")
+_by_target = partial(Schema, by_target=lambda _: True)
+_IN_CONTEXT = ("{context}\n\n{input}",)
 
 
 def _chat_with(what: str, role: str, kinds: Names) -> Schema:
     roles = {"target": _ANSWER, role: Role(names.EXTRAS[role], kinds), "input": _TEXT, "context": _CONTEXT}
-    return replace(_PROMPTED, name=f"prompt and answer with {what}", roles=roles, chat_on=tuple(Family))
+    return _by_target(f"prompt and answer with {what}", ANSWER, roles, _IN_CONTEXT, chat_on=tuple(Family))
 
 
 SCHEMAS = (
-    Schema(
-        "prompt messages and completion",
-        ANSWER,
-        {"input": Role(names.PROMPTS, MESSAGES), "target": _REPLY},
-        form="messages",
-    ),
-    Schema("open conversation and answer", ANSWER, {"input": _OPEN_CONVERSATION, "target": _REPLY}, form="messages"),
-    Schema("conversation", ANSWER, {"input": _CONVERSATION}, form="messages"),
-    Schema(
-        "entity spans", TAGS, {"target": _SPANS, "input": _TEXT}, form="spans", only_if=lambda rows: not rows.must_write
-    ),
+    _chat("prompt messages and completion", roles={"input": Role(names.PROMPTS, MESSAGES), "target": _REPLY}),
+    _chat("open conversation and answer", roles={"input": _OPEN_CONVERSATION, "target": _REPLY}),
+    _chat("conversation", roles={"input": _CONVERSATION}),
+    Schema("entity spans", TAGS, _SPAN_ROLES, form="spans", only_if=lambda rows: not rows.must_write),
     Schema(
         "multiple choice",
         (*ANSWER, *LABEL[:2]),
@@ -116,25 +105,14 @@ SCHEMAS = (
         ("{context}\n\n{input}\n{choices}\nAnswer: ",),
         by_target=lambda rows: not rows.can_write,
     ),
-    Schema("words and tags", TAGS, {"input": _WORDS, "target": _TAGS}, only_if=by_values.are_tagged),
+    Schema("words and tags", TAGS, _TAG_ROLES, only_if=by_values.are_tagged),
     Schema("instruction", ANSWER, _INSTRUCTION_ROLES, ("{instruction}",), "instruction", (Family.CAUSAL,), _can_write),
     _chat_with("a system prompt", "system", ("text",)),
     _chat_with("history", "history", (*MESSAGES, *NESTED[:3])),
-    _PROMPTED,
-    Schema("question and answer", ANSWER, _FAQ_ROLES, _PROMPTED.templates, only_if=_can_write),
-    Schema("sentence pair and label", LABEL, _PAIR_ROLES, ("{input}", "{second}"), by_target=lambda _: True),
-    Schema("text and label", LABEL, {"target": _TARGET, "input": _TEXT}, by_target=lambda _: True),
-    Schema(
-        "texts that take turns",
-        ANSWER,
-        {"input": Role((*names.MESSAGES, "turns", "data"), ("passages",))},
-        form="messages",
-        only_if=_can_write,
-    ),
-    Schema(
-        "running text",
-        WHOLE_TEXT,
-        {"input": replace(_TEXT, names=(*names.RUNNING_TEXT, *names.INPUTS))},
-        only_if=by_values.is_all_there_is,
-    ),
+    _by_target("prompt and answer", ANSWER, {"target": _TARGET, "input": _TEXT, "context": _CONTEXT}, _IN_CONTEXT),
+    Schema("question and answer", ANSWER, _FAQ_ROLES, _IN_CONTEXT, only_if=_can_write),
+    _by_target("sentence pair and label", LABEL, _PAIR_ROLES, ("{input}", "{second}")),
+    _by_target("text and label", LABEL, {"target": _TARGET, "input": _TEXT}),
+    _chat("texts that take turns", roles={"input": _TURNS}, only_if=_can_write),
+    Schema("running text", WHOLE_TEXT, {"input": _RUNNING_TEXT}, only_if=by_values.is_all_there_is),
 )

@@ -118,8 +118,7 @@ def _not_labels(rows: Detection, columns: Columns, records: list[Record]) -> Ite
     assert columns.target is not None
     kind, counts = columns.target_kind, Counter[str]()
     for text, count in spellings(rows, columns.target).items():
-        parts = labels.several(text, columns.label_separator) if kind is TargetKind.CLASSES else [text]
-        counts.update(dict.fromkeys(text.split() if kind is TargetKind.TAGS else parts, count))
+        counts.update(dict.fromkeys(labels.parts(text, kind, columns.label_separator), count))
     share, fewest = (0.4, 60) if kind is TargetKind.TAGS else (0.8, 20)
     if len(counts) > max(share * counts.total(), fewest) and not columns.label_names:
         problem = f"column {str(columns.target)!r} has {len(counts):,} different labels in {counts.total():,}"

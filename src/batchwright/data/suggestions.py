@@ -43,7 +43,7 @@ def tried(rows: Detection, changes: Changes) -> tuple[Columns, int] | None:
     return (columns, len(bad)) if records and len(bad) <= len(records) else None
 
 
-def offers(rows: Detection, candidates: Iterator[Changes] | None = None) -> list[str]:
+def offers(rows: Detection, candidates: list[Changes] | None = None) -> list[str]:
     found: dict[str, str] = {}
     for changes in islice(candidates or _candidates(rows), _MOST_TRIED):
         if result := tried(rows, changes):
@@ -67,10 +67,8 @@ def refusal(rows: Detection, cause: str, cure: str = "", *, insisting: Changes |
 def _candidates(rows: Detection) -> Iterator[Changes]:
     for path in profiles.deeper_records(rows.table)[:4]:
         yield {"records": path}
-    for column in (column for column in rows.free() if column.kind in ("list", "passages", "object")):
-        if questions := rows.inputs or [
-            Template.of(c.path) for c in rows.free() if names.find([c.name], *names.PROMPTS)
-        ]:
+    for column in rows.free("list", "passages", "object"):
+        if questions := rows.inputs or [Template.of(c.path) for c in rows.free() if c.is_named(*names.PROMPTS)]:
             lettered = Template.joining([questions[0], "\n", Template.of(column.path, "A"), "\nAnswer: "])
             yield from [{"input": (str(lettered),)}] * any(sense.are_letters(other.values) for other in rows.columns)
     usable = [column for column in rows.free() if column.values and column.kind not in ("object", "images", "other")]
@@ -82,7 +80,7 @@ def _candidates(rows: Detection) -> Iterator[Changes]:
     if (usual := profiles.named(sources, *names.PROMPTS)) is not None:
         sources, usable = [usual, *(c for c in sources if c is not usual)], [c for c in usable if c is not usual]
     sources = sources or [column for column in usable if column.kind in ("list", "code")]
-    known = (*names.LABELS, *names.SCORES, *names.ANSWERS, *names.RIGHT_CHOICES)
+    known = (*names.TARGETS, *names.RIGHT_CHOICES)
     marks_first = sorted(
         usable,
         key=lambda c: (
@@ -94,7 +92,7 @@ def _candidates(rows: Detection) -> Iterator[Changes]:
         free = [column.path for column in sources if column is not target]
         inputs: list[tuple[str, ...]] = [()] if rows.inputs else [(path,) for path in free]
         if len(free) > 1 and not rows.inputs:
-            joined = Template.joining([piece for path in free for piece in ("\n", Template.of(path))][1:])
+            joined = Template.listing("\n", free)
             inputs += [(str(joined),), *list(permutations(free[:2]))[: rows.family == Family.ENCODER]]
         for given in inputs:
             changes: Changes = ({"input": given} if given else {}) | ({"target": target.path} if target else {})

@@ -3,12 +3,11 @@
 import unicodedata
 from collections import Counter
 from dataclasses import replace
-from itertools import islice
 
 from batchwright.data import labels, names
 from batchwright.data.by_values import Detection
 from batchwright.data.meaning import Columns, target_value
-from batchwright.data.profiles import ColumnProfile, named, profile
+from batchwright.data.profiles import MESSAGES, ColumnProfile, named, profile
 from batchwright.data.rows import ANY_COLUMN, Row, Table
 from batchwright.data.templates import Template, column_of
 from batchwright.data.values import BadValue, as_label, is_blank, shown, unpacked
@@ -31,12 +30,8 @@ def likeliest_first(rows: Detection, wanted: tuple[str, ...]) -> tuple[str, ...]
 
 def first_answer(rows: Detection, column: ColumnProfile) -> Template:
     """Question-answering sets list every accepted answer."""
-    name = names.plain(column.name)
-    if (
-        name in ("answer", "answers")
-        and column.is_nested
-        and (rows.family != Family.ENCODER or "object" in column.kind)
-    ):
+    name, may_write = names.plain(column.name), rows.family != Family.ENCODER or "object" in column.kind
+    if name in ("answer", "answers") and column.is_nested and may_write:
         for step in ("text.0", "0.text", "text", "value", *["0"] * (name == "answers")):
             if (found := profile(rows.table, f"{column.path}.{step}")).values and not found.is_nested:
                 rows.notices.extend([f"Of each row's answers the first is learned: {{{found.path}}}."] * ("0" in step))
@@ -45,20 +40,20 @@ def first_answer(rows: Detection, column: ColumnProfile) -> Template:
 
 
 def kind_of(rows: Detection, target: Template) -> TargetKind:
-    table, column = rows.table, profile(rows.table, target.fields[0])
-    if rows.must_write or column.kind.endswith("messages"):
+    table, column = rows.table, profile(rows.table, target)
+    if rows.must_write or column.kind in MESSAGES:
         return TargetKind.ANSWER
-    if _flag_names(table, target) and target.field is None:
+    if target.field is None and _flag_names(table, target):
         return TargetKind.CLASSES
-    if rows.can_write and (named([column], *names.ANSWERS[:-2]) or target.field is None):
+    if rows.can_write and (column.is_named(*names.WRITTEN_ANSWERS) or target.field is None):
         return TargetKind.ANSWER
-    if column.kind == "list" or (column.kind == "passages" and (named([column], *names.LABELS) or not rows.can_write)):
+    if column.kind == "list" or (column.kind == "passages" and (column.is_named(*names.LABELS) or not rows.can_write)):
         if labels.are_fractions(spellings(rows, target)):
             cure = f"One number is learned for each row. Choose it, as in {option('--target', f'{target}.0')}."
             raise BatchwrightError(f"In {table.name}, column {str(target)!r} holds lists of numbers.", cure)
         return TargetKind.CLASSES
     encoder, repeats = rows.family == Family.ENCODER, len(set(map(str, column.values))) <= len(column.values) / 2
-    by_name = named([column], *names.LABELS, *names.SCORES) and (encoder or repeats or column.words_each < 4)
+    by_name = column.is_named(*names.LABELS, *names.SCORES) and (encoder or repeats or column.words_each < 4)
     if not (by_name or column.kind in ("category", "number") or (encoder and (repeats or column.words_each < 3))):
         return TargetKind.ANSWER
     if any(isinstance(value, list) for value in column.values):
@@ -87,9 +82,8 @@ def _counted(table: Table, target: Template) -> Counter[str]:
     for row in table:
         try:
             value = unpacked(target_value(target, row.values)) if isinstance(row, Row) else None
-            counts.update(
-                as_label(item) for item in (value if isinstance(value, list) else [value]) if not is_blank(item)
-            )
+            items = value if isinstance(value, list) else [value]
+            counts.update(as_label(item) for item in items if not is_blank(item))
         except BadValue:
             continue  # it is reported, with its place, when the row is encoded
         if len(counts) >= _MOST_SPELLINGS:
@@ -102,16 +96,14 @@ def with_spelling(rows: Detection, columns: Columns) -> Columns:
         return replace(columns, word_rule=WordRule())
     if columns.target is None or columns.target_kind.is_text:
         return columns
-    if columns.target_kind is TargetKind.TAGS:
-        words = profile(rows.table, columns.inputs[0].fields[0]).items
-        columns = replace(columns, word_rule=WordRule.of(islice(words, _WORDS_TO_JUDGE)))
-    assert columns.target is not None
     counts = spellings(rows, columns.target)
+    if columns.target_kind is TargetKind.TAGS:
+        words = profile(rows.table, columns.inputs[0]).items
+        columns = replace(columns, word_rule=WordRule.of(words[:_WORDS_TO_JUDGE]))
     normal = {unicodedata.normalize("NFC", text) for text in counts}
     # Labels that are all spelled in another form keep it, and so their order.
-    return _spelled(
-        replace(columns, normal_labels=len(normal) < len(counts) or normal == set(counts)), rows.table, counts
-    )
+    columns = replace(columns, normal_labels=len(normal) < len(counts) or normal == set(counts))
+    return _spelled(columns, rows.table, counts)
 
 
 def with_spelling_of(table: Table, columns: Columns) -> Columns:
@@ -142,15 +134,10 @@ def _spelled(columns: Columns, table: Table, counts: Counter[str]) -> Columns:
         said = mark == "," and any("," in text for text in counts)
         notice = f"Commas in column {str(columns.target)!r} are read as decimal marks."
         return replace(columns, decimal_mark=mark, notices=(*columns.notices, *[notice] * said))
-    separator, found = labels.separator_of(counts), list(counts)
-    if columns.target_kind is TargetKind.CLASSES:
-        found = [label for text in counts for label in labels.several(text, separator)]
-    elif columns.target_kind is TargetKind.TAGS:
-        found = [tag for text in counts for tag in text.split()]
+    separator = labels.separator_of(counts)
+    found = [label for text in counts for label in labels.parts(text, columns.target_kind, separator)]
     declared = table.label_names.get(column_of(columns.target.fields[0], table.label_names) or "?", ())
     listed = table.label_names.get(ANY_COLUMN, ()) if all(label.strip(" -").isdecimal() for label in found) else ()
     first, doubts = (0, []) if declared else labels.first_id(found, listed, columns.first_label_id)
-    notices = (*columns.notices, *doubts, *labels.look_alikes(found))
-    return replace(
-        columns, label_separator=separator, label_names=declared or listed, first_label_id=first, notices=notices
-    )
+    columns = replace(columns, label_separator=separator, label_names=declared or listed, first_label_id=first)
+    return replace(columns, notices=(*columns.notices, *doubts, *labels.look_alikes(found)))

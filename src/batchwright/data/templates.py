@@ -95,6 +95,10 @@ class Template:
         return cls(sum((each.parts for each in templates), ()), sum((each.styles for each in templates), ()))
 
     @classmethod
+    def listing(cls, separator: str, paths: Iterable[str]) -> "Template":
+        return cls.joining([piece for path in paths for piece in (separator, cls.of(path))][1:])
+
+    @classmethod
     def parse(cls, source: str, columns: Iterable[str]) -> "Template":
         if names.find(columns, source) is not None or not any(match[1] for match in _PARTS.finditer(source)):
             return cls.of(source)
