@@ -274,3 +274,9 @@ def test_a_suggestion_works_as_it_is_printed_where_a_name_holds_a_control_charac
 def test_a_ground_truth_is_offered_as_the_answer_and_not_as_input():
     (notice,) = columns({"question": TEXTS, "response": OTHERS, "ground_truth": OTHERS[::-1]}).notices
     assert notice == "Column 'ground_truth' is not used.\n  To learn it instead: --target ground_truth"
+
+
+@pytest.mark.parametrize("name", ["\0", None])
+def test_any_name_may_be_a_columns(name):
+    rows = [{"text": text, "label": label, name: "x"} for text, label in zip(TEXTS, CLASSES, strict=True)]
+    assert columns(rows).describe() == "input: text; target: label"
