@@ -1,6 +1,10 @@
 """With llama.cpp's own converter, quantizer and server, and with Ollama where it is installed."""
 
+import logging
+import runpy
 import shutil
+import subprocess
+import sys
 from dataclasses import replace
 
 import psutil
@@ -9,7 +13,7 @@ import transformers
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.exporting import to_gguf
+from batchwright.exporting import llama_cpp, to_gguf
 from batchwright.exporting.answers import RunAnswers
 from batchwright.exporting.llama_cpp import LlamaCpp, in_llama_cpp
 from batchwright.exporting.ollama import in_ollama
@@ -55,6 +59,25 @@ def llama(exported, tmp_path_factory):
         LlamaCpp(()).server, exported.output_dir / "model.gguf", 512, tmp_path_factory.mktemp("log")
     ) as it:
         yield it
+
+
+@pytest.fixture
+def warm_converter(monkeypatch):
+    """llama.cpp's converter, run in this process, since it spends ten seconds on importing what is loaded here."""
+    in_a_process = llama_cpp._run
+
+    def run(words, folder=None):
+        if words[0] != sys.executable:
+            return in_a_process(words, folder)
+        with monkeypatch.context() as patch:
+            patch.setattr(sys, "argv", list(map(str, words[1:])))
+            patch.setattr(sys, "path", list(sys.path))
+            patch.setattr(logging, "basicConfig", lambda **_: None)
+            patch.chdir(folder)
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        return subprocess.CompletedProcess(words, 0, "")
+
+    monkeypatch.setattr(llama_cpp, "_run", run)
 
 
 @pytest.fixture
@@ -110,6 +133,11 @@ def test_a_runtime_that_goes_on_where_the_run_stops_is_reported(llama, run, monk
     assert found.same_answers == 0 and "'<card>', which was no close call" in found.problems[0]
 
 
+def test_an_answer_with_a_broken_character_is_still_read(llama, run):
+    half = run[1].convert_tokens_to_ids("<0xA9>")
+    assert llama._complete("which", n_predict=2, logit_bias=[[half, 100]])["content"].strip("\ufffd") == ""
+
+
 @needs("ollama")
 def test_a_modelfile_that_adds_a_second_start_token_is_caught(exported, run, tmp_path):
     model, tokenizer, prompting = run
@@ -126,7 +154,7 @@ def test_a_modelfile_that_adds_a_second_start_token_is_caught(exported, run, tmp
         expected.compare(ollama, [], "Q8_0", quantized=True)
 
 
-def test_a_run_on_plain_prompts_gets_its_training_prompt_and_llama_2_its_ids(shared, tmp_path, run_cli):
+def test_a_run_on_plain_prompts_gets_its_training_prompt_and_llama_2_its_ids(shared, tmp_path, run_cli, warm_converter):
     tokenizer = real_tokenizer(shared, "llama2")
     rows = [{"q": sentence(i), "a": "good card"} for i in range(16)]
     options = {"input": 'Say "{q}"\nAnswer: ', "target": "a", "lora": 2, "max_steps": 2, "max_target_length": 6}
@@ -145,7 +173,7 @@ def test_a_run_on_plain_prompts_gets_its_training_prompt_and_llama_2_its_ids(sha
             )
 
 
-def test_qwens_tokenizer_gives_the_same_ids(shared, tmp_path, monkeypatch):
+def test_qwens_tokenizer_gives_the_same_ids(shared, tmp_path, monkeypatch, warm_converter):
     monkeypatch.setattr(to_gguf, "MOST_TOKENS", 3)
     tokenizer = real_tokenizer(shared, "qwen2.5-0.5b")
     result = batchwright.export(save_base(tmp_path / "base", tokenizer), tmp_path / "out", format="gguf")

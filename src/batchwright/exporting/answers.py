@@ -136,8 +136,12 @@ class RunAnswers:
     def _parting(self, own: RunAnswer, its: RuntimeAnswer) -> int | None:
         """The index of the run's first token that the runtime did not write. None if the answers are equal."""
         ids = own.ids[:-1] if own.ids[-1] in self._stops else own.ids
-        found, whole = self._printed(its.text), self._printed(self._codec.decode(ids))
-        if found == whole or (its.was_aborted and found and whole.startswith(found)):
+        # Runtimes lose text after a broken character, each in its own way.
+        sound, broken, _ = self._codec.decode(ids).partition("\ufffd")
+        found, whole = self._printed(its.text), self._printed(sound)
+        if found.startswith(whole) if broken else found == whole:
+            return None
+        if its.was_aborted and found and whole.startswith(found):
             return None
         written = (self._printed(self._codec.decode(ids[:end])) for end in range(1, len(ids) + 1))
         return next((step for step, text in enumerate(written) if not found.startswith(text)), len(own.ids) - 1)

@@ -1,5 +1,6 @@
 """llama.cpp's converter, quantizer and server: finding them, and calling them."""
 
+import json
 import os
 import re
 import shutil
@@ -10,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -19,6 +21,7 @@ from batchwright.exporting.answers import RuntimeAnswer
 from batchwright.exporting.server import (
     HOST,
     LocalServer,
+    RequestRefused,
     RuntimeFailure,
     environment_without,
     free_port,
@@ -35,6 +38,7 @@ _INSTALL = (
     "converter):\n  micromamba create -p ./llama.cpp -c conda-forge llama.cpp=8646"
 )
 _TYPE_IN_HELP = re.compile(r"^\s*\d+\s+or\s+(\w+)", re.MULTILINE)
+_BROKEN_TEXT = "Failed to parse input at pos 0: "
 _SCORES_COMPARED = 5
 
 
@@ -110,13 +114,22 @@ class LlamaRuntime:
 
     def answer(self, messages: Sequence[Message], most_tokens: int) -> RuntimeAnswer:
         """Not from the chat endpoint, which moves reasoning and tool calls out of the text."""
-        question = {"prompt": self._prompt(messages), "temperature": 0}
-        reply = self._server.ask("/completion", question | {"n_predict": most_tokens})
-        first = self._server.ask("/completion", question | {"n_predict": 1, "n_probs": _SCORES_COMPARED})
+        prompt = self._prompt(messages)
+        reply = self._complete(prompt, n_predict=most_tokens)
+        first = self._complete(prompt, n_predict=1, n_probs=_SCORES_COMPARED)
         likeliest = [each for entry in first.get("completion_probabilities", ()) for each in entry["top_logprobs"]]
         if any(each["logprob"] is None for each in likeliest):
             raise RuntimeFailure("the model's output is not finite; try --precision bf16")
         return RuntimeAnswer(reply["content"], {each["id"]: each["logprob"] for each in likeliest})
+
+    def _complete(self, prompt: str, **settings: int) -> Any:
+        try:
+            return self._server.ask("/completion", {"prompt": prompt, "temperature": 0, **settings})
+        except RequestRefused as refusal:
+            # An answer with a broken character comes back inside an error.
+            if _BROKEN_TEXT not in refusal.reply:
+                raise
+            return {"content": json.loads(refusal.reply)["error"]["message"].partition(_BROKEN_TEXT)[2]}
 
     def _prompt(self, messages: Sequence[Message]) -> str:
         return str(self._server.ask("/apply-template", {"messages": messages})["prompt"])

@@ -23,6 +23,12 @@ class RuntimeFailure(Exception):
     """A runtime could not load the model or answer. That may be the runtime's fault, so the export is kept."""
 
 
+class RequestRefused(RuntimeFailure):
+    def __init__(self, path: str, reply: str) -> None:
+        super().__init__(f"it refused {path}: {reply[:300]}")
+        self.reply = reply
+
+
 @dataclass(frozen=True)
 class LocalServer:
     port: int
@@ -37,7 +43,7 @@ class LocalServer:
         except (OSError, HTTPException) as error:
             raise RuntimeFailure(f"it gave no answer to {path} ({error})") from error
         if response.status != 200:
-            raise RuntimeFailure(f"it refused {path}: {text[:300]}")
+            raise RequestRefused(path, text)
         return json.loads(text)
 
 

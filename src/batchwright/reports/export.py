@@ -78,7 +78,8 @@ def _findings(report: ExportReport) -> list[tuple[str, str]]:
     if len(report.sizes) > 1:
         facts.append(("Cost", _cost(report, ran)))
     if report.verified:
-        return [*facts, ("Result", f"Verified on {report.compared_on}.")]
+        cost = " Whether quantizing costs too much is yours to judge." if len(report.sizes) > 1 else ""
+        return [*facts, ("Result", f"Verified on {report.compared_on}.{cost}")]
     reason = "a runtime failed, or did not agree with the run" if report.problems else "its runtime is not installed"
     return [*facts, ("Result", f"NOT verified: {reason}.")]
 
@@ -100,7 +101,7 @@ def _cost(report: ExportReport, ran: list[Agreement]) -> str:
     if not pair[0].answers:
         return f"{saving}. Its logits differ from the run's by {pair[1].difference:.2g} of their size."
     changed = [agreement.answers - agreement.same_answers for agreement in pair]
-    return f"{saving}. It changes {changed[1]} of {pair[1].answers} answers, where {whole} changes {changed[0]}."
+    return f"{saving}. It changes {changed[1]} of {pair[1].answers} results, where {whole} changes {changed[0]}."
 
 
 def _commands(report: ExportReport, folder: Path, name: str) -> list[str]:
