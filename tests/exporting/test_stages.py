@@ -64,6 +64,11 @@ def test_an_unknown_quantization_is_refused_with_the_known_ones(tiny_folder, too
         batchwright.export(trained("causal", tiny_folder), out, format="gguf", quantize="Q9")
 
 
+def test_asking_for_the_type_that_is_written_anyway_quantizes_nothing(tiny_folder, tools, out):
+    result = batchwright.export(trained("causal", tiny_folder), out, format="gguf", quantize="f16")
+    assert result.report.sizes == {"F16": len("weights")}
+
+
 def test_a_failed_conversion_gives_its_cause_and_leaves_the_old_model(tiny_folder, tools, out):
     batchwright.export(trained("causal", tiny_folder), out, format="gguf")
     (tools / "convert_hf_to_gguf.py").write_text("raise SystemExit('Model X is not supported')", encoding="utf-8")

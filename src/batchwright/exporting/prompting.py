@@ -52,9 +52,9 @@ class Prompting:
         if "tools" in context:
             notes.append("Every training row had tools. Prompts with tools were not compared.")
         if self.is_chat and self.recipe.columns.form == "plain" and inputs[0].field is None:
-            notes.append(f"In training a user's message was {str(inputs[0])!r}. Write yours in that form.")
+            notes.append(f'In training a message was "{inputs[0]}". Write yours in that form.')
         if not self.is_chat:
-            filled = f", which stands for {self._between!r}" if self._between else ""
+            filled = f', which stands for "{self._between}"' if self._between else ""
             notes.append(f"This is no chat model. It is given the last message alone{filled}, as in training.")
         return notes
 

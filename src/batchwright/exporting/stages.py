@@ -65,7 +65,9 @@ class Export:
     def __init__(self, source: ModelSource, path: Path, options: ExportOptions) -> None:
         self._source, notify = source, notices_once()
         self._refuse_own_folders(path)
-        self._plain = PlainModel(source, options.precision if options.format == "hf" else "auto", notify)
+        # A converter rounds the weights itself, so that they are rounded once.
+        rounds_later = options.format != "hf" and options.precision != "fp32"
+        self._plain = PlainModel(source, "auto" if rounds_later else options.precision, notify)
         self._conversion: Conversion | None = None
         if options.format != "hf":
             kind = OnnxExport if options.format == "onnx" else GgufExport

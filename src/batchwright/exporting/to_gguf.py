@@ -37,12 +37,18 @@ class GgufExport:
                 f"--format {options.format} is for causal models that write text, and {source.name} is not one.",
                 f"Use --format {other}.",
             )
+        if source.tokenizer.eos_token is None:
+            raise BatchwrightError(
+                f"The tokenizer of {source.name} names no end token, which llama.cpp needs.",
+                "Set eos_token in its tokenizer_config.json.",
+            )
         for module in ("gguf", "sentencepiece"):
             require(module, package=EXTRA, purpose="llama.cpp's converter")
         self._source, self._plain, self._notify, self._format = source, plain, notify, options.format
         self._tools = LlamaCpp(options.llama_cpp)
         self._weights = _WEIGHTS[options.precision]
-        self._quantized = None if options.quantize is None else self._tools.quantization_type(options.quantize)
+        asked = self._weights if options.quantize is None else options.quantize
+        self._quantized = None if asked.upper() == self._weights else self._tools.quantization_type(asked)
         self.files: tuple[str, ...] = (GGUF, MODELFILE) if options.format == "ollama" else (GGUF,)
         recipe = recipe_of(source, plain)
         # A runtime cuts no prompt, so the run's is compared uncut.

@@ -132,7 +132,7 @@ class OnnxExport:
         if self._recipe.columns.target_kind is TargetKind.TAGS:
             yield "Give the tokenizer each word after a space. A word's first token carries its tag."
         elif any(template.field is None for template in inputs):
-            forms = " and ".join(repr(str(template)) for template in inputs)
+            forms = " and ".join(f'"{template}"' for template in inputs)
             yield f"In training the text was {forms}. Write yours in that form."
 
     def _made_up(self, texts: Sequence[str]) -> Iterator[Record]:
@@ -146,8 +146,7 @@ class OnnxExport:
     def _of_row(self, record: Record) -> TextSample | None:
         """None where the run would cut the row, by a rule of its own."""
         (prompt,) = self._encoder.prompts([record])
-        fits = isinstance(prompt, Prompt) and not prompt.cuts
-        return TextSample(record, prompt) if fits and isinstance(prompt, Prompt) else None
+        return TextSample(record, prompt) if isinstance(prompt, Prompt) and not prompt.cuts else None
 
     def _limit_tokenizer(self, folder: Path) -> None:
         """So that tokenizer.json alone gives batches that the graph can take."""
@@ -158,7 +157,9 @@ class OnnxExport:
         filler = source.tokenizer.pad_token_id
         filler = (getattr(source.config, "pad_token_id", None) or 0) if filler is None else filler
         tokenizer.enable_padding(pad_id=filler, pad_token=tokenizer.id_to_token(filler))
-        tokenizer.enable_truncation(limit) if limit else tokenizer.no_truncation()
+        tokenizer.no_truncation()
+        if limit:
+            tokenizer.enable_truncation(limit)
         tokenizer.save(file)
 
     def _id_problems(self, folder: Path, rows: Sequence[TextSample]) -> list[str]:

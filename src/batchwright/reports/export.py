@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from batchwright import shell
-from batchwright.reports.terminal import console, fact_line
+from batchwright.reports.terminal import console, fact_line, printable
 
 _PROBLEMS_SHOWN = 5
 
@@ -68,7 +68,7 @@ def export_card(report: ExportReport, name: str) -> str:
     facts = [fact for _, fact in _findings(report)] + [*report.untried, *report.notes]
     commands = _commands(report, Path(), name)
     sections = [["# A model exported with Batchwright"], [f"    {command}" for command in commands]]
-    sections += [["As printed by the export:"], [f"    {' '.join(fact.split())}" for fact in facts]]
+    sections += [["As printed by the export:"], [f"    {' '.join(printable(fact).split())}" for fact in facts]]
     return "\n\n".join("\n".join(lines) for lines in sections if lines) + "\n\n"
 
 
