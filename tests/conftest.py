@@ -105,3 +105,28 @@ def data(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "out"
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """The folder of a tiny Llama that differs from `model("llama")`."""
+    from support import coupled
+
+    return coupled.save_reference(tmp_path_factory.mktemp("reference"))
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """`cluster(count)`: that many ranks, kept from test to test."""
+    from support.cluster import Cluster
+
+    running = {}
+
+    def of(count):
+        if count not in running or not running[count].is_up:
+            running[count] = Cluster(count, tmp_path_factory.mktemp("cluster"))
+        return running[count]
+
+    yield of
+    for each in running.values():
+        each.close()

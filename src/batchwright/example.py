@@ -22,6 +22,10 @@ class Example:
     token_type_ids: list[int] | None = None
     weight: float = 1.0
     """Multiplies its loss."""
+    side: str | None = None
+    """Its part in a loss over several examples, such as "chosen"."""
+    reference: float = 0.0
+    """Its summed loss under the reference model, where the objective has one."""
 
     @property
     def identities(self) -> list[int]:

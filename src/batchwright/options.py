@@ -148,6 +148,16 @@ class DataOptions:
     mix: tuple[float, ...] = option(
         (), "Each DATA's share of the rows drawn, such as 3,1. Default: its size.", metavar="A,B", commas=True
     )
+    loss: Literal["dpo", "ipo", "simpo", "orpo", "kto"] | None = option(
+        None, "For --task prefer. Default: dpo, or kto for rows with a thumbs up or down."
+    )
+    rejected: str | None = option(
+        None, "For --task prefer: the worse answer, where --target is the better. Detected by name.", metavar="COLUMN"
+    )
+    beta: float | None = option(None, "The scale of a preference loss. Default: 0.1.", at_least=0)
+    reference: str | None = option(
+        None, "The model that preferences are measured against. Default: the one the run begins with.", metavar="MODEL"
+    )
     max_length: int | None = option(None, "Tokens in one example (seq2seq: in its source).", at_least=1)
     max_target_length: int | None = option(None, "Tokens in one answer, end token included.", at_least=1)
     bad_rows: Literal["error", "skip"] = option("error", "Stop at a bad row, or skip and list it. Default: error.")
@@ -286,13 +296,13 @@ class ExportOptions:
     """Export"""
 
     format: Literal["hf", "gguf", "ollama", "onnx"] = option("hf", "Default: hf, a plain transformers folder.")
-    quantize: str | None = option(None, "For gguf and ollama: a llama.cpp type, such as Q8_0.", metavar="TYPE")
+    quantize: str | None = option(None, "A type of llama.cpp's, such as Q8_0; for onnx, int8.", metavar="TYPE")
     llama_cpp: tuple[str, ...] = option(
         (), "A folder that holds llama.cpp's programs or its converter. Default: PATH.", metavar="DIR"
     )
     overwrite: bool = option(False, "Replace the model that OUT holds.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "Of the saved weights. Default: fp32 if it fits."
+        "auto", "Of the saved weights. Default: fp32 if it fits; for GGUF, fp16."
     )
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
 

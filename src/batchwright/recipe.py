@@ -1,6 +1,6 @@
 """Everything that decides a row's tokens. It is settled before encoding starts, and stored with the run."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
 from batchwright.data.meaning import Columns
@@ -47,6 +47,10 @@ class Recipe:
     def learns_whole_text(self) -> bool:
         return self.columns.target_kind is TargetKind.WHOLE_TEXT
 
+    @property
+    def scores_predictions(self) -> bool:
+        return self.objective.scores_predictions and not self.learns_whole_text
+
     def answer_limit(self) -> int:
         """Twice the longest answer in training, so that a model which rambles does not cost a whole context."""
         longest = self.longest_answer
@@ -67,6 +71,7 @@ class Recipe:
                 "chat_date": self.chat_date,
                 "longest_answer": self.longest_answer,
                 "seed": self.seed,
+                **({"of_objective": own} if (own := asdict(self.objective)) else {}),
             },
             "stop_token_ids": list(self.stop_token_ids),
             "template_token_ids": list(self.template_token_ids),
@@ -82,7 +87,7 @@ class Recipe:
         settings = stored["settings"]
         return cls(
             columns=Columns.from_json(stored["columns"]),
-            objective=OBJECTIVES[settings["objective"]],
+            objective=replace(OBJECTIVES[settings["objective"]], **_frozen(settings.get("of_objective", {}))),
             max_length=settings["max_length"],
             max_target_length=settings["max_target_length"],
             labels=tuple(settings["labels"]),
@@ -95,3 +100,10 @@ class Recipe:
             template_token_ids=tuple(stored["template_token_ids"]),
             sources=tuple(map(cls.from_json, stored.get("sources", ()))),
         )
+
+
+def _frozen(value: Any) -> Any:
+    """JSON gives lists for an objective's tuples."""
+    if isinstance(value, dict):
+        return {name: _frozen(each) for name, each in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

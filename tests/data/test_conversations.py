@@ -185,17 +185,18 @@ def test_a_conversation_that_cannot_be_honoured_is_a_bad_row(messages, message):
         {"input": {"messages": [HI]}, "preferred_output": [HELLO], "non_preferred_output": [HELLO]},
     ],
 )
-def test_preference_data_is_refused_with_options_that_learn_the_better_answer(row):
+def test_preference_data_is_ranked_unless_the_better_answer_is_named(row):
+    assert columns([row]).task == "prefer"
     with pytest.raises(BatchwrightError, match="is preference data") as refusal:
-        columns([row])
+        columns([row], task="generate")
     words = refusal.value.cure.partition("pass: ")[2].split()
     options = {flag[2:]: value for flag, value in zip(words[::2], words[1::2], strict=True)}
     assert turns(row, as_chat=True, **options) == [(HI, False), (HELLO, True)]
 
 
 def test_answers_marked_wanted_or_unwanted_are_preference_data():
-    with pytest.raises(BatchwrightError, match="is preference data"):
-        columns([{"prompt": "Hi", "completion": "Go", "label": False}])
+    (record,) = records([{"prompt": "Hi", "completion": "Go", "label": False}])
+    assert record.liked is False
 
 
 def test_one_message_a_row_is_not_taken_for_classes():

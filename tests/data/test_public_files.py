@@ -38,15 +38,23 @@ READ = {
     "formats/mrpc_pairs.tsv": ("classify", "input: #1 String and #2 String; target: Quality", 6),
     "formats/no_header.tsv": ("multilabel", "input: 1; target: 2", 191),
     "formats/sms_spam_latin1.csv": ("classify", "input: v2; target: v1", 86),
+    "formats/openai_preference.jsonl": (
+        "prefer",
+        "conversation: input.messages; rejected: non_preferred_output; target: preferred_output",
+        12,
+    ),
+    "formats/llamafactory_dpo.json": ("prefer", "conversation: conversations; rejected: rejected; target: chosen", 10),
+    "formats/torchtune_hh_rlhf_tiny.json": ("prefer", "conversation: chosen; rejected: rejected", 1),
+    "formats/squad_nested.json": ("extract", "input: question and context; target: answers", 135),
+    "preference/human": ("prefer", "input: prompt; rejected: rejected; target: chosen", 635, 120),
+    "thumbs/chat": ("prefer", "conversation: messages; verdict: label", 250, 43),
+    "retrieval": ("embed", "input: query; target: positive", 3315, 1000),
+    "qa": ("extract", "input: question and context; target: answers", 1980, 1190),
     "formats/plain_text.txt": ("text", "text: text", 1),
 }
 REFUSED = {
-    "formats/openai_preference.jsonl": "is preference data",
-    "formats/llamafactory_dpo.json": "is preference data",
-    "formats/torchtune_hh_rlhf_tiny.json": "is preference data",
     "formats/axolotl_sharegpt_missing_turns.json": "turn 2: the assistant's message is empty",
     "formats/translation_en_ro.json": "--input translation.en --target translation.ro",
-    "formats/squad_nested.json": "--records data.paragraphs.qas",
     "geoquery/geography.sqlite": "SQLite database",
     "sql/databases": "holds no data files",
     "tokenizers/llama2": "a model or a tokenizer",
@@ -58,7 +66,7 @@ REFUSED = {
 def test_a_public_file_is_read_whole_with_no_options(shared, name):
     task, described, *counts = READ[name]
     path = shared / "data" / name
-    meaning, both = columns(path, "causal" if task == "generate" else "encoder"), splits(path)
+    meaning, both = columns(path, "causal" if task in ("generate", "prefer") else "encoder"), splits(path)
     assert (meaning.task, meaning.describe()) == (task, described)
     assert [len([meaning.record(row) for row in part]) for part in (both.main, both.eval) if part] == counts
 

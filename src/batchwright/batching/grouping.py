@@ -177,3 +177,32 @@ def economical_micro_batch(examples: Sequence[Example], objective: Objective, mo
         return sum(plan.pass_cost + computed_tokens(group, plan) for group in groups)
 
     return most // 2 if cost(most // 2) <= 1.06 * cost(most) else most
+
+
+def whole_rows(
+    rows: Sequence[list[Example]], plan: LayoutPlan, max_tokens: int, ranks: int
+) -> list[list[list[Example]]] | None:
+    """For each rank, groups that part no row. None if some row does not fit into one."""
+    costs = [computed_tokens(row, plan) for row in rows]
+    if max(costs) > max_tokens or any(plan.goes_alone(len(example.input_ids)) for row in rows for example in row):
+        return None
+    by_prefix = plan.layout == "shared"
+    order = sorted(range(len(rows)), key=lambda row: rows[row][0].input_ids if by_prefix else [-costs[row]])
+    shares: list[list[list[Example]]] = [[] for _ in range(ranks)]
+    before, total = 0, sum(costs)
+    for row in order:
+        groups = shares[(2 * before + costs[row]) * ranks // (2 * total)]
+        before += costs[row]
+        if groups and _has_room(groups[-1], rows[row], plan, max_tokens):
+            groups[-1] += rows[row]
+        else:
+            groups.append(list(rows[row]))
+    return shares
+
+
+def _has_room(group: list[Example], row: list[Example], plan: LayoutPlan, max_tokens: int) -> bool:
+    together = [*group, *row]
+    if sum(map(plan.objective.tokens, together)) <= max_tokens and plan.layout != "padded":
+        return True
+    cost = computed_tokens(together, plan)
+    return cost <= max_tokens and cost <= computed_tokens(group, plan) + computed_tokens(row, plan) + plan.pass_cost

@@ -4,7 +4,7 @@ A micro-batch always holds its examples as a right-padded batch, which is what t
 packed and shared layouts it also holds the streams that the layers inside compute instead.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,7 +27,9 @@ class MicroBatch:
     """The decoder's, for seq2seq."""
     computed_tokens: int
     weights: NDArray[Any] | None = None
-    """[B] What each example's loss is multiplied by; None where all are 1."""
+    """[B, …] What each example's losses are multiplied by; None where all are 1."""
+    loss_of_values: Callable[[Any], Any] | None = None
+    """For a loss over several examples that all lie here: from each one's summed losses to the batch's loss."""
     device: Any = None
     """Where the tensors will be made; None for wherever the model's weights are."""
 
@@ -59,7 +61,7 @@ def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
 def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
     """A real pass that adds nothing to the gradient, for a rank that must keep step with busier ones."""
     ids = example.input_ids[:3] + example.input_ids[3:][-1:]  # some heads look for the end token
-    labels = example.labels
+    labels = plan.objective.made_up_labels(example.labels)
     if plan.objective.per_token:
         labels = [0] * len(ids)
     types = None if example.token_type_ids is None else [0] * len(ids)

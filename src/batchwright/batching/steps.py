@@ -1,7 +1,7 @@
 """Which rows make up each step. The seed alone decides; devices and layouts have no say."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import numpy as np
@@ -13,6 +13,9 @@ class StepSource(Protocol):
     """Gives the loop its steps, which count from 1. Every rank must get the same ones."""
 
     def examples(self, step: int) -> list[Example]: ...
+
+    def drawn(self, steps: int) -> Iterator[list[Example]]:
+        """The examples of every row that the first `steps` hold, each row once."""
 
     def places(self, step: int) -> list[str]:
         """Where the step's rows came from, for an error message."""

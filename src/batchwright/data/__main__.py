@@ -3,6 +3,7 @@
 import sys
 from pathlib import Path
 
+from batchwright.data.preferences import PAIRS, VERDICTS
 from batchwright.data.regrouping import REGROUPINGS
 from batchwright.data.schemas import SCHEMAS, Role, Schema
 from batchwright.objectives import usual_task
@@ -24,15 +25,25 @@ A note says so. Regrouping stands aside if `--input` or `--target` names a field
 
 def schemas_page() -> str:
     shapes = [f"| {shape.name} | {shape.effect} |" for shape in REGROUPINGS]
-    return "\n".join([_OPENING, *map(_section, SCHEMAS), _REGROUPED, *shapes, ""])
+    return "\n".join([_OPENING, *map(_section, SCHEMAS), _preferences(), _REGROUPED, *shapes, ""])
+
+
+def _preferences() -> str:
+    pairs, verdicts = "; ".join(f"`{a}`, `{b}`" for a, b in PAIRS), ", ".join(f"`{name}`" for name in VERDICTS)
+    return (
+        "## Preferences\n\nThese columns are set aside first, and a schema above then finds the prompt. See "
+        f"[Preferences](preferences.md).\n\n| Role | Names |\n|---|---|\n| better and worse answer | {pairs} |\n"
+        f"| thumbs up or down | {verdicts} |\n"
+    )
 
 
 def _section(schema: Schema) -> str:
     tasks = " or ".join(f"`{usual_task(kind)}`" for kind in schema.learns)
     inputs = " and ".join(f"`{template}`".replace("\n", "\\n") for template in schema.templates)
     rows = [_row(name, role) for name, role in schema.roles.items()]
+    more = [schema.beside.__doc__, ""] if schema.beside.__doc__ else []
     table = ["| Role | Names | Values | Failing a name |", "|---|---|---|---|", *rows]
-    return "\n".join([f"## {schema.name.capitalize()}", "", f"Task: {tasks}. Input: {inputs}.", "", *table, ""])
+    return "\n".join([f"## {schema.name.capitalize()}", "", f"Task: {tasks}. Input: {inputs}.", "", *table, "", *more])
 
 
 def _row(name: str, role: Role) -> str:

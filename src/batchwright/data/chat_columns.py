@@ -3,7 +3,7 @@
 from batchwright.data import conversations, names, profiles
 from batchwright.data.by_values import Detection
 from batchwright.data.meaning import Columns
-from batchwright.data.profiles import ColumnProfile, named
+from batchwright.data.profiles import ColumnProfile
 from batchwright.data.rows import Table
 from batchwright.data.templates import Template
 from batchwright.errors import BatchwrightError
@@ -15,6 +15,9 @@ def extras(table: Table, columns: Columns) -> dict[str, str]:
     """The columns that add to a conversation."""
     used = {names.plain(path) for text in (*columns.inputs, columns.target) if text for path in text.fields}
     found = {role: names.find(table.columns, *known) for role, known in names.EXTRAS.items()}
+    holder = columns.inputs[0].fields[0].rpartition(".")[0]  # OpenAI's preference rows keep both under "input"
+    if holder and not found["tools"] and profiles.profile(table, f"{holder}.tools").values:
+        found["tools"] = f"{holder}.tools"
     return {role: column for role, column in found.items() if column and names.plain(column) not in used}
 
 
@@ -40,9 +43,3 @@ def refuse_other_chats(rows: Detection) -> None:
         row = '{"messages": [{"role": "user", …}, …]}'
         cure = f"Add a column conversation_id, or put each conversation in a row: {row}."
         raise BatchwrightError(f"{rows.table.name} has one message in each row.", cure)
-    verdict, answers = named(rows.columns, "label", "kto_tag"), named(rows.columns, "completion", *names.MESSAGES[:2])
-    if verdict and answers and rows.need_target and rows.asked is None and {*map(type, verdict.values)} == {bool}:
-        raise BatchwrightError(
-            f"{rows.table.name} is preference data: {verdict.path!r} marks each answer as wanted or unwanted.",
-            "Keep the wanted rows only and drop that column; or pass --task classify to learn the marks.",
-        )

@@ -6,13 +6,11 @@ that does makes no sense, the user is shown the columns and options that were tr
 
 from dataclasses import replace
 
-from batchwright.data import account, chat_columns, names, sense, suggestions
-from batchwright.data.by_values import Detection
+from batchwright.data import account, chat_columns, sense, suggestions
 from batchwright.data.matching import detection, read_columns
 from batchwright.data.meaning import Columns
 from batchwright.data.rows import Table
 from batchwright.data.templates import Template
-from batchwright.errors import BatchwrightError
 from batchwright.objectives.base import Family, TargetKind
 from batchwright.options import DataOptions
 
@@ -22,7 +20,6 @@ def choose_columns(
 ) -> Columns:
     """`inputs` stand in for --input."""
     rows = detection(table, options, family, need_target, inputs)
-    _refuse_preferences(rows)
     chat_columns.refuse_other_chats(rows)
     if (columns := read_columns(rows)) is None:
         known = rows.target or rows.asked is TargetKind.WHOLE_TEXT or not need_target
@@ -41,18 +38,3 @@ def choose_columns(
             raise suggestions.refusal(rows, cause, doubt.cure, insisting=insisting if sound else None)
         notices.append(f"In {table.name}, {doubt.problem}. {doubt.cure}")
     return replace(columns, notices=(*columns.notices, *notices, *account.unused_columns(rows, columns)))
-
-
-def _refuse_preferences(rows: Detection) -> None:
-    if rows.target is not None or not rows.need_target:
-        return
-    for pair in names.PREFERENCES:
-        better, worse = (names.find([column.path for column in rows.free()], name) for name in pair)
-        if better and worse:
-            chats = [{"input": (better,)}] if chat_columns.opens_with_a_prompt(rows.table, better) else []
-            ways = suggestions.offers(rows, [*chats, {"target": better}, {"task": "text", "input": (better,)}])
-            raise BatchwrightError(
-                f"{rows.table.name} is preference data: it ranks {better!r} above {worse!r}."
-                " Batchwright does supervised fine-tuning, not preference tuning such as DPO.",
-                f"To learn the preferred answers alone, pass: {ways[0]}" if ways else "",
-            )

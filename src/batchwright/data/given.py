@@ -42,18 +42,28 @@ def refuse_other_tables(table: Table) -> None:
 def refuse_misfits(columns: Columns, options: DataOptions, family: Family) -> None:
     task, kind = columns.task, columns.target_kind
     if kind is TargetKind.ANSWER and family == Family.ENCODER:
-        cure = "Use a causal or seq2seq model. To learn labels or numbers, name them with --target and --task."
+        cure = (
+            "Use a causal or seq2seq model. To learn labels or numbers, name them with --target and --task. To learn "
+            "vectors by which one text finds the other, pass --task embed."
+        )
         raise BatchwrightError(f"An encoder cannot generate text, as these columns ask ({columns.describe()}).", cure)
     if options.as_chat and kind is not TargetKind.ANSWER:
         raise BatchwrightError(f"--as-chat does not go with the task {task}.", "Drop it, or pass --task generate.")
     if kind is TargetKind.WHOLE_TEXT and columns.target is not None:
         cure = 'Drop --target. To learn several columns as one text, pass --input "{a}\\n{b}".'
         raise BatchwrightError("The task text learns the whole input, and takes no target.", cure)
-    if len(columns.inputs) == 2 and kind in (TargetKind.ANSWER, TargetKind.WHOLE_TEXT, TargetKind.TAGS):
+    if len(columns.inputs) == 2 and kind in (
+        TargetKind.ANSWER,
+        TargetKind.WHOLE_TEXT,
+        TargetKind.TAGS,
+        TargetKind.MATCH,
+    ):
         template = "\\n".join(f"{{{text}}}" if text.field else str(text) for text in columns.inputs)
         raise BatchwrightError(
             f"The task {task} takes one input, not a pair.", f"Join them: {option('--input', template)}"
         )
+    if kind is TargetKind.SPAN and len(columns.inputs) != 2:
+        raise BatchwrightError(f"The task {task} takes a question and a passage.", "Give --input twice, in that order.")
     if kind is TargetKind.TAGS and columns.inputs[0].field is None:
         raise BatchwrightError("The task tag takes a column of words, not a template.", "Pass --input COLUMN.")
     if columns.target in columns.inputs:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from batchwright.data import chat_columns, given, names, profiles, targets
+from batchwright.data import chat_columns, given, names, preferences, profiles, targets
 from batchwright.data.by_values import Detection
 from batchwright.data.meaning import Columns
 from batchwright.data.profiles import MESSAGES, NESTED, ColumnProfile, named, profile
@@ -31,7 +31,14 @@ def detection(
 
 
 def read_columns(rows: Detection) -> Columns | None:
-    """By the first schema that fits."""
+    if rows.need_target and preferences.are_meant(rows.table, rows.options):
+        return preferences.read(rows, _by_schema)
+    preferences.refuse_for_another_task(rows)
+    return _by_schema(rows)
+
+
+def _by_schema(rows: Detection) -> Columns | None:
+    """The first that fits."""
     for schema in SCHEMAS:
         attempt = replace(rows, taken={}, notices=[])
         if _fill(attempt, schema) and (kind := _kind(attempt, schema)) in schema.learns:
@@ -101,6 +108,7 @@ def _columns(rows: Detection, schema: Schema, kind: TargetKind) -> Columns:
         chat |= profile(rows.table, target).kind in MESSAGES
         target = _as_text(rows, target, "json")
     extras = {"input": rows.column("details").path} if "details" in rows.taken else {}
+    extras |= schema.beside(rows)
     extras |= {"weight": rows.options.weight} if rows.options.weight is not None and rows.need_target else {}
     chat |= rows.family in schema.chat_on
     columns = Columns(task=rows.options.task or usual_task(kind), inputs=inputs, target=target, form=schema.form)

@@ -3,10 +3,10 @@
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
-from batchwright.data import conversations, labels, names, profiles, words
+from batchwright.data import answer_spans, conversations, labels, names, profiles, ranked, words
 from batchwright.data.records import Conversation, Piece, Record, Text, Turn, joined
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, reach
@@ -14,9 +14,11 @@ from batchwright.data.values import BadValue, as_label, as_lines, as_number, as_
 from batchwright.objectives import tasks
 from batchwright.objectives.base import TargetKind
 
-Form = Literal["plain", "instruction", "messages", "spans"]
+Form = Literal["plain", "instruction", "messages", "spans", "implied"]
 Values = dict[str, Any]
 Value = TypeVar("Value")
+_PARTS_OF_A_TARGET = ("rejected", "verdict", "negative", "start")
+_MORE_POSITIVES = "The row has several positive texts. Only the first is learned; give each a row of its own."
 _SPAN_INSIDE_A_WORD = "A span starts or ends inside a word, which is divided there. Check its offsets."
 
 
@@ -27,11 +29,11 @@ class Columns:
     target: Template | None = None
     form: Form = "plain"
     """`messages`: the input, and the target if there is one, hold lists of messages. `spans`: the target holds
-    stretches of the input by their characters."""
+    stretches of the input by their characters. `implied`: the input holds a prompt and its better answer."""
     conversational: bool = False
     extras: dict[str, str] = field(default_factory=dict)
     """The columns, where a row has them, that give its "system", "tools", "history", "weight" or an instruction's
-    "input"."""
+    "input"; its "rejected" answer or the "verdict" on its answer; its "negative" texts; its answer's "start"."""
     system: str | None = None
     """The system prompt of a conversation that has none of its own."""
     label_names: tuple[str, ...] = ()
@@ -52,6 +54,15 @@ class Columns:
     @cached_property
     def target_kind(self) -> TargetKind:
         return tasks()[self.task]
+
+    @property
+    def ranks_answers(self) -> bool:
+        return "rejected" in self.extras or "verdict" in self.extras
+
+    @property
+    def beside_target(self) -> dict[str, str]:
+        """The extras that are a part of what is learned."""
+        return {role: name for role, name in self.extras.items() if role.partition(" ")[0] in _PARTS_OF_A_TARGET}
 
     def describe(self) -> str:
         first = {"instruction": "instruction", "messages": "conversation"}.get(self.form, "input")
@@ -104,6 +115,8 @@ class Columns:
         """This meaning, once the table is known to have the columns for it."""
         for template in (*self.inputs, *([self.target] if need_target and self.target else [])):
             profiles.require_fields(table, template)
+        for column in self.beside_target.values() if need_target and self.ranks_answers else ():
+            profiles.require_fields(table, Template.of(column))
         return self
 
     def weighed_by(self, column: str | None) -> "Columns":
@@ -122,7 +135,7 @@ class Columns:
     def record(self, row: Row, *, need_target: bool = True) -> Record:
         """Raises `BadRow`. With `need_target=False` a target that is absent or unusable is left out."""
         try:
-            record = self._record(row, need_target)
+            record = self._ranked(row, need_target) if self.ranks_answers else self._record(row, need_target)
             if "weight" not in self.extras:
                 return record
             return replace(record, weight=_read(row.values, self.extras["weight"], self._weight))
@@ -137,9 +150,49 @@ class Columns:
         inputs = self._inputs(row.values)
         if self.target_kind is TargetKind.ANSWER:
             return Record(row.place, inputs, self._target(self._answer, row.values, need_target))
+        if self.target_kind is TargetKind.MATCH:
+            return self._matched(Record(row.place, inputs), row.values) if need_target else Record(row.place, inputs)
+        if self.target_kind is TargetKind.SPAN:
+            return Record(row.place, inputs, spans=self._target(self._spans, row.values, need_target))
         if self.target_kind is TargetKind.NUMBER:
             return Record(row.place, inputs, number=self._target(self._number, row.values, need_target))
         return Record(row.place, inputs, labels=self._target(self._labels, row.values, need_target))
+
+    def _ranked(self, row: Row, need_target: bool) -> Record:
+        record, other = self._record(row, need_target), self.extras.get("rejected")
+        if other is None:
+            return _read(row.values, self.extras["verdict"], partial(ranked.judged, record)) if need_target else record
+        if self.form == "implied" and (need_target or not is_blank(reach(row.values, other))):
+            return ranked.paired(*ranked.without_common_start(record, self._for_rejected._record(row, False)))
+        return ranked.paired(record, self._for_rejected._record(row, True)) if need_target else record
+
+    @cached_property
+    def _for_rejected(self) -> "Columns":
+        """The same meaning, with the worse answer's column in the place of the better one's."""
+        better, worse = self.target or self.inputs[0], self.extras["rejected"]
+        chosen = better.fields[-1]
+        swapped = replace(
+            better,
+            parts=tuple(worse if part == chosen else part for part in better.parts),
+            styles=tuple((worse if path == chosen else path, style) for path, style in better.styles),
+        )
+        return replace(self, target=swapped) if self.target else replace(self, inputs=(swapped,))
+
+    def _matched(self, record: Record, values: Values) -> Record:
+        assert self.target is not None
+        columns = [name for role, name in self.extras.items() if role.startswith("negative")]
+        record = replace(record, negatives=tuple(text for name in columns for text in _read(values, name, _texts)))
+        if self.target.field is None or not (positives := _read(values, self.target.field, _texts)):
+            return replace(record, answer=self._target(self._answer, values, True))
+        warnings = (_MORE_POSITIVES,) if positives[1:] else ()
+        return replace(record, answer=(Piece(positives[0], self.target.field),), warnings=warnings)
+
+    def _spans(self, target: Template, values: Values) -> tuple[tuple[str, int], ...]:
+        """The offsets count in the passage's own column, which a template may put after other words."""
+        passage, starts = self.inputs[1].fill(values, "input"), _read(values, self.extras.get("start"), unpacked)
+        last = max(index for index, piece in enumerate(passage) if piece.column)
+        spans = answer_spans.read_spans(target_value(target, values), starts, passage[last].text)
+        return tuple((text, len(joined(passage[:last])) + start) for text, start in spans)
 
     def _weight(self, value: Any) -> float:
         if (weight := as_number(value, self.decimal_mark)) < 0:
@@ -246,6 +299,8 @@ class Columns:
         return Conversation(tuple(turns), _read(values, extras.get("tools"), conversations.read_tools))
 
     def _given_turns(self, value: Any) -> list[Turn]:
+        if self.ranks_answers and ranked.is_transcript(value):
+            value = ranked.messages_of(value)
         return conversations.read_turns(value, learned=self.target is None)
 
     def _answer_turns(self, target: Template, values: Values) -> list[Turn]:
@@ -270,6 +325,10 @@ def _read(values: Values, path: str | None, read: Callable[[Any], Value]) -> Val
 
 def _optional_text(value: Any) -> str:
     return "" if is_blank(value) else as_lines(value)
+
+
+def _texts(value: Any) -> list[str]:
+    return [as_text(item) for item in (value if isinstance(value, list) else [value]) if not is_blank(item)]
 
 
 def _cut_into_words(row: Row, text: str, offsets: Sequence[words.Offsets], tags: tuple[str, ...] | None) -> Record:

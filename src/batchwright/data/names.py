@@ -32,6 +32,8 @@ CHOICES = _names("choices options endings answer_choices")
 RIGHT_CHOICES = _names(
     "answer answerkey answer_key answer_idx answer_index correct correct_answer correct_option cop gold label"
 )
+QUERIES = _names("query anchor question")
+POSITIVES = _names("positive pos positives positive_passage positive_document positive_text")
 PAIRS = (
     ("premise", "hypothesis"),
     ("claim", "evidence"),
@@ -41,12 +43,6 @@ PAIRS = (
 MESSAGES = _names("messages conversations conversation chat dialogue dialog contents")
 SYSTEM = _names("system system_prompt system_message systeminstruction system_instruction")
 EXTRAS = {"system": SYSTEM, "tools": _names("tools functions toolconfig"), "history": _names("history chat_history")}
-PREFERENCES = (
-    ("chosen", "rejected"),
-    ("chosen_response", "rejected_response"),
-    ("response_chosen", "response_rejected"),
-    ("preferred_output", "non_preferred_output"),
-)
 
 SPLITS = ("train", "eval", "validation", "test")
 _SPLIT_WORDS = {
@@ -55,7 +51,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("validation", "valid", "val", "dev", "devset", "testa"), "validation"),
     **dict.fromkeys(("test", "testing", "testset", "testb"), "test"),
 }
-_KNOWN = {"source"}.union(INPUTS, CONTEXTS, TARGETS, WORDS[:2], TAGS, MESSAGES, SYSTEM, *PAIRS)
+_KNOWN = {"source"}.union(INPUTS, CONTEXTS, TARGETS, WORDS[:2], TAGS, MESSAGES, SYSTEM, QUERIES, POSITIVES[:1], *PAIRS)
 
 
 @lru_cache(maxsize=4096)

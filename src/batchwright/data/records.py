@@ -54,10 +54,22 @@ class Record:
     labels: tuple[str, ...] | None = None
     """One class, any number of classes, or a tag for each word."""
     number: float | None = None
+    rejected: "Record | None" = None
+    """The same prompt with the worse answer."""
+    liked: bool | None = None
+    """Whether the answer got a thumbs up."""
+    negatives: tuple[str, ...] = ()
+    """Texts that do not belong with the input, as `answer` does."""
+    spans: tuple[tuple[str, int], ...] | None = None
+    """The right answers in the second input, each with its first character. Empty: it holds none."""
     weight: float = 1.0
     warnings: tuple[str, ...] = field(default=())
     row: dict[str, Any] | None = field(default=None, compare=False, repr=False)
     """All the fields that it was read from. Only a record that is scored has them, for a user's metric."""
+
+    @property
+    def passage(self) -> str:
+        return joined(self.inputs[1])
 
 
 SharedContext = dict[str, Any]

@@ -12,7 +12,7 @@ from functools import partial
 from itertools import pairwise
 from typing import Any
 
-from batchwright.data import conversations, names
+from batchwright.data import conversations, names, nesting
 from batchwright.data.files import Reading
 from batchwright.data.rows import BadRow, Row, Rows, Table, beyond_limits, too_large
 from batchwright.data.templates import reach
@@ -286,7 +286,15 @@ def _unnamed_choices(table: Table, reading: Reading) -> Read | None:
     return table.renamed(dict(zip(table.columns, ("question", *letters, "answer"), strict=True))).read
 
 
+def _squad(table: Table, reading: Reading) -> Read | None:
+    for path in ("data.paragraphs.qas", "paragraphs.qas", "qas"):
+        if not reading.records and _has(table, f"{path.replace('.', '.0.')}.0.question"):
+            return nesting.descended(table, path).read
+    return None
+
+
 REGROUPINGS = (
+    Regrouping("SQuAD's nested questions", "each question is a row, with the fields of its paragraph", _squad),
     Regrouping("a word a row", "rows with one sentence id, or between blank rows, are a sentence", _word_rows),
     Regrouping("a message a row", "neighbouring rows with one conversation id are a conversation", _message_rows),
     Regrouping("trees of replies", "each tree gives its best-ranked branch, and no other", _reply_trees),

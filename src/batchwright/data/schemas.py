@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from operator import attrgetter
 
-from batchwright.data import by_values, choices, names, targets
+from batchwright.data import by_values, choices, compared, names, targets
 from batchwright.data.by_values import Detection
 from batchwright.data.meaning import Form
 from batchwright.data.profiles import MESSAGES, NESTED, ColumnProfile
@@ -13,6 +13,7 @@ from batchwright.data.templates import Template
 from batchwright.objectives.base import Family, TargetKind
 
 ANSWER, WHOLE_TEXT, TAGS = (TargetKind.ANSWER,), (TargetKind.WHOLE_TEXT,), (TargetKind.TAGS,)
+SPAN = (TargetKind.SPAN,)
 LABEL = (TargetKind.CLASS, TargetKind.CLASSES, TargetKind.NUMBER)
 Names = tuple[str, ...]
 
@@ -48,6 +49,8 @@ class Schema:
     only_if: Callable[[Detection], bool] = lambda _: True
     by_target: Callable[[Detection], bool] = lambda _: False
     """Whether the target's values say what is learned. Else it is the first of `learns`."""
+    beside: Callable[[Detection], dict[str, str]] = lambda _: {}
+    """Further columns of what is learned. The docs give its docstring."""
 
 
 _can_write = attrgetter("can_write")
@@ -83,6 +86,18 @@ _FAQ_ROLES = {
     "target": Role(("answer",), ("text",), last_word=True),
     "context": _CONTEXT,
 }
+_READING_ROLES = {
+    "target": Role(("answers", "answer", "answer_text"), any_values=True, absent_in_prediction=True),
+    "input": Role(("question", "query"), any_values=True),
+    "second": Role(("context", "passage", "paragraph", "document", "text"), any_values=True),
+}
+_MATCH_ROLES = {"target": Role(names.POSITIVES, ("text", "passages")), "input": replace(_TEXT, names=names.QUERIES)}
+_ANY_MATCH_ROLES = {
+    "input": Role((*names.QUERIES, *names.INPUTS), otherwise=compared.first_text),
+    "target": Role((*names.POSITIVES, "chosen", *names.ANSWERS), (), by_values.only_text, absent_in_prediction=True),
+}
+_TWO = ("{input}", "{second}")
+_matches = partial(Schema, learns=(TargetKind.MATCH,), beside=compared.negatives)
 _chat = partial(Schema, learns=ANSWER, form="messages")
 _by_target = partial(Schema, by_target=lambda _: True)
 _IN_CONTEXT = ("{context}\n\n{input}",)
@@ -97,6 +112,9 @@ SCHEMAS = (
     _chat("prompt messages and completion", roles={"input": Role(names.PROMPTS, MESSAGES), "target": _REPLY}),
     _chat("open conversation and answer", roles={"input": _OPEN_CONVERSATION, "target": _REPLY}),
     _chat("conversation", roles={"input": _CONVERSATION}),
+    Schema("question, passage and answer", SPAN, _READING_ROLES, _TWO, only_if=compared.quotes, beside=compared.start),
+    _matches("query and positive", roles=_MATCH_ROLES, only_if=lambda rows: bool(rows.asked) or not rows.can_write),
+    _matches("texts that belong together", roles=_ANY_MATCH_ROLES, only_if=lambda rows: bool(rows.asked)),
     Schema("entity spans", TAGS, _SPAN_ROLES, form="spans", only_if=lambda rows: not rows.must_write),
     Schema(
         "multiple choice",
@@ -111,7 +129,7 @@ SCHEMAS = (
     _chat_with("history", "history", (*MESSAGES, *NESTED[:3])),
     _by_target("prompt and answer", ANSWER, {"target": _TARGET, "input": _TEXT, "context": _CONTEXT}, _IN_CONTEXT),
     Schema("question and answer", ANSWER, _FAQ_ROLES, _IN_CONTEXT, only_if=_can_write),
-    _by_target("sentence pair and label", LABEL, _PAIR_ROLES, ("{input}", "{second}")),
+    _by_target("sentence pair and label", LABEL, _PAIR_ROLES, _TWO),
     _by_target("text and label", LABEL, {"target": _TARGET, "input": _TEXT}),
     _chat("texts that take turns", roles={"input": _TURNS}, only_if=_can_write),
     Schema("running text", WHOLE_TEXT, {"input": _RUNNING_TEXT}, only_if=by_values.is_all_there_is),

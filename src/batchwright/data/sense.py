@@ -65,7 +65,7 @@ def doubts(rows: Detection, columns: Columns) -> Iterator[Doubt]:
         yield from _not_running_text([joined(record.inputs[0]) for record in records])
     elif kind is TargetKind.ANSWER:
         yield from _letters_without_choices(rows, columns)
-    elif kind is not TargetKind.NUMBER and not columns.label_flags:
+    elif kind.is_label and kind is not TargetKind.NUMBER and not columns.label_flags:
         yield from _not_labels(rows, columns, records)
 
 
@@ -99,8 +99,9 @@ def are_letters(values: list[Any]) -> bool:
 
 
 def _letters_without_choices(rows: Detection, columns: Columns) -> Iterator[Doubt]:
-    assert columns.target is not None
-    if columns.target.field is None or not are_letters(profile(rows.table, columns.target.field).values):
+    if not (columns.target and columns.target.field) or not are_letters(
+        profile(rows.table, columns.target.field).values
+    ):
         return
     records, _ = first_records(rows, columns)
     prompts = [

@@ -94,7 +94,7 @@ def _counted(table: Table, target: Template) -> Counter[str]:
 def with_spelling(rows: Detection, columns: Columns) -> Columns:
     if columns.form == "spans":
         return replace(columns, word_rule=WordRule())
-    if columns.target is None or columns.target_kind.is_text:
+    if columns.target is None or not columns.target_kind.is_label:
         return columns
     counts = spellings(rows, columns.target)
     if columns.target_kind is TargetKind.TAGS:

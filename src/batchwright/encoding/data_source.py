@@ -99,6 +99,7 @@ class _CachedEncoding:
             self._encode(table, recipe, file, content, skip_unseen_labels=False)
 
         store = self._cached(table, draft, "training", write)
+        self.notices += store.facts["remarks"]
         longest_answer = int(store.supervised().max()) if draft.learns_answers else 0
         return replace(store.recipe, columns=draft.columns, longest_answer=longest_answer), store
 

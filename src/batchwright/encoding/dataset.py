@@ -15,6 +15,7 @@ from batchwright.encoding.store import ExampleStore
 from batchwright.encoding.summary import DataSummary, SourceSummary, count_overlap, mark, summarize
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
+from batchwright.objectives.base import Coupled
 from batchwright.options import STEERING, DataOptions, flag
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
@@ -154,6 +155,11 @@ def prepare_for_others(source: ModelSource, data: Any, options: DataOptions) -> 
     both_sides = options.eval_data is not None or bool(options.eval_fraction)
     options = options if both_sides else replace(options, eval_fraction=0)
     dataset = prepare_dataset(source, data, options, hold_out=both_sides)
+    if isinstance(dataset.recipe.objective, Coupled):
+        raise BatchwrightError(
+            f"The loss of {dataset.recipe.columns.task!r} joins several examples, which another loop would part.",
+            "Use `train`. For supervised examples, name the columns with input= and target=.",
+        )
     for sentence in dataset.summary.notices:
         print_notice(sentence)
     train = dataset.train.to_dataset()

@@ -9,7 +9,7 @@ from batchwright.batching.steps import DrawnSteps, Steps
 from batchwright.encoding.store import ExampleStore
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
-from batchwright.objectives.base import TargetKind
+from batchwright.objectives.base import Coupled, TargetKind
 from batchwright.options import DataOptions
 
 _SKEWED = 10
@@ -65,6 +65,15 @@ class StoredSteps:
             return self._store.examples(rows)
         return [replace(each, weight=float(weights[row])) for row in rows for each in self._store.examples([row])]
 
+    def drawn(self, steps: int) -> Iterator[list[Example]]:
+        """Row by row, in the store's order, which keeps rows with one prompt together."""
+        rows: set[int] = set()
+        for step in range(1, steps + 1):
+            rows.update(self.order.rows_of(step))
+            if len(rows) == len(self._store):
+                break
+        return (self._store.examples([row]) for row in sorted(rows))
+
     def places(self, step: int) -> list[str]:
         return [self._store.place(row) for row in sorted(self.order.rows_of(step))]
 
@@ -99,8 +108,9 @@ def _weights(train: ExampleStore, column: str) -> np.ndarray:
     weights: np.ndarray = train.per_row("weight").to_numpy()
     if not weights.any():
         raise BatchwrightError(f"Every training row has 0 in {column!r}.", "Give --weight another column.")
-    weights = weights / weights.max()
-    weights /= np.average(weights, weights=train.supervised_by_row())
+    weights = np.array(weights / weights.max())
+    by_row = isinstance(train.recipe.objective, Coupled)
+    weights /= np.average(weights, weights=None if by_row else train.supervised_by_row())
     return weights
 
 

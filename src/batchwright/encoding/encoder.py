@@ -55,6 +55,11 @@ class Prompt:
     word_starts: list[int | None] | None = None
     """For each word, the index of the token that carries its tag; None for a word that was cut."""
     cuts: Sequence[Cut] = ()
+    passage_at: int = 0
+    """In a window on a passage: the index of the passage's first token."""
+    offsets: Sequence[tuple[int, int]] = ()
+    """The characters of the whole passage that each of those tokens covers."""
+    more_windows: Sequence["Prompt"] = ()
 
 
 class Encoder(Protocol):
@@ -68,6 +73,8 @@ class Encoder(Protocol):
     """With the chat template and its date filled in, where the given one had none."""
     notices: tuple[str, ...] = ()
     """What the encoder decided for the user. Read after the last row is encoded."""
+    remarks: tuple[str, ...] = ()
+    """What training on these rows may teach unasked. Read as `notices` is."""
     stop_token_ids: tuple[int, ...] = ()
     """The end tokens that are taught."""
     template_token_ids: tuple[int, ...] = ()

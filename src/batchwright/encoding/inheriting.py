@@ -3,7 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
-from batchwright.data import chat_columns
+from batchwright.data import chat_columns, preferences
 from batchwright.data.columns import choose_columns
 from batchwright.data.given import given_inputs, given_target, refuse_misfits, require_rows
 from batchwright.data.meaning import Columns, Form
@@ -14,6 +14,7 @@ from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.model.tokenizer import TRAINED_ON_CHATS
+from batchwright.objectives import tasks
 from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
@@ -33,7 +34,7 @@ def first_draft(
         return draft_recipe(source, columns, options, day)
 
     earlier = recipe_that_reads(source.record.recipe, table) if source.record else None
-    if earlier and options.task not in (None, earlier.columns.task):
+    if earlier and not goes_on_from(earlier, options):
         earlier = None
     system = earlier.columns.system if earlier else None
     if resumed and stored and _same_options(resumed, options) and has_columns(stored.columns, table, need_target=True):
@@ -41,10 +42,24 @@ def first_draft(
         return replace(drafted(stored.columns, system), labels=stored.labels)
     if earlier is None:
         return drafted(detected_columns(source, table, options))
-    draft = drafted(_inherited_columns(source, earlier, table, options), system)
-    if draft.objective != earlier.objective:
+    draft = drafted(inherited_columns(source, earlier, table, options), system)
+    if not draft.objective.has_the_head_of(earlier.objective):
         return draft
     return replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline)
+
+
+def goes_on_from(earlier: Recipe, options: DataOptions) -> bool:
+    """Whether the earlier way of prompting still holds. It does between supervised answers and ranked ones."""
+    task = options.task
+    return task in (None, earlier.columns.task) or (earlier.learns_answers and tasks()[task or ""] is TargetKind.ANSWER)
+
+
+def changes_task(stored: Columns, table: Table, options: DataOptions) -> bool:
+    if options.task is not None:
+        return options.task != stored.task
+    if stored.ranks_answers and options.target is None and has_columns(stored, table, need_target=True):
+        return False
+    return stored.target_kind is TargetKind.ANSWER and preferences.are_meant(table, options) != stored.ranks_answers
 
 
 def recipe_that_reads(stored: Recipe, table: Table) -> Recipe:
@@ -75,25 +90,28 @@ def _same_options(resumed: RunRecord, options: DataOptions) -> bool:
     return all(resumed.data_options.get(name) == value for name, value in given.items())
 
 
-def _inherited_columns(source: ModelSource, earlier: Recipe, table: Table, options: DataOptions) -> Columns:
+def inherited_columns(source: ModelSource, earlier: Recipe, table: Table, options: DataOptions) -> Columns:
     """The earlier run's, where these rows have them. Other columns of the same task still fill its template."""
     stored = earlier.columns
     given = given_inputs(table, options) or stored.inputs
     wanted = replace(stored, inputs=given, target=given_target(table, options) or stored.target)
-    if len(given) == len(stored.inputs) and has_columns(wanted, table, need_target=True):
+    fits = len(given) == len(stored.inputs) and has_columns(wanted, table, need_target=True)
+    if fits and not changes_task(stored, table, options):
         columns = bound_columns(source, earlier, table, options, need_target=True)
     else:
         columns = choose_columns(table, options, source.family)
-        if columns.task == stored.task and stored.conversational and not columns.conversational:
+        alike = columns.task == stored.task or columns.target_kind is stored.target_kind is TargetKind.ANSWER
+        if alike and stored.conversational and not columns.conversational:
             columns = choose_columns(table, replace(options, as_chat=True), source.family)
-        if columns.task == stored.task and columns.form == "plain" and (field := _only_field(columns.inputs)):
+        if alike and columns.form == "plain" and (field := _only_field(columns.inputs)):
             columns = replace(columns, inputs=_filled_with(stored, field) or columns.inputs)
     if (columns.task, columns.inputs, columns.target) == (stored.task, stored.inputs, stored.target):
         notice = f"The columns and the template are those that {source.name} was trained with."
     else:
         notice = f"{source.name} was trained on {stored.describe()}; this run reads {columns.describe()}."
     if columns.task != stored.task:
-        notice += f" The task changes from {stored.task} to {columns.task}. To keep it, pass --task {stored.task}."
+        notice += f" The task changes from {stored.task} to {columns.task}."
+        notice += f" To keep it, pass --task {stored.task}." * (columns.ranks_answers == stored.ranks_answers)
     return replace(columns, notices=(*columns.notices, notice))
 
 
@@ -121,7 +139,7 @@ def bound_columns(
         columns = _with_changes(source, stored, table, options, inputs, need_target)
     else:
         _require_columns(stored, table, need_target)
-    if need_target and not columns.target_kind.is_text:
+    if need_target and columns.target_kind.is_label:
         columns = with_spelling_of(table, columns)
         # Labels that were trained as bare ids stay ids, even where this file names them.
         if not set(columns.label_names) & set(recipe.labels):
@@ -152,7 +170,8 @@ def _with_changes(
 ) -> Columns:
     """The stored columns, under --input, --target and --as-chat."""
     options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
-    form: Form = stored.form if stored.form == "spans" or (stored.form == "instruction" and not inputs) else "plain"
+    keeps_form = stored.form == "spans" or (stored.form in ("instruction", "implied") and not inputs)
+    form: Form = stored.form if keeps_form else "plain"
     inputs, target = inputs or stored.inputs, given_target(table, options) or stored.target
     if target is None and stored.conversational:  # its answers were inside its conversations, so none is stored
         return choose_columns(table, options, source.family, need_target=need_target, inputs=inputs)
@@ -164,9 +183,11 @@ def _with_changes(
         form = "messages"
     extras = {role: name for role, name in stored.extras.items() if role == "input" and form == "instruction"}
     conversational = options.as_chat or form == "messages"
+    extras |= stored.beside_target
     extras |= chat_columns.extras(table, columns) if conversational else {}
     columns = replace(columns, form=form, conversational=conversational, extras=extras)
-    refuse_misfits(columns, options, source.family)
+    if columns.target_kind is not TargetKind.MATCH or need_target:  # the positives may be asked for as inputs
+        refuse_misfits(columns, options, source.family)
     if len(inputs) != len(stored.inputs):
         kind, times = ("pairs", "twice") if len(stored.inputs) == 2 else ("single texts", "once")
         raise BatchwrightError(f"The model was trained on {kind} ({stored.describe()}).", f"Give --input {times}.")

@@ -53,6 +53,10 @@ def listed_labels(names: Collection[str]) -> str:
     return shown if len(names) <= _MOST_NAMED else f"{shown} and {len(names) - _MOST_NAMED:,} more"
 
 
+def takes_token_types(source: ModelSource) -> bool:
+    return "token_type_ids" in source.tokenizer.model_input_names and getattr(source.config, "type_vocab_size", 0) > 1
+
+
 def _is_number(name: str) -> bool:
     try:
         return math.isfinite(float(name))
@@ -76,9 +80,7 @@ class SequenceEncoder(_LabelEncoder):
         self._source = source
         self._codec = Codec(source.tokenizer)
         self._label_ids = LabelIds(recipe.labels)
-        self._takes_token_types = (
-            "token_type_ids" in source.tokenizer.model_input_names and getattr(source.config, "type_vocab_size", 0) > 1
-        )
+        self._takes_token_types = takes_token_types(source)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         inputs, tokens = self._tokens(records)

@@ -128,6 +128,11 @@ def _refuse_other_objectives(drafts: Sequence[Draft]) -> None:
     first = drafts[0]
     for draft in drafts:
         if draft.recipe.objective != first.recipe.objective:
+            if draft.recipe.objective.name == first.recipe.objective.name:
+                raise BatchwrightError(
+                    f"{first.splits.main.name} and {draft.splits.main.name} call for different losses.",
+                    "Pass --loss kto, which takes pairs too.",
+                )
             raise BatchwrightError(
                 f"{first.splits.main.name} calls for the task {first.recipe.columns.task!r}, and "
                 f"{draft.splits.main.name} for {draft.recipe.columns.task!r}. One head cannot learn both.",

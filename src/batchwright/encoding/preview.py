@@ -67,10 +67,12 @@ def show_preview(
 
 def _json_lines(store: ExampleStore, rows: int | None) -> Iterator[str]:
     for row in islice(store, rows):
-        for example in row.examples:
+        for example in filter(store.recipe.objective.is_shown, row.examples):
             line = {"row": row.source_row, "input_ids": example.input_ids, "labels": example.labels}
             if example.token_type_ids is not None:
                 line["token_type_ids"] = example.token_type_ids
+            if example.side is not None:
+                line["side"] = example.side
             yield json.dumps(line) + "\n"
 
 
@@ -105,13 +107,15 @@ def _rows_to_show(dataset: Dataset, rows: int | None) -> list[int]:
 
 def _shown(source: ModelSource, dataset: Dataset, number: int) -> Iterator[ShownExample]:
     row, recipe = dataset.train.row(number), dataset.recipe
-    for index, example in enumerate(row.examples):
+    examples = list(filter(recipe.objective.is_shown, row.examples))
+    for index, example in enumerate(examples):
         cuts = [cut for cut in row.cuts if cut.example == index]
         segments = [
             (kind, elided(text, _CUT_CHARACTERS_SHOWN) if kind == "cut" else text)
             for kind, text in mark(example, cuts, recipe.objective, source.tokenizer, recipe.labels)
         ]
-        which = f", example {index + 1} of {len(row.examples)}" if len(row.examples) > 1 else ""
+        which = f", example {index + 1} of {len(examples)}" if len(examples) > 1 else ""
+        which = f", {example.side}" if example.side else which
         size = f"{counted(len(example.input_ids), 'token')}, {recipe.objective.items(example):,} learned"
         lost = f", {sum(cut.tokens for cut in cuts):,} cut" if cuts else ""
         yield ShownExample(f"{row.place}{which}: {size}{lost}", segments)

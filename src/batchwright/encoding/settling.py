@@ -10,11 +10,14 @@ from batchwright.encoding.answers import CausalEncoder, Seq2SeqEncoder
 from batchwright.encoding.chat.encoder import ChatEncoder
 from batchwright.encoding.encoder import Encoder
 from batchwright.encoding.labelled import SequenceEncoder, TagEncoder
+from batchwright.encoding.matches import MatchEncoder
+from batchwright.encoding.preferences import PreferenceEncoder
 from batchwright.encoding.text import CausalTextEncoder, MaskedTextEncoder
+from batchwright.encoding.windows import WindowEncoder
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
-from batchwright.objectives import objective_for
-from batchwright.objectives.base import TargetKind
+from batchwright.objectives import OBJECTIVES, objective_for
+from batchwright.objectives.base import Objective, TargetKind
 from batchwright.options import DataOptions, flag
 from batchwright.recipe import Recipe
 
@@ -26,10 +29,12 @@ def draft_recipe(source: ModelSource, columns: Columns, options: DataOptions, ch
     """All that the model and the options decide. Its labels are those of the model's own head, if it has one."""
     objective = objective_for(columns.task, source.family, source.name)
     _refuse_idle_options(columns, options)
+    refuse_options_of_others(columns, objective, options)
+    objective = objective.as_saved(source).configured(options, columns)
     whole_text = columns.target_kind is TargetKind.WHOLE_TEXT
     max_length = _checked_length(source, "max_length", options.max_length) or source.default_limit
-    if whole_text and options.max_length is None:
-        max_length = min(max_length or _LONGEST_DEFAULT_BLOCK, _LONGEST_DEFAULT_BLOCK)
+    if options.max_length is None and (usual := _LONGEST_DEFAULT_BLOCK if whole_text else objective.usual_length):
+        max_length = min(max_length or usual, usual)
     max_target_length = _checked_length(source, "max_target_length", options.max_target_length)
     draft = Recipe(
         columns=columns,
@@ -51,6 +56,11 @@ def settle_recipe(source: ModelSource, draft: Recipe, table: Table) -> Recipe:
 
 
 def encoder_for(source: ModelSource, recipe: Recipe) -> Encoder:
+    encoder = _encoder_of_one_target(source, recipe)
+    return PreferenceEncoder(encoder) if recipe.columns.ranks_answers else encoder
+
+
+def _encoder_of_one_target(source: ModelSource, recipe: Recipe) -> Encoder:
     if recipe.columns.conversational:
         return ChatEncoder(source, recipe)
     match recipe.columns.target_kind:
@@ -60,8 +70,22 @@ def encoder_for(source: ModelSource, recipe: Recipe) -> Encoder:
             return (CausalTextEncoder if recipe.objective.predicts_next else MaskedTextEncoder)(source, recipe)
         case TargetKind.TAGS:
             return TagEncoder(source, recipe)
+        case TargetKind.MATCH:
+            return MatchEncoder(source, recipe)
+        case TargetKind.SPAN:
+            return WindowEncoder(source, recipe)
         case _:
             return SequenceEncoder(source, recipe)
+
+
+def refuse_options_of_others(columns: Columns, objective: Objective, options: DataOptions) -> None:
+    for other in OBJECTIVES.values():
+        for name in other.options:
+            if getattr(options, name) is not None and name not in objective.options:
+                raise BatchwrightError(
+                    f"{flag(name)} is for the task {other.name!r}, and these rows are read as {columns.task!r}.",
+                    f"Drop it, or pass --task {other.name}.",
+                )
 
 
 def _refuse_idle_options(columns: Columns, options: DataOptions) -> None:

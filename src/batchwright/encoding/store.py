@@ -46,6 +46,7 @@ def schema_of(objective: Objective) -> pa.Schema:
             "input_ids": _IDS,
             "labels": pa.list_(label) if objective.labels_are_lists else label,
             "token_type_ids": _IDS,
+            "side": pa.string(),
             "starts_row": pa.bool_(),
             "source_row": pa.int64(),
             "place_source": pa.string(),
@@ -77,9 +78,10 @@ def to_batch(rows: Sequence[EncodedRow], objective: Objective) -> pa.RecordBatch
         "input_ids": input_ids,
         "labels": labels,
         "token_type_ids": [example.token_type_ids for example in examples],
+        "side": [example.side for example in examples],
         "starts_row": firsts,
         "length": pc.list_value_length(input_ids),
-        "supervised": _supervised(labels, objective),
+        "supervised": _supervised(labels, objective) * np.array(list(map(objective.is_shown, examples)), np.int32),
     }
     keys = _keys(rows, objective, _row_bytes(input_ids, starts), _row_bytes(labels, starts))
     for values, spread in (
@@ -204,7 +206,7 @@ def _question(record: Record, objective: Objective) -> bytes | None:
     """The input as text, where the tokens hold the answer too. Elsewhere tokens are the better test of sameness."""
     if record.conversation is not None:
         given = [turn.message.get("content") or "" for turn in record.conversation.turns if not turn.learned]
-    elif objective.predicts_next and record.answer is not None:
+    elif record.answer is not None and not objective.has_decoder:
         given = [joined(text).strip() for text in record.inputs]
     else:
         return None
@@ -334,6 +336,10 @@ class ExampleStore:
         table = self._table.select(_EXAMPLE_COLUMNS)
         if table["token_type_ids"].null_count == table.num_rows:
             table = table.drop_columns("token_type_ids")
+        if self.recipe.columns.target_kind is TargetKind.SPAN:
+            for index, name in enumerate(("start_positions", "end_positions")):
+                table = table.append_column(name, pc.list_element(table["labels"], index).cast(pa.int64()))
+            table = table.drop_columns("labels")
         features = datasets.Features.from_arrow_schema(table.schema)
         labels = list(self.recipe.labels)
         if self.recipe.columns.target_kind is TargetKind.CLASS:
@@ -359,7 +365,8 @@ class ExampleStore:
 
 
 def _examples(lines: pa.RecordBatch) -> list[Example]:
-    return list(map(Example, *(lines[name].to_pylist() for name in _EXAMPLE_COLUMNS)))
+    columns = (lines[name].to_pylist() for name in (*_EXAMPLE_COLUMNS, "side"))
+    return [Example(ids, labels, types, side=side) for ids, labels, types, side in zip(*columns, strict=True)]
 
 
 def _place(lines: pa.RecordBatch) -> str:

@@ -40,6 +40,9 @@ def _segments(
 ) -> Iterator[Segment]:
     ids, target = example.input_ids, example.labels
     nothing = [False] * len(ids)
+    if span := objective.learned_span(target):
+        yield from _stretches(ids, [position in span for position in range(len(ids))], cuts, codec)
+        return
     if not objective.per_token:
         yield from (*_stretches(ids, nothing, cuts, codec), _ARROW, ("learned", objective.label_text(target, names)))
         return
@@ -190,7 +193,7 @@ def summarize(store: ExampleStore, files: Sequence[ExampleStore]) -> SplitSummar
     lengths = store.lengths()
     return SplitSummary(
         rows=len(store),
-        examples=len(lengths),
+        examples=int(np.count_nonzero(store.supervised())),
         tokens=store.tokens,
         supervised=int(store.supervised().sum()),
         shortest=int(lengths.min()),

@@ -72,6 +72,7 @@ def encode_table(
             "content": content,
             "rows": rows_read,
             "notices": [*encoder.notices],
+            "remarks": [*encoder.remarks],
             "warnings": warnings.sentences(),
             "skipped": bad_rows.count,
             "skipped_rows": bad_rows.listed,

@@ -55,10 +55,12 @@ class PlainModel:
         source = self._source
         if self._recipe:
             return self._recipe.objective, self._recipe.labels
-        if source.head_objective:
-            return source.head_objective, ()
+        if source.own_objective:
+            return source.own_objective.as_saved(source), ()
         peft_task = source.adapter and source.adapter.peft_task
         heads = [o for o in OBJECTIVES.values() if not o.over_vocabulary and o.peft_task == peft_task]
+        if heads and not heads[0].sized_head:
+            return heads[0].as_saved(source), ()
         if not heads:
             return language_objective(source.family), ()
         # PEFT saves a classifier's head, but neither its size nor its labels.
@@ -97,6 +99,7 @@ class PlainModel:
         model.save_pretrained(staging)
         source.tokenizer.save_pretrained(staging)
         copy_processor_files(model.config, source.homes, staging)
+        self.objective.write_files(model.config, recipe.max_length if recipe else self.objective.usual_length, staging)
         loading = {"device": model.device, "dtype": model.dtype, "trust_remote_code": source.trust_remote_code}
         return partial(_verify, staging, self.objective, inputs, expected, comparison, computed_in, **loading)
 
@@ -135,7 +138,9 @@ def _logits(model: Any, objective: Objective, inputs: Sequence[Ids]) -> Tensor:
             batch = {"input_ids": torch.tensor([ids], device=model.device)}
             if objective.has_decoder:
                 batch["decoder_input_ids"] = batch["input_ids"]
-            rows.append(model(**batch).logits.flatten(0, -2).float().cpu())
+            rows.append(
+                objective.read(model(**batch), torch.ones_like(batch["input_ids"])).flatten(0, -2).float().cpu()
+            )
     return torch.cat(rows)
 
 

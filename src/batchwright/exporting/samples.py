@@ -15,6 +15,7 @@ from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.exporting.merging import PlainModel
 from batchwright.model.source import ModelSource
+from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions, build
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, counted
@@ -46,7 +47,8 @@ def recipe_of(source: ModelSource, plain: PlainModel) -> Recipe:
         return source.record.recipe
     is_chat_model = plain.objective.generates and bool(source.tokenizer.chat_template)
     task = list(plain.objective.tasks)[0 if is_chat_model else -1]
-    columns = Columns(task=task, inputs=(Template.of("text"),), conversational=is_chat_model)
+    fields = ("question", "context") if plain.objective.tasks[task] is TargetKind.SPAN else ("text",)
+    columns = Columns(task=task, inputs=tuple(map(Template.of, fields)), conversational=is_chat_model)
     return replace(draft_recipe(source, columns, DataOptions()), labels=plain.labels or source.head_labels)
 
 

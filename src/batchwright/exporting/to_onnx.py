@@ -16,18 +16,19 @@ from transformers import AutoConfig
 
 from batchwright.data.records import Piece, Record, joined
 from batchwright.encoding.encoder import Prompt
+from batchwright.encoding.labelled import takes_token_types
 from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError, require
 from batchwright.exporting.answers import other_ids
 from batchwright.exporting.merging import PlainModel
 from batchwright.exporting.samples import BUILT_IN, TEXTS, recipe_of, samples
 from batchwright.inference.batches import padded
-from batchwright.model.anatomy import pad_id
+from batchwright.model.anatomy import pad_id, without_adapter
 from batchwright.model.comparison import Comparison
 from batchwright.model.loading import auto_class
 from batchwright.model.patching import evaluating
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Family, ModelOutput, TargetKind
+from batchwright.objectives.base import Family, ModelOutput, Objective, TargetKind
 from batchwright.options import ExportOptions
 from batchwright.reports.export import Agreement, ExportReport
 from batchwright.reports.terminal import Notify
@@ -38,6 +39,7 @@ _WEIGHTS, _QUANTIZED = "F32", "INT8"
 _OUTPUT = "logits"
 _LARGEST_SINGLE_FILE = 1.9 * 2**30  # of protobuf's 2 GiB
 _LONG_INPUT = 512
+_OTHER_SHAPES = {TargetKind.MATCH: "[batch, width], the vectors", TargetKind.SPAN: "[batch, length, 2], start and end"}
 _CPU = torch.device("cpu")
 
 
@@ -45,21 +47,25 @@ _CPU = torch.device("cpu")
 class TextSample:
     record: Record
     prompt: Prompt
+    prefix: str
 
     @property
     def texts(self) -> list[Any]:
         """What the tokenizer is given. Each word of a tagger's stands after a space."""
         words = self.record.words
-        return ["".join(f" {word}" for word in words)] if words else list(map(joined, self.record.inputs))
+        if words:
+            return ["".join(f" {word}" for word in words)]
+        first, *second = map(joined, self.record.inputs)
+        return [self.prefix + first, *second]
 
 
 class _Logits(torch.nn.Module):
-    def __init__(self, model: Any, names: Sequence[str]) -> None:
+    def __init__(self, model: Any, objective: Objective, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self._names = model, names
+        self.model, self._objective, self._names = model, objective, names
 
     def forward(self, inputs: list[Tensor]) -> Any:
-        return self.model(**dict(zip(self._names, inputs, strict=True))).logits
+        return self._objective.read(self.model(**dict(zip(self._names, inputs, strict=True))), inputs[1])
 
 
 class OnnxExport:
@@ -88,9 +94,7 @@ class OnnxExport:
         self._encoder = encoder_for(
             source, replace(self._recipe, max_length=source.hard_limit or self._recipe.max_length)
         )
-        takes_types = "token_type_ids" in source.tokenizer.model_input_names
-        takes_types = takes_types and getattr(source.config, "type_vocab_size", 0) > 1
-        self._inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if takes_types else [])]
+        self._inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if takes_token_types(source) else [])]
 
     def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
         built_in = list(filter(None, map(self._of_row, self._made_up(TEXTS))))
@@ -127,8 +131,11 @@ class OnnxExport:
         objective, inputs = self._plain.objective, self._recipe.columns.inputs
         width = "vocabulary" if objective.over_vocabulary else "labels" if objective.named_labels else "1"
         shape = f"[batch, {'length, ' if objective.per_token else ''}{width}]"
+        shape = _OTHER_SHAPES.get(self._recipe.columns.target_kind, shape)
         named = " config.json names the labels, under id2label." if objective.named_labels else ""
         yield f"It takes {', '.join(self._inputs)} as int64 [batch, length], and gives {_OUTPUT} {shape}.{named}"
+        if objective.input_prefix:
+            yield f"Put {objective.input_prefix!r} before a query, and its own prompt before a document."
         if self._recipe.columns.target_kind is TargetKind.TAGS:
             yield "Give the tokenizer each word after a space. A word's first token carries its tag."
         elif any(template.field is None for template in inputs):
@@ -146,7 +153,11 @@ class OnnxExport:
     def _of_row(self, record: Record) -> TextSample | None:
         """None where the run would cut the row, by a rule of its own."""
         (prompt,) = self._encoder.prompts([record])
-        return TextSample(record, prompt) if isinstance(prompt, Prompt) and not prompt.cuts else None
+        return (
+            TextSample(record, prompt, self._plain.objective.input_prefix)
+            if isinstance(prompt, Prompt) and not (prompt.cuts or prompt.more_windows)
+            else None
+        )
 
     def _limit_tokenizer(self, folder: Path) -> None:
         """So that tokenizer.json alone gives batches that the graph can take."""
@@ -190,7 +201,7 @@ class OnnxExport:
         try:
             with _hushed():
                 program = torch.onnx.export(
-                    _Logits(model, self._inputs).eval(),
+                    _Logits(model, self._plain.objective, self._inputs).eval(),
                     (list(inputs.values()),),
                     input_names=self._inputs,
                     output_names=[_OUTPUT],
@@ -252,7 +263,8 @@ class OnnxExport:
     def _run_alone(self, model: Any, prompt: Prompt) -> Tensor:
         """[N, V] at each token, or [1, V]."""
         inputs = {name: ids.to(model.device) for name, ids in self._batch([prompt], 0).items()}
-        return torch.as_tensor(model(**inputs).logits.flatten(0, -2).float().cpu())
+        logits = self._plain.objective.read(without_adapter(model)(**inputs), inputs["attention_mask"])
+        return logits.flatten(0, -2).float().cpu()
 
     def _run_graph(self, file: Path, batches: Sequence[Sequence[Prompt]], filler: int) -> list[Tensor]:
         import onnxruntime
@@ -264,7 +276,7 @@ class OnnxExport:
             for batch in batches:
                 inputs = {name: ids.numpy() for name, ids in self._batch(batch, filler).items()}
                 for prompt, logits in zip(batch, torch.from_numpy(session.run([_OUTPUT], inputs)[0]), strict=True):
-                    found.append(logits[: len(prompt.input_ids)] if self._plain.objective.per_token else logits[None])
+                    found.append(logits[: len(prompt.input_ids)] if logits.ndim == 2 else logits[None])
         except Exception as error:  # onnxruntime's errors share no class
             raise BatchwrightError(
                 f"onnxruntime cannot run the graph, so nothing was written: {str(error)[:300]}", "Use --format hf."

@@ -20,8 +20,7 @@ from batchwright.model.device_memory import bound_reserve, is_out_of_memory, rel
 from batchwright.model.inspection import jittered
 from batchwright.model.patching import Patches
 from batchwright.model.state import batch_limit, keep_state, stateful_layers
-from batchwright.objectives.base import Fields
-from batchwright.reports.progress import OnRows
+from batchwright.objectives.base import Objective
 from batchwright.reports.terminal import Notify
 
 Ids = list[int]
@@ -131,18 +130,18 @@ def longest_in_a_batch(model: Any, longest: int, notify: Notify) -> float:
 class Labeller:
     """Batches by length. The first padded row is run again alone, and if that differs, all rows go alone."""
 
-    def __init__(self, model: Any, batch_limits: BatchLimits, notify: Notify) -> None:
+    def __init__(self, model: Any, objective: Objective, batch_limits: BatchLimits, notify: Notify) -> None:
+        self._objective = objective
         self._model, self._limits, self._notify = model, batch_limits, cache(notify)
         self._pads_safely: bool | None = None
         self._kernels: Patches | None = None
 
-    def fields(self, prompts: Sequence[Prompt], read: Callable[[int, Tensor], Fields], on_rows: OnRows) -> list[Fields]:
-        """`read` takes a prompt's index and its logits."""
+    def run(self, prompts: Sequence[Prompt], take: Callable[[int, Tensor], None]) -> None:
+        """`take` is given each prompt's index and its logits."""
 
-        def run(batch: list[int]) -> list[Fields]:
-            return list(map(read, batch, self._checked_logits([prompts[row] for row in batch])))
+        def logits_of(batch: list[int]) -> list[Tensor]:
+            return self._checked_logits([prompts[row] for row in batch])
 
-        results: dict[int, Fields] = {}
         lengths = [len(prompt.input_ids) for prompt in prompts]
         longest = longest_in_a_batch(self._model, max(lengths, default=0), self._notify)
         batches = [[row] for row, length in enumerate(lengths) if length > longest]
@@ -154,9 +153,8 @@ class Labeller:
                 shortest = [prompts[lengths.index(min(lengths))]]
                 self._kernels = probed_kernels(self._model, lambda: self._logits(shortest)[0], self._notify)
             for batch in batches:
-                results.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
-                on_rows(len(batch))
-        return [results[row] for row in range(len(prompts))]
+                for row, logits in zip(batch, halving(logits_of, batch, self._model.device.type), strict=True):
+                    take(row, logits)
 
     def _checked_logits(self, prompts: Sequence[Prompt]) -> list[Tensor]:
         if self._pads_safely is not False:
@@ -180,5 +178,5 @@ class Labeller:
         inputs = {"input_ids": ids, "attention_mask": mask}
         if prompts[0].token_type_ids is not None:
             inputs["token_type_ids"] = padded([prompt.token_type_ids or [] for prompt in prompts], 0, device)[0]
-        logits = self._model(**inputs).logits.float().cpu()
+        logits = self._objective.read(self._model(**inputs), mask).float().cpu()
         return [row[: len(p.input_ids)] if row.ndim == 2 else row for row, p in zip(logits, prompts, strict=True)]

@@ -11,9 +11,16 @@ from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.data.templates import Template
-from batchwright.encoding.inheriting import bound_columns, detected_columns, recipe_that_reads
+from batchwright.encoding.inheriting import (
+    bound_columns,
+    changes_task,
+    detected_columns,
+    goes_on_from,
+    inherited_columns,
+    recipe_that_reads,
+)
 from batchwright.encoding.labelled import listed_labels
-from batchwright.encoding.settling import draft_recipe, settle_recipe
+from batchwright.encoding.settling import draft_recipe, refuse_options_of_others, settle_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.sampling import GREEDY, Sampling
@@ -42,7 +49,7 @@ class BoundRows:
         source, notify = source.with_its_own_head(), notify or notices_once()
         table = _open_table(source, data, options, notify, by_line=not need_target)
         stored = recipe_that_reads(source.record.recipe, table) if source.record else None
-        if stored is None or options.task not in (None, stored.columns.task):
+        if stored is None or not goes_on_from(stored, options):
             recipe = _recipe_from_rows(source, table, options, need_target)
         else:
             recipe = _bound_recipe(source, stored, table, options, need_target)
@@ -131,7 +138,7 @@ def _shared_context(source: ModelSource, options: DataOptions) -> SharedContext:
 
 
 def _head_task(source: ModelSource) -> str | None:
-    return next(iter(source.head_objective.tasks)) if source.head_objective else None
+    return next(iter(source.own_objective.tasks)) if source.own_objective else None
 
 
 def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
@@ -185,8 +192,18 @@ def _recipe_from_rows(source: ModelSource, table: Table, options: DataOptions, n
 
 
 def _bound_recipe(source: ModelSource, stored: Recipe, table: Table, options: DataOptions, need_target: bool) -> Recipe:
-    columns = bound_columns(source, stored, table, options, need_target)
+    if need_target and changes_task(stored.columns, table, options):
+        columns = inherited_columns(source, stored, table, options).weighed_by(None)
+        columns = replace(columns, system=stored.columns.system if options.system is None else options.system or None)
+    else:
+        columns = bound_columns(source, stored, table, options, need_target)
     recipe = replace(stored, columns=columns)
+    if columns.task != stored.columns.task:
+        recipe = replace(recipe, objective=draft_recipe(source, columns, options).objective)
+    elif stored.objective.options:
+        recipe = replace(recipe, objective=stored.objective.configured(options, columns))
+    else:
+        refuse_options_of_others(columns, stored.objective, options)
     if options.chat_template is not None or columns.conversational != stored.columns.conversational:
         draft = draft_recipe(source, columns, options)
         recipe = replace(recipe, stop_token_ids=draft.stop_token_ids, chat_template=draft.chat_template)

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from batchwright.data import conversations
 from batchwright.data.records import Record, Turn
@@ -12,7 +11,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.inference.binding import BoundRows, bind_texts, text_fields
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import GREEDY, Sampling
-from batchwright.model.source import ModelSource, folder_fingerprint
+from batchwright.model.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions, SamplingOptions
 from batchwright.reports.terminal import notices_once
 
@@ -55,7 +54,7 @@ class Dialogue:
     ) -> None:
         """Reads the weights."""
         self._source, self._notify, self.fields = source, notices_once(), text_fields(source, options)
-        writes = source.head_objective is None or source.head_objective.generates
+        writes = source.own_objective is None
         is_chat_model = source.record is None and options.task is None and writes and source.tokenizer.chat_template
         self._options = replace(options, as_chat=True) if is_chat_model else options
         bound = bind_texts(source, self.fields, self._options, self._notify)
@@ -68,14 +67,10 @@ class Dialogue:
         self.speakers = [Speaker("tuned", tuned)]
         if base is None:
             return
-        if not bound.recipe.objective.over_vocabulary or not (source.adapter and source.adapter.base == base):
-            revision = source.homes.get(base) or (source.record.model_revision if source.record else None)
-            untuned = ModelSource.open(
-                base, source.tokenizer, revision=revision, trust_remote_code=source.trust_remote_code
-            )
-            predictor = replace(bound, source=untuned).predictor(speed, chosen)
+        if not bound.recipe.objective.over_vocabulary or not (source.adapter and source.adapter.base == base.name):
+            predictor = replace(bound, source=base).predictor(speed, chosen)
             if predictor.has_new_head:
-                raise BatchwrightError(no_trained_head(untuned).cause, "Leave out --compare.")
+                raise BatchwrightError(no_trained_head(base).cause, "Leave out --compare.")
             self.speakers.append(Speaker("base", predictor))
         else:  # so that only one model is in memory
             self.speakers.append(Speaker("base", tuned, tuned.model.disable_adapter))
@@ -109,14 +104,12 @@ def _sampling(bound: BoundRows, asked: SamplingOptions) -> Sampling:
     return Sampling.of(_USUAL_SAMPLING, bound.options.seed) if bound.recipe.columns.conversational else GREEDY
 
 
-def _base_of(source: ModelSource) -> str:
-    """The model that the run began with; for another tool's adapter, the one that it lies on."""
-    record, cure = source.record, "Leave out --compare."
-    if record is None or not record.command:  # an uploaded record keeps only the end of a path
-        if source.adapter is None:
-            raise BatchwrightError(f"{source.name} does not say which model it was trained from.", cure)
-        return source.adapter.base
-    can_tell = Path(record.model).is_dir() and not record.began_loaded
-    if can_tell and folder_fingerprint(Path(record.model)) != record.model_fingerprint:
-        raise BatchwrightError(f"{record.model} no longer holds the model that the run began with.", cure)
-    return record.model
+def _base_of(source: ModelSource) -> ModelSource:
+    cure = "Leave out --compare."
+    try:
+        base = source.began_with()
+    except BatchwrightError as error:
+        raise BatchwrightError(error.cause, cure) from error
+    if base is None:
+        raise BatchwrightError(f"{source.name} does not say which model it was trained from.", cure)
+    return base

@@ -52,7 +52,9 @@ class Mistakes:
         self._worst = heapq.nlargest(_CANDIDATES, [*self._worst, *misses], key=lambda pair: pair[0])
         for one in predictions:
             if "prediction_score" in one.fields:
-                self._verdicts.append((one.fields["prediction_score"], one.value == one.reference))
+                is_right = not self._objective.miss(one.reference, one.fields)
+                self._verdicts.append((one.fields["prediction_score"], is_right))
+            if "prediction_score" in one.fields and "prediction_scores" in one.fields:
                 self._own_scores[one.reference].append(one.fields["prediction_scores"].get(one.reference, 0))
 
     def confusions(self) -> Counter[tuple[str, str]]:

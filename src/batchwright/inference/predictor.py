@@ -102,7 +102,7 @@ class Predictor:
         self.encoder = encoder_for(source, recipe)
         self._inner, self._source, self._most_tokens = without_adapter(self.model), source, most_tokens
         self._stops = _stop_tokens(self._inner, recipe)
-        self._labeller = Labeller(self._inner, limits, notify)
+        self._labeller = Labeller(self._inner, recipe.objective, limits, notify)
         self._counts = Counter[str]()
         self.expected_context: Collection[str] = ()
         """The parts of a shared context that every training row had. Rows that lack one are counted."""
@@ -190,7 +190,7 @@ class Predictor:
         if isinstance(prompt, BadRow):
             return prompt
         tokenizer, size = self._source.tokenizer, self._source.vocabulary_size
-        if size is not None and (token := max(prompt.input_ids)) >= size:
+        if size is not None and (token := max(max(each.input_ids) for each in (prompt, *prompt.more_windows))) >= size:
             problem = f"the model has no embedding for the token {tokenizer.convert_ids_to_tokens(token)!r}"
             return BadRow(record.place, problem, "Use the model's own tokenizer.")
         if fault := self.recipe.objective.prompt_problem(prompt, tokenizer):
@@ -208,9 +208,27 @@ class Predictor:
     def _fields(self, rows: Sequence[tuple[Record, Prompt]], on_rows: OnRows) -> list[Fields]:
         prompts = [prompt for _, prompt in rows]
         if not self.recipe.objective.generates:
-            return self._labeller.fields(prompts, lambda row, logits: self._read(*rows[row], logits), on_rows)
+            return self._labelled(rows, on_rows)
         answers = self._generator.answers([prompt.input_ids for prompt in prompts], self._most_tokens, on_rows)
         return [self._answer(prompt.input_ids, ids) for prompt, ids in zip(prompts, answers, strict=True)]
+
+    def _labelled(self, rows: Sequence[tuple[Record, Prompt]], on_rows: OnRows) -> list[Fields]:
+        """A row is read as soon as all of its windows have their logits."""
+        windows = [
+            (row, number) for row, (_, prompt) in enumerate(rows) for number in range(1 + len(prompt.more_windows))
+        ]
+        waiting: dict[int, dict[int, Tensor]] = {}
+        fields: dict[int, Fields] = {}
+
+        def take(index: int, logits: Tensor) -> None:
+            row, number = windows[index]
+            waiting.setdefault(row, {})[number] = logits
+            if len(waiting[row]) > len(rows[row][1].more_windows):
+                fields[row] = self._read(*rows[row], torch.cat([own for _, own in sorted(waiting.pop(row).items())]))
+                on_rows(1)
+
+        self._labeller.run([each for _, prompt in rows for each in (prompt, *prompt.more_windows)], take)
+        return [fields[row] for row in range(len(rows))]
 
     def _read(self, record: Record, prompt: Prompt, logits: Tensor) -> Fields:
         if not logits.isfinite().all():

@@ -1,35 +1,29 @@
 """How good a model is on some records: its loss, its task's metrics, and what a report shows of them."""
 
-import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from batchwright.batching.grouping import LayoutPlan
-from batchwright.batching.layouts import lay_out
+from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.data.reading import BadRows, windows
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
-from batchwright.encoding.encoder import Encoded
 from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
-from batchwright.example import Example
 from batchwright.inference.binding import BoundRows
+from batchwright.inference.held_out_loss import HeldOutLoss, without_bad
 from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.user_metric import UserMetric
-from batchwright.model.loss import ModelWithLoss
-from batchwright.model.patching import evaluating
-from batchwright.model.probe import choose_layout
 from batchwright.model.source import ModelSource
 from batchwright.objectives import metrics
+from batchwright.objectives.base import Coupled
 from batchwright.objectives.metrics import Metrics
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
 from batchwright.run.record import BEFORE, RUN_FIGURES
 
 SAMPLES = 8
-_LOSS_EXAMPLES = 128
 _ADDED_LATER = ("loss", "perplexity", "rows", "eval_loss", *RUN_FIGURES)
 
 
@@ -60,9 +54,12 @@ def evaluate_model(
     source: ModelSource, data: Any, options: DataOptions, speed: InferenceOptions, metric: UserMetric | None
 ) -> Scores:
     rows = BoundRows.open(source, data, options, need_target=True)
-    if metric is not None and rows.recipe.learns_whole_text:
-        raise BatchwrightError("The task text has no predictions to give a metric function.", "Leave the metric out.")
-    count, predictor = rows.count(), rows.predictor(speed)
+    if metric is not None and not rows.recipe.scores_predictions:
+        cause = f"The task {rows.recipe.columns.task} has no predictions to give a metric function."
+        raise BatchwrightError(cause, "Leave the metric out.")
+    count = rows.count()
+    references = _reference_scores(rows, speed, count)
+    predictor = rows.predictor(speed)
     if predictor.has_new_head:
         rows.notify(f"{source.name} has no trained head for this task, so its scores are those of chance.")
     bad_rows = BadRows(options.bad_rows == "skip")
@@ -71,11 +68,33 @@ def evaluate_model(
     )
     with ProgressDisplay() as display:
         on_rows = display.rows("Evaluating", count)
-        scores = score(predictor, records, bad_rows, with_loss=True, metric=metric, on_rows=on_rows)
+        scores = score(
+            predictor, records, bad_rows, with_loss=True, references=references, metric=metric, on_rows=on_rows
+        )
     for sentence in (*scores.notices, *bad_rows.sentences()):
         rows.notify(sentence)
     scores.metrics["rows"] = scores.rows
     return scores
+
+
+def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> ReferenceScores | None:
+    """The reference is gone before the model itself is loaded. None where the model is its own reference."""
+    objective, source, options = rows.recipe.objective, rows.source, rows.options
+    if not (isinstance(objective, Coupled) and objective.needs_reference):
+        return None
+    named = options.reference or (source.record.data_options.get("reference") if source.record else None)
+    other = source.reference_for(replace(options, reference=named)) or source.began_with()
+    if other is None:
+        rows.notify(f"{source.name} is its own reference, so every margin is 0. Name another with --reference.")
+        return None
+    rows.notify(f"Rewards are measured against {other.name}.")
+    loss = HeldOutLoss(replace(rows, source=other).predictor(speed), None)
+    with ProgressDisplay() as display:
+        on_rows = display.rows("Scoring the reference's", count)
+        for window in windows(record for _, record in rows):
+            loss.add([record for record in window if isinstance(record, Record)], BadRows(skip=True))
+            on_rows(len(window))
+    return loss.as_reference()
 
 
 def score(
@@ -84,78 +103,27 @@ def score(
     bad_rows: BadRows,
     *,
     with_loss: bool,
+    references: ReferenceScores | None = None,
     metric: UserMetric | None = None,
     on_rows: OnRows = lambda _: None,
 ) -> Scores:
     """Of each row, only its prediction and its reference are kept."""
-    loss, tally = _Loss(predictor), _Tally(predictor, metric)
+    loss, tally = HeldOutLoss(predictor, references), _Tally(predictor, metric)
     for window in windows(records):
-        good = _without_bad(window, bad_rows)
+        good = without_bad(window, bad_rows)
         if with_loss and good:
             good = loss.add(good, bad_rows)
-        if predictor.recipe.learns_whole_text:
+        if not predictor.recipe.scores_predictions:
             tally.rows += len(good)
             on_rows(len(good))
         elif good:
-            tally.add(_without_bad(predictor.predict(good, on_rows), bad_rows))
+            tally.add(without_bad(predictor.predict(good, on_rows), bad_rows))
     if not tally.rows:
         raise BatchwrightError("\n  ".join(["No row can be scored.", *bad_rows.listed[:5]]), "Mend the rows.")
     scores = tally.scores()
     scores.metrics = loss.metrics() | scores.metrics
-    scores.notices += loss.findings()
+    scores.notices += loss.findings(scores.metrics)
     return scores
-
-
-def _without_bad(items: Sequence[Any], bad_rows: BadRows) -> list[Any]:
-    for item in items:
-        if isinstance(item, BadRow):
-            bad_rows.meet(item)
-    return [item for item in items if not isinstance(item, BadRow)]
-
-
-class _Loss:
-    """The loss per supervised item, as training computes it."""
-
-    def __init__(self, predictor: Predictor) -> None:
-        self._predictor, self._objective = predictor, predictor.recipe.objective
-        self._module = ModelWithLoss(predictor.model, self._objective)
-        self._plan: LayoutPlan | None = None
-        self._total, self._items, self._cut_answers, self._unknown = 0.0, 0, 0, 0
-
-    def add(self, records: Sequence[Record], bad_rows: BadRows) -> list[Record]:
-        """Gives the records that could be used."""
-        results = self._predictor.encoder.encode(records)
-        encoded: list[Encoded] = _without_bad(results, bad_rows)
-        self._cut_answers += sum(any(cut.part == "answer" for cut in row.cuts) for row in encoded)
-        self._unknown += sum(any(lost.part == "answer" for lost in row.unknown) for row in encoded)
-        examples = [example for row in encoded for example in row.examples]
-        for start in range(0, len(examples), _LOSS_EXAMPLES):
-            self._add_examples(examples[start : start + _LOSS_EXAMPLES])
-        return [record for record, result in zip(records, results, strict=True) if not isinstance(result, BadRow)]
-
-    def _add_examples(self, examples: Sequence[Example]) -> None:
-        with evaluating(self._module):
-            if self._plan is None:
-                self._plan = choose_layout(self._module, examples, "auto", longest=0, training=False).plan
-            batches = lay_out(examples, self._plan, self._predictor.limits.pass_tokens)
-            self._total += sum(float(self._module(batch)) for batch in batches)
-        self._items += sum(self._objective.items(example) for example in examples)
-
-    def metrics(self) -> Metrics:
-        if not self._items:
-            return {}
-        loss = self._total / self._items
-        found = {"loss": metrics.finite(loss)}
-        if self._objective.over_vocabulary:
-            found["perplexity"] = math.exp(loss) if loss < 700 else None
-        return found
-
-    def findings(self) -> list[str]:
-        sentences = {
-            "References that are cut for the loss, though not for the other metrics": self._cut_answers,
-            "References with characters that the tokenizer cannot write": self._unknown,
-        }
-        return [f"{sentence}: {count:,}." for sentence, count in sentences.items() if count]
 
 
 class _Tally:

@@ -69,6 +69,27 @@ def chunked_cross_entropy(
     return torch.as_tensor(_ChunkedCrossEntropy.apply(*arguments, factors / largest)) * largest
 
 
+@torch.no_grad()
+def cross_entropies(hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule) -> Tensor:
+    """[N] Each position's loss, with no gradient."""
+    weight, bias = projection.weight, getattr(projection, "bias", None)
+    weight = weight.to(compute_dtype(weight))
+    chunks, losses = _chunks(hidden, weight), []
+    for states, ids in zip(hidden.to(weight.dtype).chunk(chunks), targets[:, None].chunk(chunks), strict=True):
+        logits = _logits(states, weight, bias, rule)
+        losses.append(-torch.log_softmax(logits, dim=-1, out=logits).gather(1, ids)[:, 0])
+    return torch.cat(losses)
+
+
+def _chunks(hidden: Tensor, weight: Tensor) -> int:
+    return -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE)) or 1
+
+
+def _logits(states: Tensor, weight: Tensor, bias: Tensor | None, rule: LogitRule) -> Tensor:
+    logits = product(states, weight).to(torch.promote_types(weight.dtype, torch.float32))
+    return rule.apply_(logits if bias is None else logits.add_(bias))
+
+
 class _ChunkedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
@@ -81,11 +102,11 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         learn: bool,
         factors: Tensor | None,
     ) -> Tensor:
-        device, dtype = hidden.device.type, compute_dtype(weight)
+        dtype = compute_dtype(weight)
         exact = torch.promote_types(dtype, torch.float32)
         wanted = [learn and needed for needed in ctx.needs_input_grad[:3]]
         weight = weight.to(dtype)
-        chunks = -(-len(hidden) * len(weight) // _CHUNK_LOGITS.get(device, _CHUNK_LOGITS_ELSEWHERE)) or 1
+        chunks = _chunks(hidden, weight)
 
         loss = hidden.new_zeros((), dtype=exact)
         for_hidden: list[Tensor] = []
@@ -94,8 +115,7 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         for states, ids, share in zip(
             hidden.to(dtype).chunk(chunks), targets[:, None].chunk(chunks), shares, strict=False
         ):
-            logits = product(states, weight).to(exact)
-            logits = rule.apply_(logits if bias is None else logits.add_(bias))
+            logits = _logits(states, weight, bias, rule)
             slope = None if rule.cap is None or not any(wanted) else 1 - (logits / rule.cap).square_()
             log_probabilities = torch.log_softmax(logits, dim=-1, out=logits)
             chosen = log_probabilities.gather(1, ids)

@@ -48,7 +48,7 @@ def has_head(model: Any, objective: Objective) -> bool:
     if expected is not None and isinstance(model, expected):
         return True
     # Remote code and text-only variants are in no mapping.
-    return type(model).__name__.endswith(objective.auto_class.removeprefix("AutoModel"))
+    return type(model).__name__.endswith(objective.auto_class.removeprefix("AutoModel") or "Model")
 
 
 def config_for(source: ModelSource, objective: Objective, labels: Sequence[str]) -> Any:
@@ -146,7 +146,7 @@ def _with_adapter(base: Any, adapter: str, revision: str | None, objective: Obje
     peft = require("peft", package="peft", purpose="Opening an adapter")
     cure = f"Merge it first, and use the result: {merge_command(adapter)}"
     config = peft.PeftConfig.from_pretrained(adapter, revision=revision)
-    brings_its_head = objective.over_vocabulary or getattr(config, "modules_to_save", None)
+    brings_its_head = objective.over_vocabulary or not objective.has_head or getattr(config, "modules_to_save", None)
     if config.task_type != objective.peft_task and not (config.task_type is None and brings_its_head):
         raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
     adapter_tensor_names(adapter, revision)  # refuses a damaged file
@@ -172,7 +172,9 @@ def _refuse_random_layers(adapted: Any, random: dict[str, nn.Parameter], adapter
 
 
 def _name_labels(config: Any, source: ModelSource, objective: Objective, labels: Sequence[str]) -> None:
-    if objective.over_vocabulary:
+    if not objective.sized_head:
+        if objective.has_head and not objective.over_vocabulary and source.head_labels:
+            config.num_labels = 2  # a classifier's count would size this head too
         return
     names = objective.head_names(labels) or source.head_labels
     config.id2label = dict(enumerate(names))
@@ -203,7 +205,7 @@ def _from_pretrained(name: str, config: Any, objective: Objective, options: dict
             f"The weights in {name!r} do not fit its config: {len(lost)} are missing or misshapen, such as {lost[0]}.",
             "Download or save the model again.",
         )
-    return model, fresh
+    return model, fresh if objective.has_head else set()  # with no head, nothing reads a pooler
 
 
 def _unreadable(name: str, config: Any, objective: Objective, error: Exception) -> BatchwrightError:

@@ -60,7 +60,8 @@ def add_lora(
         "lora_dropout": choices.dropout or 0.0,
         "target_modules": list(targets),
         **choices.more,
-        "task_type": objective.peft_task,
+        # PEFT's wrapper for that task drops token_type_ids. Its plain one passes everything on.
+        "task_type": None if objective.peft_task == "QUESTION_ANS" else objective.peft_task,
         "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in targets.values()),
         "modules_to_save": in_full or None,
         # A layer that trains whole needs no rows of its own, and PEFT allows it none.
@@ -100,6 +101,8 @@ def _experts_notice(model: Any) -> list[str]:
 
 
 def saved_in_full(model: Any, objective: Objective, new_parameters: set[str]) -> list[str]:
+    if not objective.has_head:
+        return []
     return _outermost_holders(new_parameters) if objective.over_vocabulary else _head(model)
 
 

@@ -15,7 +15,7 @@ from batchwright.example import IGNORE
 from batchwright.model.anatomy import on_device, stacks, without_adapter
 from batchwright.model.backend import Backend, default_backend
 from batchwright.model.cpu.layers import use_cpu_kernels
-from batchwright.model.head import LogitRule, chunked_cross_entropy
+from batchwright.model.head import LogitRule, chunked_cross_entropy, cross_entropies
 from batchwright.model.inspection import EmbeddingGradient, Inspection
 from batchwright.model.patching import Patches
 from batchwright.model.stack import StackPass, named_arguments, run_stack
@@ -46,24 +46,29 @@ class ModelWithLoss(nn.Module):
         """The probe chooses one for the weights' device, unless one was put here."""
         self._stateful = stateful_layers(model)
 
-    def forward(self, batch: MicroBatch, inspect: bool = False, gradient: bool = False) -> Any:
-        """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked."""
+    def forward(
+        self, batch: MicroBatch, inspect: bool = False, gradient: bool = False, by_example: bool = False
+    ) -> Any:
+        """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked.
+
+        `by_example` gives each example's own sum, with no weight. It is for passes with no gradient.
+        """
         patches = Patches(self.model)
         if not inspect:
-            return self._run(batch, patches, poison=False)[0]
+            return self._run(batch, patches, by_example=by_example)[0]
         if not gradient:
             return Inspection(*self._run(batch, patches, poison=True))
         with torch.enable_grad():
             watched = EmbeddingGradient(patches, self.model)
-            loss, logits = self._run(batch, patches, poison=False)
+            loss, logits = self._run(batch, patches)
             return Inspection(loss.detach(), logits.detach(), watched.of(loss))
 
-    def _run(self, batch: MicroBatch, patches: Patches, *, poison: bool) -> tuple[Tensor, Tensor]:
+    def _run(
+        self, batch: MicroBatch, patches: Patches, *, poison: bool = False, by_example: bool = False
+    ) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.objective.supervised(batch.labels)
-        targets = on_device(labels, device)
-        owners = np.arange(len(labels)) if read is None else read // batch.labels.shape[1]
-        weights = None if batch.weights is None else on_device(batch.weights[owners], device)
+        targets, total = on_device(labels, device), _Total(batch, read, device, by_example)
         select = read is not None and self.shortcuts.select
         chunked: list[Tensor] = []
 
@@ -71,18 +76,19 @@ class ModelWithLoss(nn.Module):
         patches.enter((self.backend or default_backend(device)).running)
         self._patch_stacks(patches, batch, read, poison=poison)
         if select and self.shortcuts.chunk:
-            self._patch_projection(patches, targets, weights, chunked.append)
+            self._patch_projection(patches, targets, total, chunked.append)
         if self.shortcuts.kernels:
             use_cpu_kernels(patches, self.model, device)
+        inputs = self._inputs(batch, device)
         with patches.applied():
-            logits = self.model(**self._inputs(batch, device)).logits
+            logits = self.objective.read(self.model(**inputs), inputs["attention_mask"])
 
         if read is not None:
             logits = logits.flatten(0, 1) if select else logits.flatten(0, 1)[on_device(read, device)]
         if chunked:
             return chunked[0], logits
-        losses = self.objective.losses(logits.to(torch.promote_types(logits.dtype, torch.float32)), targets)
-        return (losses if weights is None else losses * weights).sum(), logits
+        exact = torch.promote_types(logits.dtype, torch.float32)
+        return total.of(self.objective.losses(logits.to(exact), targets)), logits
 
     def _inputs(self, batch: MicroBatch, device: torch.device) -> dict[str, Any]:
         model = without_adapter(self.model)
@@ -118,18 +124,63 @@ class ModelWithLoss(nn.Module):
             patch(decoder, stream=batch.target_stream, memory=batch.stream, read=read)
 
     def _patch_projection(
-        self, patches: Patches, targets: Tensor, weights: Tensor | None, keep: Callable[[Tensor], None]
+        self, patches: Patches, targets: Tensor, total: "_Total", keep: Callable[[Tensor], None]
     ) -> None:
         model = without_adapter(self.model)
         projection = model.get_output_embeddings()
 
         # Inside the projection's own forward, an engine that shards its weight has gathered it.
         def project(hidden: Tensor) -> Tensor:
-            loss = chunked_cross_entropy(hidden.squeeze(0), projection, targets, LogitRule.of(model), weights)
-            keep(loss)
+            keep(total.in_chunks(hidden.squeeze(0), projection, targets, LogitRule.of(model)))
             return ramp(len(projection.weight), hidden.device)[None]
 
         patches.set(projection, "forward", project)
+
+
+class _Total:
+    """From the losses of a batch's items to what was asked of the batch."""
+
+    def __init__(self, batch: MicroBatch, read: Indices | None, device: torch.device, by_example: bool) -> None:
+        self._batch, self._read, self._device, self._by_example = batch, read, device, by_example
+
+    def of(self, losses: Tensor) -> Tensor:
+        if self._by_example:
+            return self._values(losses)
+        if self._batch.loss_of_values:
+            return torch.as_tensor(self._batch.loss_of_values(self._values(losses)))
+        if (weights := self._weights()) is not None:
+            return (losses.view(len(losses), -1) * weights.view(len(weights), -1)).sum()
+        # A vector has no loss of its own. Its plain sum would be constant after a norm, and give the probe no gradient.
+        return losses.sum() if losses.ndim == 1 else (losses * ramp(losses.shape[1], losses.device).cos()).sum()
+
+    def in_chunks(self, hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule) -> Tensor:
+        """A chunk's gradient is taken with its logits, so weights that follow from the values need the head twice."""
+        head = hidden, projection, targets, rule
+        if not (self._by_example or self._batch.loss_of_values):
+            return chunked_cross_entropy(*head, factors=self._weights())
+        values = self._values(cross_entropies(*head))
+        if self._by_example or not self._batch.loss_of_values:
+            return values
+        with torch.enable_grad():
+            loss = self._batch.loss_of_values(values.requires_grad_())
+            (slopes,) = torch.autograd.grad(loss, values)
+        weighed = chunked_cross_entropy(*head, factors=slopes[on_device(self._owners(), self._device)])
+        return torch.as_tensor(loss.detach() + (weighed - weighed.detach()))
+
+    def _owners(self) -> Indices:
+        """Each item's example."""
+        labels = self._batch.labels
+        return np.arange(len(labels)) if self._read is None else self._read // labels.shape[1]
+
+    def _weights(self) -> Tensor | None:
+        return None if self._batch.weights is None else on_device(self._batch.weights[self._owners()], self._device)
+
+    def _values(self, losses: Tensor) -> Tensor:
+        if self._read is None:
+            return losses
+        # Not index_add, whose order of summing varies on a GPU.
+        spread = losses.new_zeros(self._batch.labels.size).index_copy(0, on_device(self._read, self._device), losses)
+        return spread.view(self._batch.labels.shape).sum(1)
 
 
 def ramp(size: int, device: torch.device) -> Tensor:

@@ -51,17 +51,17 @@ def copy_processor_files(config: Any, homes: Mapping[str, str | None], folder: P
         return
     for home, revision in homes.items():
         for name in _PROCESSOR_FILES:
-            if not (folder / name).exists() and (found := _file_of(home, name, revision)):
+            if not (folder / name).exists() and (found := file_of(home, name, revision)):
                 shutil.copyfile(found, folder / name)
 
 
 def processor_template(home: str, revision: str | None = None) -> str | None:
     """Some checkpoints give their chat template to the processor alone."""
-    found = _file_of(home, "chat_template.json", revision)
+    found = file_of(home, "chat_template.json", revision)
     return str(json.loads(Path(found).read_bytes())["chat_template"]) if found else None
 
 
-def _file_of(home: str, name: str, revision: str | None) -> str | None:
+def file_of(home: str, name: str, revision: str | None) -> str | None:
     with suppress(OSError):  # a loaded model may have come from a folder that is gone
         return upstream.optional_hub_file(home, name, revision)
     return None

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
     """True too where the checkpoint has no head, since transformers then makes a new one."""
-    if objective.over_vocabulary or (own := source.head_objective) is None:
+    if not objective.sized_head or (own := source.head_objective) is None:
         return True
     if own.per_token != objective.per_token:
         return False
@@ -28,15 +28,17 @@ def head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) 
 
 def gets_a_new_head(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
     """Whether a head for labels or a number starts, at least in part, from random values."""
-    if objective.over_vocabulary or source.loaded is not None or source.adapter:
+    if objective.over_vocabulary or not objective.has_head or source.loaded is not None or source.adapter:
         return False
+    if not objective.sized_head:
+        return not objective.is_saved_in(source.config, source)
     return source.head_objective is None or not head_fits(source, objective, labels)
 
 
 def known_labels(source: ModelSource, objective: Objective, labels: Sequence[str]) -> set[str]:
     """Where the labels have changed, those whose rows in the head are worth keeping."""
     own = source.head_objective
-    if own is None or not own.named_labels or own.per_token != objective.per_token:
+    if own is None or not (own.named_labels and objective.sized_head) or own.per_token != objective.per_token:
         return set()
     return set() if head_fits(source, objective, labels) else set(labels) & set(source.head_labels)
 

@@ -107,3 +107,15 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
             del attributes[name]
         else:
             attributes[name] = previous
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """In training mode too, which gradient checkpointing needs. The config, and so the saved model, keeps its rates."""
+    with ExitStack() as undo:
+        for module in model.modules():
+            for name, value in list(vars(module).items()):
+                is_a_rate = name == "p" if isinstance(module, nn.Dropout) else name.endswith(("dropout", "layerdrop"))
+                if is_a_rate and isinstance(value, float):
+                    undo.enter_context(swapped(module, name, 0.0))
+        yield

@@ -224,7 +224,7 @@ class _Trial:
             results = [self._call(micro_batch(group, plan), inspect=True, gradient=gradient) for group in groups]
         return Inspection(
             torch.stack([result.loss for result in results]).sum(),
-            torch.cat([result.logits for result in results]).float(),
+            _joined([result.logits.float() for result in results]),
             torch.stack([result.gradient for result in results]).sum(0) if gradient else None,
         )
 
@@ -252,6 +252,14 @@ class _Trial:
         return self._of_gradient.error(found.gradient.view(1, -1), self._expected.gradient.view(1, -1))
 
 
+def _joined(logits: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Where an example has a logit for each of its positions, padding has minus infinity or is absent. It becomes 0."""
+    if logits[0].ndim < 3:
+        return torch.cat(list(logits))
+    rows = [row.masked_fill(row.isneginf(), 0) for batch in logits for row in batch]
+    return nn.utils.rnn.pad_sequence(rows, batch_first=True).flatten(1)
+
+
 def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]:
     first = examples[0]
     # The ends of examples differ more than their starts do.
@@ -261,7 +269,7 @@ def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]
     samples = []
     for index, body in enumerate(bodies):
         ids = start + body + end
-        labels = first.labels
+        labels = objective.made_up_labels(first.labels)
         if objective.has_decoder:
             labels = pool[index : 3 * index + 2] + end
         elif objective.per_token:

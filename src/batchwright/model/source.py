@@ -16,7 +16,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
 from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, merge_command, read_weights
-from batchwright.model.multimodal import config_that_names, is_multimodal, processor_template
+from batchwright.model.multimodal import config_that_names, file_of, is_multimodal, processor_template
 from batchwright.model.new_tokens import AddedTokens, add_rows, with_tokens
 from batchwright.model.quantization import Quantization, gguf_refusal
 from batchwright.model.tokenizer import follow_its_file
@@ -149,6 +149,38 @@ class ModelSource:
             )
         return source
 
+    def reference_for(self, options: DataOptions) -> "ModelSource | None":
+        """The model that --reference names, which must read this one's tokens."""
+        if options.reference is None:
+            return None
+        other = ModelSource.as_asked(options.reference, None, replace(options, revision=None))
+        if other.family != self.family or other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
+            raise BatchwrightError(
+                f"The reference {other.name} has other tokens than {self.name}, so their scores cannot be compared.",
+                "Give --reference a causal model with the same tokenizer.",
+            )
+        return replace(other, tokenizer=self.tokenizer)
+
+    def began_with(self) -> "ModelSource | None":
+        """The model that its run began with, or that an adapter with no run lies on. None where that is not known."""
+        record, trust = self.record, self.trust_remote_code
+        if record is None or not record.command:  # an uploaded record keeps only the end of a path
+            name, revision = (self.adapter.base, self.adapter.base_revision) if self.adapter else (None, None)
+        else:
+            name, revision = record.model, record.model_revision
+            is_folder = Path(name).is_dir()
+            if is_folder and not record.began_loaded and _folder_fingerprint(Path(name)) != record.model_fingerprint:
+                raise BatchwrightError(f"{name} no longer holds the model that the run began with.", "Put it back.")
+        if name is None:
+            return None
+        tokens = tuple(record.data_options.get("add_tokens", ())) if record else ()
+        start = ModelSource.as_asked(
+            name,
+            None if tokens else self.tokenizer,
+            DataOptions(revision=revision, trust_remote_code=trust, add_tokens=tokens),
+        )
+        return replace(start, tokenizer=self.tokenizer)
+
     def with_its_own_head(self) -> "ModelSource":
         """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
         if self.loaded is None:
@@ -199,6 +231,21 @@ class ModelSource:
         return next(fitting, None) if self.head_labels else None
 
     @cached_property
+    def own_objective(self) -> Objective | None:
+        """What the checkpoint was trained for, unless that is only to write text or to fill gaps."""
+        fitting = (objective for objective in OBJECTIVES.values() if objective.is_saved_in(self.config, self))
+        return self.head_objective or next(fitting, None)
+
+    def json_file(self, path: str) -> Any:
+        for home, revision in self.homes.items():
+            if found := file_of(home, path, revision):
+                try:
+                    return json.loads(Path(found).read_bytes())
+                except ValueError as error:
+                    raise _damaged(Path(found), error) from error
+        return None
+
+    @cached_property
     def adapter(self) -> Adapter | None:
         if self.loaded is None:
             return Adapter.at(self.name, self.revision)
@@ -235,13 +282,13 @@ class ModelSource:
     def fingerprint(self) -> str:
         """A folder is known by its config and samples of its weights, so it may move; any other model by its name."""
         if self.loaded is None and Path(self.name).is_dir():
-            return folder_fingerprint(Path(self.name))
+            return _folder_fingerprint(Path(self.name))
         return hashlib.sha256("@".join(filter(None, [self.name, self.revision])).encode()).hexdigest()
 
     def base_fingerprint(self) -> str:
         """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
         base = self.adapter.base if self.adapter else self.name
-        return folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
+        return _folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
 
     def _refuse_another_base(self) -> None:
         if not (self.adapter and (record := self.record) and Path(self.adapter.base).is_dir()):
@@ -279,7 +326,7 @@ class ModelSource:
         return loaded
 
 
-def folder_fingerprint(folder: Path) -> str:
+def _folder_fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     for path in [*folder.glob("config.json"), *RunFolder(folder).weight_files()]:
         size = path.stat().st_size

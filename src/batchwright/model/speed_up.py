@@ -66,7 +66,7 @@ def speed_up_in_place(model: Any) -> str | None:
 def _objective_of(model: Any) -> Objective:
     if hasattr(model, "config"):
         for objective in OBJECTIVES.values():
-            if has_head(without_adapter(model), objective):
+            if (objective.over_vocabulary or objective.sized_head) and has_head(without_adapter(model), objective):
                 return objective
     raise BatchwrightError(
         f"speed_up was given a {type(model).__name__}.",

@@ -6,13 +6,27 @@ Nothing outside this package asks for an objective by name. It imports torch and
 
 from batchwright.errors import BatchwrightError
 from batchwright.objectives.base import Family, Objective, TargetKind
+from batchwright.objectives.embed import Embed
+from batchwright.objectives.extract import Extract
 from batchwright.objectives.language import Causal, Masked, Seq2Seq
+from batchwright.objectives.prefer import Prefer
 from batchwright.objectives.sequence import Classify, Multilabel, Regress
 from batchwright.objectives.tag import Tag
 
 OBJECTIVES: dict[str, Objective] = {
     objective.name: objective
-    for objective in (Seq2Seq(), Causal(), Masked(), Classify(), Multilabel(), Regress(), Tag())
+    for objective in (
+        Seq2Seq(),
+        Causal(),
+        Masked(),
+        Classify(),
+        Multilabel(),
+        Regress(),
+        Tag(),
+        Prefer(),
+        Embed(),
+        Extract(),
+    )
 }
 """Where several fit some rows or a checkpoint, detection takes the first."""
 
@@ -30,6 +44,11 @@ def tasks() -> dict[str, TargetKind]:
 
 def usual_task(kind: TargetKind) -> str:
     return next(task for task, own in tasks().items() if own is kind)
+
+
+def ranking_task() -> str:
+    """For answers that are ranked or judged, and not just given."""
+    return Prefer.name
 
 
 def objective_for(task: str, family: Family, model_name: str) -> Objective:

@@ -5,17 +5,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
 
 from batchwright.example import IGNORE, Example, Labels, padded_rows
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from numpy.typing import NDArray
     from torch import Tensor
 
+    from batchwright.data.meaning import Columns
     from batchwright.data.records import Record
     from batchwright.encoding.encoder import Prompt
-    from batchwright.objectives.metrics import Scorer
+    from batchwright.objectives.metrics import Metrics, Scorer
+    from batchwright.options import DataOptions
 
 Fields = dict[str, Any]
 """What `predict` adds to a row."""
@@ -38,10 +42,18 @@ class TargetKind(Enum):
     CLASSES = auto()
     NUMBER = auto()
     TAGS = auto()
+    MATCH = auto()
+    """A text that belongs with the input."""
+    SPAN = auto()
+    """A stretch of the second input."""
 
     @property
     def is_text(self) -> bool:
         return self in (TargetKind.ANSWER, TargetKind.WHOLE_TEXT)
+
+    @property
+    def is_label(self) -> bool:
+        return self in (TargetKind.CLASS, TargetKind.CLASSES, TargetKind.NUMBER, TargetKind.TAGS)
 
 
 @dataclass(frozen=True)
@@ -51,6 +63,8 @@ class Defaults:
     """AdamW's peak rate for a model of 100 million parameters."""
     wanted_steps: int
     most_epochs: int
+    least_rate: float = 5e-6
+    """However large the model."""
 
 
 # A generator learns from every answer token, and soon memorises. A head learns one label a row, and needs more steps.
@@ -67,6 +81,17 @@ class ModelOutput:
     prompt: Prompt
     labels: Sequence[str]
     tokenizer: Any
+
+
+class ModelFiles(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def family(self) -> Family: ...
+
+    def json_file(self, path: str) -> Any:
+        """None where the model has no such file."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +113,10 @@ class Objective:
     """Source text, for the model card's example."""
 
     over_vocabulary: ClassVar[bool] = False
-    """The head scores tokens. Any other head is sized for the data, and a checkpoint may lack it."""
+    """The head scores tokens. A checkpoint may lack any other head."""
+    sized_head: ClassVar[bool] = True
+    """The data decides how many outputs the head has."""
+    has_head: ClassVar[bool] = True
     named_labels: ClassVar[bool] = False
     """The head has an output for each label of the data."""
     per_token: ClassVar[bool] = True
@@ -102,10 +130,38 @@ class Objective:
     labels_are_lists: ClassVar[bool] = True
     added_fields: ClassVar[tuple[str, ...]] = ()
     """What `decode` gives beside "prediction"."""
+    scores_predictions: ClassVar[bool] = True
+    """Its metrics compare each row's prediction with that row's target."""
+    takes_dropout: ClassVar[bool] = True
+    options: ClassVar[tuple[str, ...]] = ()
+    """The data options that are for it alone. What they decide becomes its fields, which are stored with a run."""
 
     @property
     def generates(self) -> bool:
         return self.predicts_next or self.has_decoder
+
+    @property
+    def usual_length(self) -> int | None:
+        """The limit of an example, where that is less than the model's."""
+        return None
+
+    @property
+    def input_prefix(self) -> str:
+        """The model's own words before an input."""
+        return ""
+
+    def as_saved(self, model: ModelFiles) -> Self:
+        """With the settings that the model's own files give."""
+        return self
+
+    def configured(self, options: DataOptions, columns: Columns) -> Self:
+        return self
+
+    def write_files(self, config: Any, max_length: int | None, folder: Path) -> None:
+        """Those that other programs need beside the model, to use it as it was trained."""
+
+    def has_the_head_of(self, other: Objective) -> bool:
+        return (self.auto_class, self.problem_type) == (other.auto_class, other.problem_type)
 
     def head_names(self, labels: Sequence[str]) -> Sequence[str]:
         """A name for each output of the head; none where the head scores tokens."""
@@ -115,13 +171,24 @@ class Objective:
         """Whether a checkpoint with a classification head was trained for this objective."""
         return False
 
+    def is_saved_in(self, config: Any, model: ModelFiles) -> bool:
+        """Whether a checkpoint with no classification head was trained for this objective."""
+        return False
+
     def items(self, example: Example) -> int:
-        """How many terms the example adds to its step's loss."""
+        """How many of its tokens, tags or rows are supervised."""
         if not self.per_token:
             return 1
         assert isinstance(example.labels, list)
         labels = example.labels[1:] if self.predicts_next else example.labels  # nothing predicts the first token
         return len(labels) - labels.count(IGNORE)
+
+    def is_shown(self, example: Example) -> bool:
+        return True
+
+    def terms(self, example: Example) -> int:
+        """What the example adds to the number that its step's loss is divided by."""
+        return self.items(example)
 
     def tokens(self, example: Example) -> int:
         """Those of the source and of a decoder's target together."""
@@ -133,6 +200,10 @@ class Objective:
     def labels_of(self, record: Record, ids: list[int], classes: int) -> Labels:
         """The label of a whole text, from its row and the ids of the row's labels."""
         raise NotImplementedError
+
+    def made_up_labels(self, like: Labels) -> Labels:
+        """The label of a whole text, for a made-up one of any length."""
+        return like
 
     def label_ids(self, labels: Any, classes: int) -> tuple[NDArray[Any], NDArray[Any]]:
         """From an Arrow column of named labels: lines of the column, and a label id of each."""
@@ -154,6 +225,11 @@ class Objective:
         positions = np.flatnonzero(labels != IGNORE)
         return positions, labels.ravel()[positions]
 
+    def read(self, output: Any, mask: Tensor) -> Tensor:
+        """The logits, from what the model gave for a batch with this attention mask."""
+        logits: Tensor = output.logits
+        return logits
+
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
         """One for each item, never averaged: only the whole step knows their number."""
         from torch.nn import functional
@@ -163,6 +239,10 @@ class Objective:
     def label_text(self, labels: Any, names: Sequence[str]) -> str:
         """The label of a whole text, as a preview shows it."""
         return str(labels)
+
+    def learned_span(self, labels: Any) -> range:
+        """The tokens that the label of a whole text points at."""
+        return range(0)
 
     def label_notes(self, labels: Mapping[int, int], names: Sequence[str], decode: Decode, end: int) -> dict[int, str]:
         """For labels on single tokens: what a preview shows before each position. The text stops before `end`."""
@@ -190,6 +270,50 @@ class Objective:
     def miss(self, reference: Any, fields: Fields) -> float:
         """How far off one prediction is, for ranking errors; 0 if it is right."""
         return float(reference != fields["prediction"])
+
+
+class Coupled(Objective):
+    """A loss whose terms each need several examples.
+
+    An example's *value* is the sum of its `losses`: a number, or a vector. `summed_loss` makes the loss from the
+    values. Its slope at each value then weighs that example in an ordinary backward pass, so the examples of a term
+    need not share a micro-batch or a device.
+    """
+
+    helper_sides: ClassVar[tuple[str, ...]] = ()
+    """Examples that only the formula needs. No row of the user's shows them."""
+    constant_sides: ClassVar[tuple[str, ...]] = ()
+    """Examples through which no gradient flows."""
+
+    def is_shown(self, example: Example) -> bool:
+        return example.side not in self.helper_sides
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @property
+    def stays_within_rows(self) -> bool:
+        """Each term needs the values of one row alone. Such a row begins with the example that has its `terms`."""
+        return False
+
+    def summed_loss(self, values: Tensor, examples: Sequence[Example], step: Sequence[Example]) -> Tensor:
+        """Over the terms of `examples`, each times its weight. They are all of `step`, or else some of its rows."""
+        raise NotImplementedError
+
+    def mean_loss(self, values: Tensor, examples: Sequence[Example]) -> float:
+        return float(self.summed_loss(values, examples, examples)) / sum(map(self.terms, examples))
+
+    def figures(self, values: Tensor, examples: Sequence[Example]) -> Metrics:
+        raise NotImplementedError
+
+    def remarks(self, metrics: Mapping[str, Any]) -> list[str]:
+        """What a user should know of these figures."""
+        return []
+
+
+def positions_of(examples: Sequence[Example], *sides: str) -> list[int]:
+    return [index for index, example in enumerate(examples) if example.side in sides]
 
 
 Decode = Callable[[Sequence[int]], str]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 class _Language(Objective):
     over_vocabulary = True
+    sized_head = False
 
     def scorers(self, labels: Sequence[str]) -> list[metrics.Scorer]:
         return [metrics.exact_match, metrics.rouge, metrics.translation]

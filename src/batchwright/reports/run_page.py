@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 Steps = Sequence[Mapping[str, Any]]
 
-_HEADLINES = ("eval_loss", "accuracy", "f1", "exact_match", "rouge1", "pearson")
+_HEADLINES = ("eval_loss", "accuracy", "f1", "exact_match", "rouge1", "pearson", "mrr_at_10")
 _MOST_CONFUSIONS = 10
 
 

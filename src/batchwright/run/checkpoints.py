@@ -36,8 +36,10 @@ class TrainingState:
     best_loss: float | None = None
     evals_since_best: int = 0
     loss_scale: dict[str, Any] = field(default_factory=dict)
-    source_losses: dict[str, float | None] = field(default_factory=dict)
-    """As the run's metrics will have them: of each DATA, before training and for the weights to be kept."""
+    figures: dict[str, float | None] = field(default_factory=dict)
+    """The rest of an evaluation, as the run's metrics will have it: before training, and for the weights to be kept."""
+    references: dict[int, float] = field(default_factory=dict)
+    """The reference model's scores. They are stored among the tensors."""
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -48,7 +50,7 @@ class TrainingState:
             "best_loss": self.best_loss,
             "evals_since_best": self.evals_since_best,
             "loss_scale": self.loss_scale,
-            **({"source_losses": self.source_losses} if self.source_losses else {}),
+            **({"figures": self.figures} if self.figures else {}),
         }
 
     @classmethod
@@ -61,7 +63,7 @@ class TrainingState:
             best_loss=stored["best_loss"],
             evals_since_best=stored["evals_since_best"],
             loss_scale=stored["loss_scale"],
-            source_losses=stored.get("source_losses", {}),
+            figures=stored.get("figures", {}),
         )
 
 

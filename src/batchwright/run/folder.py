@@ -271,7 +271,8 @@ class RunFolder:
         listed: list[str] = []
         with suppress(BatchwrightError):  # a damaged record is about to be replaced anyway
             listed = record.files if (record := self.record()) else []
-        own = [path for path in self.path.iterdir() if path.name in listed and path.is_file()]
+        found = (*self.path.iterdir(), *self.path.glob("*/config.json"))
+        own = [path for path in found if path.relative_to(self.path).as_posix() in listed and path.is_file()]
         return own + self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS)
 
     def _matching(self, patterns: tuple[str, ...]) -> list[Path]:

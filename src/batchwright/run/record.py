@@ -52,6 +52,8 @@ class RunRecord:
     """Of the folder under an adapter. Empty where it is not to be compared; None in a run of the first release."""
     model_revision: str | None = None
     """The commit that --revision stood for."""
+    reference_fingerprint: str | None = None
+    """Of the model that --reference named."""
     follows_tokenizer_file: bool = False
     """False in a run of the first release, which keeps the tokens that `AutoTokenizer` gave it."""
 
@@ -76,6 +78,7 @@ class RunRecord:
         later_keys = {
             "base_fingerprint": self.base_fingerprint,
             "model_revision": self.model_revision,
+            "reference_fingerprint": self.reference_fingerprint,
             "follows_tokenizer_file": self.follows_tokenizer_file or None,
         }
         return {
@@ -117,6 +120,7 @@ class RunRecord:
             metrics=content.get("metrics", {}),
             files=content.get("files", []),
             base_fingerprint=content.get("base_fingerprint"),
+            reference_fingerprint=content.get("reference_fingerprint"),
             model_revision=content.get("model_revision"),
             follows_tokenizer_file=content.get("follows_tokenizer_file", False),
         )

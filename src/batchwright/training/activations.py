@@ -122,5 +122,5 @@ def _longest_examples(blueprint: Blueprint, shape: PassShape, *, uneven: bool) -
         target = max(1, length * shape.longest_target // shape.longest) if objective.has_decoder else 0
         ids = [1] * max(2, length - target)
         outputs = (target or len(ids)) if objective.per_token else len(blueprint.labels)
-        examples.append(Example(ids, [0] * outputs if objective.labels_are_lists else 0))
+        examples.append(Example(ids, objective.made_up_labels([0] * outputs if objective.labels_are_lists else 0)))
     return examples

@@ -9,6 +9,7 @@ import dataclasses
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -20,6 +21,8 @@ from batchwright.run.record import RunRecord
 from batchwright.training.engines.base import Engine
 from batchwright.training.model_files import gather_weights, stored_buffers, weights_are_finite, write_model
 from batchwright.training.passes import Passes
+
+_REFERENCES = "reference scores"
 
 
 class Journal:
@@ -50,7 +53,9 @@ class Journal:
 
         def write() -> None:
             self.folder.flush_steps()
-            self.folder.checkpoints.write(_tensors(self.engine), self.state, self._record())
+            self.folder.checkpoints.write(
+                chain(_tensors(self.engine), _references(self.state)), self.state, self._record()
+            )
             self.folder.checkpoints.prune(self.engine.settings.keep_checkpoints)
 
         self._on_main(write)
@@ -119,7 +124,7 @@ class Journal:
             "train_loss": sum(last_tenth) / len(last_tenth) if last_tenth else None,
             "eval_loss_before": state.eval_loss_before,
             "eval_loss": state.best_loss if state.best_step else state.eval_loss,
-            **state.source_losses,
+            **state.figures,
             "best_step": state.best_step,
             **{name: sum(line[name] for line in lines) for name in ("tokens", "computed_tokens", "seconds")},
         }
@@ -137,12 +142,20 @@ def restore(engine: Engine, path: Path) -> TrainingState:
     for key, file in files.items():
         tensor = engine.ranks.tensor_from_main(partial(read_tensor, file, key))
         name, _, moment = key.partition(":")
-        if name in buffers:
+        if key == _REFERENCES:
+            state.references = dict(zip(tensor[0].tolist(), tensor[1].view(torch.float64).tolist(), strict=True))
+        elif name in buffers:
             buffers[name].copy_(tensor)
         else:
             engine.scatter(name, moment or None, tensor)
     engine.set_step_count(state.step)
     return state
+
+
+def _references(state: TrainingState) -> Iterator[tuple[str, torch.Tensor]]:
+    if state.references:
+        scores = torch.tensor(list(state.references.values()), dtype=torch.float64)
+        yield _REFERENCES, torch.stack([torch.tensor(list(state.references)), scores.view(torch.int64)])
 
 
 def _tensors(engine: Engine) -> Iterator[tuple[str, torch.Tensor]]:

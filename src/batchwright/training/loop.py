@@ -1,5 +1,6 @@
 """The training loop. Every rank runs `fit`, whatever the engine."""
 
+import gc
 import math
 import time
 from collections.abc import Iterator
@@ -7,14 +8,17 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
 from batchwright.model.backend import choose_backend
-from batchwright.model.device_memory import is_out_of_memory
+from batchwright.model.device_memory import is_out_of_memory, release_memory
 from batchwright.model.probe import choose_layout
+from batchwright.objectives.base import Coupled
 from batchwright.objectives.metrics import finite
 from batchwright.run.checkpoints import TrainingState
 from batchwright.run.record import BEFORE
+from batchwright.training.coupled_passes import CoupledPasses
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.start import running_engine
 from batchwright.training.journal import Journal, restore
@@ -30,9 +34,11 @@ SECONDS_BETWEEN_CHECKPOINTS = 600
 def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: StopRequest) -> Stopped | None:
     """Train, and write the model folder. If asked to stop first, save a checkpoint and say where."""
     settings = run.settings
+    with _out_of_memory_explained(settings):
+        references = _scores_of_another_model(run, steps, ranks, observer)
     with _out_of_memory_explained(settings), running_engine(run, ranks, observer) as engine:
         passes = probed_passes(engine, steps, observer)
-        state = _starting_point(passes)
+        state = _starting_point(passes, steps, references)
         with Journal(passes, state) as journal, stop.listening(announce=ranks.is_main):
             observer.began(state.step, passes.plan.layout, engine.describe())
             saved_at = time.monotonic()
@@ -83,22 +89,41 @@ def probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Pass
     for notice in verdict.notices:
         observer.notice(notice)
     scale = LossScale() if settings.precision == "fp16" else None
-    return Passes(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
+    kind = CoupledPasses if isinstance(verdict.plan.objective, Coupled) else Passes
+    return kind(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
 
 
-def _starting_point(passes: Passes) -> TrainingState:
+def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer: Observer) -> ReferenceScores | None:
+    """It goes through the same engine, and is gone before the model to be trained is loaded."""
+    if run.reference is None or run.checkpoint:
+        return None
+    with running_engine(replace(run, source=run.reference), ranks, observer) as engine:
+        passes = probed_passes(engine, steps, observer)
+        assert isinstance(passes, CoupledPasses)
+        scores, device = passes.score_as_reference(steps), engine.device.type
+    del engine, passes
+    gc.collect()
+    release_memory(device)
+    return scores
+
+
+def _starting_point(passes: Passes, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
     run = passes.engine.run
     if run.checkpoint:
         passes.create_optimizer_state()
         state = restore(passes.engine, run.checkpoint)
         passes.scale = passes.scale and LossScale.from_json(state.loss_scale)
+    else:
+        state = TrainingState()
+    if isinstance(passes, CoupledPasses) and passes.objective.needs_reference:
+        known = ReferenceScores(state.references) or references
+        state.references = passes.references = known or passes.score_as_reference(steps)
+    if run.checkpoint or not run.dataset.eval:
         return state
-    if not run.dataset.eval:
-        return TrainingState()
     loss, each = _finite_eval_losses(passes)
     if loss is not None:
         passes.observer.notice(f"Eval loss before training: {loss:.4f}")
-    return TrainingState(eval_loss_before=loss, source_losses={name + BEFORE: own for name, own in each.items()})
+    return replace(state, eval_loss_before=loss, figures={name + BEFORE: own for name, own in each.items()})
 
 
 def _is_done(state: TrainingState, settings: Settings) -> bool:
@@ -127,8 +152,8 @@ def _evaluate(passes: Passes, state: TrainingState) -> dict[str, float | None]:
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
             state.best_step, state.best_loss, state.evals_since_best = state.step, loss, 0
     if state.best_step in (None, state.step):
-        state.source_losses |= each
-    return {"eval_loss": loss, **each}
+        state.figures |= each
+    return {"eval_loss": loss, **{f"eval_{name.removeprefix('eval_')}": value for name, value in each.items()}}
 
 
 def _finite_eval_losses(passes: Passes) -> tuple[float | None, dict[str, float | None]]:

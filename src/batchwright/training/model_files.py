@@ -77,6 +77,7 @@ def write_model(engine: Engine, folder: Path) -> None:
         _write_whole(model, gather_weights(engine), folder)
     _tokenizer(run, plain.config).save_pretrained(folder)
     copy_processor_files(plain.config, run.source.homes, folder)
+    run.recipe.objective.write_files(plain.config, run.recipe.max_length, folder)
 
 
 def _has_adapter(model: Any) -> bool:

@@ -70,7 +70,11 @@ class Request:
         """By their public names, which never change."""
         options = {field.name: getattr(self.data_options, field.name) for field in dataclasses.fields(DataOptions)}
         lists = {name: list(value) for name, value in options.items() if isinstance(value, tuple)}
-        return options | lists | {"eval_data": _name(options["eval_data"])}
+        return (
+            options
+            | lists
+            | {"eval_data": _name(options["eval_data"]), "reference": absolute_name(options["reference"])}
+        )
 
     def command(self, *, resume: bool = False) -> str:
         """A shell command, or a Python call where the model or the rows were objects in memory."""
@@ -129,6 +133,11 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
         deepspeed_config=config,
         config_file=options.get("config"),
     )
+
+
+def absolute_name(model: str | None) -> Any:
+    """A folder by its whole path, so that it is found from anywhere."""
+    return str(Path(model).resolve()) if model and Path(model).is_dir() else model
 
 
 def _name(source: Any) -> str | None:

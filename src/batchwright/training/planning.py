@@ -147,7 +147,7 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
     if model is not None:
         return [_needs_its_base(model.config.name_or_path)]
     earlier = source.record.recipe if rank and source.record else recipe
-    if (earlier.objective, earlier.labels) != (recipe.objective, recipe.labels):
+    if not earlier.objective.has_the_head_of(recipe.objective) or earlier.labels != recipe.labels:
         raise BatchwrightError(
             f"The adapter in {source.name} was trained for another task or other labels, and cannot take a new head.",
             f"Merge it first, and train the result: {merge_command(source.name)}",
@@ -232,9 +232,9 @@ def _rates(options: TrainingOptions, parameters: int, defaults: Defaults) -> tup
         return options.learning_rate, options.learning_rate
     if options.optimizer == "sgd":
         return SGD_RATE, SGD_RATE
-    rate = min(5e-4, max(5e-6, defaults.rate_at_100m * (1e8 / parameters) ** 0.75))
+    rate = min(5e-4, max(defaults.least_rate, defaults.rate_at_100m * (1e8 / parameters) ** 0.75))
     if options.lora:
-        rate = min(1e-3, max(1e-4, 10 * rate))
+        rate = min(1e-3, max(20 * defaults.least_rate, 10 * rate))
     return float(f"{rate:.1e}"), float(f"{min(3e-3, 15 * rate):.1e}")
 
 

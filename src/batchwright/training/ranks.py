@@ -42,10 +42,13 @@ class Ranks:
         return self.rank == 0
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        totals = torch.tensor(values, dtype=torch.float64)
+        return self.summed(torch.tensor(values, dtype=torch.float64)).tolist()
+
+    def summed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In place."""
         if self.count > 1:
-            dist.all_reduce(totals, group=self.group)
-        return totals.tolist()
+            dist.all_reduce(tensor, group=self.group)
+        return tensor
 
     def max(self, value: int) -> int:
         largest = torch.tensor(value)

@@ -29,7 +29,7 @@ from batchwright.inference.user_metric import UserMetric
 from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Objective
+from batchwright.objectives.base import Coupled, Objective
 from batchwright.options import InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.model_card import model_card
@@ -88,12 +88,12 @@ class HeldOutScoring:
         if self.after is None:
             return
         if self.after.rows < (held_out := len(self._run.dataset.eval or ())):
-            self._say(
+            self.say(
                 f"Metrics other than the loss are from {self.after.rows:,} of the {held_out:,} held-out rows, chosen "
                 "at random. --metric-rows scores more."
             )
         for sentence in self.after.notices:
-            self._say(sentence)
+            self.say(sentence)
 
     def is_owed(self, record: RunRecord) -> bool:
         """The run may have been stopped while it scored."""
@@ -126,15 +126,15 @@ class HeldOutScoring:
     @cached_property
     def _sample(self) -> EvalSample | None:
         run = self._run
-        if not run.dataset.eval or self._rows == 0 or run.recipe.learns_whole_text:
+        if not run.dataset.eval or self._rows == 0 or not run.recipe.scores_predictions:
             return None
         others = [each.name for each in run.dataset.sources if each.eval and not _is_scored(each, run.recipe)]
         if others:
-            self._say(f"Of {', '.join(others)}, only the loss is scored, since the model is prompted otherwise there.")
+            self.say(f"Of {', '.join(others)}, only the loss is scored, since the model is prompted otherwise there.")
         if len(others) == sum(bool(each.eval) for each in run.dataset.sources):
             return None
         if run.settings.shards_weights and self._rows is None:
-            self._say("Only the loss is scored, since the model may not fit on one device. See --metric-rows.")
+            self.say("Only the loss is scored, since the model may not fit on one device. See --metric-rows.")
             return None
         settings = run.settings
         return choose_sample(
@@ -166,10 +166,10 @@ class HeldOutScoring:
             if self._metric is not None and not is_out_of_memory(error):
                 raise
             reason = next(iter(str(error).splitlines()), "")
-            self._say(f"{doing} failed ({type(error).__name__}: {reason}). Try `batchwright evaluate`.")
+            self.say(f"{doing} failed ({type(error).__name__}: {reason}). Try `batchwright evaluate`.")
             return None
 
-    def _say(self, sentence: str) -> None:
+    def say(self, sentence: str) -> None:
         self.notices.append(sentence)
         print_notice(sentence)
 
@@ -181,6 +181,9 @@ def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repos
         rest = "its scores and its report are made now" if is_due else "there is nothing to resume"
         print_notice(f"The run in {run.folder} has finished; {rest}.")
     if is_due:
+        if isinstance(objective := run.recipe.objective, Coupled):
+            for sentence in objective.remarks(record.metrics):
+                scoring.say(sentence)
         _write_pages(run, record, scoring, repository)  # so that an interrupted scoring still leaves a report
         with _saying_how_to_go_on(run, record):
             scoring.after_training()

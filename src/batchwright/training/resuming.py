@@ -49,7 +49,10 @@ def refuse_differences(previous: PreviousRun, now: RunRecord, folder: RunFolder)
         differences.append(
             f"The weights or config of the model {now.model} have changed" if then.model == now.model else changed
         )
-    if (then.fingerprint, then.recipe.labels) != (now.fingerprint, now.recipe.labels):
+    if then.recipe.objective != now.recipe.objective or then.reference_fingerprint != now.reference_fingerprint:
+        own = _changes(then.data_options, now.data_options, ["task", *now.recipe.objective.options])
+        differences += own or ["The model's own settings for the task, or the reference model, have changed"]
+    elif (then.fingerprint, then.recipe.labels) != (now.fingerprint, now.recipe.labels):
         differences.append(_data_change(then, now))
         differences += _changes(
             then.data_options, now.data_options, [name for name in now.data_options if name != "seed"]

@@ -119,6 +119,8 @@ class Run:
     previous: PreviousRun | None = None
     """What --resume found in the folder."""
     deepspeed_config: dict[str, Any] | None = None
+    reference: ModelSource | None = None
+    """Where --reference names one. Otherwise the model that the run begins with serves."""
 
     @property
     def recipe(self) -> Recipe:

@@ -23,7 +23,7 @@ from batchwright.training.callbacks import Callbacks, WithCallbacks
 from batchwright.training.engines import zero_config
 from batchwright.training.launch import launch
 from batchwright.training.loop import fit
-from batchwright.training.options import Request, read_request
+from batchwright.training.options import Request, absolute_name, read_request
 from batchwright.training.planning import judge_adapter, plan_run
 from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.results import HeldOutScoring, score_and_report
@@ -49,7 +49,8 @@ def carry_out(
             lambda: folder.claim(overwrite=output.overwrite, resume=output.resume, inputs=request.input_files())
         )
         source, dataset = ranks.in_turn(lambda: _understand(request, tokenizer, previous, shown=ranks.is_main))
-        settings, record = ranks.from_main(lambda: _plan(request, source, dataset, previous, ranks))
+        reference = ranks.in_turn(lambda: source.reference_for(request.data_options))
+        settings, record = ranks.from_main(lambda: _plan(request, source, reference, dataset, previous, ranks))
         if source.loaded is not None and source.added_tokens:
             held.enter_context(_new_tokens_kept_in_step(source, tokenizer, request, settings, ranks))
         if not ranks.all(dataset.fingerprint == record.fingerprint):
@@ -62,6 +63,7 @@ def carry_out(
             folder=folder,
             previous=previous,
             deepspeed_config=request.deepspeed_config,
+            reference=reference,
         )
         repository = ranks.from_main(lambda: _open_repository(run, request))
         scoring = HeldOutScoring(run, request.results.metric_rows, own_metric)
@@ -91,14 +93,19 @@ def _understand(
 
 
 def _plan(
-    request: Request, source: ModelSource, dataset: Dataset, previous: PreviousRun | None, ranks: Ranks
+    request: Request,
+    source: ModelSource,
+    reference: ModelSource | None,
+    dataset: Dataset,
+    previous: PreviousRun | None,
+    ranks: Ranks,
 ) -> tuple[Settings, RunRecord]:
     """Settle the settings, refuse a run that must not start, and say what will happen."""
     folder = RunFolder(request.folder)
     request = resuming.inherit(request, previous.record.settings) if previous else request
     settings, budget = plan_run(request, source, dataset, ranks)
     record = RunRecord(
-        model=str(Path(source.name).resolve()) if Path(source.name).is_dir() else source.name,
+        model=absolute_name(source.name),
         data=request.data_name,
         command=request.command(),
         settings=settings.to_json(),
@@ -108,6 +115,7 @@ def _plan(
         fingerprint=dataset.fingerprint,
         model_fingerprint=source.fingerprint(),
         model_revision=source.revision,
+        reference_fingerprint=reference.fingerprint() if reference else None,
         versions=library_versions(),
         base_fingerprint=source.base_fingerprint() if settings.lora else None,
         follows_tokenizer_file=source.follows_tokenizer_file,

@@ -76,6 +76,9 @@ class _StepsInMemory:
     def examples(self, step: int) -> list[Example]:
         return self.steps[step - 1]
 
+    def drawn(self, steps: int) -> Iterator[list[Example]]:
+        return (self.examples(step + 1) for step in range(steps))
+
     def places(self, step: int) -> list[str]:
         return []
 

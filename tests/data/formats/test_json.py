@@ -98,14 +98,14 @@ def test_records_reach_nested_rows_and_the_levels_above(tmp_path):
 @pytest.mark.parametrize(
     ("records", "message"),
     [
-        (None, "--records data.paragraphs.qas"),
+        (None, "--records data.paragraphs.asked"),
         ("rows", "Pass one of: --records data"),
         ("data.qas", "title, paragraphs"),
     ],
 )
 def test_a_missing_or_wrong_records_path_is_answered_with_what_there_is(tmp_path, records, message):
     with pytest.raises(BatchwrightError, match=message):
-        examples(write(tmp_path / "a.json", json.dumps(SQUAD)), records=records)
+        examples(write(tmp_path / "a.json", json.dumps(SQUAD).replace("qas", "asked")), records=records)
 
 
 def test_several_lists_are_splits_or_a_question(tmp_path):

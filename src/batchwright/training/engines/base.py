@@ -100,10 +100,13 @@ class Engine:
     def evaluating(self) -> Iterator[None]:
         self.wrapped.eval()
         try:
-            with torch.no_grad():
+            with self.without_gradients():
                 yield
         finally:
             self.wrapped.train()
+
+    def without_gradients(self) -> AbstractContextManager[None]:
+        return torch.no_grad()
 
     def moments(self) -> list[str]:
         """The names of the optimizer's tensors, such as "exp_avg". Its step count is not among them."""

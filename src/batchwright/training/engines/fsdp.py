@@ -43,8 +43,8 @@ class FsdpEngine(Engine):
         return float(self.ranks.sum([super()._norm(gradients) ** 2])[0] ** 0.5)
 
     @contextmanager
-    def evaluating(self) -> Iterator[None]:
-        with super().evaluating():
+    def without_gradients(self) -> Iterator[None]:
+        with super().without_gradients():
             yield
         self.wrapped.reshard()  # with no backward pass, the root keeps the copy that it gathered
 

@@ -15,6 +15,7 @@ from batchwright.model.anatomy import without_adapter
 from batchwright.model.loading import Loaded, enable_gradient_checkpointing
 from batchwright.model.lora import LoraChoices, add_lora, needs_whole_base, unlearned_tokens
 from batchwright.model.multimodal import config_that_names, is_multimodal, towers
+from batchwright.model.patching import without_dropout
 from batchwright.run.checkpoints import Checkpoint
 from batchwright.training.engines.shares import WeightShares
 from batchwright.training.ranks import Ranks
@@ -31,6 +32,8 @@ def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: Weight
         undo.enter_context(_as_it_came(run.source.loaded, frozen_types=bool(run.settings.lora)))
     loaded = _read(run, device, shares, resumed)
     plain = without_adapter(loaded.model)
+    if not run.recipe.objective.takes_dropout:
+        undo.enter_context(without_dropout(plain))
     idle = {name: tower for name, tower in towers(plain).items() if not any(f"{name}." in key for key in resumed)}
     for tower in idle.values():
         tower.requires_grad_(False)  # weight decay alone would change it

@@ -1,0 +1,117 @@
+import numpy as np
+import pytest
+import torch
+from sentence_transformers import SentenceTransformer, models
+from sentence_transformers.sentence_transformer.evaluation import InformationRetrievalEvaluator
+from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+import batchwright
+from batchwright.errors import BatchwrightError
+from batchwright.training.engines.base import Engine
+from support import coupled, oracle, tiny, training
+
+STEP = training.ONE_STEP | {"batch_size": 7, "overwrite": True}
+LEARNS = {"batch_size": 4, "max_steps": 4, "learning_rate": 0.002}
+
+
+def distinct(count):
+    words = tiny.WORDS
+    return [
+        {"query": f"{words[i]} {words[i + 1]}", "positive": " ".join(words[i : i + 3 + i % 4])} for i in range(count)
+    ]
+
+
+def save_embedder(folder, base, pooling, *more, **settings):
+    modules = [models.Transformer(base, max_seq_length=12), models.Pooling(32, pooling), *more]
+    SentenceTransformer(modules=modules, **settings).save(str(folder), create_model_card=False)
+    return str(folder)
+
+
+def test_a_step_is_the_formulas_at_any_micro_batch_size_and_duplicates_are_no_negatives(tiny_folder, out):
+    base = tiny_folder("bert")
+    expected = coupled.embedding_update(base, coupled.matches())
+    for layout, tokens in (("auto", 4096), ("auto", 40), ("auto", 1), ("padded", 100)):
+        _, printed = training.train(base, coupled.matches(), out, layout=layout, micro_batch_tokens=tokens, **STEP)
+        assert oracle.relative_error(coupled.encoder_vector(out) - coupled.encoder_vector(base), expected) < 1e-5
+        assert ("Layout   packed" if layout == "auto" else "Layout   padded") in printed
+
+
+def test_a_step_is_that_of_sentence_transformers(tiny_folder, out):
+    base, rows = (
+        tiny_folder("bert"),
+        [row | {"negative": row["query"][::-1] + " a" * i} for i, row in enumerate(distinct(7))],
+    )
+    training.train(base, rows, out, micro_batch_tokens=30, **STEP)
+    theirs = SentenceTransformer(base)
+    features = [theirs.preprocess([row[side] for row in rows]) for side in rows[0]]
+    MultipleNegativesRankingLoss(theirs)(features, None).backward()
+    gradient = torch.cat([p.grad.flatten() for name, p in theirs.named_parameters() if "pooler" not in name])
+    assert (
+        oracle.relative_error(coupled.encoder_vector(out) - coupled.encoder_vector(base), -training.RATE * gradient)
+        < 1e-5
+    )
+
+
+def test_both_passes_drop_the_same_units(tmp_path, out, monkeypatch):
+    from batchwright.objectives.embed import Embed
+
+    base = training.save_model(tmp_path / "base", "bert", hidden_dropout_prob=0.3, attention_probs_dropout_prob=0.3)
+    seen, losses, train = {False: [], True: []}, Embed.losses, Engine.describe
+    monkeypatch.setattr(Engine, "describe", lambda engine: [each.clear() for each in seen.values()] and train(engine))
+    monkeypatch.setattr(Embed, "losses", lambda *args: seen[torch.is_grad_enabled()].append(args[1]) or losses(*args))
+    training.train(base, coupled.matches(), out, micro_batch_tokens=60, **STEP)
+    assert len(seen[True]) > 1 and torch.allclose(torch.cat(seen[False]), torch.cat(seen[True]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pooling", "lora"), [("bert", "cls", None), ("bert", "max", 2), ("llama", "lasttoken", None)]
+)
+def test_the_folder_gives_the_same_vectors_in_sentence_transformers(kind, pooling, lora, tmp_path, out):
+    plain = training.save_model(tmp_path / "plain", kind)
+    if kind == "llama":
+        tokenizer = tiny.tokenizer(kind)
+        tokenizer.pad_token = "</s>"
+        tokenizer.save_pretrained(plain)
+    prompts = {"query": "question ", "document": "answer "}
+    base = save_embedder(tmp_path / "base", plain, pooling, *[models.Normalize()] * (pooling == "cls"), prompts=prompts)
+    rows = [*distinct(8), {"query": "how many", "positive": " ".join(tiny.WORDS)}]
+    training.train(base, rows, out, task="embed", lora=lora, eval_fraction=0, **LEARNS)
+    folder = batchwright.export(out, tmp_path / "merged").output_dir
+    for theirs in map(SentenceTransformer, map(str, (out, folder))):
+        assert theirs.max_seq_length == 12
+        for column, encode in (("query", theirs.encode_query), ("positive", theirs.encode_document)):
+            ours = [row["prediction"] for row in batchwright.predict(out, rows, input=column)]
+            np.testing.assert_allclose(ours, encode([row[column] for row in rows]), atol=1e-5)
+    assert not np.allclose(
+        ours, SentenceTransformer(base).encode_document([row["positive"] for row in rows]), atol=1e-3
+    )
+
+
+def test_the_metrics_are_those_of_sentence_transformers_and_the_run_resumes(tiny_folder, tmp_path):
+    rows, whole, parted = distinct(24), tmp_path / "whole", tmp_path / "parted"
+    result, _ = training.train(tiny_folder("bert"), rows[:8], whole, eval_data=rows, **LEARNS)
+    training.train(tiny_folder("bert"), rows[:8], parted, eval_data=rows, stop_after=2, **LEARNS)
+    training.train(tiny_folder("bert"), rows[:8], parted, eval_data=rows, resume=True, **LEARNS)
+    assert training.same_weights(whole, parted)
+    queries, corpus = ({str(i): row[side] for i, row in enumerate(rows)} for side in ("query", "positive"))
+    theirs = InformationRetrievalEvaluator(queries, corpus, {key: {key} for key in queries})(
+        SentenceTransformer(str(whole))
+    )
+    scores = batchwright.evaluate(whole, rows)
+    for name in ("recall_at_1", "recall_at_10", "mrr_at_10", "ndcg_at_10"):
+        assert scores[name] == pytest.approx(theirs[f"cosine_{name.replace('_at_', '@')}"]) == result.metrics[name]
+    assert 0 < scores["recall_at_1"] < 1
+    training.train(tiny_folder("bert"), rows[:8], whole, overwrite=True, **LEARNS)
+    assert [path.name for path in (whole / "1_Pooling").iterdir()] == ["config.json"]
+
+
+def test_a_model_with_layers_after_its_pooling_is_refused(tiny_folder, tmp_path):
+    base = save_embedder(tmp_path, tiny_folder("bert"), "mean", models.Dense(32, 8))
+    with pytest.raises(BatchwrightError, match="a Dense layer"):
+        batchwright.preview(base, distinct(8))
+
+
+def test_onnx_gives_the_vectors(tiny_folder, tmp_path):
+    base = save_embedder(tmp_path / "base", tiny_folder("bert"), "mean", models.Normalize(), prompts={"query": "how "})
+    result = batchwright.export(base, tmp_path / "onnx", format="onnx")
+    assert result.verified and result.difference < 1e-4
