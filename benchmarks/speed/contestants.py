@@ -26,7 +26,8 @@ def ours(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     settings |= {"eval_fraction": 0, "output_dir": scratch / "ours", "overwrite": True}
     folder = batchwright.train(job["model"], job["rows"], **job["options"], **settings).output_dir
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
-    return {"seconds": [s["seconds"] for s in steps], "computed_tokens": sum(s["computed_tokens"] for s in steps)}
+    seconds = [step["seconds"] + step.get("reference_seconds", 0) for step in steps]
+    return {"seconds": seconds, "computed_tokens": sum(s["computed_tokens"] for s in steps)}
 
 
 def peer(job: dict[str, Any], scratch: Path, setting: str) -> dict[str, Any]:
@@ -72,6 +73,8 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
         "save_strategy": "no",
         "report_to": "none",
     }
+    if job["objective"] == "prefer":
+        return _preference_trainer(job, model, arguments)
     examples = datasets.Dataset.from_list(job["examples"])
     if setting in ("trainer", "speed_up") or job["objective"] != "causal":
         model = batchwright.speed_up(model) if setting == "speed_up" else model
@@ -82,6 +85,23 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
     longest = max(PACK_LENGTH, *(len(example["input_ids"]) for example in job["examples"]))
     config = trl.SFTConfig(**arguments, packing=setting == "packing", max_length=longest)
     return trl.SFTTrainer(model, config, train_dataset=examples, processing_class=tokenizer)
+
+
+def _preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, Any]) -> Any:
+    """It runs its reference inside each step. It cannot group by length, so `grouped` only takes quarters of a step."""
+    import datasets
+    import trl
+
+    from batchwright.model.source import ModelSource
+
+    tokenizer, rows = ModelSource.open(job["model"]).tokenizer, []
+    for sides in zip(job["examples"][::2], job["examples"][1::2], strict=True):
+        start = sides[0]["labels"].count(-100)
+        parts = (sides[0]["input_ids"][:start], *(side["input_ids"][start:] for side in sides))
+        rows.append(dict(zip(("prompt", "chosen", "rejected"), map(tokenizer.decode, parts), strict=True)))
+    config = trl.DPOConfig(**arguments | {"train_sampling_strategy": "sequential"})
+    pairs = datasets.Dataset.from_list(rows)
+    return trl.DPOTrainer(model, _model(job), config, train_dataset=pairs, processing_class=tokenizer)
 
 
 def _model(job: dict[str, Any]) -> Any:

@@ -45,16 +45,19 @@ def main() -> None:
 
 
 def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str, Any]:
-    import batchwright
-    from batchwright.batching.steps import Steps
+    from batchwright.encoding.dataset import prepare_dataset
+    from batchwright.model.source import ModelSource
+    from batchwright.options import DataOptions, build
 
     rows, count = scratch / "rows.jsonl", workload.steps * workload.batch_size
     write_rows(workload, data, count, rows)
     model = model_folder(workload, data, scratch)
-    prepared = batchwright.prepare(model, rows, **workload.options)
-    assert len(prepared) == count, "the peer's steps are counted in examples, so each row must give one"
-    steps = Steps(count, workload.batch_size, seed=0)
-    examples = [prepared[row] for step in range(workload.steps) for row in steps.rows_of(step + 1)]
+    dataset = prepare_dataset(ModelSource.open(model), rows, build(DataOptions, workload.options), hold_out=False)
+    steps = dataset.steps(workload.batch_size, seed=0)
+    drawn = [example for step in range(workload.steps) for example in steps.examples(step + 1)]
+    examples = [{"input_ids": example.input_ids, "labels": example.labels} for example in drawn]
+    per_row = 2 if workload.objective == "prefer" else 1
+    assert len(examples) == per_row * count, "the peer's steps are counted in examples, so rows must give as many"
     targets = sum(len(example["labels"]) for example in examples) if workload.objective == "seq2seq" else 0
     job = {name: getattr(workload, name) for name in ("batch_size", "steps", "objective", "options", "lora")}
     job |= {"model": model, "rows": str(rows), "examples": examples}
@@ -66,6 +69,7 @@ def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str,
 def contest(workload: Workload, job_file: Path, arguments: argparse.Namespace) -> dict[str, list[dict[str, Any]]]:
     us, peers = ("speed_up", ["trainer"]) if workload.lent else ("ours", arguments.peers)
     peers = [peer for peer in peers if peer != "packing" or workload.objective == "causal"]
+    peers = [peer for peer in peers if peer != "grouped-whole" or workload.objective != "prefer"]
     runs = {name: [timed(job_file, name)] for name in (us, *peers)}
     best = sorted(peers, key=lambda name: sum(runs[name][0]["seconds"]))[:1]
     for _ in range(arguments.repeats - 1):

@@ -54,6 +54,7 @@ WORKLOADS = {
     "geoquery-lora": Workload(SMOL, "geoquery/train.jsonl", 16, lora=16),
     "geoquery-qwen": Workload(RANDOM_QWEN, "geoquery/train.jsonl", 4),
     "geoquery-speed-up": Workload(SMOL, "geoquery/train.jsonl", 32, lent=True),
+    "polite": Workload(f"{SMOL}-Instruct", "preference/polite/train.jsonl", 16, objective="prefer"),
     "generated": Workload(SMOL, None, 16),
 }
 
