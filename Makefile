@@ -1,10 +1,11 @@
 PYTHON ?= python3
+PIP_FLAGS ?= --quiet
 BIN := .venv/bin
-INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS) --constraint constraints.txt
 PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal
 CASES := tests/checks/test_shared_cases.py
 
-.PHONY: demo test test-slow test-cases test-matrix test-floor test-old lint docs bench
+.PHONY: demo test test-slow test-cases test-matrix test-exhaustive test-floor test-old lint docs bench
 
 demo: .venv/.installed
 	$(BIN)/batchwright demo
@@ -20,7 +21,11 @@ test-cases: .venv/.installed-dev
 
 # Every architecture and engine, and the kill test.
 test-matrix: .venv/.installed-dev
-	$(BIN)/python -m pytest -q -rs -m slow --ignore $(CASES)
+	$(BIN)/python -m pytest -q -rs -m "slow and not exhaustive" --ignore $(CASES)
+
+# The remaining combinations of engine, processes, model, clipping and LoRA.
+test-exhaustive: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -rs -m exhaustive
 
 # train on the oldest transformers that it accepts, which is laid over the main environment.
 test-floor: .venv/.installed-dev .venv-floor/.installed
@@ -62,11 +67,11 @@ bench: .venv/.installed-dev
 
 .venv-floor/.installed: constraints-floor.txt | .venv/.installed
 	rm -rf .venv-floor
-	$(BIN)/python -m pip install --quiet --no-deps --target .venv-floor --requirement constraints-floor.txt
+	$(BIN)/python -m pip install $(PIP_FLAGS) --no-deps --target .venv-floor --requirement constraints-floor.txt
 	touch $@
 
 .venv-old/.installed: pyproject.toml constraints-old.txt
 	$(PYTHON) -m venv .venv-old
-	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt torch
-	.venv-old/bin/python -m pip install --quiet --constraint constraints-old.txt --editable ".[sentencepiece]" hypothesis pytest pytest-xdist trl
+	.venv-old/bin/python -m pip install $(PIP_FLAGS) --constraint constraints-old.txt torch
+	.venv-old/bin/python -m pip install $(PIP_FLAGS) --constraint constraints-old.txt --editable ".[sentencepiece]" hypothesis pytest pytest-xdist trl
 	touch $@

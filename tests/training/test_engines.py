@@ -31,9 +31,14 @@ QUICK = {
     ("zero3", 3, "t5", False, True),
     ("zero3", 2, "llama", True, False),
 }
+SET_UPS = list(itertools.product(ENGINES, (2, 3), training.OBJECTIVE_OF))
+SWITCHES = list(itertools.product((False, True), repeat=2))
+# Every set-up runs once, with clipping and LoRA in turn, so that each engine meets all four of their combinations.
+IN_TURN = {(*set_up, *switches) for set_up, switches in zip(SET_UPS, itertools.cycle(SWITCHES), strict=False)}
+SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.exhaustive]
 MATRIX = [
-    pytest.param(*case, marks=() if case in QUICK else pytest.mark.slow)
-    for case in itertools.product(ENGINES, (2, 3), training.OBJECTIVE_OF, (False, True), (False, True))
+    pytest.param(*case, marks=() if case in QUICK else SLOW if case in IN_TURN else EXHAUSTIVE)
+    for case in ((*set_up, *switches) for set_up in SET_UPS for switches in SWITCHES)
 ]
 
 plain_update = functools.cache(training.plain_update)
