@@ -247,6 +247,8 @@ STEERING = ("add_tokens", "weight", "balance", "mix")
 """Data options that need our own loop."""
 TRAINING_ONLY = ("eval_data", "eval_fraction", *STEERING)
 """Data options that mean nothing to a command that reads one split."""
+FOR_A_LOSS = ("loss", "beta", "reference", "rejected")
+"""Data options that mean nothing to a command that only predicts."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,3 +115,14 @@ def test_onnx_gives_the_vectors(tiny_folder, tmp_path):
     base = save_embedder(tmp_path / "base", tiny_folder("bert"), "mean", models.Normalize(), prompts={"query": "how "})
     result = batchwright.export(base, tmp_path / "onnx", format="onnx")
     assert result.verified and result.difference < 1e-4
+
+
+def test_the_cards_example_runs_and_an_embedding_model_is_still_a_baseline_for_classes(tiny_folder, out, monkeypatch):
+    training.train(tiny_folder("bert"), distinct(8), out, **LEARNS)
+    monkeypatch.chdir(out.parent)
+    names = {}
+    exec((out / "README.md").read_text().split("```python")[1].split("```")[0], names)
+    assert names["result"].shape == (1, 2)
+    (out / "batchwright.json").unlink()
+    assert "accuracy" in batchwright.evaluate(out, training.rows("bert"))
+    assert len(batchwright.predict(out, text="how many")[0]["prediction"]) == 32

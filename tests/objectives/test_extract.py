@@ -114,7 +114,7 @@ def test_an_adapter_keeps_its_new_head_resumes_and_exports(tiny_folder, tmp_path
     assert batchwright.evaluate(merged, rows)["loss"] == pytest.approx(result.metrics["eval_loss"], rel=1e-5)
 
 
-def test_a_run_learns_spans_and_when_to_give_none(tiny_folder, out):
+def test_a_run_learns_spans_and_when_to_give_none(tiny_folder, out, monkeypatch):
     rows, options = questions(), SHORT | {"batch_size": 6, "max_steps": 120, "learning_rate": 0.005}
     result, _ = training.train(tiny_folder("bert"), rows, out, eval_data=rows, eval_every=0, metric_rows=6, **options)
     assert (result.metrics["exact_match"], result.metrics["f1"]) == (1, 1)
@@ -123,6 +123,10 @@ def test_a_run_learns_spans_and_when_to_give_none(tiny_folder, out):
     wanted = [(t, s, s + len(t)) for row in rows for t, s in zip(*row["answers"].values(), strict=True)]
     assert spans == [*wanted[:2], ("", None, None), *wanted[2:]]
     assert all(0.5 < row["prediction_score"] <= 1 for row in found)
+    monkeypatch.chdir(out.parent)
+    names = {}
+    exec((out / "README.md").read_text().split("```python")[1].split("```")[0], names)
+    assert names["output"].start_logits.shape == names["inputs"].input_ids.shape
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import typer
 from batchwright.commands.flags import Model, with_options
 from batchwright.errors import BatchwrightError
 from batchwright.options import (
+    FOR_A_LOSS,
     TRAINING_ONLY,
     DataOptions,
     InferenceOptions,
@@ -27,7 +28,7 @@ _FOR_FILES = ("target", "records", "bad_rows", "encoding", "first_row", "subset"
 _RESET = "/reset"
 
 
-@with_options(DataOptions, InferenceOptions, SamplingOptions, without=(*TRAINING_ONLY, *_FOR_FILES))
+@with_options(DataOptions, InferenceOptions, SamplingOptions, without=(*TRAINING_ONLY, *FOR_A_LOSS, *_FOR_FILES))
 def command(
     model: Model,
     compare: Annotated[bool, typer.Option("--compare", help="Let the model from before training answer too.")] = False,

@@ -9,7 +9,15 @@ import typer
 
 from batchwright.commands.flags import Model, with_options
 from batchwright.errors import BatchwrightError
-from batchwright.options import TRAINING_ONLY, DataOptions, InferenceOptions, SamplingOptions, build, inference_options
+from batchwright.options import (
+    FOR_A_LOSS,
+    TRAINING_ONLY,
+    DataOptions,
+    InferenceOptions,
+    SamplingOptions,
+    build,
+    inference_options,
+)
 from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
 
@@ -73,7 +81,7 @@ def _predictions(
     return Predictions(source, data, text, data_options, speed, sampling)
 
 
-@with_options(DataOptions, InferenceOptions, SamplingOptions, without=TRAINING_ONLY)
+@with_options(DataOptions, InferenceOptions, SamplingOptions, without=(*TRAINING_ONLY, *FOR_A_LOSS))
 def command(
     model: Model,
     data: _Data = None,

@@ -137,8 +137,10 @@ def _shared_context(source: ModelSource, options: DataOptions) -> SharedContext:
     return {name: value for name, value in record.shared_context.items() if name != "system" or not is_an_option}
 
 
-def _head_task(source: ModelSource) -> str | None:
-    return next(iter(source.own_objective.tasks)) if source.own_objective else None
+def _head_task(source: ModelSource, need_target: bool) -> str | None:
+    """Rows with targets say for themselves whether they are for an embedding model or a reader, as for any body."""
+    objective = source.head_objective if need_target else source.own_objective
+    return next(iter(objective.tasks)) if objective else None
 
 
 def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
@@ -147,7 +149,7 @@ def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: No
     `by_line`: a plain text file gives a row for each line, even to a model of running text.
     """
     record = source.record
-    task = options.task or (record.recipe.columns.task if record else _head_task(source))
+    task = options.task or (record.recipe.columns.task if record else _head_task(source, not by_line))
     reading = reading_of(replace(options, task=task))
     reading = replace(reading, by_line=reading.by_line or by_line)
     if record and not options.input:
@@ -175,7 +177,7 @@ def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: No
 
 
 def _recipe_from_rows(source: ModelSource, table: Table, options: DataOptions, need_target: bool) -> Recipe:
-    options = replace(options, task=options.task or _head_task(source))
+    options = replace(options, task=options.task or _head_task(source, need_target))
     columns = detected_columns(source, table, options, need_target=need_target)
     if options.task is not None and columns.target_kind is TargetKind.WHOLE_TEXT:
         options = replace(options, max_target_length=None)  # here it limits generation, which plain text has too

@@ -83,7 +83,13 @@ def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> R
     if not (isinstance(objective, Coupled) and objective.needs_reference):
         return None
     named = options.reference or (source.record.data_options.get("reference") if source.record else None)
-    other = source.reference_for(replace(options, reference=named)) or source.began_with()
+    try:
+        other = source.reference_for(replace(options, reference=named)) or source.began_with()
+    except BatchwrightError as error:
+        if options.reference:
+            raise
+        cause = f"The run's reference model is needed for its rewards. {error.cause}"
+        raise BatchwrightError(cause, "Name its folder with --reference.") from error
     if other is None:
         rows.notify(f"{source.name} is its own reference, so every margin is 0. Name another with --reference.")
         return None

@@ -111,6 +111,8 @@ class Objective:
     pipeline: ClassVar[str | None] = None
     pipeline_options: ClassVar[str] = ""
     """Source text, for the model card's example."""
+    usage: ClassVar[str | None] = None
+    """That whole example, where transformers has no pipeline and nothing is generated. `{model}` is its name."""
 
     over_vocabulary: ClassVar[bool] = False
     """The head scores tokens. A checkpoint may lack any other head."""

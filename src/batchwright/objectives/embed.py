@@ -49,6 +49,11 @@ class Embed(Coupled, Objective):
     defaults = Defaults(batch_size=64, rate_at_100m=2e-5, wanted_steps=50, most_epochs=5)
     auto_class = "AutoModel"
     peft_task = "FEATURE_EXTRACTION"
+    usage = """\
+from sentence_transformers import SentenceTransformer
+
+model = SentenceTransformer({model})
+result = model.similarity(model.encode_query(['<query>']), model.encode_document(['<text>', '<another>']))"""
     sized_head = has_head = per_token = labels_are_lists = scores_predictions = False
     label_type = "int64"
 

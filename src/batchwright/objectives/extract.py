@@ -35,6 +35,13 @@ class Extract(Objective):
     defaults = Defaults(batch_size=32, rate_at_100m=5e-5, wanted_steps=500, most_epochs=3)
     auto_class = "AutoModelForQuestionAnswering"
     peft_task = "QUESTION_ANS"
+    usage = """\
+from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+
+tokenizer = AutoTokenizer.from_pretrained({model})
+inputs = tokenizer('<question>', '<a short passage>', return_tensors='pt')
+output = AutoModelForQuestionAnswering.from_pretrained({model})(**inputs)
+result = tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : output.end_logits.argmax() + 1])"""
     sized_head = per_token = False
     added_fields = ("prediction_start", "prediction_end", "prediction_score")
 

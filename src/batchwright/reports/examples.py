@@ -58,7 +58,7 @@ def facts(summary: "DataSummary") -> dict[str, str]:
         rows += f" to train on, {_size(summary.eval)} {'held out' if summary.held_out else 'to evaluate on'}"
     limit = "" if summary.max_length is None else f" (limit {summary.max_length:,})"
     unit = "source tokens" if summary.objective.has_decoder else "tokens"
-    learned = "tokens" if summary.objective.over_vocabulary else "labels"
+    learned = "tokens" if summary.objective.over_vocabulary else "labels" if summary.objective.has_head else "vectors"
     found = {
         "Task": summary.task
         if summary.task == summary.objective.name

@@ -12,7 +12,7 @@ from typing import Any
 from batchwright import shell
 from batchwright.data.several import Several, each_source
 from batchwright.data.templates import Template
-from batchwright.encoding.input_files import data_files
+from batchwright.encoding.input_files import data_files, model_files
 from batchwright.errors import BatchwrightError
 from batchwright.model.hardware import gpu_count
 from batchwright.options import (
@@ -98,7 +98,8 @@ class Request:
     def input_files(self) -> list[Path]:
         """Without the model, which --overwrite may train in its own folder, and a README that lies beside the data."""
         named = (self.data, self.data_options.eval_data, self.scale.deepspeed_config, self.config_file)
-        return [file for file in data_files(*named) if file.name != CARD or str(file) in map(str, named)]
+        files = [file for file in data_files(*named) if file.name != CARD or str(file) in map(str, named)]
+        return files + model_files(self.data_options.reference)
 
 
 def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks) -> Request:
