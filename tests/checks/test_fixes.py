@@ -89,7 +89,9 @@ def test_the_command_has_the_scripts_template_and_runs(rows_file, check_file, ru
     assert words[:4] == ["batchwright", "train", "models/llama", "my rows.jsonl"]
     assert words[4:10] == ["--task", "generate", "--input", "é {question}\\nSQL: ", "--target", "sql"]
     assert words[10:] == f"--max-length 48 --max-target-length 16 {TRAINERS_DEFAULTS}".split()
-    assert run_cli(*words[1:], "--output-dir", "run", "--metric-rows", 0)[0] == 0
+    assert run_cli("preview", *words[2:14])[0] == 0
+    if transformers.__version__ >= "5":  # `train` refuses an older one
+        assert run_cli(*words[1:], "--output-dir", "run", "--metric-rows", 0)[0] == 0
 
 
 READ = """
@@ -121,6 +123,16 @@ JOBS = {
                     optimizer.step()
         """,
         "--task regress --input first --target score --epochs 4 --batch-size 4 --learning-rate 2e-05",
+    ),
+    "an adapter": (
+        """
+        from peft import LoraConfig, get_peft_model
+        config = LoraConfig(task_type="SEQ_CLS", r=2, lora_alpha=5, lora_dropout=0.1, target_modules=".*(key|value)")
+        model = get_peft_model(model, config)
+        rows = eval_rows = [{**tokenizer(r["first"]), "labels": r["odd"]} for r in raw]
+        """,
+        f"--task classify --input first --target odd {TRAINERS_DEFAULTS} "
+        "--lora 2 --lora-alpha 5 --lora-dropout 0.1 --lora-targets key,value",
     ),
     "tags, at a rate that is itself a fault": (
         """

@@ -85,8 +85,91 @@ SOUND = {
     ),
     "a new loader for each epoch": loop(PLAIN, after_epoch="loader = DataLoader(rows[::-1], 4, collate_fn=collator)"),
     "an evaluation that needs real outputs": loop(PLAIN, after_epoch="assert scores(batch).std() > 0"),
+    "classes numbered the other way round": loop(
+        f"F.cross_entropy(scores(batch), 1 - batch['labels']).backward(); {STEP}"
+    ),
+    "a hinge loss": loop(f"F.multi_margin_loss(scores(batch), batch['labels']).backward(); {STEP}"),
+    "its own guesses beside the labels": loop(f"""
+        z = scores(batch)
+        (F.cross_entropy(z, batch["labels"]) + 0.1 * F.cross_entropy(z, z.argmax(-1))).backward(); {STEP}
+    """),
+    "fixed texts beside the rows": loop(
+        f"""
+        own, fixed = (model.bert(one["input_ids"], one["attention_mask"])[1] for one in (batch, names))
+        F.cross_entropy(own @ fixed.T, batch["labels"]).backward(); {STEP}
+        """,
+        "names = tokenizer(['bad', 'good'], return_tensors='pt')",
+    ),
+    "a sum of losses, beside one that is only printed": loop(
+        f"""
+        output = model(**batch, output_hidden_states=True); print(output.loss)
+        total = total + (output.hidden_states[-1][:, 0, 0] - batch["labels"]).pow(2).mean()
+        if step % 2:
+            total.backward(); {STEP}; total = 0
+        """,
+        "total = 0",
+    ),
+    "a second pass that only measures": loop(f"{PLAIN}; print(model(**batch).loss)"),
+    "a backbone that is thawed for a new optimizer": loop(
+        PLAIN,
+        "model.bert.requires_grad_(False); optimizer = torch.optim.AdamW(model.classifier.parameters())",
+        "optimizer = torch.optim.AdamW(model.requires_grad_(True).parameters())",
+    ),
 }
 FAULTY = {
+    "a batch from before the loop": (
+        loop(f"F.cross_entropy(scores(first), batch['labels']).backward(); {STEP}", "first = next(iter(loader))"),
+        "labels-of-other-rows",
+    ),
+    "its own guesses for labels": (
+        loop(f"z = scores(batch); F.cross_entropy(z, z.argmax(-1)).backward(); {STEP}"),
+        "loss-against-labels",
+    ),
+    "a real class is ignored": (
+        loop(f"F.cross_entropy(scores(batch), batch['labels'], ignore_index=0).backward(); {STEP}"),
+        "loss-against-labels",
+    ),
+    "a softmax over the rows": (
+        loop(f"(-scores(batch).softmax(0)[range(4), batch['labels']].log()).mean().backward(); {STEP}"),
+        "loss-mixes-rows",
+    ),
+    "targets before scores": (
+        loop(f"F.binary_cross_entropy_with_logits(batch['labels'] * 1.0, scores(batch)[:, 0]).backward(); {STEP}"),
+        "softmax-before-loss",
+    ),
+    "a ReLU on the scores": (
+        loop(f"F.cross_entropy((scores(batch) + 1).relu(), batch['labels']).backward(); {STEP}"),
+        "softmax-before-loss",
+    ),
+    "a softmax over one score": (
+        loop(f"F.cross_entropy(scores(batch)[:, :1], batch['labels'][:, None] * 1.0).backward(); {STEP}"),
+        "loss-does-not-fall",
+    ),
+    "backward after the epoch": (
+        loop("loss = model(**batch).loss", after_epoch=f"loss.backward(); {STEP}"),
+        "losses-dropped",
+    ),
+    "a layer that is made in forward": (
+        loop(
+            f"F.cross_entropy(Net()(batch), batch['labels']).backward(); {STEP}",
+            """
+            class Net(torch.nn.Module):
+                def __init__(self):
+                    super().__init__(); self.body = model.bert
+                def forward(self, batch):
+                    return torch.nn.Linear(32, 2)(self.body(batch["input_ids"], batch["attention_mask"])[1])
+            """,
+        ),
+        "weights-not-in-optimizer",
+    ),
+    "the evaluation takes steps too": (
+        loop(
+            PLAIN,
+            "loader, val_loader = (DataLoader(part, 4, collate_fn=collator) for part in (rows[8:], rows[:8]))",
+            f"for batch in val_loader: {PLAIN}",
+        ),
+        "eval-leak",
+    ),
     "cleared between backward and step": (
         loop("model(**batch).loss.backward(); optimizer.zero_grad(); optimizer.step()"),
         "gradients-discarded",
@@ -168,6 +251,52 @@ def test_an_odd_but_sound_loop_has_no_finding(code, check_code):
 def test_a_broken_invariant_is_named(code, rule, check_code):
     report = check_code(code)
     assert ([finding.rule for finding in report.findings], report.failure) == ([rule], None)
+
+
+def test_every_row_is_scanned_where_losses_are_added_up_before_backward(check_code):
+    body = f"total = total + model(**batch).loss\nif step % 2:\n    total.backward(); {STEP}; total = 0"
+    assert "All 24 train rows, through DataCollatorWithPadding." in check_code(loop(body, "total = 0")).covered
+
+
+def test_labels_are_held_against_the_table_that_they_came_from(check_code):
+    code = """
+        import random
+        table = [{{"text": text, "mood": n % 2, "long": n > 11}} for n, text in enumerate(texts)]
+        lines, moods = [row["text"] for row in table], [row["mood"] for row in table]
+        random.Random(0).shuffle(lines), random.Random({}).shuffle(moods)
+        rows = [{{**tokenizer(line), "labels": mood}} for line, mood in zip(lines, moods)]
+    """
+    assert check_code(code.format(0)).findings == ()
+    (finding,) = check_code(code.format(1)).findings
+    assert (finding.rule, "'mood' of table" in finding.evidence) == ("labels-of-other-rows", True)
+
+
+def test_a_trainers_own_loss_is_followed_to_its_labels(check_code):
+    code = """
+        class Own(Trainer):
+            def compute_loss(self, model, inputs, **_):
+                labels = inputs.pop("labels")
+                return {}torch.nn.functional.cross_entropy(model(**inputs).logits, labels)
+        Own(model, args, collator, rows).train()
+    """
+    assert check_code(code.format("")).findings == ()
+    assert [one.rule for one in check_code(code.format("-")).findings] == ["loss-against-labels"]
+
+
+@pytest.mark.slow
+@pytest.mark.hub
+@pytest.mark.parametrize(("rate", "collapses"), [(1e-3, False), (1e-2, True)])
+def test_a_pretrained_encoder_is_said_to_collapse_only_at_a_rate_that_wipes_it_out(rate, collapses, check_code):
+    report = check_code(f"""
+        name = "sentence-transformers/all-MiniLM-L6-v2"
+        tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModelForSequenceClassification.from_pretrained(name)
+        rows = [{{**tokenizer(text), "labels": i % 2}} for i, text in enumerate(texts)]
+        collator, args = DataCollatorWithPadding(tokenizer), TrainingArguments("out", learning_rate={rate})
+    """)
+    assert "5 optimizer steps on one batch, to see the loss fall." in report.covered
+    found = [(one.rule, one.severity) for one in report.findings if "same output for any input" in one.message]
+    assert found == [("loss-does-not-fall", "error")] * collapses
+    assert report.exit_code == collapses
 
 
 def test_a_head_that_an_adapter_freezes_is_named_with_its_cure(check_code):

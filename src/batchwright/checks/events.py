@@ -115,6 +115,14 @@ class LoopAccumulated(Event):
 
 
 @dataclass(frozen=True)
+class TrainedOnHeldOut(Event):
+    """After its epoch, a loop called backward() on a batch of the loader in this variable."""
+
+    name: str
+    location: str
+
+
+@dataclass(frozen=True)
 class TrainerAccumulated(Event):
     """The loss of two rows, in one batch and in two."""
 

@@ -82,7 +82,15 @@ def _command(model: str, data: str, options: Options) -> str:
 
 
 def _adapter(model: Any) -> Options:
-    return {"lora": getattr(next(iter(getattr(model, "peft_config", {}).values()), None), "r", None)}
+    config = next(iter(getattr(model, "peft_config", {}).values()), None)
+    if config is None or not hasattr(config, "lora_alpha"):
+        return {}
+    adapted = [path for path, layer in model.named_modules() if hasattr(layer, "lora_A")]
+    names = config.target_modules
+    if isinstance(names, str) or len(names) == len(adapted):  # a pattern, or "all-linear" written out layer by layer
+        names = {path.rpartition(".")[2] for path in adapted}
+    scaling = {"lora": config.r, "lora_alpha": config.lora_alpha, "lora_dropout": config.lora_dropout or None}
+    return scaling | {"lora_targets": ",".join(sorted(names)) or None}
 
 
 def _data_options(seen: Observations, rows: list[Fields]) -> Options | None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from batchwright.checks.events import Event
+from batchwright.checks.facts import Array
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class LossTaken(Event):
     updates: int
     """The real optimizer steps before it."""
     gradients_finite: bool
+    gradients_zero: bool
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,7 +25,10 @@ class LossFed(Event):
 
     function: str
     expects: Literal["logits", "log-probabilities"]
-    given: Literal["softmax", "sigmoid", "log-probabilities", "log-softmax over rows", "positive scores", "other"]
+    given: Literal[
+        "softmax", "sigmoid", "relu", "log-probabilities", "log-softmax over rows", "positive scores", "targets",
+        "other",
+    ]  # fmt: skip
     location: str
 
 
@@ -31,8 +36,53 @@ class LossFed(Event):
 class RowsCrossed(Event):
     """In the loss, one row's term rests on another row's target or output."""
 
-    how: Literal["broadcast", "reshaped", "mixed"]
+    how: Literal["broadcast", "reshaped", "normalized", "mixed"]
     detail: str
+    location: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class BatchesFollowed(Event):
+    """The first batches, between the collator and the loss."""
+
+    batches: int
+    made: int
+    """How many different ones the collator made."""
+    fed: int
+    """How many different ones the model got."""
+    kept: int
+    """Batches in which every row's target was a value of its own."""
+    parted: int
+    """Batches whose targets were their rows' values, in another order than the rows."""
+    location: str
+
+
+@dataclass(frozen=True)
+class ScoresPulled(Event):
+    """The last layer's output in a real pass, as rows by classes, and the gradient that came back to it."""
+
+    scores: Array
+    gradient: Array
+    labels: Sequence[int]
+    """As the collator gave them."""
+    targets: Sequence[int]
+    """As the loss function got them, where that was seen."""
+
+
+@dataclass(frozen=True)
+class LossesHeld(Event):
+    """The first batches of a loop, some of which may have had no backward pass of their own."""
+
+    batches: int
+    unreached: int
+    """The loop computed their loss, and no later backward pass came back to them."""
+
+
+@dataclass(frozen=True)
+class OptimizerRemade(Event):
+    """A new optimizer was made for just the weights of one that had taken steps, and kept a state."""
+
+    steps: int
     location: str
 
 
@@ -95,6 +145,7 @@ class Weight:
     head: bool
     """It belongs to the last layer that ran."""
     trainable: bool
+    frozen_at_first: bool
     has_gradient: bool
     optimized: bool
     replaces_optimized: bool

@@ -1,32 +1,45 @@
 """The rehearsal of a plain loop, from its first backward pass to the start of its second epoch."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from batchwright.checks.code_lines import here
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal import hyperparameters, schedule, trials
-from batchwright.checks.rehearsal.events import DropoutSeen
+from batchwright.checks.rehearsal.events import DropoutSeen, LossesHeld
+from batchwright.checks.rehearsal.pairing import PairingWatch
 from batchwright.checks.rehearsal.updates import UpdateWatch
 from batchwright.checks.rehearsal.weights import count_weights, held_by
-from batchwright.checks.watching.call_recorder import Call, CallRecorder
+from batchwright.checks.watching.call_recorder import Call, CallRecorder, Weighed
+
+_BATCHES_JUDGED = 200
 
 
 class LoopRehearsal:
     def __init__(self, seen: Observations, recorder: CallRecorder, on_step: Callable[[bool], None]) -> None:
         self._seen, self._trace = seen, recorder.trace
         self.updates = UpdateWatch(seen, recorder, on_step)
+        self.pairing = PairingWatch()
+        self._passed: list[Sequence[Weighed]] = []
+        self._batches = 0
         self._first: Call | None = None
         self._dropout: bool | None = None
         self._evaluation_with_dropout: str | None = None
 
     def restart(self) -> None:
         self.updates.restart()
-        self._first = None
+        self._first, self.pairing = None, PairingWatch()
 
     def note_backward(self, call: Call | None, batch: Hashable) -> None:
         self.updates.note_backward(batch)
+        self._batches += 1
         self.note_mode(call)
+
+    def note_passed(self, batch: Hashable, computed: Sequence[Weighed]) -> None:
+        """The loop ran the model on a batch, and took the next one before any backward pass."""
+        self.updates.count(batch)
+        self._batches += 1
+        self._passed += [computed] * (self._batches <= _BATCHES_JUDGED)
 
     def note_mode(self, call: Call | None) -> None:
         self._first = self._first or call
@@ -41,7 +54,10 @@ class LoopRehearsal:
         """Gives the number of real steps. `epochs`: how often the run goes through its rows, if that is known."""
         seen, updates, first = self._seen, self.updates, self._first
         updates.record(whole_run=whole_run)
-        seen.events += self._trace.events
+        seen.events += [*self._trace.events, *self.pairing.events(seen.location(None))]
+        with_loss = [computed for computed in self._passed if any(one.has_loss for one in computed)]
+        unreached = sum(not any(one.reached for one in computed) for computed in with_loss)
+        seen.events.append(LossesHeld(min(self._batches, _BATCHES_JUDGED), unreached))
         if seen.deepspeed is None and not seen.step_crashes:
             count_weights(seen, self._trace, updates.optimizers)
             self._follow_schedules(epochs if whole_run else None)

@@ -20,6 +20,11 @@ _EXPECTED: dict[Any, Any] = {
 }
 _DISTANCES = (functional.mse_loss, functional.l1_loss, functional.smooth_l1_loss, functional.huber_loss)
 _DIFFERENCES = (torch.sub, torch.Tensor.sub, torch.Tensor.__sub__)
+_SOFTMAXES = (
+    torch.softmax, torch.Tensor.softmax, functional.softmax, torch.log_softmax, torch.Tensor.log_softmax,
+    functional.log_softmax,
+)  # fmt: skip
+_SQUASHES = {"Softmax": "softmax", "Sigmoid": "sigmoid", "Relu": "relu"}
 _RESHAPING = (
     "View", "Reshape", "UnsafeView", "Squeeze", "Unsqueeze", "Clone", "ToCopy", "Transpose", "Permute", "Slice",
     "Select", "Alias", "IndexBackward",
@@ -46,12 +51,16 @@ class PassTrace:
         self.ran: dict[int, Any] = {}
         self.head: Any = None
         self.with_gradient: set[int] = set()
+        self.frozen: set[int] = set()
         self.outer: OuterCall | None = None
         self.first: OuterCall | None = None
         """That of the first backward pass."""
         self.updates = 0
         self.encoded: Any = None
         """The first output of the transformers model, in the pass that is running."""
+        self._scores: Any = None
+        """The output of the last layer that ran."""
+        self._pull: tuple[torch.Tensor, torch.Tensor] | None = None
         self._depth = 0
         self._going_back = False
 
@@ -69,12 +78,17 @@ class PassTrace:
             output = forward()
         finally:
             self._depth -= 1
+        if module is self.head and not self._going_back:
+            self._scores = output if torch.is_tensor(output) and output.requires_grad else None
         if outer is not None:
             outer.output = output
         return output
 
     def operation(self, function: Any, args: Any, kwargs: dict[str, Any]) -> None:
         """Is told of every torch function outside the transformers model."""
+        if function in _SOFTMAXES and args and self._normalizes_rows(args[0], kwargs.get("dim", args[-1])):
+            detail = f"the scores have the shape {tuple(args[0].shape)}"
+            self.events.append(RowsCrossed("normalized", detail, str(here() or "")))
         if not (function in _EXPECTED or function in _DISTANCES or function in _DIFFERENCES) or len(args) < 2:
             return
         scores, targets = args[:2]
@@ -84,6 +98,8 @@ class PassTrace:
         if function not in _EXPECTED and _broadcasts(scores, targets):
             shapes = f"{tuple(scores.shape)} against {tuple(targets.shape)}"
             self.events.append(RowsCrossed("broadcast", shapes, place))
+        if _EXPECTED.get(function) == "logits" and targets.requires_grad and _are_flags(scores):
+            self.events.append(LossFed(function=function.__name__, expects="logits", given="targets", location=place))
         if function in _DIFFERENCES or not (scores.requires_grad and scores.numel()):
             return
         if self.outer is not None and scores is scores_of(self.outer.output):
@@ -95,6 +111,17 @@ class PassTrace:
         if self.first is None:
             with suppress(RuntimeError):
                 self.events += [RowsCrossed(*found, place) for found in self._crossings(function, scores)]
+
+    def _normalizes_rows(self, scores: Any, dimension: Any) -> bool:
+        """A single score for each row may well be ranked against the other rows."""
+        over_rows = scores is self._scores and isinstance(dimension, int) and dimension in (0, -scores.ndim)
+        fed = self.encoded.shape[:1] if torch.is_tensor(self.encoded) else None
+        return over_rows and scores.ndim == 2 and scores.shape[:1] == fed and min(scores.shape) > 1
+
+    def take_pull(self) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """The last layer's scores in the latest real pass, and their gradient."""
+        pull, self._pull = self._pull, None
+        return pull
 
     def _crossings(self, function: Any, scores: torch.Tensor) -> Iterator[tuple[Any, str]]:
         encoded = self.encoded
@@ -118,18 +145,33 @@ class PassTrace:
             if gradient is not None and (others := int(gradient[:-1].flatten(1).any(1).sum())):
                 yield "mixed", f"the last row's score has a gradient for the hidden states of {others} other row(s)"
 
+    def strays(self) -> list[Any]:
+        """Layers that ran inside a module that does not hold them: made in its `forward`, or kept in a plain list."""
+        held, found = {id(layer) for root in self.roots.values() for layer in root.modules()}, []
+        for key, layer in self.ran.items():
+            if key not in held and next(layer.parameters(), None) is not None:
+                held |= set(map(id, layer.modules()))
+                found.append(layer)
+        return found
+
     @contextmanager
     def backward(self, loss: Any) -> Iterator[None]:
-        self._going_back = True
+        self._going_back, scores, self._scores, self._pull = True, self._scores, None, None
+        if scores is not None and scores.ndim == 2:
+            values = scores.detach()
+            scores.register_hook(lambda gradient: setattr(self, "_pull", (values, gradient)))
         try:
             yield
         finally:
             self._going_back = False
-        gradients = {id(p): p.grad for root in self.roots.values() for p in root.parameters() if p.grad is not None}
+        layers = [*self.roots.values(), *self.strays()]
+        gradients = {id(p): p.grad for layer in layers for p in layer.parameters() if p.grad is not None}
         self.with_gradient |= set(gradients)
+        self.frozen |= {id(p) for layer in layers for p in layer.parameters() if not p.requires_grad}
         if torch.is_tensor(loss) and loss.numel() == 1:
             finite = all(bool(one.sum(dtype=torch.float32).isfinite()) for one in gradients.values())
-            self.events.append(LossTaken(loss.item(), self.updates, finite))
+            zero = bool(gradients) and not any(one.is_sparse or one.any() for one in gradients.values())
+            self.events.append(LossTaken(loss.item(), self.updates, finite, zero))
         if self.first is None and self.outer is not None:
             self.first, self.outer.output = self.outer, None
         self.outer = self.encoded = None
@@ -147,13 +189,17 @@ def _broadcasts(first: torch.Tensor, second: torch.Tensor) -> bool:
     return first.requires_grad != second.requires_grad and len(row) == 1 and row[0] > 1 and column == (row[0], 1)
 
 
+def _are_flags(values: torch.Tensor) -> bool:
+    return not values.requires_grad and bool(((values == 0) | (values == 1)).all() and values.any())
+
+
 def _kind_of(scores: torch.Tensor, classes: int) -> Any:
     node: Any = scores.grad_fn
     while node is not None and node.name().startswith(_RESHAPING):
         node = node.next_functions[0][0]
     maker = "" if node is None else node.name()
-    if maker.startswith(("Softmax", "Sigmoid")):
-        return "softmax" if maker.startswith("Softmax") else "sigmoid"
+    if squash := _SQUASHES.get(maker.partition("Backward")[0]):
+        return squash
     if scores.ndim < 2 or scores.shape[classes] < 2:
         return "other"
     values = scores.detach()[:_ROWS_SAMPLED].float()

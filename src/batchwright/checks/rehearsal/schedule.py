@@ -1,11 +1,8 @@
 """Follow a learning-rate schedule to the end of the run, on a copy."""
 
-import ast
 import copy
 import warnings
 from collections.abc import Sequence
-from contextlib import suppress
-from types import FrameType
 from typing import Any
 
 import torch
@@ -15,34 +12,6 @@ from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal.events import ScheduleFollowed
 
 _LONGEST_RUN = 200_000
-_COUNTING = ("range", "trange")
-_WRAPPING = ("tqdm", "enumerate", "track", "list")
-
-
-def turns_of(loop: ast.For | ast.While, frame: FrameType) -> int | None:
-    """How often a loop runs, where its range says so. No function of the user's is called."""
-    counted = loop.iter if isinstance(loop, ast.For) else None
-    names = frame.f_globals | dict(frame.f_locals)
-    while isinstance(counted, ast.Call) and _called(counted) in _WRAPPING and counted.args:
-        counted = counted.args[0]
-    if isinstance(counted, ast.Name):
-        value = getattr(names.get(counted.id), "iterable", names.get(counted.id))
-        return len(value) if isinstance(value, range) else None
-    if not (isinstance(counted, ast.Call) and _called(counted) in _COUNTING):
-        return None
-    calls = [node for bound in counted.args for node in ast.walk(bound) if isinstance(node, ast.Call)]
-    with suppress(Exception):
-        if all(_called(call) in ("int", "len") for call in calls):
-            return len(range(*(eval(ast.unparse(bound), names) for bound in counted.args)))
-    return None
-
-
-def _called(call: ast.Call) -> str:
-    return str(getattr(call.func, "id", getattr(call.func, "attr", "")))
-
-
-def can_stop_early(loop: ast.AST) -> bool:
-    return any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
 
 
 def weightless(optimizer: Any) -> Any:

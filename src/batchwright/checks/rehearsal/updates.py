@@ -17,7 +17,7 @@ from batchwright.checks.code_lines import here
 from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.observations import Observations
-from batchwright.checks.rehearsal.events import ClippingCounted, GradientsCounted
+from batchwright.checks.rehearsal.events import ClippingCounted, GradientsCounted, OptimizerRemade
 from batchwright.checks.rehearsal.weights import Backup, can_update, held_by, measured_step
 from batchwright.checks.watching.call_recorder import CallRecorder
 
@@ -39,6 +39,8 @@ class Account:
     stale_steps: int = 0
     clipped_steps: int = 0
     real_steps: int = 0
+    earlier_steps: int = 0
+    """Of optimizers that held the same weights before it was made."""
     batches: int = 0
     """Those that the loop had taken by the latest step."""
     most_batches: int = 0
@@ -94,8 +96,11 @@ class UpdateWatch:
                 self._cleared |= account.waiting
                 account.waiting, account.applied, account.clipped = set(), False, False
 
-    def note_backward(self, batch: Hashable) -> None:
+    def count(self, batch: Hashable) -> None:
         self._batches.add(batch)
+
+    def note_backward(self, batch: Hashable) -> None:
+        self.count(batch)
         for account in self.accounts:
             if account.witness is None:
                 reached = (w for w in held_by([account.optimizer]) if w.grad is not None and not w.grad.is_sparse)
@@ -117,7 +122,19 @@ class UpdateWatch:
 
         original(optimizer, *args, **kwargs)
         optimizer.step = types.MethodType(step, optimizer)
-        self.accounts += [] if self._recorder.paused else [Account(optimizer)]
+        if not self._recorder.paused:
+            self._open_account(optimizer)
+
+    def _open_account(self, optimizer: Any) -> None:
+        account, weights = Account(optimizer, batches=len(self._batches)), set(map(id, held_by([optimizer])))
+        earlier = [one for one in self.accounts if one.rates and set(map(id, held_by([one.optimizer]))) == weights]
+        if earlier:
+            account.earlier_steps = earlier[-1].earlier_steps + len(earlier[-1].rates)
+            # A loop may make one for every batch.
+            self.accounts = [one for one in self.accounts if not (one is earlier[-1] and one.earlier_steps)]
+            if earlier[-1].optimizer.state and not earlier[-1].earlier_steps:
+                self._seen.events.append(OptimizerRemade(account.earlier_steps, str(here() or "")))
+        self.accounts.append(account)
 
     def _step(self, account: Account, arguments: list[Any]) -> bool:
         seen, optimizer = self._seen, account.optimizer
@@ -132,7 +149,7 @@ class UpdateWatch:
         account.clipped_steps += account.clipped
         account.waiting, account.applied = set(), not account.is_clear
         account.rates.append(max(float(group.get("lr") or 0) for group in optimizer.param_groups))
-        if account.is_clear or len(account.rates) > _REAL_UPDATES or seen.step_crashes:
+        if account.is_clear or account.earlier_steps + len(account.rates) > _REAL_UPDATES or seen.step_crashes:
             return False
         if not can_update(seen, self.optimizers):
             return False

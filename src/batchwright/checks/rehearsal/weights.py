@@ -79,14 +79,14 @@ def count_weights(seen: Observations, trace: PassTrace, optimizers: Sequence[Any
     held = {id(weight): weight for weight in held_by(optimizers)}
     if not (held and trace.with_gradient):
         return
-    roots = list(trace.roots.values())
+    roots = [*trace.roots.values(), *trace.strays()]
     present = {id(weight) for root in roots for weight in root.parameters()}
     gone = {one.shape[1:] for key, one in held.items() if key not in present and one.requires_grad and one.ndim > 1}
     bodies = [module for root in roots for module in root.modules() if isinstance(module, PreTrainedModel)]
     inside = {id(weight) for body in bodies for weight in body.parameters()}
     pretrained = {id(w) for body in bodies if any(map(seen.loaded.get, body.parameters())) for w in body.parameters()}
     unsaved, weights = {key for root in roots for key in _unsaved(root)}, {}
-    for name, layer, weight in _that_ran(trace):
+    for name, layer, weight in _that_ran(trace, roots):
         key, loaded = id(weight), seen.loaded.get(weight)
         added = "lora_" in name or key in pretrained or (key not in inside and bool(bodies))
         weights[key] = Weight(
@@ -95,6 +95,7 @@ def count_weights(seen: Observations, trace: PassTrace, optimizers: Sequence[Any
             missing=loaded is False,
             head=layer is trace.head,
             trainable=weight.requires_grad,
+            frozen_at_first=key in trace.frozen,
             has_gradient=key in trace.with_gradient,
             optimized=key in held,
             replaces_optimized=weight.shape[1:] in gone,
@@ -103,9 +104,9 @@ def count_weights(seen: Observations, trace: PassTrace, optimizers: Sequence[Any
     seen.events.append(WeightsCounted(list(weights.values())))
 
 
-def _that_ran(trace: PassTrace) -> Iterator[tuple[str, Any, Any]]:
-    for root in trace.roots.values():
-        prefix = type(root).__name__ if len(trace.roots) > 1 else ""
+def _that_ran(trace: PassTrace, roots: Sequence[Any]) -> Iterator[tuple[str, Any, Any]]:
+    for root in roots:
+        prefix = type(root).__name__ if len(roots) > 1 else ""
         for path, layer in root.named_modules(prefix=prefix):
             for name, weight in layer.named_parameters(path, recurse=False) if id(layer) in trace.ran else ():
                 yield name, layer, weight

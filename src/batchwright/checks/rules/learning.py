@@ -42,7 +42,8 @@ class WeightsNotInOptimizer(Rule):
     """Weights that must learn get a gradient, but no optimizer holds them.
 
     The optimizer was made before a layer was added, replaced or resized, or from a part of the model that leaves out
-    the new head. Training only some of the pretrained layers is no fault.
+    the new head. `parameters()` also misses layers that are made in `forward` or kept in a plain list. Training only
+    some of the pretrained layers is no fault.
     """
 
     name = "weights-not-in-optimizer"
@@ -127,6 +128,39 @@ class NewWeightsFrozen(Rule):
         if profile.model is profile.base:
             fix = "model.get_output_embeddings().requires_grad_(True)"
         yield self.finding("error", message, facts.rows_with(taught), seen.location(seen.lines.model), fix)
+
+
+class GradientCutOff(Rule):
+    """Most of the optimizer's weights run, but get no gradient.
+
+    A `detach()`, `.data`, or a round trip through NumPy or `torch.tensor()` stands between the model and its head, so
+    only the head learns. If that is meant, freezing the model or `torch.no_grad()` says so and saves memory.
+    """
+
+    name = "gradient-cut-off"
+    setting = "classification"
+    example_severity = "warning"
+    example = """
+    optimizer = torch.optim.AdamW(model.train().parameters())
+    for batch in DataLoader(rows, 4, collate_fn=collator):
+        labels = batch.pop("labels")
+    -     features = model.bert(**batch).pooler_output.detach()
+    +     features = model.bert(**batch).pooler_output
+        torch.nn.functional.cross_entropy(model.classifier(features), labels).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+    explained_by = ("nothing-trainable", "new-weights-frozen")
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(WeightsCounted):
+            meant = [one for one in event.weights if one.optimized and not one.frozen_at_first]
+            cut = [one for one in meant if not one.has_gradient]
+            # Where the loss reads an early layer, the later ones run for nothing, but the first still learn.
+            if len(meant) > len(cut) > len(meant) / 2 and cut[0] is meant[0]:
+                message = "These weights are in the optimizer and they run, but no gradient comes back to them."
+                fix = "# Hand the model's output on as it is, with no detach(), .data, numpy() or torch.tensor()."
+                yield self.finding("warning", message, _listed(cut), seen.location(None), fix)
 
 
 class WeightsNotSaved(Rule):

@@ -23,6 +23,9 @@ if TYPE_CHECKING:
 _WRONG_INPUTS = {
     ("logits", "softmax"): "applies a softmax of its own, but its input has been through one already",
     ("logits", "sigmoid"): "needs raw scores, but its input has been through a sigmoid",
+    ("logits", "relu"): "needs raw scores, but a ReLU has cut off those below 0, and their gradients",
+    ("logits", "targets"): "takes the scores first and the targets second, but gets them the other way round",
+    ("log-probabilities", "relu"): "needs log-probabilities, but gets the output of a ReLU",
     ("log-probabilities", "softmax"): "needs log-probabilities, but gets probabilities",
     ("log-probabilities", "sigmoid"): "needs log-probabilities, but gets the output of a sigmoid",
     ("log-probabilities", "positive scores"): "needs log-probabilities, but gets raw scores",
@@ -37,12 +40,17 @@ _CROSSINGS = {
         "The scores are reshaped where they must be transposed, so each target meets other positions' scores.",
         "loss = torch.nn.functional.cross_entropy(logits.transpose(1, 2), labels)",
     ),
+    "normalized": (
+        "A softmax is taken over the rows of the batch, and not over each row's classes.",
+        "probabilities = logits.softmax(-1)",
+    ),
     "mixed": (
         "A row's scores depend on the other rows of its batch, which they will not have in use.",
         "# Give recurrent and attention layers batch_first=True, and take softmax and means over other dimensions.",
     ),
 }
 _COLLAPSED = 0.1
+"""BERT, DistilBERT and MiniLM kept over half of their variety while they learned, and under 0.03 in a collapse."""
 _FALLING_STEPS = 3
 
 
@@ -50,7 +58,8 @@ class SoftmaxBeforeLoss(Rule):
     """The loss function gets another kind of input than it expects.
 
     Cross-entropy and `BCEWithLogitsLoss` take raw scores. After a softmax or a sigmoid the loss cannot get near 0, and
-    confident mistakes get almost no gradient. `NLLLoss` and `KLDivLoss` take log-probabilities.
+    confident mistakes get almost no gradient. `NLLLoss` and `KLDivLoss` take log-probabilities. A ReLU on the
+    scores is a warning.
     """
 
     name = "softmax-before-loss"
@@ -65,11 +74,12 @@ class SoftmaxBeforeLoss(Rule):
     def in_events(self, seen: Observations) -> Iterator[Finding]:
         for event in seen.recorded(LossFed):
             if fault := _WRONG_INPUTS.get((event.expects, event.given)):
-                fix = "# Give the loss the scores as the last linear layer makes them, with no softmax or sigmoid."
+                fix = "# Give the loss the scores as the last linear layer makes them, and the targets after them."
                 if event.expects != "logits":
                     fix = "scores = logits.log_softmax(-1)"
                 evidence = f"in a real pass, its input was: {event.given}"
-                yield self.finding("error", f"{event.function} {fault}.", evidence, event.location, fix)
+                sure = (event.expects, event.given) != ("logits", "relu")
+                yield self.finding(error_if(sure), f"{event.function} {fault}.", evidence, event.location, fix)
 
 
 class LossMixesRows(Rule):
@@ -152,9 +162,14 @@ class LossDoesNotFall(Rule):
     last_resort = True
 
     def in_events(self, seen: Observations) -> Iterator[Finding]:
+        passes = seen.recorded(LossTaken)
+        if len(passes) > 1 and all(one.gradients_zero for one in passes):
+            evidence = f"in {len(passes)} real passes; the loss was {passes[0].value:.4g}"
+            fix = "# Look for a softmax over one score, a clamp, a rounding, or a factor of 0 on the way to the loss."
+            yield self.finding("warning", "The gradient is 0 for every weight.", evidence, seen.location(None), fix)
         for event in seen.recorded(Descended):
             first, *later = event.losses
-            if len(later) < _FALLING_STEPS or not all(map(math.isfinite, event.losses)):
+            if not all(map(math.isfinite, event.losses)):
                 continue
             evidence = f"at a rate of {event.rate:.2g}, the loss went {', '.join(f'{x:.3g}' for x in event.losses)}"
             location = seen.location(seen.lines.arguments)
@@ -169,7 +184,7 @@ class LossDoesNotFall(Rule):
                     location,
                     fix,
                 )
-            elif _rises(event.losses):
+            elif len(later) >= _FALLING_STEPS and _rises(event.losses):
                 sure = later[-1] > max(3 * abs(first), 1) and event.rate >= 0.01 and not event.warmed
                 message = "Steps on one batch raise that batch's loss."
                 yield self.finding(error_if(sure), message, evidence, location, fix)

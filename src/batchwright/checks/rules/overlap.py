@@ -9,6 +9,7 @@ from zlib import adler32, crc32
 
 import numpy as np
 
+from batchwright.checks.events import TrainedOnHeldOut
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if, percent
 from batchwright.checks.rules.base import Rule
@@ -43,7 +44,7 @@ class EvalLeak(Rule):
     """Eval rows are in the training data too.
 
     The score then measures memory. Oversampling or augmenting before the split is the usual cause. It is an error from
-    a tenth of the eval rows up, and a warning below that.
+    a tenth of the eval rows up, and a warning below that. So is a loop's `backward()` on its eval rows.
     """
 
     name = "eval-leak"
@@ -53,6 +54,12 @@ class EvalLeak(Rule):
     + rows, eval_rows = rows[8:], rows[:8]
     """
     measures = (measure_overlap,)
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(TrainedOnHeldOut):
+            message = f"The loop calls backward() on the rows of {event.name}. If a step follows, it trains on them."
+            fix = "with torch.no_grad():  # around the evaluation, with no backward() and no step() in it"
+            yield self.finding("warning", message, "after the first epoch", event.location, fix)
 
     def in_setup(self, seen: Observations) -> Iterator[Finding]:
         for facts in seen.row_facts[1:]:

@@ -13,6 +13,8 @@ from batchwright.checks.rehearsal.events import (
     ClippingCounted,
     DropoutSeen,
     GradientsCounted,
+    LossesHeld,
+    OptimizerRemade,
     ScheduleFollowed,
 )
 from batchwright.checks.rules.base import Rule
@@ -88,6 +90,62 @@ class GradientsDiscarded(Rule):
             return []
         step, clear = edits.statement_at(place), edits.statement_at(clearing[0][0])
         return edits.move(place.file, clear, step, after=True) if step and clear else []
+
+
+class LossesDropped(Rule):
+    """The loss of some batches is computed, but no backward pass begins from it.
+
+    `backward()` has slipped under the condition that belongs to `step()`, or out of the loop, and a later batch's loss
+    has taken the variable. Adding the losses up first is no fault, and leaving out a few batches is a warning.
+    """
+
+    name = "losses-dropped"
+    setting = "classification"
+    example = """
+    optimizer = torch.optim.AdamW(model.train().parameters())
+    for number, batch in enumerate(DataLoader(rows, 4, collate_fn=collator), 1):
+        loss = model(**batch).loss / 2
+    +     loss.backward()
+        if number % 2 == 0:
+    -         loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    """
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(LossesHeld):
+            if event.unreached >= 2:
+                message = "No backward pass reaches the loss of these batches, so they teach nothing."
+                evidence = f"{event.unreached:,} of the first {event.batches:,} batches"
+                fix = "loss.backward()  # for every batch; only step() and zero_grad() wait for the last"
+                sure = event.unreached >= 0.45 * event.batches
+                yield self.finding(error_if(sure), message, evidence, seen.location(None), fix)
+
+
+class OptimizerMadeAgain(Rule):
+    """The loop makes its optimizer anew.
+
+    Adam's running averages, or the momentum, then start from nothing each time. To change the rate, set it in
+    `param_groups`. A new optimizer for other weights, as when layers are unfrozen, is no fault.
+    """
+
+    name = "optimizer-made-again"
+    setting = "classification"
+    example_severity = "warning"
+    example = """
+    + optimizer = torch.optim.AdamW(model.train().parameters())
+    for batch in DataLoader(rows, 4, collate_fn=collator):
+    -     optimizer = torch.optim.AdamW(model.train().parameters())
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    """
+
+    def in_events(self, seen: Observations) -> Iterator[Finding]:
+        for event in seen.recorded(OptimizerRemade):
+            message = "A new optimizer takes over the same weights, so what the old one had learned about them is lost."
+            fix = "# Make the optimizer once, before the loop."
+            yield self.finding("warning", message, f"after {event.steps:,} step(s)", event.location, fix)
 
 
 class OptimizerNeverSteps(Rule):

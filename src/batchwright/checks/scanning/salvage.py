@@ -66,6 +66,15 @@ def named_batch(batch: Any) -> dict[str, Any]:
     return dict(zip(_names(parts, 2), parts, strict=True))
 
 
+def tensors_in(batch: Any) -> dict[Any, Any]:
+    """By the path of keys and positions that leads to each."""
+    if isinstance(batch, Mapping):
+        return {(key, *inner): part for key, value in batch.items() for inner, part in tensors_in(value).items()}
+    if isinstance(batch, list | tuple) and len(batch) < 10:
+        return tensors_in(dict(enumerate(batch)))
+    return {(): batch} if torch.is_tensor(batch) else {}
+
+
 def rows_of_columns(dataset: Any) -> Any:
     """The rows of a "data set" that is really a set of columns or of splits; None for any other."""
     if hasattr(dataset, "iloc") and hasattr(dataset, "columns"):

@@ -10,7 +10,7 @@ The shapes come from two tiny real passes. Between them the batch grows by 1, th
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
@@ -36,10 +36,24 @@ _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward)
 class Weighed:
     weight: torch.Tensor | None = field(default=None, kw_only=True)
     """The gradient that reached this loss; None if none did."""
+    batch: Any = field(default=None, kw_only=True)
+    """What a loader had last given the loop."""
+    has_loss: bool = field(default=False, kw_only=True)
+    reached: bool = field(default=False, kw_only=True)
+    """A gradient came back, through this loss or past it."""
 
-    def listen_to(self, loss: Any) -> None:
+    def listen_to(self, loss: Any, output: Any = None) -> None:
         if torch.is_tensor(loss) and loss.requires_grad:
-            loss.register_hook(lambda gradient: setattr(self, "weight", gradient))
+            self.has_loss = True
+            loss.register_hook(lambda gradient: vars(self).update(weight=gradient, reached=True))
+        for tensor in _leaves(output):
+            if torch.is_tensor(tensor) and tensor.grad_fn is not None:
+                tensor.register_hook(lambda gradient: setattr(self, "reached", True))
+
+
+def _leaves(output: Any) -> list[Any]:
+    parts = output.values() if isinstance(output, Mapping) else output
+    return [leaf for part in parts for leaf in _leaves(part)] if isinstance(output, Mapping | tuple) else [output]
 
 
 @dataclass
@@ -61,6 +75,10 @@ class Loss(Weighed):
     reduction: str = "mean"
 
 
+def trained_call(calls: list[Call]) -> Call | None:
+    return max(reversed(calls), key=lambda call: call.learning, default=None)
+
+
 class CallRecorder(TorchFunctionMode):
     def __init__(self, on_crash: Callable[[Exception], None]) -> None:
         super().__init__()
@@ -68,6 +86,7 @@ class CallRecorder(TorchFunctionMode):
         self.paused = False
         self.cut_off = False
         """A backward pass began from a loss that no trainable weight leads to."""
+        self.batch: Any = None
         self.calls: list[Call] = []
         self.losses: list[Loss] = []
         self.on_call: Callable[[Any], None] = lambda model: None
@@ -89,7 +108,7 @@ class CallRecorder(TorchFunctionMode):
     def take(self) -> tuple[Call | None, list[Loss]]:
         """The call that is being trained, and the losses outside the model, since the last time."""
         calls, losses, self.calls, self.losses = self.calls, self.losses, [], []
-        return max(reversed(calls), key=lambda call: call.learning, default=None), losses
+        return trained_call(calls), losses
 
     def crashed(self, error: Exception) -> None:
         self.faking = True
@@ -119,10 +138,10 @@ class CallRecorder(TorchFunctionMode):
             if "input_ids" not in inputs:
                 return original(module, *args, **kwargs)
             self.on_call(module)
-            call = Call(module, inputs, learning=torch.is_grad_enabled(), dropout=self.dropout_of(module))
+            call = Call(module, inputs, torch.is_grad_enabled(), self.dropout_of(module), batch=self.batch)
             self.calls.append(call)
             output = self._answer(call, lambda: original(module, *args, **kwargs))
-        call.listen_to(getattr(output, "loss", None))
+            call.listen_to(getattr(output, "loss", None), output)
         self.trace.encoded = None if self.faking else scores_of(output)
         return output
 
@@ -166,6 +185,7 @@ class CallRecorder(TorchFunctionMode):
             self.on_backward()
 
     def _loss(self, loss: Loss, compute: Callable[[], Any]) -> Any:
+        loss.batch = self.batch
         self.losses.append(loss)
         value = None
         if not self.faking:

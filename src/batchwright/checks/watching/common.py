@@ -23,6 +23,7 @@ from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.observations import Observations
+from batchwright.checks.rehearsal.weights import held_by
 from batchwright.checks.rules import FATAL_ON_A_GPU, MEASURES
 from batchwright.checks.scanning.collation import Fetched, fetch, raw_text
 from batchwright.checks.scanning.row_facts import RowFacts
@@ -148,7 +149,7 @@ def left_as_found(model: Any) -> Iterator[None]:
 def note_gradients(seen: Observations, model: Any, optimizers: Sequence[Any], *, cut_off: bool) -> None:
     """To be called after a backward pass. `model` may be None, and `optimizers` empty, where they are unknown."""
     own = list(model.parameters()) if model is not None else []
-    held = [parameter for optimizer in optimizers for group in optimizer.param_groups for parameter in group["params"]]
+    held = held_by(optimizers)
     event = BackwardPass(
         parameters=len(own),
         trainable=sum(parameter.requires_grad for parameter in own),

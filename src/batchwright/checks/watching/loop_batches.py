@@ -5,7 +5,7 @@ A loader's batches are made here, so that each can be traced back to its rows.
 
 import re
 import weakref
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.checks.scanning.collation import Fetched
 from batchwright.checks.scanning.row_facts import RowFacts
-from batchwright.checks.scanning.salvage import named_batch
+from batchwright.checks.scanning.salvage import named_batch, tensors_in
 from batchwright.checks.scanning.splits import Split
 from batchwright.checks.scanning.views import BatchView, view_of
 from batchwright.checks.watching.call_recorder import Call, Loss
@@ -41,6 +41,15 @@ class LoaderPass:
     closed: bool = False
     count: int = 0
     epochs: int | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class LentBatch:
+    source: LoaderPass
+    count: int
+    fetched: Fetched
+    tensors: dict[Any, torch.Tensor]
+    """As the collator made them: the loop may take some out of the batch, or put others in."""
 
 
 class Loaders:
@@ -77,6 +86,13 @@ class Loaders:
         if loader in self._splits:
             self._splits[prepared] = self._splits[loader]
         return prepared
+
+    def held_out_name(self, current: LoaderPass, training: LoaderPass) -> str | None:
+        """The variable that holds the running loader, if its name says that these rows are not for training."""
+        names, split = variable_names(), current.split
+        own = [names.get(id(loader), "") for loader, one in list(self._splits.items()) if one is split]
+        apart = split.dataset is not training.split.dataset or split.sampler is not training.split.sampler
+        return next(filter(_HELD_OUT.search, own), None) if apart else None
 
     def others(self, train: Split | None, names: dict[int, str]) -> list[Split]:
         """The other loaders, named by the variables that hold them."""
@@ -120,7 +136,7 @@ class Routes:
     def learn(self, fetched: Fetched | None, view: BatchView) -> None:
         if fetched is None or fetched.batch is None:
             return
-        parts = _parts(fetched.batch)
+        parts = tensors_in(fetched.batch)
         given = {name: value for name, value in view.inputs.items() if torch.is_tensor(value)}
         found = {name: _source(value, parts, name) for name, value in given.items()}
         self._made_in_the_loop |= {name for name, key in found.items() if key is None}
@@ -136,7 +152,7 @@ class Routes:
             return None
         if self._inputs is None:
             return view_of(seen.profile, named_batch(fetched.batch))
-        parts = _parts(fetched.batch)
+        parts = tensors_in(fetched.batch)
         inputs = {name: parts[key] for name, key in self._inputs.items() if key in parts}
         losses = [replace(self._loss[1], targets=parts[self._loss[0]])] if self._loss and self._loss[0] in parts else []
         view = view_of(seen.profile, inputs, losses)
@@ -159,14 +175,6 @@ class Routes:
             seen.step_crashes.append(error)
         else:
             seen.covered(f"A forward pass on a batch of {facts.split.name}.")
-
-
-def _parts(batch: Any) -> dict[Any, Any]:
-    if isinstance(batch, Mapping):
-        return {(key, *inner): part for key, value in batch.items() for inner, part in _parts(value).items()}
-    if isinstance(batch, list | tuple) and len(batch) < 10:
-        return _parts(dict(enumerate(batch)))
-    return {(): batch} if torch.is_tensor(batch) else {}
 
 
 def _source(value: torch.Tensor, parts: dict[Any, Any], name: str) -> Any:

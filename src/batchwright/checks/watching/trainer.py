@@ -163,7 +163,7 @@ def _try_training(seen: Observations, trainer: Any, stepper: Stepper, chosen: Se
         seen.events.append(NoLabelsReachedModel(facts, loss_needed=True))
     if losses or seen.step_crashes:
         note_gradients(seen, trainer.model, stepper.optimizers, cut_off=stepper.recorder.cut_off)
-    seen.events += stepper.recorder.trace.events
+    seen.events += [*stepper.recorder.trace.events, *stepper.pairing.events(seen.location(None))]
     if losses and not seen.step_crashes:
         rehearse_trainer(seen, trainer, stepper, chosen[0])
         trainer_step.try_accumulation(seen, trainer, stepper, chosen)

@@ -14,8 +14,9 @@ from batchwright.checks.events import OverrideWithoutItemCount, ScalarForDataPar
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import Observations
+from batchwright.checks.rehearsal.pairing import PairingWatch
 from batchwright.checks.scanning.collation import Fetched
-from batchwright.checks.scanning.salvage import same_kind
+from batchwright.checks.scanning.salvage import same_kind, tensors_in
 from batchwright.checks.scanning.views import BatchView, view_of
 from batchwright.checks.watching.call_recorder import CallRecorder
 from batchwright.checks.watching.common import note_decoder_labels
@@ -38,6 +39,7 @@ class Stepper:
         self._seen, self._trainer = seen, trainer
         self.recorder = CallRecorder(self._crashed)
         self.optimizers = [trainer.optimizer] if trainer.optimizer is not None else []
+        self.pairing = PairingWatch()
         self.scheduler = trainer.lr_scheduler
         self.recorder.on_decoder_labels = partial(note_decoder_labels, seen)
         own_step = written_by_user(trainer.compute_loss) or written_by_user(trainer.training_step)
@@ -95,6 +97,7 @@ class Stepper:
                 loss = self.step(batch, count)
         except Exception as error:
             self._crashed(error)
+        self._follow(batch)
         self.recorder.take()
         return float(loss) if len(self._seen.step_crashes) == crashes else None
 
@@ -107,8 +110,14 @@ class Stepper:
             assert seen.profile is not None
             return view_of(seen.profile, self._as_trl_calls(fetched.batch))
         self.rehearse(fetched.batch)
+        self._follow(fetched.batch)
         call, losses = self.recorder.take()
         return None if call is None else view_of(seen.use_model(call.model), call.inputs, losses)
+
+    def _follow(self, batch: Any) -> None:
+        recorder = self.recorder
+        if self.is_custom:
+            self.pairing.add(tensors_in(batch), recorder.calls, recorder.losses, recorder.trace.take_pull())
 
     def _as_trl_calls(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
         from_trl = self._trainer.compute_loss.__module__.startswith("trl")
