@@ -15,7 +15,7 @@ from batchwright.model.anatomy import pad_id
 from batchwright.model.backend import default_backend
 from batchwright.model.comparison import Comparison, rounding
 from batchwright.model.cpu.allocator import keep_freed_memory
-from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.device_memory import bound_reserve, is_out_of_memory, release_memory
 from batchwright.model.inspection import jittered
 from batchwright.model.patching import Patches

@@ -34,6 +34,12 @@ def stacks(model: Any) -> tuple[Any, Any]:
     return getattr(backbone, "decoder", backbone), None
 
 
+def embeddings(model: Any) -> list[Any]:
+    """An encoder and its decoder may each have a layer of their own around the one table."""
+    own = without_adapter(model).get_input_embeddings()
+    return list(dict.fromkeys([own, *(getattr(stack, "embed_tokens", own) for stack in stacks(model))]))
+
+
 def blocks(module: nn.Module) -> list[nn.Module]:
     """The repeated layers of a stack: the list that holds the most weights."""
     lists = list(_outermost_lists(module))

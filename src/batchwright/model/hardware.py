@@ -10,6 +10,7 @@ import psutil
 import torch
 
 from batchwright.errors import BatchwrightError
+from batchwright.model import upstream
 from batchwright.options import Precision
 
 DeviceKind = Literal["cpu", "cuda", "mps"]
@@ -53,7 +54,10 @@ def gpu_count() -> int:
 def detect(*, distributed: bool) -> Hardware:
     device, host = device_kind(distributed=distributed), host_memory()
     if device == "cpu":
-        return Hardware(device=device, name="CPU", device_memory=host, host_memory=host, notices=_unseen_card())
+        bf16, notices = cpu_has_bf16(), _unseen_card()
+        return Hardware(
+            device=device, name="CPU", device_memory=host, host_memory=host, native_bf16=bf16, notices=notices
+        )
     if device == "mps":
         memory = min(host, torch.mps.recommended_max_memory())
         return Hardware(device=device, name="Apple GPU", device_memory=memory, host_memory=host)
@@ -71,6 +75,13 @@ def detect(*, distributed: bool) -> Hardware:
         built_with_flash=torch.backends.cuda.is_flash_attention_available(),
         has_nccl=has_nccl(),
     )
+
+
+def cpu_has_bf16() -> bool:
+    """Whether products in bf16 have instructions of their own here. BATCHWRIGHT_CPU_BF16=1 or 0 overrides it."""
+    if (setting := os.environ.get("BATCHWRIGHT_CPU_BF16")) is not None:
+        return setting == "1"
+    return torch.backends.mkldnn.is_available() and upstream.has_avx512_bf16()
 
 
 def has_nccl() -> bool:

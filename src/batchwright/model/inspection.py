@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwright.model.anatomy import stacks, without_adapter, without_autocast
+from batchwright.model.anatomy import embeddings, without_autocast
 from batchwright.model.patching import Patches
 
 _ROWS = 61
@@ -66,7 +66,5 @@ def _jitter(
 
 
 def _wrap_embeddings(patches: Patches, model: Any, wrapper: Callable[..., Tensor]) -> None:
-    own = without_adapter(model).get_input_embeddings()
-    # An encoder and its decoder may each have a layer of their own around the one table.
-    for embedding in {own, *(getattr(stack, "embed_tokens", own) for stack in stacks(model))}:
+    for embedding in embeddings(model):
         patches.wrap(embedding, "forward", wrapper)

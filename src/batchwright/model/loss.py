@@ -12,9 +12,10 @@ from torch.nn import functional
 from batchwright.batching.layouts import MicroBatch
 from batchwright.batching.stream import Indices
 from batchwright.example import IGNORE
+from batchwright.model.accumulation import Accumulation, embed_in_place
 from batchwright.model.anatomy import on_device, stacks, without_adapter
 from batchwright.model.backend import Backend, default_backend
-from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.head import LogitRule, chunked_cross_entropy, cross_entropies
 from batchwright.model.inspection import EmbeddingGradient, Inspection
 from batchwright.model.patching import Patches
@@ -47,7 +48,12 @@ class ModelWithLoss(nn.Module):
         self._stateful = stateful_layers(model)
 
     def forward(
-        self, batch: MicroBatch, inspect: bool = False, gradient: bool = False, by_example: bool = False
+        self,
+        batch: MicroBatch,
+        inspect: bool = False,
+        gradient: bool = False,
+        by_example: bool = False,
+        step: Accumulation | None = None,
     ) -> Any:
         """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked.
 
@@ -55,7 +61,7 @@ class ModelWithLoss(nn.Module):
         """
         patches = Patches(self.model)
         if not inspect:
-            return self._run(batch, patches, by_example=by_example)[0]
+            return self._run(batch, patches, by_example=by_example, step=step)[0]
         if not gradient:
             return Inspection(*self._run(batch, patches, poison=True))
         with torch.enable_grad():
@@ -64,11 +70,17 @@ class ModelWithLoss(nn.Module):
             return Inspection(loss.detach(), logits.detach(), watched.of(loss))
 
     def _run(
-        self, batch: MicroBatch, patches: Patches, *, poison: bool = False, by_example: bool = False
+        self,
+        batch: MicroBatch,
+        patches: Patches,
+        *,
+        poison: bool = False,
+        by_example: bool = False,
+        step: Accumulation | None = None,
     ) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.objective.supervised(batch.labels)
-        targets, total = on_device(labels, device), _Total(batch, read, device, by_example)
+        targets, total = on_device(labels, device), _Total(batch, read, device, by_example, step)
         select = read is not None and self.shortcuts.select
         chunked: list[Tensor] = []
 
@@ -79,6 +91,8 @@ class ModelWithLoss(nn.Module):
             self._patch_projection(patches, targets, total, chunked.append)
         if self.shortcuts.kernels:
             use_cpu_kernels(patches, self.model, device)
+        if step:
+            embed_in_place(patches, self.model)
         inputs = self._inputs(batch, device)
         with patches.applied():
             logits = self.objective.read(self.model(**inputs), inputs["attention_mask"])
@@ -140,8 +154,10 @@ class ModelWithLoss(nn.Module):
 class _Total:
     """From the losses of a batch's items to what was asked of the batch."""
 
-    def __init__(self, batch: MicroBatch, read: Indices | None, device: torch.device, by_example: bool) -> None:
-        self._batch, self._read, self._device, self._by_example = batch, read, device, by_example
+    def __init__(
+        self, batch: MicroBatch, read: Indices | None, device: torch.device, by_example: bool, step: Accumulation | None
+    ) -> None:
+        self._batch, self._read, self._device, self._by_example, self._step = batch, read, device, by_example, step
 
     def of(self, losses: Tensor) -> Tensor:
         if self._by_example:
@@ -157,14 +173,14 @@ class _Total:
         """A chunk's gradient is taken with its logits, so weights that follow from the values need the head twice."""
         head = hidden, projection, targets, rule
         if not (self._by_example or self._batch.loss_of_values):
-            return chunked_cross_entropy(*head, factors=self._weights())
-        values = self._values(cross_entropies(*head))
+            return chunked_cross_entropy(*head, self._weights(), self._step)
+        values = self._values(cross_entropies(*head, self._step))
         if self._by_example or not self._batch.loss_of_values:
             return values
         with torch.enable_grad():
             loss = self._batch.loss_of_values(values.requires_grad_())
             (slopes,) = torch.autograd.grad(loss, values)
-        weighed = chunked_cross_entropy(*head, factors=slopes[on_device(self._owners(), self._device)])
+        weighed = chunked_cross_entropy(*head, slopes[on_device(self._owners(), self._device)], self._step)
         return torch.as_tensor(loss.detach() + (weighed - weighed.detach()))
 
     def _owners(self) -> Indices:

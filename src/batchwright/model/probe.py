@@ -4,6 +4,9 @@ A few short examples, cut from real ones so that they share a prefix, differ in 
 untouched model one at a time. Each layout and each shortcut must then reproduce those logits, and the gradient at the
 embeddings. Dropout is off, and there is only the one copy of the model, which is left as it was found.
 
+Rounding to 16 bits can hide a small leak. So where the model can also run in fp32, that decides, and the outcome is
+then tried in the run's own precision.
+
 What a short probe cannot see is read from the model's config and layers instead.
 """
 
@@ -24,6 +27,7 @@ from batchwright.model.anatomy import family_of, pad_id, stacks, without_adapter
 from batchwright.model.backend import Backend, brief, choose_backend
 from batchwright.model.comparison import Comparison, rounding
 from batchwright.model.device_memory import is_out_of_memory
+from batchwright.model.hardware import cpu_has_bf16
 from batchwright.model.head import LogitRule, is_linear
 from batchwright.model.inspection import Inspection, jittered
 from batchwright.model.loss import ModelWithLoss, Shortcuts, ramp
@@ -53,6 +57,7 @@ def choose_layout(
     *,
     longest: int,
     call: Callable[..., Any] | None = None,
+    call_in_fp32: Callable[..., Any] | None = None,
     agree: Callable[[bool], bool] | None = None,
     precision: str = "fp32",
     training: bool = True,
@@ -79,14 +84,32 @@ def choose_layout(
         pass_cost=backend.pass_cost,
     )
     with restoring(module.model, keep_additions=sharded), evaluating(module), torch.random.fork_rng(devices=[]):
-        samples, step = _samples(examples, module.objective), rounding(module, precision)
-        # On most CPUs a 16-bit backward is emulated, and would make the probe take minutes.
-        gradients = training and not sharded and not (step and backend.device == "cpu")
-        trial = _Trial(module, call or module, agree or bool, samples, plan, step, gradients=gradients)
-        if plan.alone_above != 0:
-            plan = _first_exact_layout(trial, plan, _candidates(module, examples, requested, longest), notices)
-        module.shortcuts = _exact_shortcuts(trial, plan, notices)
-    return Verdict(plan, tuple(notices))
+        samples, candidates = _samples(examples, module.objective), _candidates(module, examples, requested, longest)
+
+        def trial_of(call: Callable[..., Any], step: float) -> _Trial:
+            # A 16-bit backward that the CPU must emulate would make the probe take minutes.
+            is_emulated = step and backend.device == "cpu" and not (precision == "bf16" and cpu_has_bf16())
+            gradients = training and not sharded and not is_emulated
+            return _Trial(module, call, agree or bool, samples, plan, step, gradients=gradients)
+
+        step, shortcuts = rounding(module, precision), None
+        if step and call_in_fp32 and not rounding(module, "fp32"):
+            plan, shortcuts = _fastest(trial_of(call_in_fp32, 0.0), plan, candidates, None, notices)
+            candidates = LAYOUTS[LAYOUTS.index(plan.layout) :]
+        trial = trial_of(call or module, step)
+        if shortcuts is None or trial.mismatch(plan, shortcuts) is not None:
+            plan, shortcuts = _fastest(trial, plan, candidates, shortcuts, notices)
+        module.shortcuts = shortcuts
+    return Verdict(plan, tuple(dict.fromkeys(notices)))
+
+
+def _fastest(
+    trial: "_Trial", plan: LayoutPlan, candidates: Sequence[Layout], among: Shortcuts | None, notices: list[str]
+) -> tuple[LayoutPlan, Shortcuts]:
+    """`among` has the shortcuts that an earlier trial left."""
+    if plan.alone_above != 0:
+        plan = _first_exact_layout(trial, plan, candidates, notices)
+    return plan, _exact_shortcuts(trial, plan, among, notices)
 
 
 def _candidates(
@@ -114,16 +137,17 @@ def _first_exact_layout(
             break
         refused.setdefault(reason, []).append(layout)
     else:
-        candidate = replace(plan, alone_above=0)
+        candidate = replace(plan, layout="padded", alone_above=0)
     outcome = "Examples run one at a time" if candidate.alone_above == 0 else f"Using the {candidate.layout} layout"
     notices.extend(f"{outcome}, not {' or '.join(layouts)}: {reason}." for reason, layouts in refused.items())
     return candidate
 
 
-def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, notices: list[str]) -> Shortcuts:
+def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, among: Shortcuts | None, notices: list[str]) -> Shortcuts:
     wanted = ["kernels", "skip_last_mlp"]
     if plan.objective.per_token:
         wanted.append("select")
+    wanted = [name for name in wanted if among is None or getattr(among, name)]
     accepted = Shortcuts(**dict.fromkeys(wanted, True))
     if trial.mismatch(plan, accepted) is not None:
         accepted = Shortcuts()
@@ -132,7 +156,7 @@ def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, notices: list[str]) -> S
                 accepted = candidate
     if not plan.objective.over_vocabulary:
         return accepted
-    linear = is_linear(without_adapter(trial.module.model).get_output_embeddings())
+    linear = is_linear(without_adapter(trial.module.model).get_output_embeddings()) and (among is None or among.chunk)
     if accepted.select and linear and trial.mismatch(plan, chunked := replace(accepted, chunk=True)) is None:
         return chunked
     where = "the supervised positions of a micro-batch" if accepted.select else "every position"
@@ -155,7 +179,7 @@ class _Trial:
         assert module.backend is not None
         self.module, self._call, self._agree, self._samples = module, call, agree, samples
         self._backend: Backend = replace(module.backend, tile_tokens=_PROBE_TILE_TOKENS)
-        self._alone, self._rounding = replace(plan, alone_above=0), rounding
+        self._alone, self._rounding = replace(plan, layout="padded", alone_above=0), rounding
         self._expected = self._reference(gradients)
         self._gradients = self._expected.gradient is not None
         self._strict = Comparison(_LEAST_ROUNDINGS * rounding) if rounding else Comparison.in_training(module)

@@ -23,7 +23,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example, token_identity
 from batchwright.model import upstream
 from batchwright.model.anatomy import on_device, position_limit, stacks, without_adapter
-from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.head import LogitRule, chunked_cross_entropy, is_linear
 from batchwright.model.hooks import (
     embed_padded,

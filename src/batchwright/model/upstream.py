@@ -41,6 +41,16 @@ def all_modules(root: Any) -> list[Any]:
     return found
 
 
+def has_avx512_bf16() -> bool:
+    import torch
+
+    return bool(torch.cpu._is_avx512_bf16_supported())
+
+
+def has_hooks(tensor: Any) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def uses_attention_interface(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())
 

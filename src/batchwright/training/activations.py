@@ -96,6 +96,7 @@ class Activations:
             checkpointing=settings.gradient_checkpointing,
             layout="packed" if packs else "padded",
             accumulates=not (shape.is_whole_step and packs and settings.engine is None),
+            is_alone=settings.engine is None,
         )
 
     @cached_property

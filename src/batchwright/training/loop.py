@@ -82,6 +82,7 @@ def probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Pass
             settings.layout,
             longest=max(data.train.longest, data.eval.longest if data.eval else 0),
             call=engine.forward,
+            call_in_fp32=engine.forward_in_fp32 if engine.device.type == "cpu" and engine.holds_weights_whole else None,
             agree=engine.ranks.all,
             precision=settings.precision,
             sharded=settings.shards_weights,

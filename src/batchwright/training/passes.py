@@ -104,7 +104,8 @@ class Passes:
 
     def create_optimizer_state(self) -> None:
         """An update of size 0, which leaves the engine with moments that a checkpoint can fill."""
-        self.engine.accumulate(filler(self.data.train.examples([0])[0], self.plan), 0.0, 1.0, last=True)
+        with self.engine.accumulating(1):
+            self.engine.accumulate(filler(self.data.train.examples([0])[0], self.plan), 0.0, 1.0, last=True)
         self.engine.update(0.0, 1.0)
 
     def _attempt(self, step: int, work: Share, factor: float, steps: StepSource) -> tuple[float, float, int]:
@@ -125,9 +126,10 @@ class Passes:
         self._seed_dropout(step)
         weighted = [(batch, weight) for batch in work.batches] + [(batch, 0.0) for batch in work.fillers]
         losses = []
-        for number, (batch, own) in enumerate(weighted, 1):
-            losses.append(self.engine.accumulate(batch, own, scale, last=number == len(weighted)))
-            bound_reserve(self.engine.device.type)
+        with self.engine.accumulating(len(weighted)):
+            for number, (batch, own) in enumerate(weighted, 1):
+                losses.append(self.engine.accumulate(batch, own, scale, last=number == len(weighted)))
+                bound_reserve(self.engine.device.type)
         return losses[: len(work.batches)], sum(batch.computed_tokens for batch in work.batches)
 
     def _seed_dropout(self, step: int) -> None:

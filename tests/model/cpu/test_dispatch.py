@@ -5,7 +5,7 @@ import torch
 from torch.nn import functional
 
 from batchwright.model.cpu import attention, products
-from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import Patches

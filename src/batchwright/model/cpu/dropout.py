@@ -3,7 +3,6 @@
 Each mask is seeded from torch's generator, so seeding, checkpoints and recomputation treat it like torch's own.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -11,22 +10,28 @@ import torch
 from torch import Tensor
 
 
-def keep_mask(shape: torch.Size, probability: float) -> Tensor:
-    """uint8: 0 with that probability, else 1."""
-    count = math.prod(shape)
-    bits = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw((count + 1) // 2).view(np.uint32)[:count]
-    return torch.from_numpy((bits >= np.uint32(probability * 2**32)).view(np.uint8)).view(shape)
+def keep_mask(values: Tensor, probability: float) -> Tensor:
+    """uint8: 0 with that probability, else 1. For 16-bit values 16 random bits are fine enough, and twice as fast."""
+    count, size = values.numel(), min(4, values.itemsize)
+    drawn = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-count * size // 8)).view(f"u{size}")[:count]
+    return torch.from_numpy((drawn >= int(probability * 256**size)).view(np.uint8)).view(values.shape)
 
 
 class Dropout(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, probability: float) -> Tensor:
-        keep = keep_mask(values.shape, probability)
+        keep = keep_mask(values, probability)
         ctx.save_for_backward(keep)
         ctx.scale = 1 / (1 - probability)
-        return keep.to(values.dtype).mul_(ctx.scale).mul_(values)
+        return _kept(values, keep, ctx.scale)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
         (keep,) = ctx.saved_tensors
-        return keep.to(upstream.dtype).mul_(ctx.scale).mul_(upstream), None
+        return _kept(upstream, keep, ctx.scale), None
+
+
+def _kept(values: Tensor, keep: Tensor, scale: float) -> Tensor:
+    """The scale goes in last: rounded to 16 bits by itself, it would bias every value alike."""
+    kept = keep.to(values.dtype)
+    return torch.addcmul(values.new_zeros(()), kept, values, value=scale, out=kept)

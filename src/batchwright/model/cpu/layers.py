@@ -1,8 +1,10 @@
-"""Send a model's calls to the CPU kernels, without knowing its architecture.
+"""RMS norm, rotary positions and MLPs, each replaced whole: fewer passes over memory, and less kept for backward.
 
-RMS norm and the gated MLP are replaced whole, for fewer passes over memory and less kept for backward.
+A part qualifies by running the very code of Llama's or T5's, so no variant is mistaken for it.
 """
 
+import inspect
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -10,93 +12,48 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 from transformers.activations import ACT2FN
 
-from batchwright.model.cpu.attention import Attention
-from batchwright.model.cpu.dropout import Dropout
-from batchwright.model.cpu.products import Linear, prefers_onednn, suits_onednn
+from batchwright.model import upstream
+from batchwright.model.anatomy import compute_dtype, without_autocast
 from batchwright.model.patching import Patches
-
-# With fewer queries than this, torch's fused kernel wins wherever it applies.
-_FEWEST_QUERIES = 320
-
-
-def use_cpu_kernels(patches: Patches, model: torch.nn.Module, device: torch.device) -> None:
-    if device.type == "cpu" and not torch.is_autocast_enabled("cpu"):
-        fuse_layers(patches, model)
-        patches.enter(_CpuKernels)
-
-
-def _linear_call(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    return Linear.apply(input, weight, bias) if suits_onednn(input, weight) else functional.linear(input, weight, bias)
-
-
-def _dropout_call(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    if training and 0 < p < 1 and not inplace and input.is_cpu:
-        return Dropout.apply(input, p)
-    return functional.dropout(input, p, training, inplace)
-
-
-def _attention_call(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attn_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-    is_causal: bool = False,
-    scale: float | None = None,
-    enable_gqa: bool = False,
-) -> Any:
-    unfused = dropout_p > 0 or (attn_mask is not None and attn_mask.requires_grad)
-    faster = unfused or (prefers_onednn() and query.shape[-2] >= _FEWEST_QUERIES)
-    ordinary = query.ndim == 4 and len(query) == len(key) and (attn_mask is None or attn_mask.ndim == 4)
-    square = not is_causal or query.shape[-2] == key.shape[-2]
-    if not (faster and ordinary and square and query.is_cpu and query.dtype == torch.float32 and dropout_p < 1):
-        return functional.scaled_dot_product_attention(
-            query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-        )
-    if attn_mask is not None and attn_mask.dtype == torch.bool:
-        attn_mask = torch.where(attn_mask, 0.0, torch.finfo(query.dtype).min)
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return Attention.apply(query, key, value, attn_mask, is_causal, dropout_p, scale)
-
-
-_REPLACEMENTS: dict[Any, Callable[..., Any]] = {
-    functional.linear: _linear_call,
-    functional.dropout: _dropout_call,
-    functional.scaled_dot_product_attention: _attention_call,
-}
-
-
-class _CpuKernels(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        return _REPLACEMENTS.get(func, func)(*args, **kwargs or {})
 
 
 def fuse_layers(patches: Patches, model: nn.Module) -> None:
-    """A layer qualifies by running the very code of Llama's or T5's, so no variant is mistaken for it."""
-    from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
-    from transformers.models.t5.modeling_t5 import T5LayerNorm
+    from transformers.models.llama import modeling_llama as llama
+    from transformers.models.t5 import modeling_t5 as t5
 
-    norms, mlp, silu = (_code(LlamaRMSNorm), _code(T5LayerNorm)), _code(LlamaMLP), type(ACT2FN["silu"])
-    for module in model.modules():
-        code = None if "forward" in vars(module) else _code(type(module))
+    norms, silu = (_code(llama.LlamaRMSNorm.forward), _code(t5.T5LayerNorm.forward)), type(ACT2FN["silu"])
+    gated, plain = _code(llama.LlamaMLP.forward), _code(t5.T5DenseActDense.forward)
+    modules = upstream.all_modules(model)
+    for module in modules:
+        code = None if "forward" in vars(module) else _code(type(module).forward)
         if code in norms:
             patches.set(module, "forward", partial(_norm, module))
-        elif code == mlp and type(module.act_fn) is silu:
+        elif code == gated and type(module.act_fn) is silu:
             patches.set(module, "forward", partial(_gated_mlp, module))
+        elif code == plain:
+            patches.wrap(module, "forward", partial(_plain_mlp, module))
+    for source in {sys.modules.get(type(module).__module__) for module in modules}:
+        if _rotation_code(source) == _rotation_code(llama) is not None:
+            patches.wrap(source, "apply_rotary_pos_emb", _rotate)
 
 
-def _code(layer: Any) -> Any:
-    code = layer.forward.__code__
-    return code.co_code, code.co_names, code.co_consts
+def _code(function: Any) -> Any:
+    code = getattr(function, "__code__", None)
+    return code and (code.co_code, code.co_names, code.co_consts)
+
+
+def _rotation_code(source: Any) -> Any:
+    names = vars(source) if source else {}
+    rotate = names.get("apply_rotary_pos_emb")
+    if isinstance(rotate, nn.Module):  # the kernels package makes a layer of it
+        rotate = inspect.getclosurevars(type(rotate).forward).nonlocals.get("func")
+    return _code(rotate) and (_code(rotate), _code(names.get("rotate_half")))
 
 
 def _norm(module: Any, hidden_states: Tensor) -> Any:
-    if not hidden_states.dtype == module.weight.dtype == torch.float32:
+    if not {hidden_states.dtype, module.weight.dtype} <= {torch.float32, torch.bfloat16}:
         return type(module).forward(module, hidden_states)
     return _RmsNorm.apply(hidden_states, module.weight, module.variance_epsilon)
 
@@ -105,19 +62,57 @@ def _gated_mlp(module: Any, x: Tensor) -> Any:
     return module.down_proj(_SiluGate.apply(module.gate_proj(x), module.up_proj(x)))
 
 
+def _plain_mlp(module: Any, stock: Callable[[Tensor], Tensor], hidden_states: Tensor) -> Any:
+    """T5's own widens its largest activation to the weights' type, which autocast then undoes."""
+    if not torch.is_autocast_enabled("cpu"):
+        return stock(hidden_states)
+    return module.wo(module.dropout(module.act(module.wi(hidden_states))))
+
+
+def _rotate(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **how: Any) -> Any:
+    if more or how or not q.is_cpu or cos.requires_grad or not q.shape[-1] == k.shape[-1] == cos.shape[-1]:
+        return stock(q, k, cos, sin, *more, **how)
+    return tuple(_Rotation.apply(states, *(t.unsqueeze(1).to(states.dtype) for t in (cos, sin))) for states in (q, k))
+
+
+class _Rotation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        first, second = sin.chunk(2, -1)
+        return _mixed(states, cos, -first, second)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        first, second = sin.chunk(2, -1)
+        return _mixed(upstream, cos, second, -first), None, None
+
+
+def _mixed(states: Tensor, own: Tensor, *of_the_other_half: Tensor) -> Tensor:
+    result = states * own
+    for half, other, share in zip(result.chunk(2, -1), states.chunk(2, -1)[::-1], of_the_other_half, strict=True):
+        half.addcmul_(other, share)
+    return result
+
+
 class _RmsNorm(torch.autograd.Function):
+    """The result is in the type of the products that read it, so that none of them makes a copy of its own."""
+
     @staticmethod
     def forward(ctx: Any, states: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        scale = states.square().mean(-1, keepdim=True).add_(epsilon).rsqrt_()
+        exact = states.float()
+        scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(states, weight, scale)
-        return (states * scale).mul_(weight)
+        return (exact * scale).mul_(weight).to(compute_dtype(weight))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        states, weight, scale = ctx.saved_tensors
-        normed = states * scale
+        states, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
+        normed, upstream = states * scale, upstream.float()
         product = (upstream * normed).reshape(-1, len(weight))
-        along = (product @ weight).view_as(scale).div_(-len(weight))
+        with without_autocast(states.device):
+            along = (product @ weight).view_as(scale).div_(-len(weight))
         for_states = normed.mul_(along).addcmul_(upstream, weight).mul_(scale)
         return for_states, product.sum(0) if ctx.needs_input_grad[1] else None, None
 

@@ -35,6 +35,7 @@ def suits_onednn(left: Tensor, right: Tensor) -> bool:
     plain = all(
         type(t) in (Tensor, torch.nn.Parameter) and t.is_cpu and t.dtype == torch.float32 for t in (left, right)
     )
+    plain = plain and not torch.is_autocast_enabled("cpu")
     return plain and right.ndim == 2 and left.numel() * len(right) >= _WORTHWHILE and prefers_onednn()
 
 
@@ -72,9 +73,20 @@ class Linear(torch.autograd.Function):
 
 def batched_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.mT` for [N, H, …, …], outside autograd."""
-    if not suits_onednn(left[0, 0], right[0, 0]):
+    if left.dtype != torch.float32 or not suits_onednn(left[0, 0], right[0, 0]):
         return torch.matmul(left, right.mT)
     parts = [
         product(a, b) for lefts, rights in zip(left, right, strict=True) for a, b in zip(lefts, rights, strict=True)
     ]
     return torch.stack(parts).view(*left.shape[:3], -1)
+
+
+def unrounded_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right.mT` in fp32, for operands that may be rounded to bf16 where that is faster. The result is not."""
+    if (setting := getattr(torch.backends.mkldnn, "matmul", None)) is None:  # before torch 2.9
+        return torch.matmul(left, right.mT)
+    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    try:
+        return torch.matmul(left, right.mT)
+    finally:
+        setting.fp32_precision = before

@@ -137,10 +137,26 @@ def _bias(mask: StreamMask, stack: TileStack, by_distance: Tensor) -> Tensor:
     """[N or 1, H, Q, K] from a relative bias [1, H, 1, 2 * longest - 1]."""
     table, length = by_distance[0, :, 0].contiguous(), stack.queries.shape[1]
     if stack.whole:
-        return torch.unsqueeze(_Toeplitz.apply(table[:, mask.longest - length : mask.longest + length - 1]), 0)
+        made = mask.once(_WholeBiases).of(by_distance)
+        if length not in made:
+            made[length] = _Toeplitz.apply(table[:, mask.longest - length : mask.longest + length - 1]).unsqueeze(0)
+        return made[length]
     distance = mask.keys.depth[stack.keys][:, None, :] - mask.queries.depth[stack.queries][:, :, None]
     index = on_device(distance + mask.longest - 1, mask.device)
     return table.index_select(1, index.flatten()).view(-1, *index.shape).transpose(0, 1)
+
+
+class _WholeBiases:
+    """By length. T5 hands one relative bias from layer to layer, so they can share these too."""
+
+    def __init__(self, _mask: StreamMask) -> None:
+        self._source: Tensor | None = None
+        self._made: dict[int, Tensor] = {}
+
+    def of(self, by_distance: Tensor) -> dict[int, Tensor]:
+        if by_distance is not self._source:
+            self._source, self._made = by_distance, {}
+        return self._made
 
 
 class _Toeplitz(torch.autograd.Function):

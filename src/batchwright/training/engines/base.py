@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from batchwright.batching.layouts import MicroBatch
 from batchwright.model import upstream
+from batchwright.model.accumulation import Accumulation
 from batchwright.model.hardware import DTYPES
 from batchwright.model.loss import ModelWithLoss
 from batchwright.training.engines.shares import WeightShares
@@ -36,6 +37,8 @@ class Engine:
         self.settings, self._shares = run.settings, shares
         self.device: torch.device = accelerator.device
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
+        self._copies: dict[torch.Tensor, torch.Tensor] = {}
+        self._reuses_gradients = False
         self.wrapped: Any = self._wrap()
         self.parameters: dict[str, torch.nn.Parameter] = dict(module.model.named_parameters())
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
@@ -51,7 +54,15 @@ class Engine:
     def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
         """`ModelWithLoss.forward`, through the engine and at the run's precision."""
         with self._autocast():
-            return self.wrapped(batch.to(self.device), **options)  # type: ignore[no-any-return]
+            return self.forward_in_fp32(batch, **options)
+
+    def forward_in_fp32(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
+        """Where the weights are in fp32, and whole."""
+        return self.wrapped(batch.to(self.device), **options)  # type: ignore[no-any-return]
+
+    @property
+    def holds_weights_whole(self) -> bool:
+        return self.settings.engine in (None, "ddp")
 
     def _autocast(self) -> AbstractContextManager[Any]:
         precision = self.settings.precision
@@ -59,9 +70,25 @@ class Engine:
 
     def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:
         """Add the gradient of weight x loss to this step's, and give the loss. `scale` is fp16's loss scale."""
-        loss = self.forward(batch)
+        loss = self.forward(batch, step=None if self.settings.engine else Accumulation(weight * scale, self._copies))
         self.accelerator.backward(loss * (weight * scale))
         return loss.detach()
+
+    @contextmanager
+    def accumulating(self, passes: int) -> Iterator[None]:
+        """Around a step's passes, so that each weight is cast once and not for each of them.
+
+        Autocast keeps its casts until its outermost block ends. They cost nothing more at the peak, which is the end of
+        a forward pass, except under gradient checkpointing. Sharded weights are gathered anew for each pass.
+        """
+        keeps_casts = passes > 1 and not self.settings.gradient_checkpointing and self.holds_weights_whole
+        # From the second pass on they are there anyway, and new ones each step would leave a CPU's heap full of gaps.
+        self._reuses_gradients = passes > 1 and self.device.type == "cpu" and not self.settings.engine
+        try:
+            with torch.autocast(self.device.type, enabled=False) if keeps_casts else nullcontext():
+                yield
+        finally:
+            self._copies.clear()
 
     def update(self, rate_factor: float, scale: float) -> float:
         """Clip, step and clear the gradients; give their norm. Where that is not finite, no weight changes."""
@@ -78,7 +105,7 @@ class Engine:
         return norm
 
     def clear_gradients(self) -> None:
-        self.optimizer.zero_grad()
+        self.optimizer.zero_grad(set_to_none=not self._reuses_gradients)
 
     def _set_rates(self, rate_factor: float) -> None:
         for group in self.optimizer.param_groups:
@@ -134,7 +161,7 @@ class Engine:
                 state["step"] = state["step"] * 0 + steps  # keeps a tensor's type and device
 
     def close(self) -> None:
-        self.clear_gradients()
+        self.optimizer.zero_grad()
 
 
 # Ranks make unequal numbers of forward passes, so a forward pass must not talk to the others (broadcast_buffers).
@@ -161,6 +188,3 @@ class DdpEngine(Engine):
 
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad(set_to_none=False)  # they are views of DDP's buckets; new ones would double them
-
-    def close(self) -> None:
-        self.optimizer.zero_grad()
