@@ -1,7 +1,8 @@
 """One timed run in this process: `python contestants.py JOB.json CONTESTANT`. Writes its result beside the job.
 
-Everyone gets the same rows, fp32, fused AdamW, clipping at 1 and the model's own dropout. The peer gets our very
-tokens and labels. Its `padded` and `single` settings take our steps; `grouped` and `packing` are free to regroup.
+Everyone gets the same rows, fused AdamW on fp32 weights, clipping at 1 and the model's own dropout. The peer gets our
+very tokens and labels. Its `padded` and `single` settings take our steps; `grouped` and `packing` are free to regroup.
+A contestant is `ours` or one of those, then a slash and its arithmetic, as in `single/bf16`.
 """
 
 import json
@@ -22,8 +23,8 @@ PACK_LENGTH = 1024
 def ours(job: dict[str, Any], scratch: Path) -> dict[str, Any]:
     import batchwright
 
-    settings = {"batch_size": job["batch_size"], "max_steps": job["steps"], "lora": job["lora"], "precision": "fp32"}
-    settings |= {"eval_fraction": 0, "output_dir": scratch / "ours", "overwrite": True}
+    settings = {"batch_size": job["batch_size"], "max_steps": job["steps"], "lora": job["lora"]}
+    settings |= {"precision": job["precision"], "eval_fraction": 0, "output_dir": scratch / "ours", "overwrite": True}
     folder = batchwright.train(job["model"], job["rows"], **job["options"], **settings).output_dir
     steps = [json.loads(line) for line in (folder / "metrics.jsonl").read_text(encoding="utf-8").splitlines()]
     seconds = [step["seconds"] + step.get("reference_seconds", 0) for step in steps]
@@ -51,6 +52,7 @@ def peer(job: dict[str, Any], scratch: Path, setting: str) -> dict[str, Any]:
 
 def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
     import datasets
+    import torch
     import transformers
 
     import batchwright
@@ -69,7 +71,8 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
         "train_sampling_strategy": "group_by_length" if setting.startswith("grouped") else "sequential",
         "optim": "adamw_torch_fused",
         "gradient_checkpointing": False,
-        "bf16": False,
+        "bf16": job["precision"] == "bf16",
+        "use_cpu": not torch.cuda.is_available(),
         "save_strategy": "no",
         "report_to": "none",
     }
@@ -110,7 +113,8 @@ def _model(job: dict[str, Any]) -> Any:
     from batchwright.model.loading import auto_class
 
     head = {"num_labels": 1 + max(e["labels"] for e in job["examples"])} if job["objective"] == "classify" else {}
-    model = auto_class(OBJECTIVES[job["objective"]]).from_pretrained(job["model"], dtype=torch.float32, **head)
+    options = {"dtype": torch.float32, "attn_implementation": job["attention"] or None, **head}
+    model = auto_class(OBJECTIVES[job["objective"]]).from_pretrained(job["model"], **options)
     if not job["lora"]:
         return model
     import peft
@@ -132,9 +136,10 @@ def _peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    job_file, contestant = Path(sys.argv[1]), sys.argv[2]
-    job = json.loads(job_file.read_text(encoding="utf-8"))
-    if contestant == "ours-stock-products":
+    job_file, (setting, _, arithmetic) = Path(sys.argv[1]), sys.argv[2].partition("/")
+    precision, _, attention = arithmetic.partition("-")
+    job = json.loads(job_file.read_text(encoding="utf-8")) | {"precision": precision, "attention": attention}
+    if setting == "ours-stock-products":
         os.environ["BATCHWRIGHT_ONEDNN"] = "0"
-    result = ours(job, job_file.parent) if contestant.startswith("ours") else peer(job, job_file.parent, contestant)
+    result = ours(job, job_file.parent) if setting.startswith("ours") else peer(job, job_file.parent, setting)
     job_file.with_name("result.json").write_text(json.dumps(result | {"peak_bytes": _peak_bytes()}), encoding="utf-8")

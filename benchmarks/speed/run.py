@@ -1,7 +1,8 @@
 """Time batchwright and its peer in turn on the same rows, each in a fresh process. Run nothing else meanwhile.
 
-Every peer setting runs once; the fastest one and batchwright then alternate until each has run `--repeats` times. A
-run's figure is the time inside all its steps, the cold first one included, divided by the workload's steps.
+Every peer setting runs once in each arithmetic; the fastest and batchwright then alternate until each has run
+`--repeats` times. A run's figure is the time inside all its steps, the cold first one included, divided by the
+workload's steps.
 """
 
 import argparse
@@ -17,9 +18,11 @@ from typing import Any
 
 from workloads import WORKLOADS, Workload, model_folder, write_rows
 
+from batchwright.model.hardware import DTYPES, cpu_has_bf16
 from batchwright.objectives import OBJECTIVES
 
 PEER_SETTINGS = ("padded", "single", "grouped", "grouped-whole", "packing")
+ARITHMETIC = ("fp32", "bf16", "bf16-eager")  # on a CPU, eager attention can be the faster one in bf16
 
 
 def main() -> None:
@@ -27,16 +30,19 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help="the data folder; without it the generated workload runs")
     parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), metavar="WORKLOAD")
     parser.add_argument("--peers", nargs="*", choices=PEER_SETTINGS, default=PEER_SETTINGS, metavar="SETTING")
+    precision = "bf16" if cpu_has_bf16() else "fp32"
+    parser.add_argument("--precision", choices=("fp32", "bf16"), default=precision, help="ours")
+    parser.add_argument("--arithmetic", nargs="+", choices=ARITHMETIC, default=ARITHMETIC[: 1 + 2 * cpu_has_bf16()])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--steps", type=int, help="in place of each workload's own 2 to 8")
-    parser.add_argument("--stock-products", action="store_true", help="also run once with oneDNN turned off")
+    parser.add_argument("--stock-products", action="store_true", help="also run once in fp32 with oneDNN turned off")
     arguments = parser.parse_args()
     names = arguments.only or [name for name, w in WORKLOADS.items() if bool(w.file) == bool(arguments.data)]
     if arguments.data is None and any(WORKLOADS[name].file for name in names):
         parser.error("those workloads need --data")
 
-    peak = matrix_product_peak()
-    print(f"Matrix-product peak: {peak / 1e9:.0f} GFLOP/s")
+    peak = matrix_product_peak(arguments.precision)
+    print(f"Matrix-product peak in {arguments.precision}: {peak / 1e9:.0f} GFLOP/s")
     for name in names:
         workload = replace(WORKLOADS[name], steps=arguments.steps or WORKLOADS[name].steps)
         with tempfile.TemporaryDirectory() as scratch:
@@ -70,13 +76,14 @@ def contest(workload: Workload, job_file: Path, arguments: argparse.Namespace) -
     us, peers = ("speed_up", ["trainer"]) if workload.lent else ("ours", arguments.peers)
     peers = [peer for peer in peers if peer != "packing" or workload.objective == "causal"]
     peers = [peer for peer in peers if peer != "grouped-whole" or workload.objective != "prefer"]
+    us, peers = f"{us}/{arguments.precision}", [f"{peer}/{each}" for peer in peers for each in arguments.arithmetic]
     runs = {name: [timed(job_file, name)] for name in (us, *peers)}
     best = sorted(peers, key=lambda name: sum(runs[name][0]["seconds"]))[:1]
     for _ in range(arguments.repeats - 1):
         for name in (us, *best):
             runs[name].append(timed(job_file, name))
     if arguments.stock_products and not workload.lent:
-        runs["ours-stock-products"] = [timed(job_file, "ours-stock-products")]
+        runs["ours-stock-products"] = [timed(job_file, "ours-stock-products/fp32")]
     return runs
 
 
@@ -124,13 +131,13 @@ def useful_flops(job: dict[str, Any], computed: int) -> float:
     return float(6 * (blocks * computed + head * supervised))
 
 
-def matrix_product_peak() -> float:
-    """The best of twenty fp32 products of 2,048 cubed, through the library that training uses."""
+def matrix_product_peak(precision: str) -> float:
+    """The best of twenty products of 2,048 cubed, through the library that training uses."""
     import torch
 
     from batchwright.model.cpu.products import product
 
-    matrix, seconds = torch.randn(2048, 2048), []
+    matrix, seconds = torch.randn(2048, 2048).to(DTYPES[precision]), []
     for _ in range(20):
         began = time.perf_counter()
         product(matrix, matrix)

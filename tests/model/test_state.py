@@ -40,10 +40,11 @@ def test_neither_the_probe_nor_an_evaluation_changes_what_is_trained(model_type,
 def test_bigbird_labels_each_row_as_a_fresh_model_would():
     model, notices = build("big_bird", initializer_range=0.3).eval(), []
     rows = [example.input_ids for example in step_examples("classify")]
-    labeller = Labeller(model, BatchLimits(), notices.append)
+    labeller = Labeller(model, OBJECTIVES["classify"], BatchLimits(), notices.append)
     with torch.no_grad():
         expected = torch.cat([copy.deepcopy(model)(torch.tensor([ids])).logits for ids in rows])
         for _ in range(2):
-            found = labeller.fields(list(map(Prompt, rows)), lambda _, logits: logits, lambda _: None)
-            assert relative_error(torch.stack(found), expected) < 1e-5
+            found = {}
+            labeller.run(list(map(Prompt, rows)), found.__setitem__)
+            assert relative_error(torch.stack([found[row] for row in range(len(rows))]), expected) < 1e-5
     assert notices == ["Rows over 28 tokens run one at a time: this model's sparse attention depends on the padding."]

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import shutil
 from pathlib import Path
 
 import pytest
@@ -224,3 +225,21 @@ def test_the_quick_walk_finds_each_module_once():
     model.register_module("absent", None)
     model.again = model.encoder
     assert sorted(map(id, upstream.all_modules(model))) == sorted(map(id, model.modules()))
+
+
+def test_a_tensor_still_shows_its_hooks():
+    plain, hooked, watched = (torch.ones(1, requires_grad=True) for _ in range(3))
+    hooked.register_hook(abs)
+    watched.register_post_accumulate_grad_hook(print)
+    assert [upstream.has_hooks(tensor) for tensor in (plain, hooked, watched)] == [False, True, True]
+
+
+def test_torch_still_tells_whether_the_processor_has_bf16():
+    assert upstream.has_avx512_bf16() == bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+
+
+def test_ollama_still_knows_the_keys_that_show_its_prompt():
+    if not (program := shutil.which("ollama")):
+        pytest.skip("needs ollama on PATH")
+    binary = Path(program).read_bytes()
+    assert all(f'json:"{key}'.encode() in binary for key in (upstream.RENDER_ONLY, upstream.RENDERED))

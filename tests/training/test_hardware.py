@@ -52,6 +52,14 @@ def test_auto_precision_follows_the_oldest_card(cards, generations, model_type, 
     assert precision(model_type=model_type) == expected
 
 
+@pytest.mark.parametrize(("native", "expected"), [(True, "bf16"), (False, "fp32")])
+def test_auto_precision_on_a_cpu_follows_its_instructions(cards, monkeypatch, native, expected):
+    cards()
+    monkeypatch.delenv("BATCHWRIGHT_CPU_BF16")
+    monkeypatch.setattr(hardware.upstream, "has_avx512_bf16", lambda: native)
+    assert precision() == expected
+
+
 def test_bf16_is_refused_on_a_card_that_would_emulate_it(cards):
     cards(7)
     with pytest.raises(BatchwrightError, match="no native bf16"):

@@ -135,14 +135,15 @@ class Columns:
     def record(self, row: Row, *, need_target: bool = True) -> Record:
         """Raises `BadRow`. With `need_target=False` a target that is absent or unusable is left out."""
         try:
-            record = self._ranked(row, need_target) if self.ranks_answers else self._record(row, need_target)
+            record = self._ranked(row, need_target) if self.ranks_answers else self.unranked(row, need_target)
             if "weight" not in self.extras:
                 return record
             return replace(record, weight=_read(row.values, self.extras["weight"], self._weight))
         except BadValue as bad:
             raise BadRow(row.place, bad.problem, bad.cure, bad.column) from None
 
-    def _record(self, row: Row, need_target: bool) -> Record:
+    def unranked(self, row: Row, need_target: bool) -> Record:
+        """The row with one answer. Raises `BadValue`."""
         if self.conversational:
             return Record(row.place, conversation=self._conversation(row.values, need_target))
         if self.target_kind is TargetKind.TAGS:
@@ -159,12 +160,12 @@ class Columns:
         return Record(row.place, inputs, labels=self._target(self._labels, row.values, need_target))
 
     def _ranked(self, row: Row, need_target: bool) -> Record:
-        record, other = self._record(row, need_target), self.extras.get("rejected")
+        record, other = self.unranked(row, need_target), self.extras.get("rejected")
         if other is None:
             return _read(row.values, self.extras["verdict"], partial(ranked.judged, record)) if need_target else record
         if self.form == "implied" and (need_target or not is_blank(reach(row.values, other))):
-            return ranked.paired(*ranked.without_common_start(record, self._for_rejected._record(row, False)))
-        return ranked.paired(record, self._for_rejected._record(row, True)) if need_target else record
+            return ranked.paired(*ranked.without_common_start(record, self._for_rejected.unranked(row, False)))
+        return ranked.paired(record, self._for_rejected.unranked(row, True)) if need_target else record
 
     @cached_property
     def _for_rejected(self) -> "Columns":

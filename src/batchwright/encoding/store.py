@@ -233,7 +233,7 @@ class ExampleStore:
     """Some of the rows of some files, numbered from 0. A row has one example or several. Pickling sends the paths."""
 
     def __init__(self, paths: Sequence[Path], selection: np.ndarray | None = None) -> None:
-        self._paths, self._selection = tuple(paths), selection
+        self.paths, self.selection = tuple(paths), selection
         batches, facts = _read_in_sequence(paths)
         self.facts = facts[0]
         """Those of the first file."""
@@ -242,12 +242,12 @@ class ExampleStore:
         self._batches = batches
         self._batch_starts = np.cumsum([0, *(batch.num_rows for batch in batches)])
         edges = np.append(np.flatnonzero(self._table["starts_row"].to_numpy()), self._table.num_rows)
-        self._rows_in_files = len(edges) - 1
+        self.rows_in_files = len(edges) - 1
         chosen = slice(None) if selection is None else selection
         self._starts, self._counts = edges[:-1][chosen], np.diff(edges)[chosen]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExampleStore, (self._paths, self._selection)
+        return ExampleStore, (self.paths, self.selection)
 
     @classmethod
     def joined(cls, stores: Sequence["ExampleStore"]) -> "ExampleStore":
@@ -256,9 +256,9 @@ class ExampleStore:
             return stores[0]
         before, rows = 0, []
         for store in stores:
-            rows.append(before + (np.arange(len(store)) if store._selection is None else store._selection))
-            before += store._rows_in_files
-        return cls([path for store in stores for path in store._paths], np.concatenate(rows))
+            rows.append(before + (np.arange(len(store)) if store.selection is None else store.selection))
+            before += store.rows_in_files
+        return cls([path for store in stores for path in store.paths], np.concatenate(rows))
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -267,7 +267,7 @@ class ExampleStore:
         return map(self.row, range(len(self)))
 
     def select(self, rows: np.ndarray) -> "ExampleStore":
-        return ExampleStore(self._paths, rows if self._selection is None else self._selection[rows])
+        return ExampleStore(self.paths, rows if self.selection is None else self.selection[rows])
 
     def examples(self, rows: Sequence[int]) -> list[Example]:
         return [example for row in rows for example in _examples(self._lines(row))]
@@ -346,8 +346,8 @@ class ExampleStore:
             features["labels"] = datasets.ClassLabel(names=labels)
         about = datasets.DatasetInfo(features=features, description=json.dumps({"labels": labels}))
         # Given no fingerprint, datasets would copy and hash the whole table.
-        dataset = datasets.Dataset(table, info=about, fingerprint=_short_hash(self._paths))
-        return dataset if self._selection is None else dataset.select(self._example_lines())
+        dataset = datasets.Dataset(table, info=about, fingerprint=_short_hash(self.paths))
+        return dataset if self.selection is None else dataset.select(self._example_lines())
 
     def _example_lines(self) -> np.ndarray:
         before = np.cumsum(self._counts) - self._counts

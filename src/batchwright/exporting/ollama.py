@@ -21,6 +21,7 @@ from batchwright.exporting.server import (
     serving,
 )
 from batchwright.inference.batches import Ids
+from batchwright.model import upstream
 from batchwright.writing import staging_folder
 
 _MODEL = "export"
@@ -38,7 +39,7 @@ class OllamaRuntime:
         An end token after the prompt keeps the answer's text from merging with it. The count of the prompt's tokens
         shows whether a start token was added.
         """
-        rendered = self._ask("/api/chat", 1, messages=messages, _debug_render_only=True).get("_debug_info")
+        rendered = self._ask("/api/chat", 1, messages=messages, **{upstream.RENDER_ONLY: True}).get(upstream.RENDERED)
         if rendered is None:
             raise RuntimeFailure("this version does not show its prompts; upgrade it")
         end, end_id = self._tokenizer.eos_token, self._tokenizer.eos_token_id

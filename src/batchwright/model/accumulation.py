@@ -6,6 +6,7 @@ so large that this costs time and memory, so the head and the embedding add to `
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ from batchwright.model.patching import Patches
 
 
 @dataclass(frozen=True)
-class Accumulation:
+class StepSoFar:
     factor: float
     """The caller promises one backward pass, of this factor times the loss."""
     copies: dict[Tensor, Tensor] = field(default_factory=dict)
@@ -48,7 +49,11 @@ def embed_in_place(patches: Patches, model: Any) -> None:
     for layer in embeddings(model):
         plain = type(layer) is nn.Embedding and not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse)
         if plain and layer.weight.is_cpu and takes_gradient_in_place(layer.weight):
-            patches.wrap(layer, "forward", lambda run, ids, own=layer: _Embedded.apply(own.weight, own, run, ids))
+            patches.wrap(layer, "forward", partial(_embed, layer))
+
+
+def _embed(layer: nn.Embedding, run: Callable[[Tensor], Tensor], input: Tensor) -> Any:
+    return _Embedded.apply(layer.weight, layer, run, input)
 
 
 class _Embedded(torch.autograd.Function):

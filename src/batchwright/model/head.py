@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwright.model.accumulation import Accumulation, gradient_so_far, takes_gradient_in_place
+from batchwright.model.accumulation import StepSoFar, gradient_so_far, takes_gradient_in_place
 from batchwright.model.anatomy import compute_dtype
 from batchwright.model.cpu.products import product
 
@@ -61,7 +61,7 @@ def chunked_cross_entropy(
     targets: Tensor,
     rule: LogitRule,
     factors: Tensor | None = None,
-    step: Accumulation | None = None,
+    step: StepSoFar | None = None,
 ) -> Tensor:
     """The summed loss of `hidden` [N, hidden] against `targets` [N], through a linear `projection`.
 
@@ -85,7 +85,7 @@ def chunked_cross_entropy(
 
 @torch.no_grad()
 def cross_entropies(
-    hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, step: Accumulation | None = None
+    hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, step: StepSoFar | None = None
 ) -> Tensor:
     """[N] Each position's loss, with no gradient."""
     weight, bias = _working_copy(projection.weight, step), getattr(projection, "bias", None)
@@ -110,7 +110,7 @@ class _Head:
     factor: Tensor | float
 
 
-def _working_copy(weight: Tensor, step: Accumulation | None) -> Tensor:
+def _working_copy(weight: Tensor, step: StepSoFar | None) -> Tensor:
     return step.working_copy(weight) if step else weight.detach().to(compute_dtype(weight))
 
 
@@ -124,8 +124,8 @@ def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
     return _runs(len(hidden), len(weight), _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE))
 
 
-def _parts(matrix: Tensor) -> list[slice]:
-    return _runs(len(matrix), matrix.shape[1], _CPU_PART) if matrix.is_cpu else [slice(None)]
+def _parts(matrix: Tensor, least_width: int = 0) -> list[slice]:
+    return _runs(len(matrix), max(matrix.shape[1], least_width), _CPU_PART) if matrix.is_cpu else [slice(None)]
 
 
 def _logits(outputs: Tensor, bias: Tensor | None, rule: LogitRule) -> Tensor:
@@ -194,7 +194,7 @@ def _add_summed_over_rows(total: Tensor, error: Tensor, states: Tensor, factor: 
         bound = states.abs().sum(0, dtype=total.dtype).max()  # no error is larger than 1
         shrink = (bound / _FP16_ROOM).log2().ceil().clamp(min=0).exp2()
         states, factor = states / shrink, factor * shrink
-    for part in _parts(total):
+    for part in _parts(total, len(error)):
         summed = product(error[:, part].contiguous().T, states.T)
         if isinstance(factor, Tensor):
             total[part].addcmul_(summed, factor)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from batchwright.batching.layouts import MicroBatch
 from batchwright.batching.stream import Indices
 from batchwright.example import IGNORE
-from batchwright.model.accumulation import Accumulation, embed_in_place
+from batchwright.model.accumulation import StepSoFar, embed_in_place
 from batchwright.model.anatomy import on_device, stacks, without_adapter
 from batchwright.model.backend import Backend, default_backend
 from batchwright.model.cpu.dispatch import use_cpu_kernels
@@ -53,7 +53,7 @@ class ModelWithLoss(nn.Module):
         inspect: bool = False,
         gradient: bool = False,
         by_example: bool = False,
-        step: Accumulation | None = None,
+        step: StepSoFar | None = None,
     ) -> Any:
         """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked.
 
@@ -76,7 +76,7 @@ class ModelWithLoss(nn.Module):
         *,
         poison: bool = False,
         by_example: bool = False,
-        step: Accumulation | None = None,
+        step: StepSoFar | None = None,
     ) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.objective.supervised(batch.labels)
@@ -155,7 +155,7 @@ class _Total:
     """From the losses of a batch's items to what was asked of the batch."""
 
     def __init__(
-        self, batch: MicroBatch, read: Indices | None, device: torch.device, by_example: bool, step: Accumulation | None
+        self, batch: MicroBatch, read: Indices | None, device: torch.device, by_example: bool, step: StepSoFar | None
     ) -> None:
         self._batch, self._read, self._device, self._by_example, self._step = batch, read, device, by_example, step
 

@@ -18,7 +18,7 @@ from batchwright.batching.grouping import Layout, LayoutPlan
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
 from batchwright.model import upstream
-from batchwright.model.accumulation import Accumulation
+from batchwright.model.accumulation import StepSoFar
 from batchwright.model.backend import Backend, KernelHistory
 from batchwright.model.head import is_linear
 from batchwright.model.kernels import sdpa
@@ -64,7 +64,7 @@ def peak_of_pass(blueprint: Blueprint, setup: PassSetup, backend: Backend, examp
             _give_fake_tensors(module, with_gradients=setup.accumulates)
             with meter:
                 with torch.autocast("cpu", setup.autocast) if setup.autocast else nullcontext():
-                    loss = module(batch, step=Accumulation(1.0) if setup.is_alone else None)
+                    loss = module(batch, step=StepSoFar(1.0) if setup.is_alone else None)
                 loss.backward()
     return meter.peak
 

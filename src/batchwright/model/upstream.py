@@ -28,6 +28,8 @@ REPLICATE = "_replicate_for_data_parallel"
 CALL_WITH_HOOKS = "_call_impl"
 # torch: attributes of a module
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+# Ollama: keys of a chat request and of its reply
+RENDER_ONLY, RENDERED = "_debug_render_only", "_debug_info"
 
 
 def all_modules(root: Any) -> list[Any]:

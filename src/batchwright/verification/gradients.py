@@ -184,6 +184,7 @@ def _kernels(run: Rehearsal) -> tuple[str, ...]:
     engine = run.passes.engine
     assert engine.module.backend is not None
     names = list(engine.module.backend.kernels_in_use)
-    if engine.module.shortcuts.kernels and engine.device.type == "cpu" and engine.settings.precision == "fp32":
-        names.append("fused CPU layers" + " with oneDNN products" * prefers_onednn())
+    if engine.module.shortcuts.kernels and engine.device.type == "cpu":
+        is_routed = engine.settings.precision == "fp32" and prefers_onednn()
+        names.append("fused CPU layers" + " with oneDNN products" * is_routed)
     return tuple(names)

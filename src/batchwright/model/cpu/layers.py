@@ -104,7 +104,7 @@ class _RmsNorm(torch.autograd.Function):
         exact = states.float()
         scale = torch.linalg.vector_norm(exact, dim=-1, keepdim=True).square_().div_(len(weight)).add_(epsilon).rsqrt_()
         ctx.save_for_backward(states, weight, scale)
-        return (exact * scale).mul_(weight).to(compute_dtype(weight))
+        return torch.mul(exact, scale).mul_(weight).to(compute_dtype(weight))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:

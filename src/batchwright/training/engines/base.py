@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from batchwright.batching.layouts import MicroBatch
 from batchwright.model import upstream
-from batchwright.model.accumulation import Accumulation
+from batchwright.model.accumulation import StepSoFar
 from batchwright.model.hardware import DTYPES
 from batchwright.model.loss import ModelWithLoss
 from batchwright.training.engines.shares import WeightShares
@@ -70,7 +70,7 @@ class Engine:
 
     def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:
         """Add the gradient of weight x loss to this step's, and give the loss. `scale` is fp16's loss scale."""
-        loss = self.forward(batch, step=None if self.settings.engine else Accumulation(weight * scale, self._copies))
+        loss = self.forward(batch, step=None if self.settings.engine else StepSoFar(weight * scale, self._copies))
         self.accelerator.backward(loss * (weight * scale))
         return loss.detach()
 

@@ -1,0 +1,53 @@
+"""Train with sentence-transformers' own trainer, with the settings of a Batchwright run, and score both alike.
+
+python benchmarks/quality/stock_embedding.py DATA/retrieval RUN
+"""
+
+import argparse
+import json
+import tempfile
+from pathlib import Path
+
+import datasets
+import sentence_transformers as st
+from sentence_transformers.sentence_transformer import evaluation, losses
+
+
+def pairs(path: Path) -> datasets.Dataset:
+    return datasets.Dataset.from_json(str(path)).select_columns(["query", "positive"])
+
+
+def scores(model: st.SentenceTransformer, rows: datasets.Dataset) -> str:
+    queries, corpus = ({str(row): text for row, text in enumerate(rows[name])} for name in ("query", "positive"))
+    found = evaluation.InformationRetrievalEvaluator(queries, corpus, {row: {row} for row in queries})(model)
+    return ", ".join(f"{name} {found[f'cosine_{name}']:.3f}" for name in ("recall@1", "recall@10", "mrr@10", "ndcg@10"))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("run", type=Path)
+    arguments = parser.parse_args()
+    record = json.loads((arguments.run / "batchwright.json").read_text(encoding="utf-8"))
+    settings, held_out = record["settings"], pairs(arguments.data / "eval.jsonl")
+    model = st.SentenceTransformer(record["model"])
+    print("before:", scores(model, held_out), flush=True)
+    print("Batchwright:", scores(st.SentenceTransformer(str(arguments.run)), held_out), flush=True)
+    same = {name: settings[name] for name in ("learning_rate", "max_steps", "weight_decay", "max_grad_norm", "seed")}
+    with tempfile.TemporaryDirectory() as folder:
+        options = st.SentenceTransformerTrainingArguments(
+            folder,
+            per_device_train_batch_size=settings["batch_size"],
+            lr_scheduler_type=settings["schedule"],
+            warmup_steps=settings["warmup"],
+            save_strategy="no",
+            report_to="none",
+            **same,
+        )
+        rows, loss = pairs(arguments.data / "train.jsonl"), losses.MultipleNegativesRankingLoss(model)
+        st.SentenceTransformerTrainer(model, options, rows, loss=loss).train()
+    print("sentence-transformers:", scores(model, held_out))
+
+
+if __name__ == "__main__":
+    main()
