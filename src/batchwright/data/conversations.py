@@ -4,6 +4,7 @@ A message has a `role` (system, user, assistant or tool) and a string `content`.
 each `{"type": "function", "function": {"name", "arguments"}}` with the arguments as an object, not as JSON text.
 """
 
+import re
 from typing import Any
 
 from batchwright.data import names
@@ -19,6 +20,7 @@ _ROLES = {
     ),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message")
@@ -85,8 +87,8 @@ def role_at(value: Any, position: int) -> str | None:
     return _ROLES.get(names.plain(str(message.get(key)))) if isinstance(message, dict) else None
 
 
-def turn(role: str, content: str) -> Turn:
-    return Turn({"role": role, "content": content}, role == "assistant")
+def turn(role: str, content: str, *, learned: bool = True) -> Turn:
+    return Turn({"role": role, "content": content}, learned and role == "assistant")
 
 
 def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
@@ -97,6 +99,8 @@ def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
     if not isinstance(value, list):
         cure = 'Write it as [{"role": "user", "content": "…"}, {"role": "assistant", "content": "…"}].'
         raise BadValue(f"expected a list of messages, found {kind_of(value)}: {shown(value)}", cure)
+    if all(map(_is_plain, value)):  # nearly every conversation, so it skips the rest
+        return [turn(message["role"], message["content"], learned=learned) for message in value]
     turns = []
     for number, message in enumerate(_as_messages(value), 1):
         try:
@@ -105,6 +109,14 @@ def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
             raise BadValue(f"turn {number}: {bad.problem}", bad.cure) from None
     _name_results(turns)
     return turns
+
+
+def _is_plain(message: Any) -> bool:
+    """A usual role and sound text, with nothing beside them."""
+    if type(message) is not dict or len(message) != 2 or message.get("role") not in ("user", "assistant", "system"):
+        return False
+    text = message.get("content")
+    return type(text) is str and bool(text.strip()) and (text.isascii() or not _SURROGATE.search(text))
 
 
 def _name_results(turns: list[Turn]) -> None:
@@ -123,12 +135,8 @@ def _name_results(turns: list[Turn]) -> None:
 def _read_turn(source: Any, learned: bool) -> Turn:
     if not isinstance(source, dict) and not isinstance(source := unpacked(source), dict):
         raise BadValue(f"expected a message, found {shown(source)}", "Give it a role and a content.")
-    if len(source) == 2 and source.get("role") in ("user", "assistant", "system"):
-        content = source.get("content")
-        if type(content) is str and content.strip():  # nearly every turn, so it skips the rest
-            return Turn(
-                {"role": source["role"], "content": as_text(content)}, learned and source["role"] == "assistant"
-            )
+    if _is_plain(source):
+        return turn(source["role"], source["content"], learned=learned)
     # Arrow gives every message the keys of all the others, as nulls.
     source = {names.plain(str(key)): value for key, value in source.items() if value is not None}
     message = _message(source)

@@ -6,19 +6,20 @@ the tracking of offsets. A tokenizer written in Python works too, more slowly an
 
 import json
 import unicodedata
-from collections.abc import Callable, Sequence, Sized
+from collections.abc import Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from batchwright.encoding.encoder import Part, Unknown
+from batchwright.encoding.word_memory import Encode, WordMemory
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 
-Encode = Callable[[Sequence[str]], list[list[int]]]
 Offsets = list[tuple[int, int]]
 
 _USUAL = b"\n" + bytes(range(ord(" "), ord("~") + 1))
+_TEXTS_A_CALL = 512  # the tokenizer's results are large, and few enough of them stay in the processor's cache
 
 
 class Codec:
@@ -86,7 +87,7 @@ class Codec:
 
     @cached_property
     def _encode(self) -> Encode:
-        return partial(_fast_ids, self._backend)
+        return _remembering(self._backend)
 
     @cached_property
     def _encode_continuation(self) -> Encode:
@@ -100,12 +101,17 @@ class Codec:
             description[stage] = _without_leading_space(description[stage])
         edited = Tokenizer.from_str(json.dumps(description))
         # A tokenizer that throws white space away marks every word's start itself, and must go on doing so.
-        return partial(_fast_ids, edited) if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._encode
+        return _remembering(edited) if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._encode
+
+
+def _remembering(backend: Any) -> Encode:
+    return WordMemory(backend, partial(_fast_ids, backend))
 
 
 def _fast_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
-    encodings = _unlimited(backend).encode_batch_fast(list(texts), add_special_tokens=False)
-    return [encoding.ids for encoding in encodings]
+    encode = partial(_unlimited(backend).encode_batch_fast, add_special_tokens=False)
+    slices = (list(texts[start : start + _TEXTS_A_CALL]) for start in range(0, len(texts), _TEXTS_A_CALL))
+    return [encoding.ids for some in slices for encoding in encode(some)]
 
 
 def _unlimited(backend: Any) -> Any:
