@@ -12,7 +12,8 @@ from support.architectures import ARCHITECTURES, build
 
 STOPS = [2, 7, 11, 13]
 ROUTES = {
-    "shared": ["llama", "mistral", "gemma2", "gpt2", "opt", "bloom", "gpt_neo", "phi3", "mixtral"],
+    "direct": ["llama", "qwen3"],
+    "shared": ["mistral", "gemma2", "gpt2", "opt", "bloom", "gpt_neo", "phi3", "mixtral"],
     "batched": ["t5", "bart", "m2m_100", "lfm2", "gemma4_text"],
     "alone": ["llama4_text", "mamba"],
 }
@@ -73,7 +74,9 @@ def test_every_architecture_answers_as_it_would_alone(model_type, prefix_length)
         assert generate(model, rows, most, start)[0] == [one_at_a_time(model, row, most, start) for row in rows]
 
 
-def test_long_answers_stay_exact_as_the_cache_grows_and_rows_leave():
+@pytest.mark.parametrize("direct", [True, False])
+def test_long_answers_stay_exact_as_the_cache_grows_and_rows_leave(direct, monkeypatch):
+    monkeypatch.setattr("batchwright.inference.generation.can_decode_directly", lambda _: direct)
     model, rows = lively("llama", pad_token_id=2), prompts(10)
     answers, *_ = generate(model, rows, 45, budget=BatchLimits(rows=4))
     assert max(map(len, answers)) == 45 and sum(len(answer) < 45 for answer in answers) >= 2
@@ -107,6 +110,15 @@ def test_a_model_that_ignores_the_mask_is_found_out_and_its_own_settings_do_not_
         assert answers == [one_at_a_time(model, row, 6) for row in rows]
     assert "one row at a time" in notices[0]
     assert model.generation_config is own
+
+
+def test_direct_decoding_that_changes_the_result_is_given_up(monkeypatch):
+    monkeypatch.setattr("batchwright.inference.direct._normed", lambda _, states: states)
+    model, rows = lively("llama"), prompts(16, count=3)
+    answers, generator, notices = generate(model, rows, 4)
+    with torch.no_grad():
+        assert answers == [one_at_a_time(model, row, 4) for row in rows]
+    assert generator.route == "shared" and "own forward pass" in notices[0]
 
 
 def test_an_answer_ends_at_the_last_position():
@@ -149,7 +161,7 @@ def test_cpu_kernels_that_change_the_result_are_not_used(monkeypatch, count):
     answers, generator, notices = generate(model, rows, 6)
     with torch.no_grad():
         assert answers == [one_at_a_time(model, row, 6) for row in rows]
-        assert generator.route == "shared"
+        assert generator.route == "direct"
     assert notices == ["This model runs on torch's own CPU kernels: the faster ones change its result."]
 
 

@@ -19,6 +19,11 @@ from batchwright.model.anatomy import pad_id
 _SPARE_TOKENS = 32
 
 
+def with_room(held: Tensor, before: int = 0, after: int = 0) -> Tensor:
+    """[B, heads, L, head size] keys or values, with zeros for so many tokens at each end, and for some more to come."""
+    return functional.pad(held, (0, 0, before, after + _SPARE_TOKENS))
+
+
 class _GrowingLayer(DynamicLayer):  # type: ignore[misc]
     """The stock layer copies all it holds for each new token, which in a large batch costs more than the model does."""
 
@@ -33,8 +38,7 @@ class _GrowingLayer(DynamicLayer):  # type: ignore[misc]
         start = self.keys.shape[2]
         end = start + keys.shape[2]
         if end > self._buffers[0].shape[2]:
-            spare = (0, 0, 0, end - start + _SPARE_TOKENS)
-            self._buffers = [torch.nn.functional.pad(held, spare) for held in (self.keys, self.values)]
+            self._buffers = [with_room(held, after=end - start) for held in (self.keys, self.values)]
         for buffer, new in zip(self._buffers, (keys, values), strict=True):
             buffer[:, :, start:end] = new
         return self._show(end)

@@ -2,11 +2,13 @@
 
 Prompts that start alike form a family, whose common prefix is computed once. A family is batched by length, and rows
 leave their batch as they finish. Before the first batch, a probe compares that route with the plain model on a few
-short prompts. If they differ, the prefix is given up, and then batching: rows go one by one through `generate`.
+short prompts. If they differ, direct decoding is given up, then the prefix, and then batching: rows go one by one
+through `generate`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from typing import Any, Literal
@@ -26,6 +28,7 @@ from batchwright.inference.batches import (
     probed_kernels,
 )
 from batchwright.inference.decoding import CausalDecoding, Decoding, Prefix, Seq2SeqDecoding, compute_prefix
+from batchwright.inference.direct import DirectDecoding, can_decode_directly
 from batchwright.inference.sampling import GREEDY, OnToken, Sampling
 from batchwright.model.anatomy import position_limit
 from batchwright.model.device_memory import bound_reserve, is_out_of_memory
@@ -33,8 +36,9 @@ from batchwright.model.patching import Patches
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
 
-Route = Literal["shared", "batched", "alone"]
+Route = Literal["direct", "shared", "batched", "alone"]
 
+_SHARING = ("direct", "shared")
 _SHORTEST_PREFIX = 8
 _FAMILY_TOKENS, _FAMILY_ROWS = 48, 8
 _FINISHED_SHARE = 0.2  # dropping rows copies the cache, so it waits until it pays
@@ -64,12 +68,10 @@ class Generator:
         answers: dict[int, Ids] = {}
         limits = [self._limit(prompt, most) for prompt in prompts]
         with in_use(self._model):
-            # Both probes come first, so that their plain references run without the kernels.
-            kernels, route = self._kernels, self.route if len(prompts) > 1 else "alone"
-            with kernels.applied():
-                for batch, run in self._batches(prompts, limits, most, route):
-                    answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
-                    on_rows(len(batch))
+            route = self.route if len(prompts) > 1 else "alone"
+            for batch, run in self._batches(prompts, limits, most, route):
+                answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
+                on_rows(len(batch))
         self._answered += len(prompts)
         return [answers[row] for row in range(len(prompts))]
 
@@ -88,11 +90,13 @@ class Generator:
         self, prompts: Sequence[Ids], limits: Sequence[int], most: int, route: Route
     ) -> Iterator[tuple[list[int], Callable[[list[int]], list[Ids]]]]:
         def alone(batch: list[int]) -> list[Ids]:
-            return [self._generate(prompts[row], limits[row], self._answered + row) for row in batch]
+            with self._kernels.applied():
+                return [self._generate(prompts[row], limits[row], self._answered + row) for row in batch]
 
         def together(prefix: Prefix | None, batch: list[int]) -> list[Ids]:
-            decoding = self._begin([prompts[row] for row in batch], prefix)
-            return self._finish(decoding, [limits[row] for row in batch], [self._answered + row for row in batch])
+            decoding = self._begin([prompts[row] for row in batch], prefix, route)
+            with self._stepping(route):
+                return self._finish(decoding, [limits[row] for row in batch], [self._answered + row for row in batch])
 
         ends = [
             max(len(prompt), len(self._start or prompt) + limit) for prompt, limit in zip(prompts, limits, strict=True)
@@ -100,8 +104,8 @@ class Generator:
         longest = 0 if route == "alone" else longest_in_a_batch(self._model, max(ends), self._notify)
         rows = [row for row, end in enumerate(ends) if end <= longest]
         yield from (([row], alone) for row in sorted(set(range(len(prompts))) - set(rows)))
-        for family in _families(prompts, rows) if route == "shared" else [rows]:
-            prefix = self._common_prefix([prompts[row] for row in family]) if route == "shared" else None
+        for family in _families(prompts, rows) if route in _SHARING else [rows]:
+            prefix = self._common_prefix([prompts[row] for row in family]) if route in _SHARING else None
             lengths = [len(prompts[row]) for row in family]
             for batch in by_length(lengths, self._limits.rows, self._cache_tokens, growth=most):
                 yield [family[index] for index in batch], partial(together, prefix)
@@ -127,15 +131,24 @@ class Generator:
         if len(prompts) < 2 or len(ids) < _SHORTEST_PREFIX:
             return None
         if self._prefix is None or self._prefix.ids != ids:
-            self._prefix = compute_prefix(self._model, ids)
+            self._prefix = self._computed(ids)
         if not self._prefix.is_whole:
             self._notify("The prompts' common start is longer than the model's window, so each row computes it anew.")
         return self._prefix if self._prefix.is_whole else None
 
-    def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None) -> Decoding:
-        if self._start is None:
-            return CausalDecoding(self._model, prompts, prefix)
-        return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
+    def _computed(self, prefix: Ids) -> Prefix:
+        with self._kernels.applied():
+            return compute_prefix(self._model, prefix)
+
+    def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None, route: Route) -> Decoding:
+        with self._kernels.applied():
+            if self._start is None:
+                return (DirectDecoding if route == "direct" else CausalDecoding)(self._model, prompts, prefix)
+            return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
+
+    def _stepping(self, route: Route) -> AbstractContextManager[None]:
+        """A direct step's tensors are too small to gain from the kernels, which would look at each of its calls."""
+        return nullcontext() if route == "direct" else self._kernels.applied()
 
     def _finish(self, decoding: Decoding, limits: Sequence[int], numbers: Sequence[int]) -> list[Ids]:
         dice = [self._sampling.dice(number) for number in numbers]
@@ -181,17 +194,21 @@ class Generator:
     @cached_property
     def route(self) -> Route:
         """The fastest one that gives the plain model's logits."""
+        if can_decode_directly(self._model):
+            if (problem := self._mismatch("direct")) is None:
+                return "direct"
+            self._notify(f"This model answers through its own forward pass, not the faster direct one: {problem}.")
         if getattr(self._model.config.get_text_config(), "attn_temperature_tuning", False):
             reason: str | None = "it scales attention by the place in the batch"
-        elif self._start is None and self._mismatch(share=True) is None:
+        elif self._start is None and self._mismatch("shared") is None:
             return "shared"
         else:
-            reason = self._mismatch(share=False)
+            reason = self._mismatch("batched")
         if reason is not None:
             self._notify(f"This model answers one row at a time: {reason}.")
         return "batched" if reason is None else "alone"
 
-    def _mismatch(self, *, share: bool) -> str | None:
+    def _mismatch(self, route: Route) -> str | None:
         ids = self._probe_ids
         prompts, following = [ids[:12], ids[:4] + ids[12:13], ids[:4] + ids[13:16]], ids[5:7]
 
@@ -200,12 +217,12 @@ class Generator:
             return torch.cat([expected[:, 0], expected[1:, 2]])
 
         try:
-            with self._kernels.applied():
-                prefix = compute_prefix(self._model, ids[:4]) if share else None
-                if prefix is not None and not prefix.is_whole:
-                    return "its cache cannot be shared"
-                decoding = self._begin(prompts, prefix)
-                first, device = decoding.logits, decoding.logits.device
+            prefix = self._computed(ids[:4]) if route in _SHARING else None
+            if prefix is not None and not prefix.is_whole:
+                return "its cache cannot be shared"
+            decoding = self._begin(prompts, prefix, route)
+            first, device = decoding.logits, decoding.logits.device
+            with self._stepping(route):
                 decoding.advance(torch.full((3,), following[0], device=device))
                 decoding.keep(torch.tensor([1, 2], device=device))
                 decoding.advance(torch.full((2,), following[1], device=device))

@@ -36,7 +36,7 @@ class Sampling:
     def choose(self, logits: Tensor, dice: Sequence[random.Random]) -> Tensor:
         """A token for each row of `logits`, which takes one number from its dice."""
         if not self.temperature:
-            return logits.argmax(-1)
+            return logits.max(-1).indices  # in 16 bits on a CPU, `argmax` takes five times as long
         logits, tokens = logits.float(), None
         # A temperature near 0 would overflow the logits, or round to 0 itself.
         chances = ((logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-20)).softmax(-1)
