@@ -1,10 +1,11 @@
 """Time the preparation of rows, beside TRL's SFTTrainer, and see how time and memory grow with the rows.
 
-    python benchmarks/prepare_speed.py [--rows 100000] [--large 1000000] [--model NAME]
+    python benchmarks/prepare_speed.py [--rows 100000] [--large 1000000] [--peer-workers N] [--model NAME]
 
 Both sides start from the same JSONL file and an empty cache, and end with tokens on disk. Each measurement has a
-process of its own; imports and loading the tokenizer are not timed. Private memory is the peak of resident memory less
-mapped files, and includes the imports.
+process of its own. Its imports and loading the tokenizer are not timed; the start of workers is. Private memory is the
+peak of resident memory less mapped files, with the imports, summed over the process and its workers. Pages that forked
+workers share count for each.
 """
 
 import argparse
@@ -17,9 +18,11 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
 from itertools import accumulate
 from pathlib import Path
 
+import joblib
 import psutil
 
 
@@ -93,8 +96,12 @@ def trl(model, path, scratch, workers):
 
 
 def private_memory(process):
-    memory = process.memory_info()
-    return memory.rss - getattr(memory, "shared", 0)
+    total = 0
+    for each in (process, *process.children(recursive=True)):
+        with suppress(psutil.NoSuchProcess):
+            memory = each.memory_info()
+            total += memory.rss - getattr(memory, "shared", 0)
+    return total
 
 
 def measure(set_up, model, path, scratch, *more):
@@ -103,7 +110,7 @@ def measure(set_up, model, path, scratch, *more):
 
     def watch():
         nonlocal peak
-        while not done.wait(0.05):
+        while not done.wait(0.25):
             peak = max(peak, private_memory(process))
 
     threading.Thread(target=watch, daemon=True).start()
@@ -123,12 +130,14 @@ def run(label, set_up, model, path, *more):
 
 
 def compare(make_row, arguments, path):
-    model, rows, cores = arguments.model, arguments.rows, psutil.cpu_count()
+    model, rows = arguments.model, arguments.rows
     write_rows(path, make_row, rows)
     seconds = run(f"batchwright, {rows:,} rows", ours, model, path)
-    default = run("TRL, its default", trl, model, path, None)
-    parallel = run(f"TRL, dataset_num_proc={cores}", trl, model, path, cores)
-    print(f"  {default / seconds:.1f} times as fast as TRL's default, {parallel / seconds:.1f} times with its workers")
+    peer = [
+        run(f"TRL, dataset_num_proc={workers}", trl, model, path, workers if workers > 1 else None)
+        for workers in arguments.peer_workers or sorted({1, joblib.cpu_count()})
+    ]
+    print(f"  {min(peer) / seconds:.1f} times as fast as TRL at its best")
     if arguments.large:
         write_rows(path, make_row, arguments.large)
         large = run(f"batchwright, {arguments.large:,} rows", ours, model, path)
@@ -142,8 +151,9 @@ def main():
     parser.add_argument("--rows", type=int, default=100_000)
     parser.add_argument("--large", type=int, default=1_000_000, help="rows in the test of growth; 0 leaves it out")
     parser.add_argument("--kind", choices=kinds, action="append", help="default: both")
+    parser.add_argument("--peer-workers", type=int, action="append", help="default: 1, and one for each core")
     arguments = parser.parse_args()
-    print(f"{arguments.model}, {psutil.cpu_count()} cores, {platform.system()} {platform.machine()}")
+    print(f"{arguments.model}, {joblib.cpu_count()} cores, {platform.system()} {platform.machine()}")
     with tempfile.TemporaryDirectory() as folder:
         for kind in arguments.kind or kinds:
             print(f"{kind} rows")

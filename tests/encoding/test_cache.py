@@ -23,7 +23,7 @@ def writes(folder, monkeypatch):
     from batchwright.encoding import data_source
 
     calls, encode = [], data_source.encode_table
-    monkeypatch.setattr(data_source, "encode_table", lambda *args, **more: (calls.append(args), encode(*args, **more)))
+    monkeypatch.setattr(data_source, "encode_table", lambda *args, **more: calls.append(args) or encode(*args, **more))
     return calls
 
 

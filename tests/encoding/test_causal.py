@@ -70,9 +70,11 @@ def test_a_trailing_space_joins_the_answers_first_token_as_in_natural_text(kind)
 def test_the_newline_between_the_sides_is_context_and_is_announced():
     task = encoder_of("llama", "generate")
     encode(task, "what ", answer="city")
+    task.conclude(task.take_tally())
     assert not task.notices
     (example,) = encode(task, "what", answer="city").examples
     assert decode("llama", sides(example)[0]) == "<s>what\n"
+    task.conclude(task.take_tally())
     assert "newline" in task.notices[0]
 
 

@@ -10,6 +10,7 @@ from batchwright.data.meaning import Columns
 from batchwright.data.records import Piece, Record
 from batchwright.data.rows import Place
 from batchwright.data.templates import Template
+from batchwright.encoding import workers
 from batchwright.encoding.dataset import prepare_dataset
 from batchwright.encoding.settling import encoder_for
 from batchwright.example import IGNORE
@@ -114,3 +115,16 @@ def prepared(model, data, *, hold_out=True, **options):
 
 def questions(count):
     return [{"prompt": f"question {number}:", "completion": f"answer {number}"} for number in range(count)]
+
+
+def hire_at_once(monkeypatch, count, kind=None):
+    """Workers take jobs from the second on, however short the work is."""
+
+    class Started(workers._Worker):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self._started.result()
+
+    monkeypatch.setattr(workers, "_SECONDS_ALONE", 1e-9)
+    monkeypatch.setattr(workers, "_room_for_workers", lambda: count)
+    monkeypatch.setattr(workers, "_Worker", kind or Started)

@@ -3,16 +3,17 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from batchwright.data.meaning import Columns
 from batchwright.data.records import Record
-from batchwright.data.rows import BadRow, Row, Table
+from batchwright.data.rows import BadRow, Place, Row, Table, size_of
 from batchwright.errors import BatchwrightError
 
 _BATCH_ROWS = 2048
 # The tokenizer's results take some 30 bytes for each character until the batch is stored.
 _BATCH_CHARACTERS = 4_000_000
+_CHUNK_BYTES = 8_000_000
 _MOST_LISTED, _MOST_SHOWN = 1000, 20
 
 Batch = list[tuple[int, Record | BadRow]]
@@ -35,6 +36,10 @@ class BadRows:
         if len(self.listed) < _MOST_LISTED:
             self.listed.append(str(bad))
 
+    def add(self, later: "BadRows") -> None:
+        self.count += later.count
+        self.listed += later.listed[: _MOST_LISTED - len(self.listed)]
+
     def sentences(self) -> list[str]:
         return [skipped_rows(f"Bad rows skipped: {self.count:,}", self.listed, self.count)] if self.count else []
 
@@ -52,13 +57,45 @@ def usable_records(table: Table, columns: Columns, bad_rows: BadRows) -> Iterato
             yield record
 
 
-def read_batches(table: Table, columns: Columns) -> Iterator[Batch]:
+class Chunk(NamedTuple):
+    """Rows that follow each other, as they were read."""
+
+    start: int
+    rows: list[Row | BadRow]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As tuples, which pickle several times as fast as dataclasses."""
+        rows = [
+            row if isinstance(row, BadRow) else (row.values, row.place.source, row.place.number, row.place.unit)
+            for row in self.rows
+        ]
+        return _unpickled_chunk, (self.start, rows)
+
+
+def _unpickled_chunk(start: int, rows: list[Any]) -> Chunk:
+    return Chunk(start, [row if isinstance(row, BadRow) else Row(row[0], Place(*row[1:])) for row in rows])
+
+
+def read_chunks(table: Table) -> Iterator[Chunk]:
+    chunk, size = Chunk(0, []), 0
+    for row in table:
+        chunk.rows.append(row)
+        size += 0 if isinstance(row, BadRow) else size_of(row.values)
+        if len(chunk.rows) == _BATCH_ROWS or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = Chunk(chunk.start + len(chunk.rows), []), 0
+    if chunk.rows:
+        yield chunk
+
+
+def read_batches(chunk: Chunk, columns: Columns) -> Iterator[Batch]:
+    """Usually one. A template or a system prompt can make records much larger than their rows."""
     batch: Batch = []
     characters = 0
-    for number, (_, record) in enumerate(read_rows(table, columns, need_target=True)):
+    for number, (_, record) in enumerate(read_rows(chunk.rows, columns, need_target=True), chunk.start):
         batch.append((number, record))
         characters += 0 if isinstance(record, BadRow) else _characters(record)
-        if len(batch) == _BATCH_ROWS or characters >= _BATCH_CHARACTERS:
+        if characters >= _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
     if batch:
@@ -83,9 +120,11 @@ def windows(items: Iterable[Item]) -> Iterator[list[Item]]:
         yield window
 
 
-def read_rows(table: Table, columns: Columns, *, need_target: bool) -> Iterator[tuple[Row | None, Record | BadRow]]:
+def read_rows(
+    rows: Iterable[Row | BadRow], columns: Columns, *, need_target: bool
+) -> Iterator[tuple[Row | None, Record | BadRow]]:
     """Each row, if it could be read at all, with its record."""
-    for row in table:
+    for row in rows:
         if isinstance(row, BadRow):
             yield None, row
             continue

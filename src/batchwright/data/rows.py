@@ -153,16 +153,22 @@ def first_few(items: Iterable[Item], content: Callable[[Item], Sized]) -> list[I
     found, held, cells = [], 0, 0
     for item in islice(items, SAMPLE_ROWS):
         found.append(item)
-        held, cells = held + _size(content(item)), cells + len(content(item))
+        held, cells = held + size_of(content(item)), cells + len(content(item))
         if held > _MOST_HELD or (cells > _MOST_CELLS and len(found) >= _FEWEST_WIDE_ROWS):
             break
     return found
 
 
-def _size(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_size, value.values() if isinstance(value, dict) else value)) + _ITEM_SIZE
-    return len(value) + _ITEM_SIZE if isinstance(value, str | bytes) else _ITEM_SIZE
+def size_of(value: Any) -> int:
+    """About in bytes. Every row is measured, so text, which most items are, takes no call of its own."""
+    if isinstance(value, dict):
+        value = value.values()
+    elif not isinstance(value, list):
+        return len(value) + _ITEM_SIZE if isinstance(value, str | bytes) else _ITEM_SIZE
+    size = _ITEM_SIZE
+    for item in value:
+        size += len(item) + _ITEM_SIZE if type(item) is str else size_of(item)
+    return size
 
 
 def too_large(place: Place) -> BadRow:

@@ -9,6 +9,7 @@ space, a newline ends the prompt. In data where some answers do bring their own,
 feed that newline, so there it starts the answer.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
@@ -93,6 +94,7 @@ class CausalEncoder(Encoder):
         self._inputs = InputEncoder(self._frame, keep_cue=True)
         self._end = end_token(source)
         self.stop_token_ids = (self._end,)
+        self._newlines = 0
 
     def settled(self, records: Iterable[Record]) -> Recipe:
         ending = self.recipe.columns.inputs[-1].parts[-1]
@@ -110,6 +112,13 @@ class CausalEncoder(Encoder):
         answers = [self._answer(ids) for ids in self._codec.continuation_ids(texts)]
         prompts = self._fit(rows, answers)
         return [self._example(*row) for row in zip(records, prompts, answers, texts, strict=True)]
+
+    def take_tally(self) -> Counter[str]:
+        tally, self._newlines = Counter(newlines=self._newlines), 0
+        return tally
+
+    def conclude(self, tally: Counter[str]) -> None:
+        self.notices = (_NEWLINE_NOTICES[self.recipe.newline],) if tally["newlines"] else ()
 
     def prompts(self, records: Sequence[Record]) -> list[Prompt | BadRow]:
         rows = [(self._prompt(record)[0],) for record in records]
@@ -142,7 +151,7 @@ class CausalEncoder(Encoder):
             return prompt, handed + answer
         if self.recipe.newline == "answer" and answer[:1].isspace():
             return prompt, answer
-        self.notices = (_NEWLINE_NOTICES[self.recipe.newline],)
+        self._newlines += 1
         return prompt, answer if self.recipe.newline == "prompt" else "\n" + answer
 
     def _answer(self, ids: list[int]) -> Answer:

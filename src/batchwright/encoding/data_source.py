@@ -116,12 +116,13 @@ class _CachedEncoding:
         return self._cached(table, recipe, ("eval", skip_unseen_labels), write)
 
     def _encode(self, table: Table, recipe: Recipe, file: BinaryIO, content: str, *, skip_unseen_labels: bool) -> None:
-        encode_table(
+        self.notices += encode_table(
             self._source,
             table,
             recipe,
             file,
             content=content,
+            model=self._model,
             skip_bad_rows=self._skip_bad_rows,
             skip_unseen_labels=skip_unseen_labels,
             on_rows=self._on_rows,

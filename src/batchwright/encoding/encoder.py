@@ -1,5 +1,6 @@
 """What every encoder is given and what it gives back."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -72,7 +73,7 @@ class Encoder(Protocol):
     recipe: Recipe
     """With the chat template and its date filled in, where the given one had none."""
     notices: tuple[str, ...] = ()
-    """What the encoder decided for the user. Read after the last row is encoded."""
+    """What the encoder decided for the user. Read after `conclude`."""
     remarks: tuple[str, ...] = ()
     """What training on these rows may teach unasked. Read as `notices` is."""
     stop_token_ids: tuple[int, ...] = ()
@@ -85,6 +86,14 @@ class Encoder(Protocol):
     def settled(self, records: Iterable[Record]) -> Recipe:
         """The recipe with what only the training rows can decide. They are read no further than that needs."""
         return self.recipe
+
+    def take_tally(self) -> Counter[str]:
+        """What `encode` has counted since the last call. A table's rows may be shared among several encoders."""
+        return Counter()
+
+    def conclude(self, tally: Counter[str]) -> None:
+        """Set `notices` and `remarks` by the sum of all the tallies."""
+        return
 
     def encode(self, records: Sequence[Record]) -> Sequence[Encoded | BadRow]: ...
 

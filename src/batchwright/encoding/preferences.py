@@ -22,7 +22,7 @@ class PreferenceEncoder(Encoder):
         self._answers, self.recipe = answers, answers.recipe
         self.stop_token_ids, self.template_token_ids = answers.stop_token_ids, answers.template_token_ids
         self._helper_side: str | None = getattr(self.recipe.objective, "helper_side", None)
-        self._longer, self._thumbs = Counter[bool](), Counter[bool]()
+        self._tally = Counter[str]()
 
     def settled(self, records: Iterable[Record]) -> Recipe:
         return self._answers.settled(side for record in records for _, side in _sides(record))
@@ -41,8 +41,15 @@ class PreferenceEncoder(Encoder):
             self._add_mismatched(
                 [(record, row) for record, row in zip(records, rows, strict=True) if isinstance(row, Encoded)]
             )
-        self.notices, self.remarks = self._answers.notices, tuple(self._biases())
         return rows
+
+    def take_tally(self) -> Counter[str]:
+        tally, self._tally = self._tally + self._answers.take_tally(), Counter()
+        return tally
+
+    def conclude(self, tally: Counter[str]) -> None:
+        self._answers.conclude(tally)
+        self.notices, self.remarks = self._answers.notices, tuple(_biases(tally))
 
     def _row(self, record: Record, results: dict[str, Encoded | BadRow]) -> Encoded | BadRow:
         sides: dict[str, Encoded] = {}
@@ -55,7 +62,7 @@ class PreferenceEncoder(Encoder):
             sides[name] = result
         if len(sides) == 1:
             ((name, row),) = sides.items()
-            self._thumbs[name == CHOSEN] += 1
+            self._tally["up" if name == CHOSEN else "down"] += 1
             return replace(row, examples=[replace(row.examples[0], side=name)])
         return self._pair(sides[CHOSEN], sides[REJECTED])
 
@@ -75,7 +82,7 @@ class PreferenceEncoder(Encoder):
             ]
         chosen, rejected = (example.input_ids for example in examples)
         if len(chosen) != len(rejected):
-            self._longer[len(chosen) > len(rejected)] += 1
+            self._tally["longer" if len(chosen) > len(rejected) else "shorter"] += 1
         if self._helper_side == PROMPT and len(prompt) > 1:
             examples.append(Example(prompt, prompt, side=PROMPT))
         warnings = [warning for side in sides for warning in side.warnings] + [_IDENTICAL] * (chosen == rejected)
@@ -96,26 +103,26 @@ class PreferenceEncoder(Encoder):
             if isinstance(result, Encoded):
                 row.examples.append(replace(result.examples[-1], side=MISMATCHED))
 
-    def _biases(self) -> list[str]:
-        notices = []
-        if (pairs := self._longer.total()) and _is_lopsided(self._longer):
-            longer = self._longer[True] > pairs / 2
-            notices.append(
-                f"Of {pairs:,} pairs whose answers differ in length, the chosen one is the "
-                f"{'longer' if longer else 'shorter'} in {self._longer[longer] / pairs:.0%}, so the model may learn "
-                "just that. --loss simpo and ipo judge by the token."
-            )
-        if (rows := self._thumbs.total()) and min(self._thumbs[True], self._thumbs[False]) < rows / 4:
-            notices.append(
-                f"{self._thumbs[True]:,} of {rows:,} answers have a thumbs up, and KTO learns best from about as many "
-                "of each. --weight can even them out."
-            )
-        return notices
+
+def _biases(tally: Counter[str]) -> list[str]:
+    notices = []
+    if (pairs := tally["longer"] + tally["shorter"]) and _is_lopsided(tally["longer"], pairs):
+        usual = "longer" if tally["longer"] > pairs / 2 else "shorter"
+        notices.append(
+            f"Of {pairs:,} pairs whose answers differ in length, the chosen one is the {usual} in "
+            f"{tally[usual] / pairs:.0%}, so the model may learn just that. --loss simpo and ipo judge by the token."
+        )
+    if (rows := tally["up"] + tally["down"]) and min(tally["up"], tally["down"]) < rows / 4:
+        notices.append(
+            f"{tally['up']:,} of {rows:,} answers have a thumbs up, and KTO learns best from about as many "
+            "of each. --weight can even them out."
+        )
+    return notices
 
 
-def _is_lopsided(counts: Counter[bool]) -> bool:
+def _is_lopsided(count: int, total: int) -> bool:
     """By more than chance would make it."""
-    return abs(counts[True] / counts.total() - 0.5) > max(_NOTABLE_BIAS, 1 / math.sqrt(counts.total()))
+    return abs(count / total - 0.5) > max(_NOTABLE_BIAS, 1 / math.sqrt(total))
 
 
 def _sides(record: Record) -> list[tuple[str, Record]]:
