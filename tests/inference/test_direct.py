@@ -4,6 +4,8 @@ import torch
 
 from batchwright.inference.decoding import compute_prefix
 from batchwright.inference.direct import DirectDecoding, can_decode_directly
+from batchwright.model.cpu import dispatch
+from batchwright.model.patching import Patches
 from support.architectures import build
 
 START = list(range(10, 30))
@@ -49,6 +51,20 @@ def test_every_steps_logits_are_the_plain_models(name, shares, monkeypatch):
             rows = rows[::2]
         rows = [[*row, 60 + step + number] for number, row in enumerate(rows)]
         decoding.advance(torch.tensor([row[-1] for row in rows]))
+
+
+@pytest.mark.parametrize("shares", [True, False])
+@torch.no_grad()
+def test_the_attention_kernel_for_long_prompts_gives_the_same_logits(shares, monkeypatch):
+    """The probe's prompts are too short to reach it."""
+    monkeypatch.setattr(dispatch, "_FEWEST_QUERIES", 12)
+    monkeypatch.setattr(dispatch, "prefers_onednn", lambda: True)
+    model = drawn(build("llama"))
+    dispatch.use_cpu_kernels(patches := Patches(model), model, model.device)
+    with patches.applied():
+        found = DirectDecoding(model, PROMPTS, compute_prefix(model, START) if shares else None).logits
+    expected = torch.stack([model(torch.tensor([row])).logits[0, -1] for row in PROMPTS])
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,6 @@ through `generate`.
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from typing import Any, Literal
@@ -68,10 +67,12 @@ class Generator:
         answers: dict[int, Ids] = {}
         limits = [self._limit(prompt, most) for prompt in prompts]
         with in_use(self._model):
-            route = self.route if len(prompts) > 1 else "alone"
-            for batch, run in self._batches(prompts, limits, most, route):
-                answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
-                on_rows(len(batch))
+            # Both probes come first, so that their plain references run without the kernels.
+            kernels, route = self._kernels, self.route if len(prompts) > 1 else "alone"
+            with kernels.applied():
+                for batch, run in self._batches(prompts, limits, most, route):
+                    answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
+                    on_rows(len(batch))
         self._answered += len(prompts)
         return [answers[row] for row in range(len(prompts))]
 
@@ -90,13 +91,11 @@ class Generator:
         self, prompts: Sequence[Ids], limits: Sequence[int], most: int, route: Route
     ) -> Iterator[tuple[list[int], Callable[[list[int]], list[Ids]]]]:
         def alone(batch: list[int]) -> list[Ids]:
-            with self._kernels.applied():
-                return [self._generate(prompts[row], limits[row], self._answered + row) for row in batch]
+            return [self._generate(prompts[row], limits[row], self._answered + row) for row in batch]
 
         def together(prefix: Prefix | None, batch: list[int]) -> list[Ids]:
             decoding = self._begin([prompts[row] for row in batch], prefix, route)
-            with self._stepping(route):
-                return self._finish(decoding, [limits[row] for row in batch], [self._answered + row for row in batch])
+            return self._finish(decoding, [limits[row] for row in batch], [self._answered + row for row in batch])
 
         ends = [
             max(len(prompt), len(self._start or prompt) + limit) for prompt, limit in zip(prompts, limits, strict=True)
@@ -131,24 +130,15 @@ class Generator:
         if len(prompts) < 2 or len(ids) < _SHORTEST_PREFIX:
             return None
         if self._prefix is None or self._prefix.ids != ids:
-            self._prefix = self._computed(ids)
+            self._prefix = compute_prefix(self._model, ids)
         if not self._prefix.is_whole:
             self._notify("The prompts' common start is longer than the model's window, so each row computes it anew.")
         return self._prefix if self._prefix.is_whole else None
 
-    def _computed(self, prefix: Ids) -> Prefix:
-        with self._kernels.applied():
-            return compute_prefix(self._model, prefix)
-
     def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None, route: Route) -> Decoding:
-        with self._kernels.applied():
-            if self._start is None:
-                return (DirectDecoding if route == "direct" else CausalDecoding)(self._model, prompts, prefix)
-            return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
-
-    def _stepping(self, route: Route) -> AbstractContextManager[None]:
-        """A direct step's tensors are too small to gain from the kernels, which would look at each of its calls."""
-        return nullcontext() if route == "direct" else self._kernels.applied()
+        if self._start is None:
+            return (DirectDecoding if route == "direct" else CausalDecoding)(self._model, prompts, prefix)
+        return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
 
     def _finish(self, decoding: Decoding, limits: Sequence[int], numbers: Sequence[int]) -> list[Ids]:
         dice = [self._sampling.dice(number) for number in numbers]
@@ -217,12 +207,12 @@ class Generator:
             return torch.cat([expected[:, 0], expected[1:, 2]])
 
         try:
-            prefix = self._computed(ids[:4]) if route in _SHARING else None
-            if prefix is not None and not prefix.is_whole:
-                return "its cache cannot be shared"
-            decoding = self._begin(prompts, prefix, route)
-            first, device = decoding.logits, decoding.logits.device
-            with self._stepping(route):
+            with self._kernels.applied():
+                prefix = compute_prefix(self._model, ids[:4]) if route in _SHARING else None
+                if prefix is not None and not prefix.is_whole:
+                    return "its cache cannot be shared"
+                decoding = self._begin(prompts, prefix, route)
+                first, device = decoding.logits, decoding.logits.device
                 decoding.advance(torch.full((3,), following[0], device=device))
                 decoding.keep(torch.tensor([1, 2], device=device))
                 decoding.advance(torch.full((2,), following[1], device=device))
