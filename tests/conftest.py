@@ -10,7 +10,7 @@ from hypothesis import settings
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 # So that `auto` means fp32 on every processor. The tests of bf16 ask for it.
-os.environ["BATCHWRIGHT_CPU_BF16"] = "0"
+os.environ.setdefault("BATCHWRIGHT_CPU_BF16", "0")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+import sacrebleu
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -43,7 +44,9 @@ def test_every_kind_of_run_opens_whole_and_answers_as_it_did(stored, name):
     assert RunFolder(stored / name).record().to_json() == json.loads((stored / name / "batchwright.json").read_bytes())
     expected = json.loads((stored / "expected.json").read_bytes())[name]
     if name == "seq2seq":  # one of its answers is padding tokens, which the first release hid from this score
-        del expected["metrics"]["chrf"]
+        lines = batchwright.predict(name, f"{name}.jsonl", **expected["options"])
+        answers, wanted = ([line[key].strip() for line in lines] for key in ("prediction", "a"))
+        expected["metrics"]["chrf"] = sacrebleu.corpus_chrf(answers, [wanted]).score
     metrics = batchwright.evaluate(name, f"{name}.jsonl", **expected["options"])
     assert {key: metrics[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-4)
     lines = batchwright.predict(name, f"{name}.jsonl", max_rows=3, **expected["options"])
