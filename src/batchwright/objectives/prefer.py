@@ -39,7 +39,7 @@ class Prefer(Coupled, Causal):
     name = "prefer"
     tasks = {"prefer": TargetKind.ANSWER}
     # These losses go on pushing answers apart for as long as they run, so the run is short and gentle.
-    defaults = Defaults(batch_size=16, rate_at_100m=2.5e-5, wanted_steps=50, most_epochs=3, least_rate=5e-7)
+    defaults = Defaults(batch_size=16, rate_at_100m=2.5e-5, wanted_steps=100, most_epochs=3, least_rate=5e-7)
     takes_dropout = False  # it would pass for a difference from the reference
     options = ("loss", "beta", "reference", "rejected")
     helper_sides = (MISMATCHED, PROMPT)

@@ -38,12 +38,13 @@ class CoupledPasses(Passes):
 
     def score_as_reference(self, steps: StepSource) -> ReferenceScores:
         """With the model as it is now: the rows that the run will draw, and the held-out ones."""
-        held = self.data.eval or ()
-        rows = chain(steps.drawn(self.settings.max_steps), (row.examples for row in held))
+        # Held-out rows go in the chunks of `evaluate`, so that they round alike and an untrained model's margins are 0.
+        held = ((row.examples for row in source.eval) for source in self.data.sources if source.eval)
+        chunks = chain.from_iterable(map(self._in_chunks, [steps.drawn(self.settings.max_steps), *held]))
         self.observer.notice("Scoring the answers with the reference model, once for the whole run.")
         scores, began = ReferenceScores(), time.monotonic()
         told = began
-        for examples in self._in_chunks(rows):
+        for examples in chunks:
             scores.add(examples, self._evaluated(examples).tolist())
             if time.monotonic() - told > _SECONDS_BETWEEN_NOTICES:
                 self.observer.notice(f"Reference scores: {len(scores):,} answers")
