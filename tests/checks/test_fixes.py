@@ -233,6 +233,19 @@ def test_no_command_is_made_up_for_rows_that_come_from_no_file(check_code):
     assert check_code("rows[3]['labels'] = 7").command is None
 
 
+def test_an_unused_import_and_an_unpacked_output_are_patched(write_script):
+    code = """
+        from transformers import BertModel, NeverThere
+        for batch in DataLoader(rows, 4, collate_fn=collator):
+            loss, logits = model(**batch)
+            loss.backward()
+    """
+    report, diff = patch(Path(write_script(code)))
+    assert [finding.rule for finding in report.findings] == ["removed-argument", "output-unpacked"]
+    assert report.patched[-1] == "Nothing else was found in it."
+    assert b"+from transformers import BertModel\n" in diff
+
+
 OLD_NAMES = """
 from transformers import AdamW, HfArgumentParser
 from peft import prepare_model_for_int8_training

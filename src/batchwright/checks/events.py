@@ -40,6 +40,14 @@ class RemovedNameUsed(Event):
 
 
 @dataclass(frozen=True)
+class OutputUnpacked(Event):
+    """A model's output was unpacked like a tuple. The check gave the values in place of these keys."""
+
+    keys: tuple[str, ...]
+    location: str
+
+
+@dataclass(frozen=True)
 class RowsDropped(Event):
     """TRL filtered the data set that it was given."""
 

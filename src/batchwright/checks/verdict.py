@@ -11,6 +11,7 @@ from batchwright.checks.code_lines import crash_place, is_users
 from batchwright.checks.events import (
     ArgumentRefused,
     NotExamples,
+    OutputUnpacked,
     OverrideWithoutItemCount,
     PaddingWithoutPadToken,
     PairsEncoded,
@@ -117,7 +118,7 @@ def _stops_earlier(seen: Observations) -> bool:
     """The check went past a crash, so one that it met afterwards is not what the script shows."""
     passed = (ArgumentRefused, RemovedNameUsed, OverrideWithoutItemCount, PaddingWithoutPadToken, RemovedColumnWanted)
     unmade = any(facts.uncollated or NotExamples in facts.faults for facts in seen.row_facts[:1])
-    return unmade or any(isinstance(event, passed) for event in seen.events)
+    return unmade or any(isinstance(event, (*passed, OutputUnpacked)) for event in seen.events)
 
 
 def _merged(findings: Iterable[Finding]) -> Iterator[Finding]:

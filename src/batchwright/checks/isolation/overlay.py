@@ -55,8 +55,8 @@ def caught_writes(scratch: Path) -> Iterator[tuple[str, Path]]:
         upper, folder = record.with_name("upper"), record.readlink()
         for parent, folders, files in os.walk(upper):
             real = folder / Path(parent).relative_to(upper)
-            folders[:] = sorted(name for name in folders if name != "__pycache__" and (real / name).is_dir())
-            for name in sorted(name for name in files if os.path.lexists(real / name)):
+            folders[:] = sorted(name for name in folders if (real / name).is_dir())
+            for name in sorted(name for name in files if os.path.lexists(real / name) and not name.endswith(".pyc")):
                 yield "Deleting" if stat.S_ISCHR(Path(parent, name).lstat().st_mode) else "Changing", real / name
 
 

@@ -17,12 +17,14 @@ from batchwright.checks.rules import (
     training,
     truncation,
     updates,
+    versions,
     vocabulary,
 )
 from batchwright.checks.rules.base import Rule, matches
 
 _IN_ORDER: tuple[Rule, ...] = (
-    training.RemovedArgument(),
+    versions.RemovedArgument(),
+    versions.OutputUnpackedAsTuple(),
     batches.DatasetNotExamples(),
     batches.DatasetNotTokenized(),
     batches.ExtraDimension(),

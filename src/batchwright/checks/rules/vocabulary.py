@@ -22,8 +22,8 @@ if TYPE_CHECKING:
 
 _SPARE_EMBEDDINGS = 1024
 """Tables are padded to a round size, so a gap up to this means nothing."""
-_STRAY_SHARE = 0.002
-"""Any real text holds a few characters that a tokenizer lacks."""
+_STRAY_SHARE, _STRAY_SHARE_READ = 0.002, 0.01
+"""Any real text holds a few characters that a tokenizer lacks. They do less harm in what is only read."""
 
 
 class Unknowns(Fact):
@@ -102,7 +102,8 @@ class UnknownTokens(Rule):
         else:
             fact, sure = Unknowns.READ, share >= 0.02 and facts.share(Unknowns.READ) >= 0.5
             message = f"The tokenizer lacks some characters, so {percent(share)} of the input tokens are {token}."
-        if share < _STRAY_SHARE and facts.share(Unknowns.TAUGHT) < 10 * _STRAY_SHARE:
+        stray = _STRAY_SHARE if fact is Unknowns.TAUGHT else _STRAY_SHARE_READ
+        if share < stray and facts.share(Unknowns.TAUGHT) < 10 * _STRAY_SHARE:
             return
         lost = _lost_characters(seen, profile)
         fix = f"tokenizer.add_tokens({lost or '[...]'})\nmodel.resize_token_embeddings(len(tokenizer))"

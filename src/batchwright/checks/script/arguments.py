@@ -40,7 +40,7 @@ _DROPPED = (
     "overwrite_output_dir", "logging_dir", "group_by_length", "save_safetensors", "fp16_opt_level", "fp16_backend",
     "half_precision_backend", "use_mps_device", "adafactor", "past_index", "tpu_num_cores", "sharded_ddp", "use_ipex",
     "jit_mode_eval", "include_inputs_for_metrics", "include_tokens_per_second", "use_legacy_prediction_loop",
-    "dispatch_batches", "split_batches", "push_to_hub_organization", "torchdynamo",
+    "dispatch_batches", "split_batches", "push_to_hub_organization", "torchdynamo", "evaluate_during_training",
 )  # fmt: skip
 _SWITCHED_OFF = (
     "fp16",
