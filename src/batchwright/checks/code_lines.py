@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cache, lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ _PASSING_ON = frozenset((
     "train_test_split", "shuffle", "select", "filter", "take", "skip", "with_format", "remove_columns",
     "select_columns", "random_split", "Subset",
 ))  # fmt: skip
+_LIBRARIES = ("transformers", "accelerate", "peft", "trl", "torch", "huggingface_hub")
+"""Not datasets: many a project has a package of that name."""
 
 
 class CodeLine(NamedTuple):
@@ -33,12 +36,19 @@ def shown_path(path: Path) -> Path:
 
 
 @cache
+def _library_folders() -> tuple[str, ...]:
+    """A library that is installed from its sources lies outside site-packages."""
+    specs = filter(None, map(find_spec, _LIBRARIES))
+    packages = [Path(spec.origin).parent for spec in specs if spec.origin and spec.submodule_search_locations]
+    folders = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), Path(__file__).parents[1], *packages)
+    return tuple(f"{folder}{os.sep}" for folder in folders)
+
+
+@cache
 def is_users(file: str) -> bool:
-    folders = (sysconfig.get_path("stdlib"), sysconfig.get_path("scripts"), Path(__file__).parents[1])
-    libraries = tuple(f"{folder}{os.sep}" for folder in folders)
     installed = {"site-packages", "dist-packages", "transformers_modules"} & set(Path(file).parts)
     generated = file.startswith("<") and not file.startswith("<ipython")
-    return not (installed or generated or file.startswith(libraries))
+    return not (installed or generated or file.startswith(_library_folders()))
 
 
 def written_by_user(function: Any) -> bool:
