@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import transformers
 
 OLD_CALLS = """
 import pandas as pd
@@ -27,6 +28,12 @@ def test_old_calls_are_all_reported_and_give_what_they_gave(check_code):
         "WarmupLinearSchedule", "numpy.NaN", "numpy.int", "pandas.append", "pandas.applymap", "fillna(method=...)",
         "max_len",
     }  # fmt: skip
+
+
+@pytest.mark.skipif(transformers.__version__ < "5", reason="this transformers refuses the argument itself")
+def test_words_that_are_said_to_be_pretokenized_make_one_row(check_code):
+    report = check_code("assert tokenizer(['the', 'city'], is_pretokenized=True) == tokenizer('the city')")
+    assert (removed(report), report.failure) == ({"is_pretokenized"}, None)
 
 
 def test_class_weights_may_be_asked_for_by_position(check_code):

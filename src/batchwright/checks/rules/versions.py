@@ -33,6 +33,7 @@ _REMOVED_NAMES = {
     "encode_plus": "encoded = tokenizer(text)",
     "prepare_seq2seq_batch": "encoded = tokenizer(sources, text_target=targets)",
     "pad_to_max_length": 'padding="max_length", truncation=True  # in place of pad_to_max_length=True',
+    "is_pretokenized": "is_split_into_words=True  # in place of is_pretokenized=True",
     "evaluation_strategy": "args.eval_strategy",
     "AutoModelWithLMHead": "from transformers import AutoModelForCausalLM  # or ForMaskedLM, or ForSeq2SeqLM",
     "MODEL_WITH_LM_HEAD_MAPPING": "from transformers import MODEL_FOR_CAUSAL_LM_MAPPING  # or FOR_MASKED_LM",
@@ -57,6 +58,7 @@ _MOVED_IMPORTS = {
     "load_metric": ("evaluate", "load"),
     "prepare_model_for_int8_training": ("peft", "prepare_model_for_kbit_training"),
 }
+_IGNORED = ("pad_to_max_length", "is_pretokenized")
 _OF_THE_OLD_ADAMW = ("correct_bias", "no_deprecation_warning")
 
 
@@ -91,9 +93,7 @@ class RemovedArgument(Rule):
                 case RemovedNameUsed(name, location):
                     known = (_REMOVED_NAMES | _REMOVED_USES).get(name)
                     message = f"{name} is {'no longer' if known else 'not'} in the installed version of the library."
-                    evidence = (
-                        "it is ignored without a word" if name == "pad_to_max_length" else "the script stops here"
-                    )
+                    evidence = "it is ignored without a word" if name in _IGNORED else "the script stops here"
                     yield self.finding("error", message, evidence, location, known or f"# Remove {name}.")
                 case OverrideWithoutItemCount(method, parameters, location):
                     message = f"Trainer now passes num_items_in_batch to {method}, and this override does not take it."

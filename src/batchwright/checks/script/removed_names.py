@@ -60,7 +60,7 @@ def stand_in_for_removed_names(hooks: Hooks, seen: Observations) -> None:
     hooks.wrap(tokenizers, "__getattr__", partial(_in_tokenizer, note))
     if "pad_to_max_length" not in inspect.getsource(sys.modules[tokenizers.__module__]):
         for method in ("__call__", "encode"):
-            hooks.wrap(tokenizers, method, partial(_pad_as_before, note))
+            hooks.wrap(tokenizers, method, partial(_encode_as_before, note))
 
 
 def _asking_line(depth: int) -> CodeLine | None:
@@ -128,11 +128,14 @@ def _watch_class_weights(hooks: Hooks, note: Note, utils: ModuleType) -> None:
         hooks.wrap(owner, "compute_class_weight", by_name)
 
 
-def _pad_as_before(note: Note, original: Original, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _encode_as_before(note: Note, original: Original, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
     if kwargs.pop("pad_to_max_length", False) and not kwargs.get("padding"):
         note("pad_to_max_length")
         kwargs["padding"] = "max_length" if kwargs.get("max_length") else "longest"
         kwargs.setdefault("truncation", bool(kwargs.get("max_length")))
+    if kwargs.pop("is_pretokenized", False):
+        note("is_pretokenized")
+        kwargs["is_split_into_words"] = True
     return original(tokenizer, *args, **kwargs)
 
 
