@@ -15,9 +15,10 @@ def texts_compared(run):
 
 @pytest.mark.parametrize("mix", [(), (1, 3)])
 def test_held_out_rows_are_compared_until_their_file_changes(mix, tiny_folder, tmp_path):
-    data = rows("classify", 20)
-    files = [write_lines(tmp_path / "one.jsonl", data), write_lines(tmp_path / "two.jsonl", rows("classify", 20, 0))]
+    data, weighed = rows("classify", 20), [row | {"w": 2} for row in rows("classify", 20, 0)]
+    files = [write_lines(tmp_path / "one.jsonl", data), write_lines(tmp_path / "two.jsonl", weighed)]
     options = {"max_steps": 1, "eval_fraction": 0.25, "metric_rows": 0, "mix": mix, "add_tokens": ["<new>"]}
+    options |= {"weight": "w"} if mix else {}
     run = batchwright.train(tiny_folder("bert"), files if mix else files[0], output_dir=tmp_path / "run", **options)
     found, origin, notices = texts_compared(run.output_dir)
     assert (origin, notices) == ("5 held-out rows and 7 built-in texts", [])

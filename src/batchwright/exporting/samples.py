@@ -77,8 +77,11 @@ def _first_data(source: ModelSource) -> DataSource | None:
         return None
     # The stored template serves, wherever its file has gone.
     changes = {"chat_template": None, "mix": None, "trust_remote_code": source.trust_remote_code}
+    if several := record.summary.get("sources"):  # an option may have been for the other DATA alone
+        columns = record.recipe.sources[0].columns
+        own = {"weight": columns.extras.get("weight"), "system": columns.system}
+        record = replace(record, data_options=record.data_options | own)
     dataset = prepare_dataset(source, record.data, build(DataOptions, record.data_options | changes), resumed=record)
-    several = record.summary.get("sources")
     if not (len(dataset.train) == several[0]["rows"] if several else dataset.fingerprint == record.fingerprint):
         raise BatchwrightError(f"{record.data} no longer gives the examples of training.")
     return dataset.sources[0]

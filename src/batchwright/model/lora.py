@@ -11,7 +11,7 @@ from transformers.pytorch_utils import Conv1D
 
 from batchwright.errors import BatchwrightError, require
 from batchwright.model.anatomy import stacks
-from batchwright.model.loading import Loaded, adapter_tensor_names
+from batchwright.model.loading import Loaded, adapter_tensor_names, quietly
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 
@@ -69,7 +69,8 @@ def add_lora(
     }
     notices = (*loaded.notices, *_experts_notice(model))
     try:
-        adapted = peft.get_peft_model(model, peft.LoraConfig(**arguments), revision=revision)
+        with quietly():  # PEFT imports bitsandbytes, which warns of kernels that this model may not need
+            adapted = peft.get_peft_model(model, peft.LoraConfig(**arguments), revision=revision)
     except ValueError as error:
         raise BatchwrightError(f"PEFT cannot add this adapter: {error}", "Change the LoRA settings.") from error
     # PEFT trains copies of those layers.

@@ -134,6 +134,8 @@ class Objective:
     """What `decode` gives beside "prediction"."""
     scores_predictions: ClassVar[bool] = True
     """Its metrics compare each row's prediction with that row's target."""
+    scored_with_the_loss: ClassVar[tuple[str, ...]] = ()
+    """Metrics that come from every held-out row, where the others may come from a sample."""
     takes_dropout: ClassVar[bool] = True
     options: ClassVar[tuple[str, ...]] = ()
     """The data options that are for it alone. What they decide becomes its fields, which are stored with a run."""
@@ -187,6 +189,11 @@ class Objective:
 
     def is_shown(self, example: Example) -> bool:
         return True
+
+    @property
+    def loss_in_words(self) -> str:
+        """With all that is scored with it."""
+        return "the loss" + f" (with {', '.join(self.scored_with_the_loss)})" * bool(self.scored_with_the_loss)
 
     def terms(self, example: Example) -> int:
         """What the example adds to the number that its step's loss is divided by."""

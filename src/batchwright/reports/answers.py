@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from batchwright.inference.predictor import Prediction
 
 _MOST_CHARACTERS, _CLASSES_PRINTED = 360, 20
+_OF_ROWS = ("Where", "Input", "Reference", "Prediction")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,6 @@ def listings(mistakes: "Mistakes") -> list[Listing]:
         for one in mistakes.classes()
     ]
     coverage = [(f"{one.least_score:g}", f"{one.share:.0%}", f"{one.accuracy:.1%}") for one in mistakes.coverage()]
-    of_rows = ("Where", "Input", "Reference", "Prediction")
     found = [
         Listing("By class", ("Label", "Count", "Precision", "Recall", "F1"), classes, "The weakest come first."),
         Listing(
@@ -45,21 +45,24 @@ def listings(mistakes: "Mistakes") -> list[Listing]:
         ),
         Listing(
             "Labels that may be wrong",
-            of_rows,
+            _OF_ROWS,
             _rows(mistakes.doubtful()),
             "The model is unusually sure of another class. Read these rows before you change them.",
         ),
-        Listing("Worst errors", of_rows, _rows(mistakes.worst()), "The farthest off come first."),
+        Listing("Worst errors", _OF_ROWS, _rows(mistakes.worst()), "The farthest off come first."),
     ]
     return [listing for listing in found if listing.rows]
 
 
 def print_listings(out: Console, mistakes: "Mistakes") -> None:
     for listing in listings(mistakes):
+        header, rows = listing.header, listing.rows[:_CLASSES_PRINTED]
+        if header == _OF_ROWS:  # side by side, texts would get a few words to a line
+            header, rows = ("", ""), [line for row in rows for line in (*zip(header, row, strict=True), ("", ""))][:-1]
         table = Table(box=None, pad_edge=False)
-        for name in listing.header:
+        for name in header:
             table.add_column(name, overflow="fold")
-        for row in listing.rows[:_CLASSES_PRINTED]:
+        for row in rows:
             table.add_row(*(Text(printable(cell)) for cell in row))
         out.print(Text.assemble((f"\n{listing.title}. ", "bold"), listing.caption))
         out.print(table, soft_wrap=False)

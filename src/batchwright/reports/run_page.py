@@ -57,7 +57,7 @@ def run_page(
 def _headlines(record: RunRecord) -> dict[str, str]:
     metrics = record.metrics
     figures = {
-        _headline(name, metrics): f"{_brief(metrics[f'{name}_before'])}→{_brief(metrics[name])}"
+        _headline(name, record): f"{_brief(metrics[f'{name}_before'])}→{_brief(metrics[name])}"
         if f"{name}_before" in metrics
         else _brief(metrics[name])
         for name in _HEADLINES
@@ -68,9 +68,10 @@ def _headlines(record: RunRecord) -> dict[str, str]:
     return figures | {"steps": figure(metrics["steps"]), "time in steps": time}
 
 
-def _headline(name: str, metrics: Mapping[str, Any]) -> str:
+def _headline(name: str, record: RunRecord) -> str:
     """The loss is over all held-out rows; the rest may come from a few."""
-    rows = None if name == "eval_loss" else metrics.get("scored_rows")
+    is_of_all = name in ("eval_loss", *record.recipe.objective.scored_with_the_loss)
+    rows = None if is_of_all else record.metrics.get("scored_rows")
     return name.replace("_", " ") + (f", on {counted(rows, 'row')}" if rows else "")
 
 

@@ -94,6 +94,8 @@ def _choices(record: RunRecord) -> dict[str, Any]:
     }
     rows = {f"{side} rows": (record.summary.get(side) or {}).get("rows") for side in ("train", "eval")}
     options = {name: value for name, value in record.data_options.items() if name not in ("task", "input", "target")}
+    objective = record.recipe.objective
+    options |= {name: getattr(objective, name) for name in objective.options if hasattr(objective, name)}
     versions = {f"{package} version": version for package, version in record.versions.items()}
     return run | rows | options | record.settings | versions
 
@@ -120,7 +122,9 @@ def _notices(folders: Sequence[RunFolder], records: Sequence[RunRecord]) -> list
         for folder, record in zip(folders, records, strict=True)
         if (folder.path / RUNNING).exists()
     ]
-    if len({(record.fingerprint, record.settings["seed"]) for record in records}) > 1:
+    if any(record.recipe.objective != records[0].recipe.objective for record in records):
+        notices.append("The runs differ in the loss that they learn from, so their losses cannot be compared.")
+    elif len({(record.fingerprint, record.settings["seed"]) for record in records}) > 1:
         notices.append(
             "The runs differ in their rows, tokens or seed, so their held-out figures may not be comparable. "
             "To be sure, give `batchwright evaluate` the same file for each."

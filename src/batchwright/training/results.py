@@ -89,8 +89,8 @@ class HeldOutScoring:
             return
         if self.after.rows < (held_out := len(self._run.dataset.eval or ())):
             self.say(
-                f"Metrics other than the loss are from {self.after.rows:,} of the {held_out:,} held-out rows, chosen "
-                "at random. --metric-rows scores more."
+                f"Metrics other than {self._run.recipe.objective.loss_in_words} are from {self.after.rows:,} of the "
+                f"{held_out:,} held-out rows, chosen at random. --metric-rows scores more."
             )
         for sentence in self.after.notices:
             self.say(sentence)
@@ -134,7 +134,8 @@ class HeldOutScoring:
         if len(others) == sum(bool(each.eval) for each in run.dataset.sources):
             return None
         if run.settings.shards_weights and self._rows is None:
-            self.say("Only the loss is scored, since the model may not fit on one device. See --metric-rows.")
+            scored = run.recipe.objective.loss_in_words
+            self.say(f"Only {scored} is scored, since the model may not fit on one device. See --metric-rows.")
             return None
         settings = run.settings
         return choose_sample(

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -58,6 +59,7 @@ def _work(scratch: Path) -> None:
     from batchwright.training.ranks import join
     from batchwright.training.run import Unobserved
 
+    warnings.simplefilter("ignore", FutureWarning)  # between libraries, and no user could act on one
     init_hf_modules()  # where a model's own classes are imported from, if the user trusted them
     # Our launcher wrote it just now. Mapped, a loaded model is in memory once for all ranks.
     run = torch.load(scratch / RUN, map_location="cpu", weights_only=False, mmap=os.name != "nt")
