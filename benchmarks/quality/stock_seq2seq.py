@@ -22,7 +22,7 @@ import transformers
 
 import batchwright
 from batchwright.model.cpu.allocator import keep_freed_memory
-from batchwright.model.cpu.layers import use_cpu_kernels
+from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.patching import Patches
 from batchwright.objectives import metrics
 from batchwright.run.folder import RunFolder

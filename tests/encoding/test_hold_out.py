@@ -8,7 +8,7 @@ from support.encoding import prepared, questions
 
 
 def inputs(result, split):
-    return {joined(record.inputs[0]).lower() for record in result.rows(split)}
+    return {joined(record.inputs[0]).lower() for record in result.sources[0].rows(split)}
 
 
 @pytest.mark.parametrize(

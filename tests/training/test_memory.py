@@ -146,8 +146,12 @@ def four_bit_folder(model, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("is_loaded", [False, True])
-def test_a_quantized_model_needs_lora_and_then_trains_and_is_scored(four_bit_folder, data, out, is_loaded):
+@pytest.mark.parametrize(("is_loaded", "bf16"), [(False, "0"), (True, "0"), (False, "1")])
+def test_a_quantized_model_needs_lora_and_then_trains_and_is_scored(
+    four_bit_folder, data, out, is_loaded, bf16, monkeypatch
+):
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)
+    monkeypatch.setenv("BATCHWRIGHT_CPU_BF16", bf16)
     given = transformers.AutoModelForCausalLM.from_pretrained(four_bit_folder) if is_loaded else four_bit_folder
     options = {"tokenizer": four_bit_folder, "max_steps": 1, "eval_fraction": 0.2, "max_target_length": 8}
     with pytest.raises(BatchwrightError, match=r"(?s)is quantized \(bitsandbytes\).*Add --lora"):

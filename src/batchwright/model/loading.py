@@ -151,7 +151,8 @@ def _with_adapter(base: Any, adapter: str, revision: str | None, objective: Obje
         raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
     adapter_tensor_names(adapter, revision)  # refuses a damaged file
     try:
-        return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True, revision=revision)
+        with quietly():  # PEFT imports bitsandbytes, which warns of kernels that this model may not need
+            return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True, revision=revision)
     except RuntimeError as error:
         if "size mismatch" not in str(error):
             raise
@@ -253,7 +254,7 @@ def adopt(source: ModelSource, objective: Objective, labels: Sequence[str], dtyp
 
 @contextmanager
 def quietly(up_to: int = logging.WARNING) -> Iterator[None]:
-    """For saving a model, which imports DeepSpeed wherever it is installed. That warns on standard output."""
+    """For libraries that warn as they are imported. Saving a model imports DeepSpeed, which uses standard output."""
     level = logging.root.manager.disable
     logging.disable(up_to)
     try:

@@ -69,7 +69,7 @@ def add_lora(
     }
     notices = (*loaded.notices, *_experts_notice(model))
     try:
-        with quietly():  # PEFT imports bitsandbytes, which warns of kernels that this model may not need
+        with quietly():  # as for a stored adapter
             adapted = peft.get_peft_model(model, peft.LoraConfig(**arguments), revision=revision)
     except ValueError as error:
         raise BatchwrightError(f"PEFT cannot add this adapter: {error}", "Change the LoRA settings.") from error

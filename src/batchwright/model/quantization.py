@@ -67,6 +67,13 @@ def four_bit_config(dtype: torch.dtype) -> Any:
     )
 
 
+def keep_four_bit_layout(model: nn.Module) -> None:
+    """On a CPU with bf16, bitsandbytes would rearrange the weights at the first evaluation, for inference alone."""
+    for layer in model.modules():
+        if getattr(layer, "support_avx512bf16_for_cpu", False):
+            vars(layer)["support_avx512bf16_for_cpu"] = False
+
+
 def gguf_refusal(name: str) -> BatchwrightError | None:
     """For a model that could not be opened. A repository of GGUF files is known by its name."""
     path = Path(name)

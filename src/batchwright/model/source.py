@@ -18,7 +18,7 @@ from batchwright.model.anatomy import family_of, position_limit, without_adapter
 from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, merge_command, read_weights
 from batchwright.model.multimodal import config_that_names, file_of, is_multimodal, processor_template
 from batchwright.model.new_tokens import AddedTokens, add_rows, with_tokens
-from batchwright.model.quantization import Quantization, gguf_refusal
+from batchwright.model.quantization import Quantization, gguf_refusal, keep_four_bit_layout
 from batchwright.model.tokenizer import follow_its_file
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.base import Family, Objective
@@ -323,6 +323,7 @@ class ModelSource:
         else:
             loaded = adopt(self, objective, labels, dtype, device)
         add_rows(loaded.model, self.added_tokens)
+        keep_four_bit_layout(loaded.model)
         return loaded
 
 
