@@ -24,6 +24,7 @@ from batchwright.model import hardware
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.loading import Loaded, require_head
 from batchwright.model.patching import evaluating
+from batchwright.model.quantization import keep_four_bit_layout
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Fields, ModelOutput, Objective
@@ -63,6 +64,7 @@ def load_for_use(
     """A loaded model is used as it is, on its own device and in its own precision."""
     if source.loaded is not None:
         require_head(source.loaded, objective, "set task=")
+        keep_four_bit_layout(source.loaded)
         return Loaded(source.loaded, [], ())
     machine, four_bit = hardware.detect(distributed=False), options.four_bit
     if four_bit is None:
