@@ -10,7 +10,23 @@ from pathlib import Path
 
 import datasets
 import sentence_transformers as st
+import torch
 from sentence_transformers.sentence_transformer import evaluation, losses
+
+
+class LittlePadding(losses.MultipleNegativesRankingLoss):
+    """The same loss. Texts of like length go through the model together, which is several times faster on a CPU."""
+
+    def forward(self, columns: list[dict], labels: torch.Tensor) -> torch.Tensor:
+        return self.compute_loss_from_embeddings(list(map(self._vectors, columns)), labels)
+
+    def _vectors(self, column: dict) -> torch.Tensor:
+        lengths, order = column["attention_mask"].sum(1).sort()
+        parts = [
+            {name: value[rows, : own[-1]] if torch.is_tensor(value) else value for name, value in column.items()}
+            for rows, own in zip(order.split(8), lengths.split(8), strict=True)
+        ]
+        return torch.cat([self.model(part)["sentence_embedding"] for part in parts])[order.argsort()]
 
 
 def pairs(path: Path) -> datasets.Dataset:
@@ -40,11 +56,13 @@ def main() -> None:
             per_device_train_batch_size=settings["batch_size"],
             lr_scheduler_type=settings["schedule"],
             warmup_steps=settings["warmup"],
+            bf16=settings["precision"] == "bf16",
+            use_cpu=not torch.cuda.is_available(),
             save_strategy="no",
             report_to="none",
             **same,
         )
-        rows, loss = pairs(arguments.data / "train.jsonl"), losses.MultipleNegativesRankingLoss(model)
+        rows, loss = pairs(arguments.data / "train.jsonl"), LittlePadding(model)
         st.SentenceTransformerTrainer(model, options, rows, loss=loss).train()
     print("sentence-transformers:", scores(model, held_out))
 

@@ -46,7 +46,7 @@ WORKLOADS = {
         "google-t5/t5-small",
         "xsum/train.jsonl",
         8,
-        3,
+        4,
         "seq2seq",
         {"input": "summarize: {document}", "target": "summary"},
     ),
