@@ -3,9 +3,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright.batching.grouping import LAYOUTS, LayoutPlan, computed_tokens_by_layout, economical_micro_batch
-from batchwright.batching.layouts import lay_out
 from batchwright.example import IGNORE, Example
 from batchwright.objectives import OBJECTIVES
+from support.oracle import lay_out
 from support.strategies import causal_steps
 
 

@@ -1,14 +1,13 @@
 import pytest
 import torch
 
-from batchwright.batching.layouts import lay_out
 from batchwright.model import head
 from batchwright.model.accumulation import StepSoFar
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
 from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
-from support.oracle import gradient, one_at_a_time_gradient, relative_error, step_examples
+from support.oracle import gradient, lay_out, one_at_a_time_gradient, relative_error, step_examples
 
 
 def in_place_gradient(model, examples, objective):

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 import batchwright
 from batchwright.batching.grouping import LayoutPlan
-from batchwright.batching.layouts import lay_out, micro_batch
+from batchwright.batching.layouts import micro_batch
 from batchwright.batching.steps import Steps
 from batchwright.example import IGNORE, Example
 from batchwright.inference.batches import BatchLimits
@@ -25,7 +25,7 @@ from batchwright.model.patching import evaluating
 from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
 from support.cards import CARDS, check_efficient, check_flash
-from support.oracle import step_examples
+from support.oracle import lay_out, step_examples
 
 MICRO_BATCH = 16384
 # Qwen2.5-0.5B at a quarter of its depth. That counts against us, since what we add once a pass weighs more.

@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 
-from batchwright.batching.layouts import lay_out
 from batchwright.encoding.encoder import Prompt
 from batchwright.inference.batches import BatchLimits, Labeller
 from batchwright.model.loss import ModelWithLoss
@@ -13,7 +12,7 @@ from batchwright.model.patching import evaluating
 from batchwright.model.probe import choose_layout
 from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
-from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
+from support.oracle import laid_out_gradient, lay_out, one_at_a_time_gradient, relative_error, step_examples
 
 
 @pytest.mark.parametrize(

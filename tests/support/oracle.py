@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from batchwright.batching.layouts import lay_out
+from batchwright.batching.grouping import group_examples
+from batchwright.batching.layouts import micro_batch
 from batchwright.example import IGNORE, Example
 
 
@@ -57,6 +58,10 @@ def _as_freshly_loaded(model):
         sparse.set_attention_type("block_sparse")
         for module, attention in layers:
             module.self = attention
+
+
+def lay_out(examples, plan, max_tokens):
+    return [micro_batch(group, plan) for group in group_examples(examples, plan, max_tokens)]
 
 
 def laid_out_gradient(module, examples, plan, max_tokens):

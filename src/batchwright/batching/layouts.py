@@ -1,4 +1,4 @@
-"""Turn a step's examples into micro-batches.
+"""Turn a group of examples into a micro-batch.
 
 A micro-batch always holds its examples as a right-padded batch, which is what the model's outer layers expect. In the
 packed and shared layouts it also holds the streams that the layers inside compute instead.
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwright.batching.grouping import LayoutPlan, computed_tokens, group_examples, needed_length
+from batchwright.batching.grouping import LayoutPlan, computed_tokens, needed_length
 from batchwright.batching.stream import Indices, Stream, build_stream
 from batchwright.example import Example, padded_rows
 
@@ -35,10 +35,6 @@ class MicroBatch:
 
     def to(self, device: Any) -> "MicroBatch":
         return replace(self, device=device)
-
-
-def lay_out(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[MicroBatch]:
-    return [micro_batch(group, plan) for group in group_examples(examples, plan, max_tokens)]
 
 
 def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
