@@ -47,7 +47,8 @@ def rows(model_type, count, words, prefix):
 def held_bytes(engine):
     scales = [state for p in engine.parameters.values() if (state := getattr(p, "quant_state", None))]
     moments = [value for state in engine.optimizer.state.values() for value in state.values()]
-    tensors = [*engine.parameters.values(), *moments, *(state.absmax for state in scales)]
+    gradients = [p.grad for p in engine.parameters.values()]
+    tensors = [*engine.parameters.values(), *gradients, *moments, *(state.absmax for state in scales)]
     return sum(tensor.nbytes for tensor in tensors if torch.is_tensor(tensor))
 
 
