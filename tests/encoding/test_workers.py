@@ -89,7 +89,10 @@ def test_the_error_of_the_earliest_job_is_raised_even_if_reading_fails_sooner(mo
         list(working.map(unreadable()))
 
 
-def test_ctrl_c_ends_the_workers(monkeypatch, scratch):
+def test_ctrl_c_ends_the_workers(monkeypatch, scratch, request):
+    # A shell starts background jobs with Ctrl-C ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, earlier))
     hire_at_once(monkeypatch, 1)
     with pytest.raises(KeyboardInterrupt), pool() as working:
         for _, process in working.map(range(40)):
