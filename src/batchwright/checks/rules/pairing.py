@@ -139,7 +139,8 @@ def _wrong_pull(scores: Array, gradient: Array, labels: Array, targets: Array) -
     if gradient.all() and (pulled == scores.argmax(1)).all() and (pulled != labels).sum() > 1 and not renumbered:
         message = "The loss pulls every row towards the model's own guess, also where its label says otherwise."
         return message, "loss = cross_entropy(logits, labels)  # the batch's labels"
-    chances = np.exp(scores[rows, labels] - np.logaddexp.reduce(scores, 1))
+    with np.errstate(invalid="ignore"):  # scores that are not numbers are another rule's finding
+        chances = np.exp(scores[rows, labels] - np.logaddexp.reduce(scores, 1))
     for number in np.unique(labels):
         own = labels == number
         if 2 < own.sum() < len(own) and (silent == own).all() and chances[own].min() < _SURE:
