@@ -19,11 +19,11 @@ test-slow: test-cases test-matrix
 test-cases: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -rs -m slow $(CASES)
 
-# Every architecture and engine, and the kill test.
+# Every architecture and engine, and kills of a run on two processes.
 test-matrix: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -rs -m "slow and not exhaustive" --ignore $(CASES)
 
-# The remaining combinations of engine, processes, model, clipping and LoRA.
+# The remaining combinations of engine, processes, model, precision, clipping and LoRA, and twenty kills.
 test-exhaustive: .venv/.installed-dev
 	$(BIN)/python -m pytest -q -rs -m exhaustive
 

@@ -33,8 +33,13 @@ QUICK = {
 }
 SET_UPS = list(itertools.product(ENGINES, (2, 3), training.OBJECTIVE_OF))
 SWITCHES = list(itertools.product((False, True), repeat=2))
-# Every set-up runs once, with clipping and LoRA in turn, so that each engine meets all four of their combinations.
-IN_TURN = {(*set_up, *switches) for set_up, switches in zip(SET_UPS, itertools.cycle(SWITCHES), strict=False)}
+# In four runs, an engine meets each process count, each model, and each combination of clipping and LoRA.
+IN_TURN = {
+    (engine, processes, kind, *switches)
+    for engine in ENGINES
+    for switches, processes, kind in zip(SWITCHES, (2, 3, 3, 2), itertools.cycle(training.OBJECTIVE_OF), strict=False)
+}
+MAIN_ENGINES = ("ddp", "fsdp", "zero2", "zero3")
 SLOW, EXHAUSTIVE = [pytest.mark.slow], [pytest.mark.slow, pytest.mark.exhaustive]
 MATRIX = [
     pytest.param(*case, marks=() if case in QUICK else SLOW if case in IN_TURN else EXHAUSTIVE)
@@ -44,8 +49,8 @@ MATRIX = [
 plain_update = functools.cache(training.plain_update)
 
 
-def every_engine(*quick):
-    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in ENGINES]
+def every_engine(*quick, slow=MAIN_ENGINES):
+    return [pytest.param(name, marks=() if name in quick else SLOW if name in slow else EXHAUSTIVE) for name in ENGINES]
 
 
 @pytest.mark.parametrize(("engine", "processes", "kind", "clip", "lora"), MATRIX)
@@ -106,7 +111,7 @@ def test_half_precision_stays_close_and_saves_fp32(cluster, model, data, out, en
     assert lora or json.loads((out / "config.json").read_bytes())["dtype"] == "float32"
 
 
-@pytest.mark.parametrize("engine", every_engine())
+@pytest.mark.parametrize("engine", every_engine(slow=(*MAIN_ENGINES, "zero2-offload")))
 def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, data, tmp_path, engine):
     """On three ranks, where shards are uneven and the order of a sum matters."""
     run = functools.partial(cluster(3).call, training.train, model("t5", dropout_rate=0.1), data("t5"))
@@ -121,8 +126,8 @@ def test_a_stopped_run_resumes_to_the_same_bits_with_dropout_on(cluster, model, 
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("precision", "lora"), [("bf16", None), ("fp16", 4)])
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3"])
+@pytest.mark.parametrize(("precision", "lora"), [("bf16", None), pytest.param("fp16", 4, marks=EXHAUSTIVE)])
+@pytest.mark.parametrize("engine", MAIN_ENGINES)
 def test_half_precision_resumes_to_the_same_bits(cluster, model, data, tmp_path, engine, precision, lora):
     run = functools.partial(cluster(2).call, training.train, model("llama"), data("llama"))
     options = ENGINES[engine] | {"max_steps": 3, "eval_fraction": 0, "precision": precision, "lora": lora}
