@@ -19,12 +19,13 @@ from batchwright.run import hub
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.training import resuming
+from batchwright.training.adapters import judge_adapter
 from batchwright.training.callbacks import Callbacks, WithCallbacks
 from batchwright.training.engines import zero_config
 from batchwright.training.launch import launch
 from batchwright.training.loop import fit
 from batchwright.training.options import Request, absolute_name, read_request
-from batchwright.training.planning import judge_adapter, plan_run
+from batchwright.training.planning import plan_run
 from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.results import HeldOutScoring, score_and_report
 from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
