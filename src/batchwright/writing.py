@@ -16,6 +16,11 @@ PARTIAL = ".partial"
 _NAME_KEPT = 50  # so that the hidden name is never too long for the system
 
 
+def expand_home(path: str | os.PathLike[str]) -> str:
+    """A path that the user gave, with a leading `~` spelt out. A name such as `~$book.xlsx` stays as it is."""
+    return os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for such a name
+
+
 def claim_file(
     path: Path, option: str, *, inputs: Iterable[Path], overwrite: bool, is_ours: Callable[[Path], bool]
 ) -> None:

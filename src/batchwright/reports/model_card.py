@@ -1,4 +1,4 @@
-"""README.md for a trained model: what it is, how to call it, how well it does. It quotes no row and no local path."""
+"""README.md for a trained model: what it is, how to call it, how well it does. It holds no row, path or data name."""
 
 import re
 from pathlib import PureWindowsPath
@@ -43,10 +43,9 @@ def model_card(record: RunRecord, name: str) -> str:
         metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
         is_adapter=is_adapter,
         base=base or PureWindowsPath(record.model).name,
-        data=record.data_names and PureWindowsPath(record.data_names).name,
         loadable=repr("merged" if is_adapter else name),
         example=repr(example),
-        scores=[(_plain(metric), *values) for metric, *values in before_and_after(record.metrics)],
+        scores=[(_plain(metric), *values) for metric, *values in before_and_after(record.shareable().metrics)],
         settings=[row for row in settings if row[1] is not None],
         code=_code,
     )

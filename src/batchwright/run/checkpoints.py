@@ -99,6 +99,14 @@ class Checkpoint:
                 files |= dict.fromkeys(file.keys(), self.path / name)
         return files
 
+    def shapes(self) -> dict[str, list[int]]:
+        """Of every tensor that resuming restores."""
+        shapes = {}
+        for key, path in self.tensor_files().items():
+            with safe_open(path, "pt") as file:
+                shapes[key] = file.get_slice(key).get_shape()
+        return shapes
+
 
 def read_tensor(file: Path, key: str) -> torch.Tensor:
     with safe_open(file, "pt") as opened:

@@ -204,11 +204,17 @@ class RunFolder:
             write_text(self.path / name, sealed(text))
 
     def publish(
-        self, write_model: Callable[[Path], None], record: RunRecord | None, *, trained_here: bool
+        self,
+        write_model: Callable[[Path], None],
+        record: RunRecord | None,
+        *,
+        trained_here: bool,
+        card: Callable[[list[str]], str] | None = None,
     ) -> list[str]:
         """Write the model aside, swap it in, and only then call the run finished. Gives the model's files.
 
-        Unless it was `trained_here`, the steps of the folder's earlier run go with that run's model.
+        Unless it was `trained_here`, the steps of the folder's earlier run go with that run's model. `card` makes the
+        README from the names of the model's files, so that it arrives with them.
         """
         with staging_folder(self.path / _STAGING) as staging:
             write_model(staging)
@@ -217,10 +223,14 @@ class RunFolder:
                 RunFolder(staging).write_record(replace(record, files=names))
             for name in names:
                 flush_to_disk(staging / name)
+            if card is not None:
+                write_text(staging / CARD, sealed(card(names)))
             old = {*self._old_model(), *self._matching((RECORD,))}
             old.update(page for page in self._matching(_PAGES) if is_sealed(page))
             old.update(self._matching((STEP_LOG,)) if self._holds_a_run() and not trained_here else ())
-            _set_aside(path for name in names if (path := self.path / name).exists() and path not in old)
+            _set_aside(
+                path for name in _files_under(staging) if (path := self.path / name).exists() and path not in old
+            )
             write_text(staging / _REPLACED, json.dumps([path.relative_to(self.path).as_posix() for path in old]))
             staging.rename(self.path / _READY)
         self._swap_in()

@@ -1,6 +1,5 @@
 """Upload a model folder to the Hugging Face hub, without the user's rows or paths."""
 
-import dataclasses
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -13,7 +12,6 @@ from batchwright import shell
 from batchwright.errors import BatchwrightError
 from batchwright.options import HubOptions
 from batchwright.run.folder import RunFolder
-from batchwright.run.record import RunRecord, short_name
 from batchwright.run_files import CARD, RECORD
 
 # Left in the repository by an earlier upload, these would be loaded in place of the new weights.
@@ -43,7 +41,7 @@ def push(folder: RunFolder, files: Sequence[str], repository: str) -> str:
         name: folder.path / name for name in (*files, CARD) if (folder.path / name).exists()
     }
     if record := folder.record():
-        contents[RECORD] = json.dumps(_shareable(record).to_json(), indent=2).encode()
+        contents[RECORD] = json.dumps(record.shareable().to_json(), indent=2).encode()
     again = ["batchwright", "export", shell.path_word(folder), "--output-dir", "OUT", "--push-to-hub", repository]
     with _explained(repository, f"The model is safe in {folder}. To try again: {shell.command(again)}"):
         api = HfApi()
@@ -54,18 +52,6 @@ def push(folder: RunFolder, files: Sequence[str], repository: str) -> str:
         ]
         api.create_commit(repository, operations, commit_message="Upload a model trained with Batchwright")
     return f"{api.endpoint}/{repository}"
-
-
-def _shareable(record: RunRecord) -> RunRecord:
-    """The summary quotes rows, and the command and the data's name hold local paths."""
-    return dataclasses.replace(
-        record,
-        model=short_name(record.model),
-        data=None,
-        command="",
-        summary={"preamble": dict.fromkeys(record.shared_context)},
-        data_options={"records": record.data_options.get("records")},
-    )
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 Every stored key is spelt out in a `to_json`, so that a name in the code can change while the format does not.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Any
 
@@ -73,6 +73,29 @@ class RunRecord:
     def began_loaded(self) -> bool:
         """Then `model` is only the name that the caller's object carried, and its fingerprint is of that name."""
         return "train(model," in self.command
+
+    def shareable(self) -> "RunRecord":
+        """The record as it may leave the machine, in an export or an upload: no row, no path, no name of any data.
+
+        A system prompt or tools that came from the rows are only said to have existed. The recipe stays whole, since
+        the model needs it: its templates, its labels and the prompt that --system gave.
+        """
+        return replace(
+            self,
+            model=short_name(self.model),
+            data=None,
+            command="",
+            summary={"preamble": dict.fromkeys(self.shared_context)},
+            data_options={"records": self.data_options.get("records")},
+            metrics=self._metrics_by_source_number(),
+        )
+
+    def _metrics_by_source_number(self) -> dict[str, Any]:
+        numbered = {}
+        for number, source in enumerate(self.summary.get("sources", ()), 1):
+            for ending in ("", BEFORE):
+                numbered[f"{SOURCE_LOSS}{source['name']}{ending}"] = f"{SOURCE_LOSS}{number}{ending}"
+        return {numbered.get(name, name): value for name, value in self.metrics.items()}
 
     def to_json(self) -> dict[str, Any]:
         later_keys = {
