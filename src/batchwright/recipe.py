@@ -1,6 +1,6 @@
 """Everything that decides a row's tokens. It is settled before encoding starts, and stored with the run."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from batchwright.data.meaning import Columns
@@ -71,7 +71,7 @@ class Recipe:
                 "chat_date": self.chat_date,
                 "longest_answer": self.longest_answer,
                 "seed": self.seed,
-                **({"of_objective": own} if (own := asdict(self.objective)) else {}),
+                **({"of_objective": own} if (own := self.objective.to_json()) else {}),
             },
             "stop_token_ids": list(self.stop_token_ids),
             "template_token_ids": list(self.template_token_ids),

@@ -25,12 +25,24 @@ from batchwright.recipe import Recipe
 _LONGEST_DEFAULT_BLOCK = 2048
 
 
-def draft_recipe(source: ModelSource, columns: Columns, options: DataOptions, chat_date: str | None = None) -> Recipe:
-    """All that the model and the options decide. Its labels are those of the model's own head, if it has one."""
+def draft_recipe(
+    source: ModelSource,
+    columns: Columns,
+    options: DataOptions,
+    chat_date: str | None = None,
+    begun: Objective | None = None,
+) -> Recipe:
+    """All that the model and the options decide. Its labels are those of the model's own head, if it has one.
+
+    `begun` is the objective of a run that is resumed with these columns.
+    """
     objective = objective_for(columns.task, source.family, source.name)
     _refuse_idle_options(columns, options)
     refuse_options_of_others(columns, objective, options)
-    objective = objective.as_saved(source).configured(options, columns)
+    objective = objective.as_saved(source)
+    if begun is not None and begun.name == objective.name:
+        objective = objective.as_begun(begun)
+    objective = objective.configured(options, columns)
     whole_text = columns.target_kind is TargetKind.WHOLE_TEXT
     max_length = _checked_length(source, "max_length", options.max_length) or source.default_limit
     if options.max_length is None and (usual := _LONGEST_DEFAULT_BLOCK if whole_text else objective.usual_length):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum, StrEnum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, Self, TypeVar
 
 from batchwright.example import IGNORE, Example, Labels, padded_rows
 
@@ -23,6 +23,12 @@ if TYPE_CHECKING:
 
 Fields = dict[str, Any]
 """What `predict` adds to a row."""
+Value = TypeVar("Value")
+
+
+def added_later(default: Value, *, compare: bool = True) -> Value:
+    """A field of an objective that runs of an earlier release lack. `default` is what those runs did."""
+    return field(default=default, compare=compare, metadata={"added_later": True})
 
 
 class Family(StrEnum):
@@ -137,6 +143,8 @@ class Objective:
     scored_with_the_loss: ClassVar[tuple[str, ...]] = ()
     """Metrics that come from every held-out row, where the others may come from a sample."""
     takes_dropout: ClassVar[bool] = True
+    mixing_cure: ClassVar[str] = "Train on each by itself."
+    """For several DATA that give its fields different values."""
     options: ClassVar[tuple[str, ...]] = ()
     """The data options that are for it alone. What they decide becomes its fields, which are stored with a run."""
 
@@ -158,8 +166,24 @@ class Objective:
         """With the settings that the model's own files give."""
         return self
 
+    def as_begun(self, begun: Self) -> Self:
+        """With the defaults that a resumed run began with, which a later release may have changed."""
+        return replace(self, **{name: getattr(begun, name) for name in self._later_defaults()})
+
     def configured(self, options: DataOptions, columns: Columns) -> Self:
         return self
+
+    def to_json(self) -> dict[str, Any]:
+        """Its fields. One that was added later is left out at its default, so an older record stays as it was."""
+        later = self._later_defaults()
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        return {name: value for name, value in values.items() if name not in later or value != later[name]}
+
+    def _later_defaults(self) -> dict[str, object]:
+        return {each.name: each.default for each in fields(self) if each.metadata.get("added_later")}
+
+    def refuse_small_step(self, rows: int, examples_per_row: int) -> None:
+        """Raise where a step of so many rows, with at most so many examples each, could teach nothing."""
 
     def write_files(self, config: Any, max_length: int | None, folder: Path) -> None:
         """Those that other programs need beside the model, to use it as it was trained."""

@@ -92,6 +92,13 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
             or (model.json_file("tokenizer_config.json") or {}).get("model_max_length"),
         )
 
+    def refuse_small_step(self, rows: int, examples_per_row: int) -> None:
+        if rows == 1 and examples_per_row <= 2:
+            raise BatchwrightError(
+                "A query learns to pick its text from those of its step, and a step of one row has no other text.",
+                "Give several rows and a --batch-size above 1, or add a column named negative.",
+            )
+
     @property
     def usual_length(self) -> int | None:
         return self.own_length

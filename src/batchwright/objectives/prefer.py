@@ -42,6 +42,7 @@ class Prefer(Coupled, Causal):
     defaults = Defaults(batch_size=16, rate_at_100m=2.5e-5, wanted_steps=50, most_epochs=3, least_rate=5e-7)
     takes_dropout = False  # it would pass for a difference from the reference
     options = ("loss", "beta", "reference", "rejected")
+    mixing_cure = "Pass --loss kto, which takes pairs too."
     scored_with_the_loss = ("accuracy", "margin", "chosen_log_prob", "rejected_log_prob")
     helper_sides = (MISMATCHED, PROMPT)
     constant_sides = (MISMATCHED,)

@@ -23,6 +23,7 @@ class _WholeText(Objective):
     auto_class = "AutoModelForSequenceClassification"
     peft_task = "SEQ_CLS"
     pipeline = "text-classification"
+    pipeline_options = ", truncation=True"
     per_token = False
 
     def is_head_of(self, config: Any) -> bool:
@@ -90,7 +91,7 @@ class Multilabel(_WholeText):
     name = "multilabel"
     tasks = {"multilabel": TargetKind.CLASSES}
     problem_type = "multi_label_classification"
-    pipeline_options = ", top_k=None"
+    pipeline_options = ", truncation=True, top_k=None"
     named_labels = True
     label_type = "float32"
     added_fields = ("prediction_scores",)
@@ -137,7 +138,7 @@ class Regress(_WholeText):
     name = "regress"
     tasks = {"regress": TargetKind.NUMBER}
     problem_type = "regression"
-    pipeline_options = ', function_to_apply="none"'
+    pipeline_options = ', truncation=True, function_to_apply="none"'
     label_type = "float64"
     labels_are_lists = False
 
