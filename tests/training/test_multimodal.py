@@ -22,6 +22,8 @@ CHECKPOINTS = {
     "gemma4": ("gemma3_text", _PER_LAYER | {"global_head_dim": 8}, _LAYERS | {"num_key_value_heads": 2, "head_dim": 8}),
     "qwen3_5": ("qwen3_5_text", {}, _QWEN_IMAGES),
     "mistral3": ("mistral", {"model_type": "mistral"}, _IMAGES | {"model_type": "pixtral"}),
+    "idefics3": ("llama", {"model_type": "llama"}, _IMAGES),
+    "smolvlm": ("llama", {"model_type": "llama"}, _IMAGES),
 }
 PROCESSOR = {"preprocessor_config.json": '{"size": 16}', "processor_config.json": '{"patch_size": 8}'}
 STEP = training.ONE_STEP | {"learning_rate": 1.0, "weight_decay": 0.1}
@@ -31,7 +33,7 @@ IDS = torch.tensor([[0, 40, 41, 42]])
 def save_checkpoint(folder, model_type):
     like, changes, vision = CHECKPOINTS[model_type]
     text = architectures.ARCHITECTURES[like][2] | changes | {"vocab_size": tiny.VOCABULARY_SIZE, "eos_token_id": 1}
-    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision))
+    config = transformers.AutoConfig.for_model(model_type, text_config=text, vision_config=dict(vision), pad_token_id=0)
     torch.manual_seed(0)
     model = transformers.AutoModelForImageTextToText.from_config(config).eval()
     model.save_pretrained(folder)
@@ -39,6 +41,10 @@ def save_checkpoint(folder, model_type):
     for name, content in PROCESSOR.items():
         (folder / name).write_text(content)
     return model
+
+
+def is_for_text(name):
+    return any(part in name for part in ("language_model", "text_model", "lm_head"))
 
 
 def processor_files(folder):
@@ -53,7 +59,7 @@ def test_a_trained_folder_loads_on_its_own_class_with_its_tower_unchanged(tmp_pa
     assert not any(report.values()) and trained.config.model_type == model_type
     before = base.state_dict()
     changed = {name for name, tensor in trained.state_dict().items() if not torch.equal(tensor, before[name])}
-    assert len(changed) > 10 and all("language_model" in name or "lm_head" in name for name in changed)
+    assert len(changed) > 10 and all(map(is_for_text, changed))
     assert processor_files(out) == PROCESSOR and "since text does not use them: model.vis" in printed
 
 
@@ -61,7 +67,7 @@ def test_a_trained_folder_loads_on_its_own_class_with_its_tower_unchanged(tmp_pa
 def test_an_adapter_loads_on_the_checkpoints_own_class_and_exports_whole(tmp_path, data, out, model_type):
     base = save_checkpoint(tmp_path / "base", model_type)
     training.train(tmp_path / "base", data("llama"), out, lora=2, **STEP)
-    assert all("language_model" in name for name in training.weights(out))
+    assert all(map(is_for_text, training.weights(out)))
     before, kind = base(IDS).logits, type(base)
     after = peft.PeftModel.from_pretrained(base, out)(IDS).logits
     assert not torch.allclose(after, before, atol=1e-4)

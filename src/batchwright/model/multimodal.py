@@ -26,18 +26,26 @@ def is_multimodal(config: Any) -> bool:
     return images is not None and images.default is None
 
 
+def language_model(backbone: Any) -> Any:
+    """The part that holds the token embeddings, whatever its name. A model for text alone is its own."""
+    if getattr(backbone.config, "text_config", None) is None or getattr(backbone.config, "is_encoder_decoder", False):
+        return backbone
+    embeddings = backbone.get_input_embeddings()
+    parts = (part for part in backbone.children() if isinstance(part, transformers.PreTrainedModel))
+    return next((part for part in parts if embeddings in part.modules()), backbone)
+
+
 def towers(model: Any) -> dict[str, nn.Module]:
     """By name, the parts that text never passes through."""
-    backbone = model.base_model
-    if (language_model := getattr(backbone, "language_model", None)) is None:
+    if (text := language_model(model.base_model)) is model.base_model:
         return {}
-    parts = [part for part in backbone.children() if part not in (language_model, model.get_output_embeddings())]
+    parts = [part for part in model.base_model.children() if part not in (text, model.get_output_embeddings())]
     return {name: part for name, part in model.named_modules() if part in parts and list(part.parameters())}
 
 
 def config_that_names(tensor_names: Iterable[str], config: Any) -> Any:
     """The text-only config, if the tensors are of that class. AutoModelForCausalLM gives it for Qwen3.5."""
-    if any("language_model." in name for name in tensor_names):
+    if any(part in name for name in tensor_names for part in ("language_model.", "text_model.")):
         return config
     text_config = copy.deepcopy(config.text_config)
     if quantization := getattr(config, "quantization_config", None):
