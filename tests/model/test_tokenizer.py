@@ -39,10 +39,17 @@ def file_ids(folder, text=TEXT):
 
 def test_training_follows_the_file_and_saves_a_folder_whose_auto_tokenizer_does(published, out, capsys):
     wanted = file_ids(published)
-    assert batchwright.prepare(published, ROWS)[0]["input_ids"][: len(wanted)] == wanted
-    assert "the file is followed" in capsys.readouterr().err
     batchwright.train(published, ROWS, output_dir=out, max_steps=1)
+    assert "the file is followed" in capsys.readouterr().err
     assert automatic_ids(out) == file_ids(out) == wanted
+
+
+def test_another_loop_gets_the_tokens_of_the_tokenizer_that_it_saves(published, out):
+    from_the_file = transformers.PreTrainedTokenizerFast.from_pretrained(published)
+    for given, saved in ((None, transformers.AutoTokenizer.from_pretrained(published)), (from_the_file,) * 2):
+        saved.save_pretrained(out)
+        wanted = automatic_ids(out)
+        assert batchwright.prepare(published, ROWS, tokenizer=given)[0]["input_ids"][: len(wanted)] == wanted
 
 
 def test_a_run_that_began_with_the_other_tokens_resumes_with_them(published, out, monkeypatch):

@@ -14,6 +14,7 @@ def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> 
 
     `model` is a hub name, a folder, or a loaded model with its `tokenizer`. `data` is a file, a folder, a glob, a hub
     name, a Dataset, a DataFrame or a list of dicts. The options are the command line's data options, with underscores.
+    Without `tokenizer`, the tokens are those of `AutoTokenizer`, which the loop will save with its model.
     What was cut or skipped is reported on standard error.
     """
     from batchwright.encoding.dataset import prepare_for_others
@@ -21,4 +22,5 @@ def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> 
 
     refuse_unknown(options, [DataOptions], ("tokenizer",))
     chosen = build(DataOptions, options)
-    return prepare_for_others(ModelSource.as_asked(model, tokenizer, chosen), data, chosen)
+    source = ModelSource.as_asked(model, tokenizer, chosen, follow_tokenizer_file=False)
+    return prepare_for_others(source, data, chosen)
