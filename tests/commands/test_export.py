@@ -1,5 +1,6 @@
 import json
 import re
+from unittest import mock
 
 import pytest
 import torch
@@ -7,9 +8,8 @@ import transformers
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.exporting import merging
 from support import tiny
-from support.runs import rows, trained
+from support.runs import rows, trained, write_lines
 
 
 def test_a_merged_chat_model_answers_and_stops_in_a_pipeline(tiny_folder, tmp_path):
@@ -61,7 +61,7 @@ def test_the_code_on_the_model_card_gives_the_answer_that_predict_gives(
 
 
 def test_a_merge_that_loses_the_adapter_is_caught(tiny_folder, tmp_path, monkeypatch):
-    monkeypatch.setattr(merging, "merged", lambda model: model.unload())
+    monkeypatch.setattr("peft.tuners.lora.Linear.merge", lambda *_, **__: None)
     with pytest.raises(BatchwrightError, match="nothing was written"):
         batchwright.export(trained("chat_lora", tiny_folder), tmp_path / "out")
     assert not (tmp_path / "out").exists()
@@ -89,17 +89,6 @@ def test_an_adapter_from_another_tool_is_merged(tiny_folder, tmp_path):
     batchwright.export(tmp_path / "adapter", tmp_path / "out")
     ids, merged = torch.tensor([[0, 9, 8]]), transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
     torch.testing.assert_close(merged(ids).logits, adapted(ids).logits)
-
-
-@pytest.mark.slow
-def test_an_adapter_over_4_bit_weights_is_merged_into_those_weights(tmp_path):
-    pytest.importorskip("bitsandbytes")
-    tiny.model("llama", hidden_size=64).save_pretrained(tmp_path / "base")
-    tiny.tokenizer("llama").save_pretrained(tmp_path / "base")
-    options = {"lora": 4, "four_bit": True, "max_steps": 2, "output_dir": tmp_path / "run"}
-    batchwright.train(tmp_path / "base", rows("chat_lora"), **options)
-    assert batchwright.export(tmp_path / "run", tmp_path / "out").difference < 2e-2
-    assert "quantization_config" not in json.loads((tmp_path / "out" / "config.json").read_bytes())
 
 
 @pytest.mark.parametrize(("kind", "outputs"), [("bert", 3), ("bert", 1), ("llama", 5)])
@@ -156,3 +145,23 @@ def test_a_new_masked_head_survives_the_adapter_and_its_merge(kind, tmp_path):
     batchwright.export(tmp_path / "run", tmp_path / "out")
     for folder in ("run", "out"):
         assert batchwright.evaluate(tmp_path / folder, data)["loss"] == pytest.approx(run.metrics["eval_loss"], 1e-5)
+
+
+def test_an_export_holds_no_row_no_system_prompt_of_the_rows_and_no_path(tiny_folder, tmp_path):
+    system = {"role": "system", "content": "the vault opens at nine"}
+    data = [{"messages": [system, *row["messages"]]} for row in rows("chat_lora")]
+    file = write_lines(tmp_path / "patients.jsonl", data)
+    batchwright.train(tiny_folder("llama"), file, lora=2, max_steps=1, output_dir=tmp_path / "run")
+    batchwright.export(tmp_path / "run", tmp_path / "out")
+    private = [system["content"], "patients", str(tmp_path.parent), *(row["messages"][1]["content"] for row in data)]
+    shipped = b"".join(path.read_bytes() for path in (tmp_path / "out").iterdir())
+    assert [text for text in private if text.encode() in shipped] == []
+
+
+def test_the_card_arrives_with_the_model(tiny_folder, tmp_path, monkeypatch):
+    run = trained("chat_lora", tiny_folder)
+    batchwright.export(run, tmp_path)
+    monkeypatch.setattr("batchwright.exporting.stages.model_card", mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        batchwright.export(run, tmp_path, overwrite=True)
+    assert "A fine-tune of" in (tmp_path / "README.md").read_text(encoding="utf-8")

@@ -52,6 +52,11 @@ def test_a_classifier_of_pairs_predicts_as_its_run_does(pairs, tiny_folder):
     assert not [*pairs.output_dir.glob("*.safetensors"), *pairs.output_dir.glob("batchwright*")]
 
 
+def test_the_graph_holds_no_path(pairs):
+    graph = (pairs.output_dir / "model.onnx").read_bytes()
+    assert b"site-packages" not in graph and b"to_onnx.py" not in graph
+
+
 def test_a_tagger_has_logits_for_each_token_at_any_length(tiny_folder, tmp_path, run_cli):
     run = trained("tag", tiny_folder)
     code, said, _ = run_cli("export", run, "--output-dir", tmp_path, "--format", "onnx")

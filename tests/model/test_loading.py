@@ -4,13 +4,14 @@ import pytest
 import torch
 import transformers
 
+import batchwright
 from batchwright import BatchwrightError
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.new_head import draw_on_the_host
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES
-from support import tiny
+from support import architectures, tiny, training
 
 
 def load(model, objective, tokenizer=None, **options):
@@ -69,14 +70,36 @@ def test_weights_are_sent_to_the_device_as_they_are_read(tiny_folder, monkeypatc
     assert {(p.device.type, p.dtype) for p in model.parameters()} == {("meta", torch.float16)}
 
 
-def test_a_head_that_another_device_drew_is_drawn_again_as_the_host_would(tiny_folder):
+def body_of(model_type, folder):
+    architectures.build(model_type, vocab_size=tiny.VOCABULARY_SIZE).base_model.save_pretrained(folder)
+    tiny.tokenizer("bert").save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize("objective", ["classify", "tag"])
+@pytest.mark.parametrize("model_type", ["bert", "modernbert", "roberta", "deberta-v2", "llama", "t5"])
+def test_a_head_that_another_device_drew_is_drawn_again_as_the_host_would(model_type, objective, tmp_path):
+    body_of(model_type, tmp_path)
     torch.manual_seed(3)
     before = torch.get_rng_state()
-    model = load(tiny_folder("bert"), "tag", labels=["a", "b"]).model
-    expected = {name: parameter.clone() for name, parameter in model.named_parameters()}
-    model.classifier.weight.data.normal_()
-    draw_on_the_host(model, {"classifier.weight", "classifier.bias"}, before)
-    torch.testing.assert_close(dict(model.named_parameters()), expected, rtol=0, atol=0)
+    loaded = load(tmp_path, objective, labels=["a", "b"])
+    expected = {name: parameter.clone() for name, parameter in loaded.model.named_parameters()}
+    new = {name for name, parameter in loaded.model.named_parameters() if parameter in set(loaded.new_parameters)}
+    for parameter in loaded.new_parameters:
+        parameter.data.normal_()
+    draw_on_the_host(loaded.model, new, before)
+    torch.testing.assert_close(dict(loaded.model.named_parameters()), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("model_type", ["bert", "roberta", "distilbert", "modernbert"])
+def test_every_layer_of_a_classifiers_head_trains_over_four_bits(model_type, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    data = training.rows("bert")
+    options = {"lora": 2, "four_bit": True, "max_steps": 2, "learning_rate": 1e-2, "eval_data": data}
+    run, _ = training.train(body_of(model_type, tmp_path / "base"), data, tmp_path / "run", **options)
+    batchwright.export(run.output_dir, tmp_path / "merged")
+    for folder in ("run", "merged"):
+        assert batchwright.evaluate(tmp_path / folder, data)["loss"] == pytest.approx(run.metrics["eval_loss"], 1e-4)
 
 
 def test_truncated_adapter_weights_are_a_mistake_with_a_cure(model, tmp_path):

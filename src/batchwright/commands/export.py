@@ -11,6 +11,7 @@ from batchwright.options import ExportOptions, HubOptions, build, refuse_unknown
 from batchwright.reports.export import ExportReport, print_export, warnings_of
 from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
+from batchwright.writing import expand_home
 
 _Run = Annotated[str, typer.Argument(metavar="DIR", help="A run's folder, or any adapter.", show_default=False)]
 _Out = Annotated[str, typer.Option(metavar="OUT", help="Where the model goes.", show_default=False)]
@@ -47,7 +48,7 @@ def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportRes
     chosen, sharing = build(ExportOptions, options), build(HubOptions, options)
     refuse_idle_options(chosen, sharing)
     source = ModelSource.open(run, trust_remote_code=chosen.trust_remote_code)
-    exporting = Export(source, Path(output_dir).expanduser(), chosen)
+    exporting = Export(source, Path(expand_home(output_dir)), chosen)
     repository = hub.open_repository(sharing, print_notice)
     files, folder = exporting.carry_out(), exporting.folder
     for warning in warnings_of(exporting.report) if exporting.report else ():

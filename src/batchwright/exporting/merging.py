@@ -1,27 +1,33 @@
 """Merge an adapter, save a plain model, and prove that what was saved computes what the run's model did."""
 
+import copy
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.errors import BatchwrightError
+from batchwright.exporting.widening import Widening
 from batchwright.inference.batches import Ids
 from batchwright.inference.predictor import PROBE_TEXT, load_for_use, no_trained_head
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.comparison import Comparison
-from batchwright.model.hardware import DTYPES
-from batchwright.model.loading import Loaded, auto_class
+from batchwright.model.hardware import DTYPES, host_memory
+from batchwright.model.loading import auto_class, with_adapter
+from batchwright.model.lora import may_change_its_base
 from batchwright.model.multimodal import copy_processor_files
 from batchwright.model.patching import evaluating
+from batchwright.model.quantization import Quantization, keep_four_bit_layout
+from batchwright.model.saving import BYTES_PER_FILE, save_in_parts, save_tokenizer
+from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES, language_objective
 from batchwright.objectives.base import Objective
@@ -29,14 +35,23 @@ from batchwright.options import InferenceOptions
 from batchwright.reports.terminal import Notify
 
 _LENGTHS = (48, 20, 7)
+_HOST = torch.device("cpu")
+_SHARE_OF_THE_HOST = 0.25
+_USE_IT_UNMERGED = "Use it as it is, through PEFT."
+_PEFT_WRAPPER = re.compile(r"\.(token_adapter|base_layer|modules_to_save\.default)(?=\.)")
 _HEAD_WEIGHT = re.compile(r"\.(classifier|classification_head|score)(\.(?!lora_)\w+)?\.weight$")
+
+Tuners = Mapping[nn.Module, Sequence[Any]]
+"""By block, PEFT's layers in it."""
 
 
 class PlainModel:
     """The run's model as transformers alone can load it. Every other format is made from this one."""
 
     def __init__(self, source: ModelSource, precision: str, notify: Notify) -> None:
-        self._source, self._precision, self._notify = source, precision, notify
+        self._source = source
+        self._dtype = DTYPES.get(precision, torch.float32)
+        self._notify = notify
         self._recipe = source.record.recipe if source.record else None
         self.objective, self.labels = self._head()
 
@@ -45,11 +60,8 @@ class PlainModel:
         return self._save(folder)()
 
     def unmerged(self) -> Any:
-        """The model that the run left, which every export is compared with."""
-        loaded = self._load(self._source)
-        if loaded.new_parameters:
-            raise no_trained_head(self._source)
-        return loaded.model
+        """The run's model as `predict` loads it, which the other formats are compared with."""
+        return load_for_use(self._source, self.objective, self.labels, InferenceOptions(), self._notify).model
 
     def _head(self) -> tuple[Objective, tuple[str, ...]]:
         source = self._source
@@ -74,41 +86,85 @@ class PlainModel:
             self._notify(f"The adapter does not name its {count} labels. Set id2label in the new config.json.")
         return objective, labels
 
-    def _load(self, source: ModelSource, *, four_bit: bool | None = None) -> Loaded:
-        # Weights are rounded last, so that the merge is exact and the check sees what the rounding costs.
-        reading = InferenceOptions(precision="fp32" if self._precision == "fp32" else "auto", four_bit=four_bit)
-        return load_for_use(source, self.objective, self.labels, reading, self._notify)
+    def _on_the_host(self) -> tuple[Any, Widening]:
+        """The run's model, ready to compute in fp32. A card would add nothing but a limit on memory."""
+        source = self._source
+        four_bit = bool(source.record and source.record.settings.get("four_bit"))
+        dtype = torch.float32 if four_bit else self._stored_dtype()
+        loaded = source.load(self.objective, self.labels, dtype=dtype, four_bit=four_bit, device=_HOST)
+        if loaded.new_parameters:
+            raise no_trained_head(source)
+        model = loaded.model if source.adapter else loaded.model.requires_grad_(False)
+        widening = Widening(without_adapter(model))
+        if dtype != torch.float32:
+            self._undo_rounding(model)
+        return model, widening
+
+    def _undo_rounding(self, model: Any) -> None:
+        """Loading gave the stored type to computed tables, such as positions, and to an adapter's whole layers."""
+        import peft
+        from accelerate import init_empty_weights
+
+        source = self._source
+        plain = without_adapter(model)
+        with init_empty_weights(include_buffers=False):
+            fresh = auto_class(self.objective, plain.config).from_config(
+                copy.deepcopy(plain.config), dtype=torch.float32, trust_remote_code=source.trust_remote_code
+            )
+        stored = fresh.state_dict().keys()
+        computed = {name: buffer for name, buffer in fresh.named_buffers() if name not in stored}
+        for name, buffer in plain.named_buffers():
+            buffer.data = computed.get(_PEFT_WRAPPER.sub("", name), buffer.data)
+        if source.adapter:
+            weights = peft.load_peft_weights(source.name, device="cpu", revision=source.revision)
+            peft.set_peft_model_state_dict(model, weights)
+
+    def _stored_dtype(self) -> torch.dtype:
+        """In that type the weights are mapped from their files, and take no memory of their own."""
+        source = self._source
+        in_fp32 = 4 * measure(source, self.objective, self.labels).parameters
+        if in_fp32 <= _SHARE_OF_THE_HOST * host_memory():
+            return torch.float32  # a config may name a narrower type than its weights have
+        if Quantization.of(source.config) or (source.adapter and may_change_its_base(source)):
+            return torch.float32
+        return source.config.dtype or torch.float32
 
     def _save(self, staging: Path) -> Callable[[], float]:
         """Gives the check, to run once this copy of the weights is freed."""
-        source, recipe, model = self._source, self._recipe, self.unmerged()
+        source = self._source
+        recipe = self._recipe
+        model, widening = self._on_the_host()
         inputs = _trial_inputs(source, recipe.template_token_ids + recipe.stop_token_ids if recipe else ())
-        expected, comparison = _logits(model, self.objective, inputs), Comparison.in_use(without_adapter(model))
-        if source.adapter and getattr(model, "is_quantized", False):
-            del model
-            model = self._over_rounded_weights(source.adapter.base)
-        model = merged(model)
-        computed_in = model.dtype
-        if self._precision != "auto" and not getattr(model, "is_quantized", False):
-            model = model.to(DTYPES[self._precision])
-            comparison = max(comparison, Comparison.in_use(model), key=lambda each: each.allowed)
+        with widening.running():
+            expected = _logits(model, self.objective, inputs)
+        is_quantized = getattr(without_adapter(model), "is_quantized", False)
+        kernels_noise = Comparison.in_use(without_adapter(model)).allowed if is_quantized else 0.0
+        if source.adapter and is_quantized:
+            model = self._over_unpacked_weights(model, widening)
+        plain, tuners = _merged_outside_blocks(model, widening)
         if self.objective.generates:
-            _set_generation(model, Path(source.name), recipe.stop_token_ids if recipe else ())
-        if recipe and recipe.chat_template is not None:
-            source.tokenizer.chat_template = recipe.chat_template
-        model.save_pretrained(staging)
-        source.tokenizer.save_pretrained(staging)
-        copy_processor_files(model.config, source.homes, staging)
-        self.objective.write_files(model.config, recipe.max_length if recipe else self.objective.usual_length, staging)
-        loading = {"device": model.device, "dtype": model.dtype, "trust_remote_code": source.trust_remote_code}
-        return partial(_verify, staging, self.objective, inputs, expected, comparison, computed_in, **loading)
+            _set_generation(plain, Path(source.name), recipe.stop_token_ids if recipe else ())
+        if is_quantized and not source.adapter:
+            plain.save_pretrained(staging)
+        else:
+            save_in_parts(plain, _merged_parts(plain, tuners, widening, self._dtype), staging, self._dtype)
+        if recipe:
+            save_tokenizer(source.tokenizer, recipe, plain.config, staging)
+        else:
+            source.tokenizer.save_pretrained(staging)
+        copy_processor_files(plain.config, source.homes, staging)
+        self.objective.write_files(plain.config, recipe.max_length if recipe else self.objective.usual_length, staging)
+        return partial(_verify, staging, self.objective, inputs, expected, kernels_noise, source.trust_remote_code)
 
-    def _over_rounded_weights(self, base: str) -> Any:
-        """The adapter learned beside the 4-bit weights, so it is merged into those, written out in full."""
-        import peft
-
-        model = self._load(replace(self._source, name=base), four_bit=True).model
-        return peft.PeftModel.from_pretrained(model.dequantize(), self._source.name)
+    def _over_unpacked_weights(self, model: Any, widening: Widening) -> Any:
+        """The adapter learned beside the quantized weights, so it is merged into those, written out in full."""
+        source = self._source
+        quantization = Quantization.of(without_adapter(model).config)
+        if quantization is None or quantization.method != "bitsandbytes" or may_change_its_base(source):
+            raise BatchwrightError("The adapter cannot be merged into its quantized base.", _USE_IT_UNMERGED)
+        base = model.unload()
+        widening.unpack(base)
+        return with_adapter(base, source.name, source.revision, self.objective)
 
 
 def _head_outputs(adapter: str) -> int | None:
@@ -144,15 +200,56 @@ def _logits(model: Any, objective: Objective, inputs: Sequence[Ids]) -> Tensor:
     return torch.cat(rows)
 
 
-def merged(model: Any) -> Any:
+def _merged_outside_blocks(model: Any, widening: Widening) -> tuple[Any, Tuners]:
+    """The model without its adapter, and the adapter's layers that were taken out of each block, still to be merged."""
     if without_adapter(model) is model:
-        return model
-    try:
+        return model, {}
+    tuners = {block: _take_out_tuners(block) for block in widening.blocks}
+    with _refusing_a_failed_merge():
         plain = model.merge_and_unload(safe_merge=True)
-    except (AttributeError, ValueError, NotImplementedError) as error:
-        raise BatchwrightError(f"The adapter cannot be merged: {error}", "Use it as it is, through PEFT.") from error
     _untie_output_bias(plain)
-    return plain
+    return plain, tuners
+
+
+def _take_out_tuners(block: nn.Module) -> list[Any]:
+    """Each keeps its reference to the layer that it adapts, which takes its place."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    tuners = [(name, layer) for name, layer in block.named_modules() if isinstance(layer, BaseTunerLayer)]
+    for name, tuner in reversed(tuners):  # one may lie inside another
+        block.set_submodule(name, tuner.get_base_layer())
+    return [tuner for _, tuner in tuners]
+
+
+def _merged_parts(plain: Any, tuners: Tuners, widening: Widening, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    """The model's tensors in `dtype`, one file's worth at a time. Each block is merged in fp32, and rounded once."""
+    prefixes = {block: f"{name}." for name, block in plain.named_modules() if block in widening.blocks}
+    in_blocks = tuple(prefixes.values())
+    state = plain.state_dict(keep_vars=True)
+    part = _rounded({name: tensor for name, tensor in state.items() if not name.startswith(in_blocks)}, dtype)
+    for block, prefix in prefixes.items():
+        if sum(tensor.nbytes for tensor in part.values()) >= BYTES_PER_FILE:
+            yield part
+            part.clear()
+        with widening.widened(block), _refusing_a_failed_merge(), torch.no_grad():
+            for tuner in tuners.get(block, ()):
+                tuner.merge(safe_merge=True)
+            part |= _rounded(block.state_dict(prefix=prefix, keep_vars=True), dtype)
+    yield part
+
+
+def _rounded(state: Mapping[str, Tensor], dtype: torch.dtype) -> dict[str, Tensor]:
+    """Tied weights stay one tensor, by which transformers knows them."""
+    rounded = {each: each.data.to(dtype) if each.is_floating_point() else each.data for each in set(state.values())}
+    return {name: rounded[tensor] for name, tensor in state.items()}
+
+
+@contextmanager
+def _refusing_a_failed_merge() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ValueError, NotImplementedError) as error:
+        raise BatchwrightError(f"The adapter cannot be merged: {error}", _USE_IT_UNMERGED) from error
 
 
 def _untie_output_bias(model: Any) -> None:
@@ -174,29 +271,24 @@ def _set_generation(model: Any, source: Path, stops: Sequence[int]) -> None:
 
 
 def _verify(
-    folder: Path,
-    objective: Objective,
-    inputs: Sequence[Ids],
-    expected: Tensor,
-    comparison: Comparison,
-    computed_in: torch.dtype,
-    **loading: Any,
+    folder: Path, objective: Objective, inputs: Sequence[Ids], expected: Tensor, least_allowed: float, trust: bool
 ) -> float:
     """Load the folder as anyone would. Gives the relative difference of its logits.
 
-    They are computed in the precision of `expected`: bf16 arithmetic alone can move a sound model's logits by a tenth.
+    They are computed in fp32, as `expected` was: bf16 arithmetic alone can move a sound model's logits by a tenth.
     """
-    device = loading.pop("device")
-    config = AutoConfig.from_pretrained(folder, trust_remote_code=loading["trust_remote_code"])
-    model = auto_class(objective, config).from_pretrained(folder, device_map={"": device}, **loading)
-    found = _logits(model, objective, inputs)
-    if not found.isfinite().all():
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
+    model = auto_class(objective, config).from_pretrained(folder, device_map={"": _HOST}, trust_remote_code=trust)
+    keep_four_bit_layout(model)
+    if config.dtype == torch.float16 and not _logits(model, objective, inputs).isfinite().all():
         raise BatchwrightError(
-            f"In {loading['dtype']} the model's logits are not finite, so nothing was written.", "Try --precision fp32."
+            "In fp16 the model's logits are not finite, so nothing was written.", "Try --precision bf16 or fp32."
         )
-    if loading["dtype"] != computed_in:
-        found = _logits(model.to(computed_in), objective, inputs)
-    difference, allowed = comparison.error(found, expected), comparison.allowed
+    comparison = Comparison.in_use(model)
+    with Widening(model.requires_grad_(False)).running():
+        found = _logits(model, objective, inputs)
+    difference = comparison.error(found, expected)
+    allowed = max(comparison.allowed, least_allowed)
     if not difference <= allowed:
         raise BatchwrightError(
             f"The exported model's logits differ from the run's by {difference:.1e} (allowed: {allowed:.0e}), "

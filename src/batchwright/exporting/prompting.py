@@ -16,6 +16,7 @@ from batchwright.encoding.encoder import Prompt
 from batchwright.encoding.settling import encoder_for
 from batchwright.exporting.samples import BUILT_IN, TEXTS
 from batchwright.model.source import ModelSource
+from batchwright.model.tokenizer import default_system_prompt, jinja_literal
 from batchwright.recipe import Recipe
 
 _START_OF_A_TEXT = 200
@@ -62,19 +63,17 @@ class Prompting:
         """`space_first`: the runtime's tokenizer does not itself put a space before the first word."""
         space = " " if space_first else ""
         if not self.is_chat:
-            before, after = _literal(self.start + space + self._before), _literal(self._ending())
+            before, after = jinja_literal(self.start + space + self._before), jinja_literal(self._ending())
             return f"{{{{ {before} + messages[-1].content + {after} }}}}"
         # A runtime would take its eos_token from the file, where it is the token that ends an answer.
-        lines = (
-            [f"{{% set eos_token = {_literal(self.tokenizer.eos_token or '')} %}}"] if self._stops_elsewhere() else []
-        )
+        parts = []
+        if self._stops_elsewhere():
+            parts.append(f"{{% set eos_token = {jinja_literal(self.tokenizer.eos_token or '')} %}}")
         if self.system is not None and with_system:
-            first = f'[{{"role": "system", "content": {_literal(self.system)}}}]'
-            lines.append(
-                f'{{% if messages[0].role != "system" %}}{{% set messages = {first} + messages %}}{{% endif %}}'
-            )
-        own = self.recipe.chat_template or self.tokenizer.chat_template["default"]
-        return "\n".join([*lines, f'{{{{ " " }}}}{own}' if space else own])
+            parts.append(default_system_prompt(self.system))
+        if space_first:
+            parts.append('{{ " " }}')
+        return "".join([*parts, self.recipe.chat_template or self.tokenizer.chat_template["default"]])
 
     def template(self, *, space_first: bool, with_system: bool = True) -> ChatTemplate:
         source = self.jinja(space_first=space_first, with_system=with_system)
@@ -163,8 +162,3 @@ def _parted(recipe: Recipe) -> tuple[str, str, str]:
 
 def _message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
-
-
-def _literal(text: str) -> str:
-    """With only the escapes that llama.cpp's Jinja knows too."""
-    return '"' + text.translate(str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})) + '"'

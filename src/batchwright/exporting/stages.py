@@ -15,7 +15,6 @@ from batchwright.reports.export import ExportReport, export_card
 from batchwright.reports.model_card import model_card
 from batchwright.reports.terminal import notices_once
 from batchwright.run.folder import RunFolder
-from batchwright.run_files import CARD
 from batchwright.writing import staging_folder
 
 _FORMATS_OF_OPTION = {
@@ -66,8 +65,7 @@ class Export:
         self._source, notify = source, notices_once()
         self._refuse_own_folders(path)
         # A converter rounds the weights itself, so that they are rounded once.
-        rounds_later = options.format != "hf" and options.precision != "fp32"
-        self._plain = PlainModel(source, "auto" if rounds_later else options.precision, notify)
+        self._plain = PlainModel(source, options.precision if options.format == "hf" else "fp32", notify)
         self._conversion: Conversion | None = None
         if options.format != "hf":
             kind = OnnxExport if options.format == "onnx" else GgufExport
@@ -80,16 +78,21 @@ class Export:
 
     def carry_out(self) -> list[str]:
         """Gives the model's files."""
-        folder, record = self.folder, self._source.record
+        folder = self.folder
+        record = self._source.record
         record = record and replace(record, settings=record.settings | {"four_bit": False})
+        stored = record.shareable() if record and not self._conversion else None
         name = folder.path.resolve().name
-        with folder.locked(), folder.writing(), quietly():
-            files = folder.publish(self._write, None if self._conversion else record, trained_here=False)
+
+        def card(files: list[str]) -> str:
             if self.report:
-                folder.write_page(CARD, export_card(self.report, name))
-            elif record:
-                folder.write_page(CARD, model_card(replace(record, files=files), name))
-        return files
+                return export_card(self.report, name)
+            assert record is not None
+            return model_card(replace(record, files=files), name)
+
+        with folder.locked(), folder.writing(), quietly():
+            has_a_card = record or self._conversion
+            return folder.publish(self._write, stored, trained_here=False, card=card if has_a_card else None)
 
     def _write(self, staging: Path) -> None:
         if self._conversion is None:

@@ -62,9 +62,12 @@ class GgufExport:
         self._ollama = shutil.which("ollama") if options.format == "ollama" else None
         if options.format == "ollama":
             self._modelfile([])  # refuses a template that cannot be derived
+        for absent in self._untried():
+            notify(f"Warning: {absent}")
 
     def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
-        notes, stops = self._prompting.notes(), self._stops(plain)
+        notes = self._prompting.notes()
+        stops = self._stops(plain)
         files = {self._weights: scratch / GGUF, self._quantized or self._weights: folder / GGUF}
         self._convert(plain, files[self._weights], stops)
         expected, origin = self._run_answers(stops) if self._tools.server or self._ollama else (None, "")
@@ -128,9 +131,9 @@ class GgufExport:
 
     def _untried(self) -> Iterator[str]:
         if not self._tools.server:
-            yield f"It was not run in llama.cpp: no {SERVER} that starts was found."
+            yield f"It is not run in llama.cpp: no {SERVER} that starts was found."
         if self._format == "ollama" and not self._ollama:
-            yield "It was not run in Ollama, which is not on PATH, so the Modelfile is untried."
+            yield "It is not run in Ollama, which is not on PATH, so the Modelfile is untried."
 
     def _stops(self, plain: Path) -> list[int]:
         """The taught ones first, then those that the plain model's settings name."""

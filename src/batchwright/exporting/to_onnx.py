@@ -213,6 +213,7 @@ class OnnxExport:
             reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
             raise BatchwrightError(f"torch cannot write this model as ONNX: {reason}", "Use --format hf.") from error
         assert program is not None
+        _forget_origins(program.model)
         size = sum(tensor.nbytes for tensor in model.state_dict().values())
         program.save(file, external_data=size > _LARGEST_SINGLE_FILE)
 
@@ -287,6 +288,13 @@ class OnnxExport:
         ids, mask = padded([prompt.input_ids for prompt in prompts], filler, _CPU)
         types, _ = padded(list(map(_types, prompts)), 0, _CPU)
         return dict(zip(self._inputs, (ids, mask, types), strict=False))
+
+
+def _forget_origins(model: Any) -> None:
+    """torch notes the stack trace that made each node, with the paths of this machine."""
+    from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+
+    ClearMetadataAndDocStringPass()(model)
 
 
 def _types(prompt: Prompt) -> list[int]:

@@ -19,7 +19,7 @@ from batchwright.errors import BatchwrightError, require
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.multimodal import is_multimodal
-from batchwright.model.new_head import draw_on_the_host, head_fits, known_labels, resize_output_layer
+from batchwright.model.new_head import draw_on_the_host, head_fits, head_modules, known_labels, resize_output_layer
 from batchwright.model.new_tokens import add_rows
 from batchwright.model.quantization import USE_THE_ORIGINAL, Quantization, four_bit_config, gguf_refusal
 from batchwright.objectives.base import Objective
@@ -69,14 +69,14 @@ def read_weights(
     options = {"dtype": dtype, "device_map": {"": device or "cpu"}, "trust_remote_code": source.trust_remote_code}
     options["use_kernels"] = False  # on a GPU, transformers would fetch kernels from the hub and swap layers for them
     if four_bit and Quantization.of(source.config) is None:
-        options["quantization_config"] = four_bit_config(dtype)
+        options["quantization_config"] = four_bit_config(dtype, _head_layers(source, objective, labels))
     if source.adapter:
         options["revision"] = source.adapter.base_revision
         base, fresh = _from_pretrained(source.adapter.base, config_for(source, objective, labels), objective, options)
         if source.adapter.last_token >= len(base.get_input_embeddings().weight):
             add_rows(base, {source.adapter.last_token: ()})
         random = {name: parameter for name, parameter in base.named_parameters() if name in fresh}
-        model = _with_adapter(base, source.name, source.revision, objective)
+        model = with_adapter(base, source.name, source.revision, objective)
         _refuse_random_layers(model, random, source.name)
         return Loaded(model, [], ())
     options["revision"] = source.revision
@@ -89,6 +89,26 @@ def read_weights(
     if not head_fits(source, objective, labels):
         fresh |= resize_output_layer(model, len(objective.head_names(labels) or source.head_labels), kept={})
     return _with_new_parameters(model, fresh)
+
+
+def skeleton(source: ModelSource, objective: Objective, labels: Sequence[str], dtype: torch.dtype) -> Any:
+    """The model on the meta device, where it takes no memory."""
+    config = config_for(source, objective, labels)
+    try:
+        with torch.device("meta"):
+            kind = auto_class(objective, config)
+            return kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
+    except ValueError as error:
+        raise BatchwrightError(
+            f"Cannot build {source.name} for this task: {_first_line(error)}", "Choose another model or --task."
+        ) from error
+
+
+def _head_layers(source: ModelSource, objective: Objective, labels: Sequence[str]) -> list[str] | None:
+    """Those that train in full beside an adapter, so that they cannot be packed. transformers spares only the last."""
+    if objective.over_vocabulary or not objective.has_head:
+        return None
+    return head_modules(skeleton(source, objective, labels, torch.float32))
 
 
 def _with_known_rows(
@@ -142,7 +162,7 @@ def merge_command(adapter: str) -> str:
     return shell.command(["batchwright", "export", shell.path_word(adapter), "--output-dir", "merged"])
 
 
-def _with_adapter(base: Any, adapter: str, revision: str | None, objective: Objective) -> Any:
+def with_adapter(base: Any, adapter: str, revision: str | None, objective: Objective) -> Any:
     peft = require("peft", package="peft", purpose="Opening an adapter")
     cure = f"Merge it first, and use the result: {merge_command(adapter)}"
     config = peft.PeftConfig.from_pretrained(adapter, revision=revision)

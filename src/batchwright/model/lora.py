@@ -12,6 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from batchwright.errors import BatchwrightError, require
 from batchwright.model.anatomy import stacks
 from batchwright.model.loading import Loaded, adapter_tensor_names, quietly
+from batchwright.model.new_head import head_modules
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Objective
 
@@ -82,13 +83,22 @@ def needs_whole_base(source: ModelSource) -> bool:
     """Whether opening its adapter reads weights in the base's blocks, as PiSSA does, or copies whole layers there."""
     if source.loaded is not None or not source.adapter:
         return False
-    peft = require("peft", package="peft", purpose="Opening an adapter")
-    config = peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
-    if config.peft_type != "LORA" or config.use_dora or config.init_lora_weights not in (True, False, "gaussian"):
+    if may_change_its_base(source) or _stored_config(source).use_dora:
         return True
     # A block's tensors have its number in their names.
     in_blocks = (name for name in adapter_tensor_names(source.name, source.revision) if re.search(r"\.\d+\.", name))
     return any("lora_" not in name for name in in_blocks)
+
+
+def may_change_its_base(source: ModelSource) -> bool:
+    """Whether opening its adapter may rewrite the base's weights, as PiSSA does."""
+    config = _stored_config(source)
+    return config.peft_type != "LORA" or config.init_lora_weights not in (True, False, "gaussian")
+
+
+def _stored_config(source: ModelSource) -> Any:
+    peft = require("peft", package="peft", purpose="Opening an adapter")
+    return peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
 
 
 def _experts_notice(model: Any) -> list[str]:
@@ -104,14 +114,7 @@ def _experts_notice(model: Any) -> list[str]:
 def saved_in_full(model: Any, objective: Objective, new_parameters: set[str]) -> list[str]:
     if not objective.has_head:
         return []
-    return _outermost_holders(new_parameters) if objective.over_vocabulary else _head(model)
-
-
-def _head(model: Any) -> list[str]:
-    """All above the backbone, and its pooler. A checkpoint may lack any of it, so the adapter must hold it."""
-    parts = [child for child in model.children() if child is not model.base_model]
-    parts.append(getattr(model.base_model, "pooler", None))
-    return [name for name, m in model.named_modules() if any(m is part for part in parts) and list(m.parameters())]
+    return _outermost_holders(new_parameters) if objective.over_vocabulary else head_modules(model)
 
 
 def _outermost_holders(parameter_names: set[str]) -> list[str]:
@@ -150,6 +153,7 @@ def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, Any
         for name, module in model.named_modules()
         if id(module) in inside
         and isinstance(module, nn.Linear | Conv1D)
+        and not type(module).__name__.endswith("Router")  # Llama 4's is a linear layer that gives a pair
         and not any(name.startswith(f"{part}.") for part in left_alone)
         and not (
             name.endswith(("out_proj", "dt_proj")) and hasattr(model.get_submodule(name.rpartition(".")[0]), "A_log")

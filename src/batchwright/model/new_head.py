@@ -15,6 +15,13 @@ if TYPE_CHECKING:
     from batchwright.model.source import ModelSource
 
 
+def head_modules(model: Any) -> list[str]:
+    """Names all above the backbone, and its pooler. A checkpoint may lack any of it, so the adapter must hold it."""
+    parts = [child for child in model.children() if child is not model.base_model]
+    parts.append(getattr(model.base_model, "pooler", None))
+    return [name for name, m in model.named_modules() if any(m is part for part in parts) and list(m.parameters())]
+
+
 def head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
     """True too where the checkpoint has no head, since transformers then makes a new one."""
     if not objective.sized_head or (own := source.head_objective) is None:
@@ -49,7 +56,10 @@ def draw_on_the_host(model: Any, names: Collection[str], generator_state: torch.
     for name, (parameter, _) in drawn.items():
         parameter.data = parameter.data.cpu()
         setattr(parameter, upstream.HAS_ITS_VALUES, False)
-        setattr(model.get_submodule(name.rpartition(".")[0]), upstream.HAS_ITS_VALUES, False)
+        # ModernBERT draws a layer's values when it comes to the module that holds the layer.
+        steps = name.split(".")
+        for depth in range(len(steps)):
+            setattr(model.get_submodule(".".join(steps[:depth])), upstream.HAS_ITS_VALUES, False)
     torch.set_rng_state(generator_state)
     model.initialize_weights()
     for parameter, device in drawn.values():

@@ -60,10 +60,15 @@ class Quantization:
 FOUR_BIT = Quantization("bitsandbytes", 0.5 + 1 / 64 + 4 / (64 * 256))
 
 
-def four_bit_config(dtype: torch.dtype) -> Any:
+def four_bit_config(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
+    """`spared` names the modules that stay whole. None leaves that to transformers, which spares the output layer."""
     require("bitsandbytes", package="bitsandbytes", purpose="4-bit loading")
     return transformers.BitsAndBytesConfig(
-        load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        llm_int8_skip_modules=spared,
     )
 
 

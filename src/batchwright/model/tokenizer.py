@@ -47,6 +47,17 @@ def follow_its_file(tokenizer: Any, name: str, revision: str | None = None) -> A
     return plain
 
 
+def default_system_prompt(system: str) -> str:
+    """Jinja that goes before a chat template, and gives this system prompt to a chat that has none."""
+    first = f'[{{"role": "system", "content": {jinja_literal(system)}}}]'
+    return f'{{% if messages[0].role != "system" %}}{{% set messages = {first} + messages %}}{{% endif %}}'
+
+
+def jinja_literal(text: str) -> str:
+    """A string in Jinja, with only the escapes that llama.cpp knows too."""
+    return '"' + text.translate(str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})) + '"'
+
+
 def _ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
     backend.no_truncation()
     backend.no_padding()

@@ -51,7 +51,7 @@ class ExportReport:
 def warnings_of(report: ExportReport) -> list[str]:
     problems = report.problems
     more = [f"And {len(problems) - _PROBLEMS_SHOWN} more."] if problems[_PROBLEMS_SHOWN:] else []
-    return [*problems[:_PROBLEMS_SHOWN], *more, *report.untried]
+    return [*problems[:_PROBLEMS_SHOWN], *more]
 
 
 def print_export(report: ExportReport, folder: Path) -> None:

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
@@ -122,8 +121,4 @@ def _unlearned_targets(model: Any, run: Run) -> list[int]:
 
 def _shapes_in(path: Path) -> Shapes:
     checkpoint = Checkpoint.open(path)
-    shapes: Shapes = {}
-    for name in checkpoint.checksums if checkpoint else ():
-        with safe_open(path / name, "pt") as file:
-            shapes |= {key: file.get_slice(key).get_shape() for key in file.keys()}  # noqa: SIM118
-    return shapes
+    return checkpoint.shapes() if checkpoint else {}
