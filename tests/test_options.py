@@ -57,3 +57,15 @@ def test_a_config_that_yaml_chokes_on_is_refused(run_cli, tmp_path, text, cause)
 def test_a_path_with_a_null_character_is_refused():
     with pytest.raises(BatchwrightError, match="single quotes"):
         build(OutputOptions, {"output_dir": "runs\0a"})
+
+
+def test_a_byte_that_is_not_utf_8_is_refused_in_text_and_kept_in_a_path():
+    typed = b"caf\xe9".decode(errors="surrogateescape")
+    for name in ("system", "input", "add_tokens"):
+        with pytest.raises(BatchwrightError, match="text in UTF-8"):
+            build(DataOptions, {name: typed})
+    assert build(OutputOptions, {"output_dir": typed}).output_dir == typed
+
+
+def test_a_path_may_start_at_the_home_folder():
+    assert build(OutputOptions, {"output_dir": "~/run"}).output_dir == str(Path.home()) + "/run"

@@ -7,6 +7,7 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -16,8 +17,10 @@ from typing import Any, Literal, TypeVar
 
 from batchwright.errors import BatchwrightError
 from batchwright.objectives import tasks
+from batchwright.writing import expand_home
 
 Group = TypeVar("Group")
+_SURROGATE = re.compile("[\ud800-\udfff]")  # what Python makes of an argument's byte that is not UTF-8
 
 
 def option(
@@ -101,6 +104,10 @@ def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
             raise refuse("a string (in YAML, quote a template that starts with a brace)")
         if "\0" in str(value) and field.metadata["metavar"] in ("DIR", "FILE"):
             raise refuse("a name with no null character (in YAML, put a Windows path in single quotes)")
+        if field.metadata["metavar"] in ("DIR", "FILE", "MODEL"):
+            return expand_home(str(value))
+        if _SURROGATE.search(str(value)):
+            raise refuse("text in UTF-8; check the encoding of your terminal or script")
         return str(value)
     number = _number(kind, value)
     if number is None:
@@ -304,7 +311,7 @@ class ExportOptions:
     )
     overwrite: bool = option(False, "Replace the model that OUT holds.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
-        "auto", "Of the saved weights. Default: fp32 if it fits; for GGUF, fp16."
+        "auto", "Of the saved weights. Default: fp32; for GGUF, fp16."
     )
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
 
@@ -330,7 +337,7 @@ def with_config_file(given: Mapping[str, Any]) -> dict[str, Any]:
     given = {name: value for name, value in given.items() if value is not None}
     if "config" not in given:
         return given
-    from_file = _read(Path(str(given.pop("config"))))
+    from_file = _read(Path(expand_home(str(given.pop("config")))))
     for pair in _RIVALS:
         if any(given.get(name, False) is not False for name in pair):
             from_file = {name: value for name, value in from_file.items() if name not in pair}

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import batchwright
 from batchwright.data.rows import BadRow
-from batchwright.data.words import WordRule, divided
+from batchwright.data.word_rule import WordRule, divided
 from support.reading import columns, examples, records
 
 TEXT = "Ann Lee left (York), I think."

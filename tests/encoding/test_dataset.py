@@ -4,6 +4,7 @@ import pickle
 import pytest
 import transformers
 
+import batchwright
 from batchwright.data import reading
 from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
@@ -219,3 +220,16 @@ def test_the_fingerprint_follows_the_examples_and_not_the_path(tmp_path):
     assert prepared("llama", second).fingerprint == fingerprint
     others = [prepared("llama", first, seed=1), prepared("llama", first, max_target_length=2), prepared("t5", first)]
     assert fingerprint not in [other.fingerprint for other in others]
+
+
+def test_the_fingerprint_follows_the_thumbs():
+    rows = [{"prompt": f"city {n}", "completion": f"river {n}", "label": n % 2 == 0} for n in range(4)]
+    flipped = [row | {"label": not row["label"]} for row in rows]
+    assert prepared("llama", rows).fingerprint != prepared("llama", flipped).fingerprint
+
+
+def test_unused_tokens_share_one_notice(tiny_folder):
+    tokens = [f"<tag{number}>" for number in range(100)]
+    summary = batchwright.preview(tiny_folder("llama"), questions(4), add_tokens=tokens).summary
+    (notice,) = [notice for notice in summary.notices if "<tag" in notice]
+    assert "100 of the new tokens" in notice and "'<tag0>'" in notice

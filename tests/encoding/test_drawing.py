@@ -94,3 +94,36 @@ def test_a_balanced_weighed_run_resumes_to_the_same_bits_and_only_with_the_same_
 def test_prepare_refuses_what_only_our_loop_can_do(model):
     with pytest.raises(BatchwrightError, match="--balance would do nothing"):
         batchwright.prepare(model("bert"), skewed(), balance=True)
+
+
+def two_with_classes():
+    large = [{"text": f"city {n}", "label": "ab"[n % 2]} for n in range(100)]
+    return [large, [{"text": f"river {n}", "label": "ac"[n % 2]} for n in range(8)]]
+
+
+@pytest.mark.parametrize(("mix", "small_share"), [((), 1 / 3 + 4 / 54 / 3), ((1, 1), 0.5)])
+def test_balance_is_over_all_data_and_keeps_a_mix(mix, small_share):
+    result = prepared("bert", two_with_classes(), balance=True, mix=mix, eval_fraction=0)
+    steps = result.steps(108, 0)
+    counts = Counter(example.labels for example in steps.examples(1))
+    assert sorted(counts) == [0, 1, 2] and all(abs(count - 36) <= 1 for count in counts.values())
+    assert sum(row >= 100 for row in steps.order.rows_of(1)) == pytest.approx(108 * small_share, abs=1)
+    assert result.summary.sources[1].share == pytest.approx(small_share, abs=0.002)
+
+
+def test_a_mix_that_leaves_no_room_for_balance_is_refused():
+    with pytest.raises(BatchwrightError, match="cannot both hold"):
+        prepared("bert", two_with_classes(), balance=True, mix=(9, 1))
+
+
+@pytest.mark.parametrize("unit", [1, 100])
+def test_the_unit_of_a_weight_does_not_change_the_part_of_data_without_it(unit):
+    large, small = two_with_classes()
+    weighed = [row | {"w": unit * (1 + n % 2 * 2)} for n, row in enumerate(large)]
+    weights = prepared("bert", [weighed, small], mix=(1, 1), weight="w", eval_fraction=0).drawing.weights
+    assert weights.tolist() == pytest.approx([0.5, 1.5] * 50 + [1] * 8)
+
+
+def test_shares_whose_sum_overflows_are_refused():
+    with pytest.raises(BatchwrightError, match="Only the ratios count"):
+        prepared("bert", two_with_classes(), mix="1e308,1e308")

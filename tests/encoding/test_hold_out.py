@@ -63,3 +63,42 @@ def test_data_that_cannot_be_split_is_all_trained_on_and_says_so(rows):
 
 def test_a_fraction_of_zero_holds_nothing_out():
     assert prepared("llama", questions(50), eval_fraction=0).eval is None
+
+
+def held(result, source=0):
+    return [row.source_row for row in result.sources[source].eval]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("llama", {"input": "Q: {prompt} A:"}),
+        ("llama", {"as_chat": True}),
+        ("llama", {"input": "Q: {prompt}", "system": "be brief"}),
+        ("t5", {"input": "summary: {prompt}"}),
+    ],
+)
+def test_neither_the_template_nor_the_model_has_a_say(kind, options):
+    rows = questions(60)
+    assert held(prepared(kind, rows, **options)) == held(prepared("llama", rows))
+
+
+def test_every_class_that_has_two_rows_is_held_out_and_the_others_are_named():
+    sizes = {"a": 200, "b": 60, "c": 20, "d": 8, "e": 4, "f": 3, "g": 2, "h": 2, "lone": 1}
+    rows = [{"text": f"{label} {n}", "label": label} for label, size in sizes.items() for n in range(size)]
+    for seed in range(3):
+        summary = prepared("bert", rows, seed=seed).summary
+        assert summary.eval.rows == 30
+        assert [label for label, count in summary.eval.label_counts.items() if not count] == ["lone"]
+        assert any(notice.endswith("over the others: 'lone'.") for notice in summary.notices)
+
+
+def test_the_usual_number_grows_for_many_classes_and_a_given_share_does_not():
+    rows = [{"text": f"city {n}", "label": f"class {n % 20}"} for n in range(100)]
+    assert list(prepared("bert", rows).summary.eval.label_counts.values()) == [1] * 20
+    assert len(prepared("bert", rows, eval_fraction=0.1).eval) == 10
+
+
+def test_rows_that_differ_only_in_their_system_prompts_are_still_held_out():
+    rows = [{"system": f"text {n}", "prompt": "summary", "completion": f"answer {n}"} for n in range(30)]
+    assert len(prepared("llama", rows, as_chat=True).eval) == 3

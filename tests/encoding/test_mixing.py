@@ -5,6 +5,7 @@ import pytest
 
 import batchwright
 from batchwright.errors import BatchwrightError
+from batchwright.model.source import ModelSource
 from support import tiny, training
 from support.encoding import prepared
 
@@ -119,3 +120,17 @@ def test_a_page_never_replaces_any_of_the_sources(two, model, run_cli):
     before = Path(two[1]).read_bytes()
     assert run_cli("preview", model("llama"), *two, "--html", two[1], "--overwrite")[0] == 2
     assert Path(two[1]).read_bytes() == before
+
+
+def test_a_model_may_abstain_if_any_data_or_an_earlier_run_taught_it_to(tiny_folder, tmp_path):
+    def rows(answer):
+        return [{"question": f"city {n}", "context": "a river bank", "answers": answer(n)} for n in range(4)]
+
+    answered = rows(lambda _: {"text": ["river"], "answer_start": [2]})
+    some = rows(lambda n: {"text": ["river"][: n % 2], "answer_start": [2][: n % 2]})
+    assert not prepared("bert", answered).recipe.objective.may_abstain
+    options = {"output_dir": tmp_path / "run", "max_steps": 1}
+    source = ModelSource.open(batchwright.train(tiny_folder("bert"), [answered, some], **options).output_dir)
+    assert source.record.recipe.objective.may_abstain
+    assert prepared(source, answered).recipe.objective.may_abstain
+    batchwright.train(tiny_folder("bert"), [answered, some], resume=True, **options)

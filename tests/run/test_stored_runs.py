@@ -55,9 +55,12 @@ def test_every_kind_of_run_opens_whole_and_answers_as_it_did(stored, name):
 
 @pytest.mark.parametrize(("name", "base"), [("chat", "llama"), ("classifier", "bert"), ("tagger", "bert")])
 def test_a_released_run_is_repeated_with_its_rows_steps_and_dropout(stored, name, base):
-    batchwright.train(
-        base, f"{name}.jsonl", output_dir="again", max_steps=6, batch_size=4, learning_rate=0.03, metric_rows=0
-    )
+    """As one that was stopped before its first checkpoint. A new run would choose its own held-out rows."""
+    Path("again").mkdir()
+    shutil.copy(f"{name}/batchwright.json", "again/batchwright.running.json")
+    shutil.copy(f"{base}/tokenizer.json", "again")  # a folder with nothing but the record counts as empty
+    options = {"max_steps": 6, "batch_size": 4, "learning_rate": 0.03, "metric_rows": 0}
+    batchwright.train(base, f"{name}.jsonl", output_dir="again", resume=True, **options)
     then, now = RunFolder(stored / name), RunFolder(stored / "again")
     assert (now.record().fingerprint, now.record().recipe) == (then.record().fingerprint, then.record().recipe)
     assert all(now.record().summary[side] == then.record().summary[side] for side in ("train", "eval"))

@@ -10,14 +10,15 @@ from batchwright.data import answer_spans, conversations, labels, names, profile
 from batchwright.data.records import Conversation, Piece, Record, Text, Turn, joined
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, reach
-from batchwright.data.values import BadValue, as_label, as_lines, as_number, as_text, is_blank, shown, unpacked
+from batchwright.data.values import BadValue, as_label, as_lines, as_number, as_text, flag_of, is_blank, shown, unpacked
+from batchwright.data.word_rule import Offsets, WordRule, divided
 from batchwright.objectives import tasks
 from batchwright.objectives.base import TargetKind
 
 Form = Literal["plain", "instruction", "messages", "spans", "implied"]
 Values = dict[str, Any]
 Value = TypeVar("Value")
-_PARTS_OF_A_TARGET = ("rejected", "verdict", "negative", "start")
+_PARTS_OF_A_TARGET = ("rejected", "verdict", "negative", "start", "unanswerable")
 _MORE_POSITIVES = "The row has several positive texts. Only the first is learned; give each a row of its own."
 _SPAN_INSIDE_A_WORD = "A span starts or ends inside a word, which is divided there. Check its offsets."
 
@@ -33,7 +34,8 @@ class Columns:
     conversational: bool = False
     extras: dict[str, str] = field(default_factory=dict)
     """The columns, where a row has them, that give its "system", "tools", "history", "weight" or an instruction's
-    "input"; its "rejected" answer or the "verdict" on its answer; its "negative" texts; its answer's "start"."""
+    "input"; its "rejected" answer or the "verdict" on its answer; its "negative" texts; its answer's "start", or
+    that it is "unanswerable"."""
     system: str | None = None
     """The system prompt of a conversation that has none of its own."""
     label_names: tuple[str, ...] = ()
@@ -46,7 +48,7 @@ class Columns:
     normal_labels: bool = field(default=False, compare=False)
     """Labels that are equal under Unicode normalization are one label."""
     decimal_mark: str | None = None
-    word_rule: words.WordRule | None = field(default=None, compare=False)
+    word_rule: WordRule | None = field(default=None, compare=False)
     """How a tagger divides raw text. None: at white space."""
     schema: str = field(default="", compare=False)
     notices: tuple[str, ...] = field(default=(), compare=False)
@@ -108,7 +110,7 @@ class Columns:
             first_label_id=stored.get("first_label_id", 0),
             normal_labels=stored.get("normal_labels", False),
             decimal_mark=stored["decimal_mark"],
-            word_rule=words.WordRule.from_json(stored["word_rule"]) if stored.get("word_rule") else None,
+            word_rule=WordRule.from_json(stored["word_rule"]) if stored.get("word_rule") else None,
         )
 
     def for_table(self, table: Table, *, need_target: bool = False) -> "Columns":
@@ -190,6 +192,8 @@ class Columns:
 
     def _spans(self, target: Template, values: Values) -> tuple[tuple[str, int], ...]:
         """The offsets count in the passage's own column, which a template may put after other words."""
+        if _read(values, self.extras.get("unanswerable"), flag_of):
+            return ()
         passage, starts = self.inputs[1].fill(values, "input"), _read(values, self.extras.get("start"), unpacked)
         last = max(index for index, piece in enumerate(passage) if piece.column)
         spans = answer_spans.read_spans(target_value(target, values), starts, passage[last].text)
@@ -255,10 +259,10 @@ class Columns:
         if not isinstance(value, str):
             return Record(row.place, words=listed, labels=tags)
         # A text that comes with a tag for each word is divided already.
-        return _cut_into_words(row, value, words.divided(value, None if tags else self.word_rule), tags)
+        return _cut_into_words(row, value, divided(value, None if tags else self.word_rule), tags)
 
     def _spanned(self, row: Row, text: str, need_target: bool) -> Record:
-        offsets = words.divided(text, self.word_rule)
+        offsets = divided(text, self.word_rule)
         if not need_target:
             return _cut_into_words(row, text, offsets, None)
         spans = self._target(
@@ -270,16 +274,21 @@ class Columns:
         return replace(_cut_into_words(row, text, pieces, tags), warnings=warnings)
 
     def _conversation(self, values: Values, need_target: bool) -> Conversation:
+        filled_in: Text = ()
         if self.form == "messages":
             turns = _read(values, self.inputs[0].fields[0], self._given_turns)
         else:
-            turns = [conversations.turn("user", joined(self._inputs(values)[0]))]
+            filled_in = self._inputs(values)[0]
+            turns = [conversations.turn("user", joined(filled_in))]
         turns += self._target(self._answer_turns, values, need_target) or []
         if need_target and not any(turn.learned for turn in turns):
             cure = "Add an assistant turn, or give one a weight of 1."
             raise BadValue("the conversation has no assistant turn to learn", cure, str(self.target or self.inputs[0]))
         extras = self.extras | {role: name for name, role in self._usual_extras.items() if values.get(name)}
-        return self._with_extras(turns, values, extras) if extras or self.system else Conversation(tuple(turns))
+        if not (extras or self.system):
+            return Conversation(tuple(turns), filled_in=filled_in)
+        turns = self._with_extras(turns, values, extras)
+        return Conversation(tuple(turns), _read(values, extras.get("tools"), conversations.read_tools), filled_in)
 
     @cached_property
     def _usual_extras(self) -> dict[str, str]:
@@ -287,7 +296,7 @@ class Columns:
         used = {names.plain(path) for text in (*self.inputs, self.target) if text for path in text.fields}
         return {name: role for role, known in names.EXTRAS.items() for name in reversed(known) if name not in used}
 
-    def _with_extras(self, turns: list[Turn], values: Values, extras: dict[str, str]) -> Conversation:
+    def _with_extras(self, turns: list[Turn], values: Values, extras: dict[str, str]) -> list[Turn]:
         turns = _read(values, extras.get("history"), conversations.read_history) + turns
         system = _read(values, extras.get("system"), conversations.read_system)
         if system and turns[0].message != {"role": "system", "content": system}:
@@ -297,7 +306,7 @@ class Columns:
             turns.insert(0, conversations.turn("system", system))
         if self.system and turns[0].message["role"] != "system":
             turns.insert(0, conversations.turn("system", self.system))
-        return Conversation(tuple(turns), _read(values, extras.get("tools"), conversations.read_tools))
+        return turns
 
     def _given_turns(self, value: Any) -> list[Turn]:
         if self.ranks_answers and ranked.is_transcript(value):
@@ -332,7 +341,7 @@ def _texts(value: Any) -> list[str]:
     return [as_text(item) for item in (value if isinstance(value, list) else [value]) if not is_blank(item)]
 
 
-def _cut_into_words(row: Row, text: str, offsets: Sequence[words.Offsets], tags: tuple[str, ...] | None) -> Record:
+def _cut_into_words(row: Row, text: str, offsets: Sequence[Offsets], tags: tuple[str, ...] | None) -> Record:
     found = tuple(text[start:end] for start, end in offsets)
     return Record(row.place, words=found, raw_text=text, offsets=tuple(offsets), labels=tags)
 

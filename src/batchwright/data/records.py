@@ -32,6 +32,8 @@ class Turn:
 class Conversation:
     turns: tuple[Turn, ...]
     tools: list[dict[str, Any]] | None = None
+    filled_in: Text = field(default=(), compare=False)
+    """Where a plain row became the conversation: the pieces of the user's turn."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,6 +4,8 @@ import os
 import re
 from typing import Any
 
+from batchwright.writing import expand_home
+
 _HUB_NAME_OR_GLOB = re.compile(r"[\w.-]+/[\w.-]+|\S*\*\S*\.\w+")
 
 
@@ -17,7 +19,7 @@ def each_source(data: Any) -> list[Any]:
         return list(data)
     if not isinstance(data, list | tuple) or not data:
         return [data]
-    names_a_file = isinstance(data[0], str | os.PathLike) and os.path.isfile(data[0])  # noqa: PTH113
+    names_a_file = isinstance(data[0], str | os.PathLike) and os.path.isfile(expand_home(data[0]))  # noqa: PTH113
     return list(data) if names_a_file or all(map(_is_source, data)) else [data]
 
 
@@ -25,5 +27,5 @@ def _is_source(item: Any) -> bool:
     if isinstance(item, list):  # a conversation is a list of dicts too
         return bool(item) and isinstance(item[0], dict) and not item[0].keys() & {"role", "from", "content"}
     if isinstance(item, str):
-        return bool(_HUB_NAME_OR_GLOB.fullmatch(item)) or os.path.exists(item)  # noqa: PTH110 - Path raises if long
+        return bool(_HUB_NAME_OR_GLOB.fullmatch(item)) or os.path.exists(expand_home(item))  # noqa: PTH110
     return isinstance(item, os.PathLike) or hasattr(item, "columns") or hasattr(item, "column_names")

@@ -26,6 +26,7 @@ from batchwright.objectives import tasks
 from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions
 from batchwright.shell import option
+from batchwright.writing import expand_home
 
 
 def open_splits(data: Any, options: DataOptions, reading: Reading | None = None) -> Splits:
@@ -67,7 +68,7 @@ def _is_location(data: Any) -> bool:
 
 
 def _read(data: Any, name: str, reading: Reading) -> Parts:
-    if isinstance(data, list | tuple) and data and _is_location(data[0]) and os.path.isfile(data[0]):  # noqa: PTH113
+    if isinstance(data, list | tuple) and data and _is_location(data[0]) and os.path.isfile(expand_home(data[0])):  # noqa: PTH113
         raise BatchwrightError(f"{name.capitalize()} is a list of files.", "Give their folder, or a glob.")
     parts = read_location(os.fspath(data), reading) if _is_location(data) else objects.read_object(data, name, reading)
     return _by_split_column(parts[UNSPLIT]) if UNSPLIT in parts else parts
@@ -161,9 +162,9 @@ def read_location(location: str, reading: Reading) -> Parts:
     if not location.strip():
         raise BatchwrightError("DATA is empty.", "Give a file, a folder, a glob or a hub data set's name.")
     try:
-        path = Path(location).expanduser()
+        path = Path(expand_home(location))
         exists = path.exists()
-    except (OSError, RuntimeError) as error:
+    except OSError as error:
         raise BatchwrightError(f"{location[:200]} cannot be read: {error}"[:500], "Check the path.") from error
     if reading.revision is not None and (exists or _WILDCARD.search(location)):
         raise BatchwrightError(f"--data-revision is for hub data sets, and {location} is on this machine.", "Drop it.")

@@ -11,7 +11,7 @@ from batchwright.data.profiles import MESSAGES, ColumnProfile, named, profile
 from batchwright.data.rows import ANY_COLUMN, Row, Table
 from batchwright.data.templates import Template, column_of
 from batchwright.data.values import BadValue, as_label, is_blank, shown, unpacked
-from batchwright.data.words import WordRule
+from batchwright.data.word_rule import WordRule
 from batchwright.errors import BatchwrightError
 from batchwright.objectives import usual_task
 from batchwright.objectives.base import Family, TargetKind

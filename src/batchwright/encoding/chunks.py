@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from batchwright.data.reading import BadRows, Batch, Chunk, read_batches
 from batchwright.data.records import Record, SharedContext, agreed, in_common
-from batchwright.data.rows import BadRow
+from batchwright.data.rows import BadRow, Row
 from batchwright.encoding.encoder import Encoded
 from batchwright.encoding.settling import encoder_for
-from batchwright.encoding.store import EncodedRow, to_batch
+from batchwright.encoding.store import EncodedRow, raw_key, to_batch
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.recipe import Recipe
@@ -72,7 +72,7 @@ class ChunkEncoder:
         for batch in read_batches(chunk, self._recipe.columns):
             if self._known:
                 batch = [item for item in batch if _has_known_labels(item[1], self._known, found.unseen_labels)]
-            if rows := list(self._encode(batch, found)):
+            if rows := list(self._encode(chunk, batch, found)):
                 batches.append(to_batch(rows, self._recipe.objective))
                 _check_vocabulary(batches[-1], self._source, self._recipe)
                 conversations = filter(None, (row.record.conversation for row in rows))
@@ -80,7 +80,7 @@ class ChunkEncoder:
         found.tally = self.encoder.take_tally()
         return batches, found
 
-    def _encode(self, batch: Batch, found: Findings) -> Iterator[EncodedRow]:
+    def _encode(self, chunk: Chunk, batch: Batch, found: Findings) -> Iterator[EncodedRow]:
         records = [record for _, record in batch if isinstance(record, Record)]
         results = iter(self.encoder.encode(records) if records else ())
         for number, record in batch:
@@ -88,14 +88,17 @@ class ChunkEncoder:
             if isinstance(result, BadRow):
                 found.bad_rows.meet(result)
                 continue
-            assert isinstance(record, Record)
+            row = chunk.rows[number - chunk.start]
+            assert isinstance(record, Record) and isinstance(row, Row)
+            raw = raw_key(row)
             if record.warnings or result.warnings:
                 found.warn(record, result)
             if self.encoder.examples_are_rows:
                 for index, example in enumerate(result.examples):
-                    yield EncodedRow(number, record, Encoded([example], unknown=() if index else result.unknown))
+                    block = Encoded([example], unknown=() if index else result.unknown)
+                    yield EncodedRow(number, record, block, raw, is_block=len(result.examples) > 1)
             else:
-                yield EncodedRow(number, record, result)
+                yield EncodedRow(number, record, result, raw)
 
 
 def _has_known_labels(record: Record | BadRow, known: set[str], unseen: Counter[str]) -> bool:

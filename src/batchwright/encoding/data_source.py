@@ -1,4 +1,4 @@
-"""One DATA to stored examples, split for training and evaluation."""
+"""One DATA to stored examples."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,7 +9,7 @@ import numpy as np
 from batchwright.data.records import Record
 from batchwright.data.rows import Row, Splits, Table
 from batchwright.encoding import cache
-from batchwright.encoding.hold_out import FEWEST_ROWS, choose_held_out, held_out_size
+from batchwright.encoding.hold_out import FEWEST_ROWS
 from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.settling import settle_recipe
 from batchwright.encoding.store import ExampleStore
@@ -30,11 +30,16 @@ class DataSource:
     train: ExampleStore
     eval: ExampleStore | None
     recipe: Recipe
-    held_out: bool
+    eval_fraction: float | None
+    """The share of its training file to hold out; None for the usual number."""
+    held_out: bool = False
     """The eval rows were taken from the training file."""
     notices: tuple[str, ...]
     tables: Splits | None
     """Where each side's rows came from. After a hold-out both are the same table. Launched ranks get None."""
+
+    def noting(self, *notices: str) -> "DataSource":
+        return replace(self, notices=(*self.notices, *notices))
 
     def rows(self, split: Literal["train", "eval"]) -> Iterator[Record]:
         """The split's source rows, read again, in order."""
@@ -59,7 +64,7 @@ def encode_source(
     hold_out: bool,
     on_rows: OnRows,
 ) -> DataSource:
-    """With `hold_out=False`, no rows are taken from the main split."""
+    """No rows are held out yet. With `hold_out=False`, none will be."""
     encoding = _CachedEncoding(source, options, on_rows)
     eval_table = _eval_table(splits, draft, options, encoding.notices, hold_out=hold_out)
     recipe, train = encoding.training_rows(splits.main, draft)
@@ -69,17 +74,14 @@ def encode_source(
     evaluation = None
     if eval_table is not None:
         evaluation = encoding.eval_rows(eval_table, recipe, skip_unseen_labels=options.max_rows is not None)
-    elif hold_out and options.eval_fraction != 0:
-        train, evaluation = _hold_out(train, options, encoding.notices)
-    held_out = evaluation is not None and eval_table is None
     return DataSource(
         name=name,
         train=train,
         eval=evaluation,
         recipe=recipe,
-        held_out=held_out,
+        eval_fraction=options.eval_fraction if hold_out and evaluation is None else 0,
         notices=tuple(encoding.notices),
-        tables=Splits(splits.main, splits.main if held_out else eval_table),
+        tables=Splits(splits.main, eval_table),
     )
 
 
@@ -187,20 +189,3 @@ def _check_classes(recipe: Recipe, store: ExampleStore, table: Table, notices: l
                 f"{len(store):,} rows have {used:,} different labels, too few rows for each. "
                 "If the target is free text or a number, pass --task generate or --task regress."
             )
-
-
-def _hold_out(
-    store: ExampleStore, options: DataOptions, notices: list[str]
-) -> tuple[ExampleStore, ExampleStore | None]:
-    size = held_out_size(len(store), options.eval_fraction)
-    held = choose_held_out(store, size, options.seed)
-    if not held.any():
-        reason = "there are too few" if size == 0 else "the rows share their inputs or have labels of their own"
-        notices.append(f"No rows are held out for evaluation: {reason}. Pass --eval-data to give some.")
-        return store, None
-    if held.sum() != size:
-        notices.append(
-            f"The held-out rows number {held.sum():,}, not {size:,}: "
-            "rows with the same input stay together, and every label stays in training."
-        )
-    return store.select(np.flatnonzero(~held)), store.select(np.flatnonzero(held))

@@ -1,25 +1,33 @@
 """All of a run's DATA as stored examples, with their recipe, their summary and the way steps draw them."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import product
+from pathlib import Path
 from typing import Any
 
 from batchwright.data.records import agreed
 from batchwright.data.several import each_source
 from batchwright.encoding.data_source import DataSource, encode_source
 from batchwright.encoding.drawing import Drawing, StoredSteps, refuse_misfit_shares, skew_notices
+from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.mixing import draft_sources
+from batchwright.encoding.row_keys import RowHistory
+from batchwright.encoding.splitting import Division, divide, divide_as_before
 from batchwright.encoding.store import ExampleStore
-from batchwright.encoding.summary import DataSummary, SourceSummary, count_overlap, mark, summarize
+from batchwright.encoding.summary import DataSummary, SourceSummary, mark, summarize
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Coupled
-from batchwright.options import STEERING, DataOptions, flag
+from batchwright.options import STEERING, DataOptions, build, flag
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import print_notice
+from batchwright.run.folder import RunFolder
 from batchwright.run.record import RunRecord
 
 
@@ -55,23 +63,96 @@ def prepare_dataset(
 ) -> Dataset:
     """With `hold_out=False`, no rows are taken from the main split. `resumed` is the record of a run that goes on."""
     refuse_misfit_shares(options.mix, len(each_source(data)))
-    sources = tuple(
-        encode_source(source, draft.name, draft.splits, draft.recipe, draft.options, hold_out=hold_out, on_rows=on_rows)
-        for draft in draft_sources(source, data, options, resumed)
-    )
-    train, held = ExampleStore.joined([each.train for each in sources]), [each.eval for each in sources if each.eval]
-    evaluation = ExampleStore.joined(held) if held else None
-    drawing, recipe = Drawing.of(train, [len(each.train) for each in sources], options), _leading_recipe(sources)
-    sides = [store.per_row("row_key").to_numpy().tobytes() for store in (train, evaluation) if store is not None]
+    encoded = _encoded(source, data, options, resumed, hold_out=hold_out, on_rows=on_rows)
+    if resumed and resumed.data_options.get("eval_fraction") == options.eval_fraction:
+        division = divide_as_before(encoded, options, RowHistory.of(resumed))
+    elif source.record and (hold_out or any(each.eval for each in encoded)):
+        earlier, notices = _history_of(source, source.record, data)
+        division = divide([encoded[0].noting(*notices), *encoded[1:]], options, earlier)
+    else:
+        division = divide(encoded, options, RowHistory(options.seed))
+    sources = division.sources
+    train, evaluation = _joined_sides(sources)
+    drawing = Drawing.of([each.train for each in sources], options, first_release=division.history is None)
+    recipe = _leading_recipe(sources)
     return Dataset(
         sources=sources,
         train=train,
         eval=evaluation,
         recipe=recipe,
         drawing=drawing,
-        summary=_summary(source, sources, recipe, train, evaluation, options),
-        fingerprint=hashlib.sha256(b"|".join([*sides, *drawing.fingerprint()])).hexdigest(),
+        summary=_summary(source, division, recipe, train, evaluation, drawing, options),
+        fingerprint=_fingerprint(train, evaluation, drawing, with_sides=division.history is not None),
     )
+
+
+def _encoded(
+    source: ModelSource, data: Any, options: DataOptions, resumed: RunRecord | None, *, hold_out: bool, on_rows: OnRows
+) -> list[DataSource]:
+    return [
+        encode_source(source, draft.name, draft.splits, draft.recipe, draft.options, hold_out=hold_out, on_rows=on_rows)
+        for draft in draft_sources(source, data, options, resumed)
+    ]
+
+
+def _joined_sides(sources: Sequence[DataSource]) -> tuple[ExampleStore, ExampleStore | None]:
+    held = [each.eval for each in sources if each.eval]
+    return ExampleStore.joined([each.train for each in sources]), ExampleStore.joined(held) if held else None
+
+
+def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, drawing: Drawing, *, with_sides: bool) -> str:
+    """The first release left out each example's side, so a run that it began goes on without them."""
+    stores = [store for store in (train, evaluation) if store is not None]
+    parts = [store.per_row("row_key").to_numpy().tobytes() for store in stores]
+    parts += drawing.fingerprint()
+    if with_sides:
+        parts += filter(None, (store.sides().encode() for store in stores))
+    return hashlib.sha256(b"|".join(parts)).hexdigest()
+
+
+def _history_of(source: ModelSource, record: RunRecord, data: Any) -> tuple[RowHistory, list[str]]:
+    """What the model of `record` was trained on, and a notice if some of that cannot be known.
+
+    The first release kept no history, so its runs are divided again, back to the first of them.
+    """
+    history = RowHistory(record.settings["seed"])
+    visited: set[str] = set()
+    run: RunRecord | None = record
+    while run is not None and run.model not in visited:
+        visited.add(run.model)
+        if stored := RowHistory.of(run):
+            return history.preceded_by(stored), []
+        if (found := _divided_again(source, run, data)) is None:
+            notice = (
+                f"The rows that {source.name} was trained on are not known here. If DATA has some of them, "
+                "they may be among the eval rows. To rule that out, give new rows with --eval-data."
+            )
+            return history, [notice]
+        history = history.preceded_by(found)
+        run = RunFolder(Path(run.model)).record() if Path(run.model).is_absolute() else None
+    return history, []
+
+
+def _divided_again(source: ModelSource, run: RunRecord, data: Any) -> RowHistory | None:
+    """From its own file or from this run's DATA, if that still gives its examples, or begins with them."""
+    if not run.command:
+        return None
+    rows = sum(side["rows"] + side["skipped"] for side in (run.summary["train"], run.summary["eval"]) if side)
+    places = [data, run.data] if run.data and os.path.exists(run.data) else [data]  # noqa: PTH110 - any text may be given
+    for place, max_rows in product(places, (run.data_options.get("max_rows"), rows)):
+        # The stored template serves, wherever its file has gone.
+        changes = {"chat_template": None, "max_rows": max_rows, "trust_remote_code": source.trust_remote_code}
+        with suppress(BatchwrightError):
+            options = build(DataOptions, run.data_options | changes)
+            refuse_misfit_shares(options.mix, len(each_source(place)))
+            encoded = _encoded(source, place, options, run, hold_out=True, on_rows=lambda _: None)
+            sources = divide_as_before(encoded, options, None).sources
+            train, evaluation = _joined_sides(sources)
+            stores = [each.train for each in sources]
+            drawing = Drawing.of(stores, options, first_release=True)
+            if _fingerprint(train, evaluation, drawing, with_sides=False) == run.fingerprint:
+                return RowHistory(options.seed).after(stores, [evaluation] if evaluation else [])
+    return None
 
 
 def _leading_recipe(sources: Sequence[DataSource]) -> Recipe:
@@ -92,22 +173,25 @@ def _leading_recipe(sources: Sequence[DataSource]) -> Recipe:
 
 def _summary(
     source: ModelSource,
-    sources: Sequence[DataSource],
+    division: Division,
     recipe: Recipe,
     train: ExampleStore,
     evaluation: ExampleStore | None,
+    drawing: Drawing,
     options: DataOptions,
 ) -> DataSummary:
+    sources = division.sources
     trained = summarize(train, [each.train for each in sources])
     notices = [*source.notices, *(notice for each in sources for notice in each.notices)]
     notices += [*skew_notices(trained.label_counts, recipe.columns.target_kind, options), *_idle_tokens(source, train)]
-    overlap = 0 if evaluation is None else count_overlap(train, evaluation)
+    history = division.history or RowHistory(options.seed).after([each.train for each in sources], [])
+    overlap = sum(int(history.was_trained_on(each.eval).sum()) for each in sources if each.eval and not each.held_out)
     if overlap and evaluation is not None:
         sentence = f"The input of {overlap:,} of the {len(evaluation):,} eval rows is also in training"
         notices.append(f"{sentence}, so their scores say little about new rows.")
     first = train.row(0)
     cuts = [cut for cut in first.cuts if cut.example == 0]
-    shares = options.mix or [len(each.train) for each in sources]
+    shares = drawing.shares_by_source([len(each.train) for each in sources])
     eval_files = [each.eval for each in sources if each.eval and not each.held_out]
     contexts = [each.train.facts["shared_context"] for each in sources if each.recipe.columns.conversational]
     return DataSummary(
@@ -121,7 +205,7 @@ def _summary(
                 each.recipe.columns.schema,
                 each.recipe.columns.describe(),
                 len(each.train),
-                share / sum(shares),
+                share,
             )
             for each, share in zip(sources, shares, strict=True)
             if len(sources) > 1
@@ -135,6 +219,7 @@ def _summary(
         shared_context=reduce(agreed, contexts) if recipe.columns.conversational else {},
         example=mark(first.examples[0], cuts, recipe.objective, source.tokenizer, recipe.labels),
         notices=tuple(dict.fromkeys(notices)),
+        history=division.history,
     )
 
 
@@ -142,8 +227,14 @@ def _idle_tokens(source: ModelSource, train: ExampleStore) -> Iterator[str]:
     if not source.added_tokens:
         return
     used = train.tokens_in("input_ids") | (train.tokens_in("labels") if train.recipe.objective.has_decoder else set())
-    for token in source.tokenizer.convert_ids_to_tokens(sorted(source.added_tokens.keys() - used)):
-        yield f"No training row holds the token {token!r}, so it will mean nothing to the model. Check its spelling."
+    idle = source.tokenizer.convert_ids_to_tokens(sorted(source.added_tokens.keys() - used))
+    if len(idle) == 1:
+        yield f"No training row holds the token {idle[0]!r}, so it will mean nothing to the model. Check its spelling."
+    elif idle:
+        yield (
+            f"No training row holds {len(idle):,} of the new tokens, so they will mean nothing to the model. "
+            f"Check their spelling: {listed_labels(idle)}."
+        )
 
 
 def prepare_for_others(source: ModelSource, data: Any, options: DataOptions) -> Any:

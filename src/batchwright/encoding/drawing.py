@@ -13,6 +13,9 @@ from batchwright.objectives.base import Coupled, TargetKind
 from batchwright.options import DataOptions
 
 _SKEWED = 10
+_FITTING_ROUNDS = 2000
+_SHARE_TOLERANCE = 0.002
+_MOST_SHARE = 1e15
 
 
 @dataclass(frozen=True)
@@ -26,20 +29,43 @@ class Drawing:
     """By row. Their mean over all supervised items is 1, so their unit does not change the size of an update."""
 
     @classmethod
-    def of(cls, train: ExampleStore, sizes: Sequence[int], options: DataOptions) -> "Drawing":
-        """`sizes`: how many of the rows come from each DATA."""
-        weights = _weights(train, options.weight) if options.weight else None
+    def of(cls, stores: Sequence[ExampleStore], options: DataOptions, *, first_release: bool = False) -> "Drawing":
+        """`stores` are the training rows of each DATA.
+
+        The `first_release` balanced each DATA by itself, and gave 1 to rows with no weight before it scaled them all.
+        """
+        if not (options.weight or options.mix or options.balance):
+            return cls()
+        train = ExampleStore.joined(stores)
+        sizes = [len(store) for store in stores]
+        weights = None
+        if options.weight:
+            has_column = [first_release or "weight" in store.recipe.columns.extras for store in stores]
+            weights = _weights(train, np.repeat(has_column, sizes), options.weight)
         if not (options.mix or options.balance):
             return cls(weights=weights)
-        classes = _rarest_labels(train) if options.balance else np.zeros(len(train), dtype=np.int64)
-        groups, shares = [], []
-        for rows, share in zip(
-            np.split(np.arange(len(train)), np.cumsum(sizes)[:-1]), options.mix or sizes, strict=True
-        ):
-            own = [rows[classes[rows] == label] for label in np.unique(classes[rows])]
-            groups += own
-            shares += [share / len(own)] * len(own)
-        return cls(groups, shares, weights)
+        labels = _rarest_labels(train) if options.balance else np.zeros(len(train), dtype=np.int64)
+        classes = np.unique(labels, return_inverse=True)[1]
+        sources = np.repeat(np.arange(len(stores)), sizes)
+        counts = np.zeros((len(stores), classes.max() + 1))  # [DATA, class]
+        np.add.at(counts, (sources, classes), 1)
+        mix = np.array(options.mix or sizes, dtype=float)
+        if first_release or len(stores) == 1 or not options.balance:
+            shares = (counts > 0) * (mix / (counts > 0).sum(axis=1))[:, None]
+        elif options.mix:
+            shares = _balanced_mix(counts, mix / mix.sum())
+        else:
+            shares = counts / counts.sum(axis=0)
+        cells = np.argwhere(counts)
+        groups = [np.flatnonzero((sources == source) & (classes == label)) for source, label in cells]
+        return cls(groups, [float(shares[source, label]) for source, label in cells], weights)
+
+    def shares_by_source(self, sizes: Sequence[int]) -> list[float]:
+        """Of the rows drawn. `sizes`: how many rows each DATA has."""
+        if not self.groups:
+            return [size / sum(sizes) for size in sizes]
+        sources = np.searchsorted(np.cumsum(sizes), [group[0] for group in self.groups], side="right")
+        return [float(share) for share in np.bincount(sources, self.shares) / sum(self.shares)]
 
     def fingerprint(self) -> Iterator[bytes]:
         if self.groups:
@@ -86,6 +112,11 @@ def refuse_misfit_shares(mix: Sequence[float], sources: int) -> None:
             f"--mix is {','.join(f'{share:g}' for share in mix)}, for {sources} DATA.",
             f"Give each a share above 0, in their order, such as --mix {','.join('3' + '1' * (sources - 1))}.",
         )
+    if extreme := [share for share in mix if not 1 / _MOST_SHARE <= share <= _MOST_SHARE]:
+        raise BatchwrightError(
+            f"--mix has the share {extreme[0]:g}.",
+            f"Only the ratios count. Give shares from {1 / _MOST_SHARE:g} to {_MOST_SHARE:g}.",
+        )
 
 
 def skew_notices(label_counts: dict[str, int], kind: TargetKind, options: DataOptions) -> list[str]:
@@ -104,13 +135,30 @@ def skew_notices(label_counts: dict[str, int], kind: TargetKind, options: DataOp
     ]
 
 
-def _weights(train: ExampleStore, column: str) -> np.ndarray:
-    weights: np.ndarray = train.per_row("weight").to_numpy()
-    if not weights.any():
+def _balanced_mix(counts: np.ndarray, mix: np.ndarray) -> np.ndarray:
+    """[DATA, class]: shares that give each DATA its part and each class the same, by iterative proportional fitting."""
+    shares = counts.copy()
+    for _ in range(_FITTING_ROUNDS):
+        shares /= shares.sum(axis=0) * counts.shape[1]
+        if np.allclose(shares.sum(axis=1), mix, rtol=_SHARE_TOLERANCE, atol=0):
+            return shares
+        shares *= (mix / shares.sum(axis=1))[:, None]
+    raise BatchwrightError(
+        "--mix and --balance cannot both hold: with those shares, the classes that only some DATA have would be drawn "
+        "more or less often than the rest.",
+        "Drop one of them. --balance alone evens out the classes over all DATA.",
+    )
+
+
+def _weights(train: ExampleStore, is_weighed: np.ndarray, column: str) -> np.ndarray:
+    """A row whose DATA lacks the column gets the mean, so the column's unit does not change that DATA's part."""
+    given = train.per_row("weight").to_numpy()[is_weighed]
+    if not given.any():
         raise BatchwrightError(f"Every training row has 0 in {column!r}.", "Give --weight another column.")
-    weights = np.array(weights / weights.max())
+    given = given / given.max()
     by_row = isinstance(train.recipe.objective, Coupled)
-    weights /= np.average(weights, weights=None if by_row else train.supervised_by_row())
+    weights = np.ones(len(train))
+    weights[is_weighed] = given / np.average(given, weights=None if by_row else train.supervised_by_row()[is_weighed])
     return weights
 
 

@@ -15,7 +15,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.model.tokenizer import TRAINED_ON_CHATS
 from batchwright.objectives import tasks
-from batchwright.objectives.base import TargetKind
+from batchwright.objectives.base import Objective, TargetKind
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord
@@ -25,13 +25,15 @@ def first_draft(
     source: ModelSource, table: Table, options: DataOptions, resumed: RunRecord | None, position: int = 0
 ) -> Recipe:
     """The recipe for training rows, before they settle it. `position` is their DATA's among those of the run."""
-    stored = resumed and (*resumed.recipe.sources[position:], resumed.recipe)[0]
+    stored = resumed.recipe if resumed else None
+    if stored and position < len(stored.sources):
+        stored = stored.sources[position]
     # A chat template may print the date, and a resumed run must keep the day on which it began.
     day = stored.chat_date if stored else None
 
-    def drafted(columns: Columns, earlier_system: str | None = None) -> Recipe:
+    def drafted(columns: Columns, earlier_system: str | None = None, begun: Objective | None = None) -> Recipe:
         columns = _with_system(columns, options, earlier_system).weighed_by(options.weight)
-        return draft_recipe(source, columns, options, day)
+        return draft_recipe(source, columns, options, day, begun)
 
     earlier = recipe_that_reads(source.record.recipe, table) if source.record else None
     if earlier and not goes_on_from(earlier, options):
@@ -39,13 +41,19 @@ def first_draft(
     system = earlier.columns.system if earlier else None
     if resumed and stored and _same_options(resumed, options) and has_columns(stored.columns, table, need_target=True):
         # A later release may detect other columns or order labels otherwise, and the run must not change with it.
-        return replace(drafted(stored.columns, system), labels=stored.labels)
+        draft = drafted(stored.columns, system, stored.objective)
+        return _with_spans_of(stored, replace(draft, labels=stored.labels))
     if earlier is None:
         return drafted(detected_columns(source, table, options))
     draft = drafted(inherited_columns(source, earlier, table, options), system)
     if not draft.objective.has_the_head_of(earlier.objective):
         return draft
-    return replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline)
+    return _with_spans_of(earlier, replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline))
+
+
+def _with_spans_of(earlier: Recipe, draft: Recipe) -> Recipe:
+    """A model that has learned to abstain, or to give long answers, still may after rows that do neither."""
+    return replace(draft, objective=earlier.objective) if draft.columns.target_kind is TargetKind.SPAN else draft
 
 
 def goes_on_from(earlier: Recipe, options: DataOptions) -> bool:
@@ -157,6 +165,8 @@ def _inputs(stored: Columns, table: Table, options: DataOptions) -> tuple[Templa
         return _filled_with(stored, "text")
     if len(given) != 1 or "{" in options.input[0]:
         return given
+    if stored.target_kind is TargetKind.MATCH and stored.target and given[0].fields == stored.target.fields:
+        return (stored.target,)  # documents have a template of their own
     return _filled_with(stored, given[0].fields[0]) or given
 
 

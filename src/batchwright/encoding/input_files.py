@@ -10,6 +10,7 @@ from typing import Any
 from batchwright.data import names
 from batchwright.data.several import each_source
 from batchwright.run_files import STEP_LOG, written_by_a_run
+from batchwright.writing import expand_home
 
 _OF_A_MODEL = (
     "*config.json",
@@ -31,9 +32,9 @@ def data_files(*sources: Any) -> Iterator[Path]:
     for source in chain.from_iterable(map(each_source, sources)):
         if not isinstance(source, str | Path):
             continue
-        path = Path(source)
+        path = Path(expand_home(source))
         if not os.path.isdir(path):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
-            yield from [path] if os.path.lexists(path) else map(Path, glob.glob(str(source), recursive=True))  # noqa: PTH207
+            yield from [path] if os.path.lexists(path) else map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207
             continue
         by_a_run = written_by_a_run(path)
         files = [file for file in path.rglob("*") if file.is_file() and file.relative_to(path).parts[0] not in by_a_run]
@@ -43,8 +44,9 @@ def data_files(*sources: Any) -> Iterator[Path]:
 
 def model_files(model: Any) -> list[Path]:
     """Those of a model's folder, and of an adapter's base. Pages or predictions beside them are not among them."""
-    if not (isinstance(model, str | Path) and os.path.isdir(model)):  # noqa: PTH112
+    if not (isinstance(model, str | Path) and os.path.isdir(expand_home(model))):  # noqa: PTH112
         return []
+    model = expand_home(model)
     from batchwright.model.source import Adapter
 
     folders = [Path(model), *([Path(adapter.base)] if (adapter := Adapter.at(str(model))) and adapter.base else [])]

@@ -17,6 +17,7 @@ from batchwright.encoding.labelled import ordered_labels
 from batchwright.encoding.settling import settle_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
+from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions, flag
 from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord
@@ -50,7 +51,10 @@ def draft_sources(source: ModelSource, data: Any, options: DataOptions, resumed:
         _draft(source, name, splits, [each.main for each in opened], options, resumed, position)
         for position, (name, splits) in enumerate(zip(_short_names(given), opened, strict=True))
     ]
-    _refuse_other_objectives(drafts)
+    if any(draft.recipe.columns.target_kind is not TargetKind.SPAN for draft in drafts):
+        _refuse_other_objectives(drafts)
+    elif resumed is None:
+        drafts = _with_common_spans(source, drafts)
     return _with_common_labels(source, _with_one_eval_set(drafts) if options.eval_data is not None else drafts)
 
 
@@ -130,8 +134,8 @@ def _refuse_other_objectives(drafts: Sequence[Draft]) -> None:
         if draft.recipe.objective != first.recipe.objective:
             if draft.recipe.objective.name == first.recipe.objective.name:
                 raise BatchwrightError(
-                    f"{first.splits.main.name} and {draft.splits.main.name} call for different losses.",
-                    "Pass --loss kto, which takes pairs too.",
+                    f"{first.splits.main.name} and {draft.splits.main.name} call for different settings of the task.",
+                    first.recipe.objective.mixing_cure,
                 )
             raise BatchwrightError(
                 f"{first.splits.main.name} calls for the task {first.recipe.columns.task!r}, and "
@@ -154,6 +158,14 @@ def _with_one_eval_set(drafts: Sequence[Draft]) -> list[Draft]:
         )
         for draft in drafts
     ]
+
+
+def _with_common_spans(source: ModelSource, drafts: list[Draft]) -> list[Draft]:
+    """One model answers for every DATA, so it may abstain if any row does, and give the longest answer of any."""
+    objective = drafts[0].recipe.objective
+    for draft in drafts:
+        objective = settle_recipe(source, replace(draft.recipe, objective=objective), draft.splits.main).objective
+    return [replace(draft, recipe=replace(draft.recipe, objective=objective)) for draft in drafts]
 
 
 def _with_common_labels(source: ModelSource, drafts: list[Draft]) -> list[Draft]:

@@ -20,13 +20,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from batchwright.data.records import Record, joined
-from batchwright.data.rows import Place
+from batchwright.data.rows import Place, Row
 from batchwright.encoding.encoder import Cut, Encoded, Part
 from batchwright.example import IGNORE, Example
 from batchwright.objectives.base import Objective, TargetKind
 from batchwright.recipe import Recipe
 
 PARTS: tuple[Part, ...] = get_args(Part)
+NO_KEY = 0
 
 _CUT_FIELDS = attrgetter(*(field.name for field in dataclasses.fields(Cut)))
 _CHECKSUM_BYTES = 4
@@ -37,6 +38,13 @@ class EncodedRow(NamedTuple):
     source_row: int
     record: Record
     encoded: Encoded
+    raw_key: bytes
+    is_block: bool = False
+    """It is one of the several blocks of a long text."""
+
+
+def raw_key(row: Row) -> bytes:
+    return blake2b(repr(list(row.values.values())).encode(), digest_size=8).digest()
 
 
 def schema_of(objective: Objective) -> pa.Schema:
@@ -58,6 +66,9 @@ def schema_of(objective: Objective) -> pa.Schema:
             # The rest describe a whole row, and are set on its first example.
             "input_key": pa.uint64(),
             "row_key": pa.uint64(),
+            "words_key": pa.uint64(),
+            "prompt_key": pa.uint64(),
+            "raw_key": pa.uint64(),
             "cuts": pa.large_string(),
             **{f"cut_{part}": pa.int64() for part in PARTS},
             **{f"unknown_{part}": pa.string() for part in PARTS},
@@ -172,7 +183,7 @@ def _origins(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
 def _findings(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
     names = ["cuts", *(f"{kind}_{part}" for kind in ("cut", "unknown") for part in PARTS)]
     columns: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
-    for index, (_, _, encoded) in enumerate(rows):
+    for index, encoded in enumerate(row.encoded for row in rows):
         if encoded.cuts:
             columns["cuts"][index] = json.dumps(list(map(_CUT_FIELDS, encoded.cuts)))
         for cut in encoded.cuts:
@@ -194,10 +205,23 @@ def _row_bytes(column: pa.Array, starts: np.ndarray) -> list[memoryview]:
 def _keys(
     rows: Sequence[EncodedRow], objective: Objective, inputs: list[memoryview], labels: list[memoryview]
 ) -> dict[str, Any]:
-    """Rows with one `input_key` ask the model the same thing; rows with one `row_key` also want the same answer."""
+    """Rows with one `input_key` ask the model the same thing; rows with one `row_key` also want the same answer.
+
+    The other keys depend on no tokenizer and no system prompt. `prompt_key` is of the input as text, `words_key` of the
+    row's own part in that, and `raw_key` of all its values, used or not.
+    """
     asked = [_question(row.record, objective) or ids for row, ids in zip(rows, inputs, strict=True)]
+    texts = [(b"", b"") if row.is_block else _words_and_prompt(row.record) for row in rows]
+    words = [own for own, _ in texts]
+    prompts = [prompt for _, prompt in texts]
+    input_keys = _hashes(asked)
+    prompt_keys = input_keys if prompts == asked else _hashes(prompts)
+    words_keys = prompt_keys if words == prompts else _hashes(words)
     return {
-        "input_key": _hashes(asked),
+        "input_key": input_keys,
+        "prompt_key": prompt_keys,
+        "words_key": np.where(list(map(bool, words)), words_keys, np.uint64(NO_KEY)),
+        "raw_key": np.frombuffer(b"".join([row.raw_key for row in rows]), dtype="<u8"),
         "row_key": _hashes(map(b"|".join, zip(inputs, labels, strict=True))),
     }
 
@@ -210,7 +234,28 @@ def _question(record: Record, objective: Objective) -> bytes | None:
         given = [joined(text).strip() for text in record.inputs]
     else:
         return None
-    return "\0".join(given).encode(errors="surrogatepass")
+    return _as_bytes(given)
+
+
+def _words_and_prompt(record: Record) -> tuple[bytes, bytes]:
+    """The input without its template's words, and with them. A chat and a plain row that ask the same give the same."""
+    if record.words is not None:
+        prompt = _as_bytes([" ".join(record.words)])
+        return prompt, prompt
+    if record.conversation is None:
+        prompt = _as_bytes([joined(text).strip() for text in record.inputs])
+        pieces = [piece for text in record.inputs for piece in text]
+    else:
+        messages = [turn.message for turn in record.conversation.turns]
+        prompt = _as_bytes([each["content"].strip() for each in messages if each["role"] in ("user", "tool")])
+        pieces = list(record.conversation.filled_in)
+    if len(pieces) <= 1:
+        return prompt, prompt
+    return _as_bytes(sorted(filter(None, [piece.text.strip() for piece in pieces if piece.column]))), prompt
+
+
+def _as_bytes(texts: list[str]) -> bytes:
+    return "\0".join(texts).encode(errors="surrogatepass")
 
 
 def _hashes(values: Iterable[bytes | memoryview]) -> np.ndarray:
@@ -292,6 +337,13 @@ class ExampleStore:
         """The number of each example's supervised items."""
         return self._per_example("supervised")
 
+    def sides(self) -> str:
+        """The side of each example that has one, in order."""
+        sides = self._table["side"]
+        if sides.null_count == len(sides):
+            return ""
+        return " ".join(sides.take(self._example_lines()).drop_null().to_pylist())
+
     def supervised_by_row(self) -> np.ndarray:
         return np.add.reduceat(self.supervised(), np.cumsum(self._counts) - self._counts)
 
@@ -317,9 +369,12 @@ class ExampleStore:
             found.append(np.unique((start + lines) * width + ids))
         lines, ids = np.divmod(np.concatenate(found), width)
         row_at = np.full(self._table.num_rows, -1)
-        row_at[self._starts] = np.arange(len(self))
+        row_at[self._example_lines()] = np.repeat(np.arange(len(self)), self._counts)
         rows = row_at[lines]
-        return rows[rows >= 0], ids[rows >= 0]
+        if self.most_examples_in_a_row == 1:
+            return rows[rows >= 0], ids[rows >= 0]
+        rows, ids = np.divmod(np.unique((rows * width + ids)[rows >= 0]), width)
+        return rows, ids
 
     def tokens_in(self, column: Literal["input_ids", "labels"]) -> set[int]:
         """Every token that occurs there."""

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, Literal
 
@@ -13,6 +13,7 @@ from batchwright.data.records import SharedContext
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Cut, Part
 from batchwright.encoding.labelled import listed_labels
+from batchwright.encoding.row_keys import ROW_HISTORY, RowHistory
 from batchwright.encoding.store import PARTS, ExampleStore
 from batchwright.example import IGNORE, Example
 from batchwright.objectives.base import Objective
@@ -164,10 +165,11 @@ class DataSummary:
     held_out: bool
     """The eval rows were taken from the training file."""
     overlap: int
-    """Eval rows whose input is also a training row's."""
+    """Eval rows whose input is also that of a row which this run, or one before it, trains on."""
     shared_context: SharedContext
     example: list[Segment]
     notices: tuple[str, ...]
+    history: RowHistory | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -185,6 +187,7 @@ class DataSummary:
             "example": self.example,
             "notices": self.notices,
             **({"sources": [source.to_json() for source in self.sources]} if self.sources else {}),
+            **({ROW_HISTORY: self.history.to_json()} if self.history else {}),
         }
 
 
@@ -206,10 +209,6 @@ def summarize(store: ExampleStore, files: Sequence[ExampleStore]) -> SplitSummar
         duplicates=len(store) - len(store.per_row("row_key").unique()),
         label_counts=_label_counts(store),
     )
-
-
-def count_overlap(train: ExampleStore, evaluation: ExampleStore) -> int:
-    return int(np.isin(evaluation.per_row("input_key").to_numpy(), train.per_row("input_key").to_numpy()).sum())
 
 
 def findings(store: ExampleStore, name: str) -> list[str]:

@@ -5,6 +5,7 @@ import datetime
 import openpyxl
 import pytest
 
+from batchwright.data.formats.formula_cells import escaped
 from batchwright.errors import BatchwrightError
 from support.reading import examples, splits, table, values, write
 
@@ -154,3 +155,10 @@ def test_a_sheet_may_end_in_a_total_too(tmp_path):
     book.save(tmp_path / "a.xlsx")
     *_, total, last = values(table(tmp_path / "a.xlsx"))
     assert "row 4: the row is the total" in total and last == {"text": "Poor", "score": "1"}
+
+
+def test_a_table_of_predictions_gives_back_the_texts_that_were_escaped_in_it(tmp_path):
+    texts = ["+44 20", "=1+1", "'+44 20"]
+    cells = "".join(f"{escaped(text)},a\n" for text in texts)
+    assert [row["text"] for row in values(table(write(tmp_path / "a.csv", "text,prediction\n" + cells)))] == texts
+    assert values(table(write(tmp_path / "b.csv", "text,label\n" + cells)))[0]["text"] == "'+44 20"

@@ -11,8 +11,9 @@ from functools import partial
 from itertools import dropwhile, islice
 
 from batchwright.data.files import DataFile
+from batchwright.data.formats.formula_cells import unescaped
 from batchwright.data.formats.grid import Grid, Line, filled, find_grid, first_lines, known_names
-from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, BadRow, Parts, Place, Rows, too_large
+from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, BadRow, Parts, Place, Row, Rows, too_large
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _SEPARATORS = "\t;|,"  # on a tie the first wins, as text holds it least often
@@ -38,6 +39,8 @@ def read(file: DataFile) -> Parts:
     assert dialect is not None
     dialect = _with_padding(file, _with_quoting(file, dialect))
     grid = find_grid(_lines(file, dialect), file.name, file.reading)
+    if "prediction" in grid.columns:
+        grid = dataclasses.replace(grid, columns=tuple(map(unescaped, grid.columns)))
     table = file.text_table(
         read=partial(_rows, file, dialect, grid),
         reading=(dialect, grid.columns, grid.first_line),
@@ -50,7 +53,15 @@ def read(file: DataFile) -> Parts:
 
 
 def _rows(file: DataFile, dialect: Dialect, grid: Grid) -> Rows:
-    return grid.rows(partial(_lines, file, dialect), file.name, "line")
+    rows = grid.rows(partial(_lines, file, dialect), file.name, "line")
+    return map(_as_before_escaping, rows) if "prediction" in grid.columns else rows
+
+
+def _as_before_escaping(row: Row | BadRow) -> Row | BadRow:
+    """`predict` puts an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(row, BadRow):
+        return row
+    return Row({name: cell and unescaped(cell) for name, cell in row.values.items()}, row.place)
 
 
 def _start(file: DataFile) -> Iterator[str]:
