@@ -1,12 +1,16 @@
 import sys
+import tracemalloc
 
 import pytest
+import sacrebleu
 from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.metrics import compute as compute_with
+from batchwright.objectives.metrics import translation
 from batchwright.objectives.tag import Span, in_bioes, spans
+from support.runs import sentence
 
 TAGS = ["O", *(f"{prefix}-{kind}" for prefix in "BIES" for kind in ("PER", "LOC"))]
 
@@ -69,3 +73,18 @@ def test_a_metric_whose_package_is_absent_is_named(monkeypatch):
     metrics, notices = compute("causal", ["a"], ["a"])
     assert "rouge1" in metrics and "bleu" not in metrics
     assert "BLEU" in notices[0] and "pip install sacrebleu" in notices[0]
+
+
+def test_corpus_scores_are_sacrebleus_and_their_memory_does_not_grow_with_the_rows():
+    references = [sentence(number, 12) for number in range(300)]
+    predictions = [" ".join(text.split()[number % 13 :]) for number, text in enumerate(references)]
+    expected = {
+        "chrf": sacrebleu.corpus_chrf(predictions, [references]).score,
+        "bleu": sacrebleu.corpus_bleu(predictions, [references]).score,
+    }
+    tracemalloc.start()
+    found = translation(predictions, references)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert found == pytest.approx(expected, rel=1e-12)
+    assert peak < 50 * len("".join(references))

@@ -7,6 +7,7 @@ the rows is None, and one whose package is absent is named in a notice.
 import math
 import re
 import warnings
+from collections import Counter
 from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
@@ -18,6 +19,7 @@ Metrics = dict[str, float | None]
 Scorer = Callable[[Values, Values], Metrics]
 
 _ROUGES = ("rouge1", "rouge2", "rougeL")
+_ROWS_AT_ONCE = 32
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"  # Thai, Lao, Japanese, Chinese
 
 
@@ -55,17 +57,50 @@ def rouge(predictions: Values, references: Values) -> Metrics:
     stemming = require("rouge_score.tokenizers", package="rouge-score", purpose="ROUGE").DefaultTokenizer(True)
     latin = _share_of_letters(references, "a-zA-Z") >= 0.5
     scorer = module.RougeScorer(list(_ROUGES), tokenizer=stemming if latin else _AnyScript())
-    scores = [scorer.score(reference, answer) for answer, reference in zip(predictions, references, strict=True)]
-    return {name: fmean(score[name].fmeasure for score in scores) for name in _ROUGES}
+    sums = dict.fromkeys(_ROUGES, 0.0)
+    for answer, reference in zip(predictions, references, strict=True):
+        for name, score in scorer.score(reference, answer).items():
+            sums[name] += score.fmeasure
+    return {name: total / len(references) for name, total in sums.items()}
 
 
 def translation(predictions: Values, references: Values) -> Metrics:
+    """chrF and BLEU, from counts that are summed as the rows go by. sacreBLEU would hold every n-gram at once."""
     sacrebleu = require("sacrebleu", package="sacrebleu", purpose="Scoring chrF and BLEU")
     words = "char" if _share_of_letters(references, _UNSPACED) >= 0.5 else "13a"
-    return {
-        "chrf": sacrebleu.corpus_chrf(predictions, [references]).score,
-        "bleu": sacrebleu.corpus_bleu(predictions, [references], tokenize=words, force=True).score,
-    }
+    bleu = sacrebleu.BLEU(tokenize=words, force=True)
+    parts = [
+        bleu.corpus_score(predictions[start : start + _ROWS_AT_ONCE], [references[start : start + _ROWS_AT_ONCE]])
+        for start in range(0, len(references), _ROWS_AT_ONCE)
+    ]
+    whole = bleu.compute_bleu(
+        correct=[sum(counts) for counts in zip(*(part.counts for part in parts), strict=True)],
+        total=[sum(totals) for totals in zip(*(part.totals for part in parts), strict=True)],
+        sys_len=sum(part.sys_len for part in parts),
+        ref_len=sum(part.ref_len for part in parts),
+        smooth_method=bleu.smooth_method,
+    )
+    return {"chrf": _chrf(predictions, references), "bleu": whole.score}
+
+
+def _chrf(predictions: Values, references: Values) -> float:
+    """As `sacrebleu.corpus_chrf`, whose result has no counts that could be summed."""
+    from sacrebleu import CHRF
+    from sacrebleu.metrics.helpers import extract_all_char_ngrams
+
+    found, wanted, right = Counter[int](), Counter[int](), Counter[int]()  # by the n-grams' length
+    for texts in zip(predictions, references, strict=True):
+        ngrams = (extract_all_char_ngrams(text, CHRF.CHAR_ORDER) for text in texts)
+        for order, (answer, reference) in enumerate(zip(*ngrams, strict=True)):
+            found[order] += answer.total() if reference else 0
+            wanted[order] += reference.total()
+            right[order] += (answer & reference).total()
+    if not right.total():
+        return 0.0
+    orders = [order for order in found if found[order]]
+    precision = fmean(right[order] / found[order] for order in orders)
+    recall = fmean(right[order] / wanted[order] for order in orders)
+    return float(100 * (1 + CHRF.BETA**2) * precision * recall / (CHRF.BETA**2 * precision + recall))
 
 
 def _share_of_letters(texts: Values, alphabet: str) -> float:
