@@ -53,6 +53,14 @@ def test_a_sure_contradiction_doubts_the_label_and_a_near_miss_or_an_unlearned_c
     assert (lines(mistakes.doubtful()), lines(mistakes.worst())) == ([2], [3, 1])
 
 
+def test_a_rare_class_that_loses_a_row_to_a_common_one_is_not_doubted_for_it():
+    common = [("a", chosen(a=0.99, b=0.01))] * 30 + [("a", chosen(a=0.4, b=0.6))] * 5
+    rare = [("b", chosen(a=0.05, b=0.95))] * 5
+    hard, flipped = ("b", chosen(a=0.93, b=0.07)), ("b", chosen(a=0.995, b=0.005))
+    mistakes = gathered("classify", [hard, flipped, *common, *rare])
+    assert lines(mistakes.doubtful()) == [2] and 1 in lines(mistakes.worst())
+
+
 def test_coverage_keeps_every_row_at_or_over_its_score():
     answers = [("a", chosen(a=0.9)), ("a", chosen(a=0.8)), ("b", chosen(a=0.8)), ("b", chosen(a=0.6))]
     points = [(one.least_score, one.share, one.accuracy) for one in gathered("classify", answers).coverage()]

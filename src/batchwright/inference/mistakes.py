@@ -1,15 +1,17 @@
 """Where a model goes wrong: by class, by row, and by how sure it was."""
 
 import heapq
+from array import array
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from statistics import fmean, median
 
 from batchwright.inference.predictor import Prediction
 from batchwright.objectives.base import Objective
 
 _ROWS_LISTED, _CANDIDATES = 10, 200
+_TYPICAL_ROWS = 200
 _COVERAGES = (1, 0.9, 0.75, 0.5, 0.25)
 
 
@@ -43,6 +45,8 @@ class Mistakes:
         self._worst: list[tuple[float, Prediction]] = []
         self._verdicts: list[tuple[float, bool]] = []
         self._own_scores: dict[str, list[float]] = defaultdict(list)
+        self._given_scores: dict[str, dict[str, array[float]]] = defaultdict(lambda: defaultdict(lambda: array("d")))
+        """By class: what its first rows scored for each class."""
 
     def add(self, predictions: Sequence[Prediction]) -> None:
         """Each has a reference."""
@@ -55,7 +59,13 @@ class Mistakes:
                 is_right = not self._objective.miss(one.reference, one.fields)
                 self._verdicts.append((one.fields["prediction_score"], is_right))
             if "prediction_score" in one.fields and "prediction_scores" in one.fields:
-                self._own_scores[one.reference].append(one.fields["prediction_scores"].get(one.reference, 0))
+                self._add_scores(one.reference, one.fields["prediction_scores"])
+
+    def _add_scores(self, label: str, scores: dict[str, float]) -> None:
+        self._own_scores[label].append(scores.get(label, 0))
+        if len(self._own_scores[label]) <= _TYPICAL_ROWS:
+            for other, score in scores.items():
+                self._given_scores[label][other].append(score)
 
     def confusions(self) -> Counter[tuple[str, str]]:
         """How often a label was taken for another."""
@@ -82,12 +92,18 @@ class Mistakes:
     def doubtful(self) -> list[Prediction]:
         """Rows whose label is probably wrong, by the rule of confident learning (Northcutt et al., 2021).
 
-        The model is surer of another class than it usually is of that class's own rows, and less sure of the row's.
+        The model is surer of another class than it usually is of that class's own rows.
         A class that the model has not learned proves nothing, so both must usually get over half.
         """
         usual = {label: mean for label, scores in self._own_scores.items() if (mean := fmean(scores)) > 0.5}
         candidates = (one for _, one in self._worst if usual and one.reference in usual and one.value in usual)
-        return [one for one in candidates if one.fields["prediction_score"] >= usual[one.value]][:_ROWS_LISTED]
+        sure = (one for one in candidates if one.fields["prediction_score"] >= usual[one.value])
+        return [one for one in sure if self._shows_no_sign_of_its_label(one)][:_ROWS_LISTED]
+
+    def _shows_no_sign_of_its_label(self, one: Prediction) -> bool:
+        """A rare class loses many of its own rows to a common one, but scores higher on them than on that one's."""
+        typical = median(self._given_scores[one.value][one.reference])
+        return bool(one.fields["prediction_scores"][one.reference] <= typical)
 
     def coverage(self) -> list[Coverage]:
         scores = sorted((score for score, _ in self._verdicts), reverse=True)
