@@ -86,7 +86,11 @@ def test_nested_and_flat_files_give_the_same_examples(reader, tmp_path):
         json.dumps({"version": "v2.0", "data": [{"title": "t", "paragraphs": paragraphs}]})
     )
     cells = (
-        [row["question"], row["context"], *(own[0] if own else "" for own in row["answers"].values())]
+        [
+            row["question"],
+            row["context"],
+            *(own[0] if own else none for own, none in zip(row["answers"].values(), ("", -1), strict=True)),
+        ]
         for row in questions()
     )
     lines = [",".join(map(str, row)) + "\n" for row in cells]
@@ -102,6 +106,24 @@ def test_an_offset_that_disagrees_with_the_text_is_a_bad_row():
     rows[3]["answers"]["answer_start"] = [right + 1]
     with pytest.raises(BatchwrightError, match=rf"(?s)row 4.*at character {right + 1}.*first stands at {right}"):
         prepared("bert", rows)
+
+
+@pytest.mark.parametrize("answer", [{}, {"answers": None}, {"answers": " "}, {"answers": {"text": [""]}}])
+def test_a_row_whose_answer_is_left_out_is_not_learned_as_unanswerable(answer):
+    rows = questions()
+    rows[2] = {"question": "which city", "context": "the city"} | answer
+    with pytest.raises(BatchwrightError, match=r"(?s)row 3.*the answer is missing.*write \[\]"):
+        prepared("bert", rows)
+    assert not prepared("bert", rows, bad_rows="skip").recipe.objective.may_abstain
+
+
+@pytest.mark.parametrize("answer", [{"answers": "[]"}, {"answers": "", "is_impossible": "true"}])
+def test_rows_that_say_they_have_no_answer_are_learned_so_and_counted(answer):
+    rows = questions()
+    rows[2] |= answer
+    dataset = prepared("bert", rows, hold_out=False)
+    assert dataset.recipe.objective.may_abstain
+    assert "1 of 6 rows have no answer" in " ".join(dataset.summary.notices)
 
 
 def test_an_adapter_keeps_its_new_head_resumes_and_exports(tiny_folder, tmp_path):

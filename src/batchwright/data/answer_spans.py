@@ -6,12 +6,20 @@ from batchwright.data import names
 from batchwright.data.values import BadValue, as_label, as_number, is_blank, shown, unpacked
 
 STARTS = ("answer_start", "answer_starts", "start", "start_char")
+LEFT_BLANK = (("", 0),)
+"""The spans of a row that neither gives an answer nor says that there is none."""
 
 
 def read_spans(value: Any, starts: Any, passage: str) -> tuple[tuple[str, int], ...]:
-    """`value` is SQuAD's list of objects, the hub's object of lists, or texts whose `starts` are another column's."""
+    """`value` is SQuAD's list of objects, the hub's object of lists, or texts whose `starts` are another column's.
+
+    A row has no answer where its list is empty, or where a blank text starts at -1.
+    """
+    listed = _listed(unpacked(value), unpacked(starts))
+    if listed and all(is_blank(text) and str(start).strip() not in ("-1", "-1.0") for text, start in listed):
+        return LEFT_BLANK
     found = []
-    for text, start in _listed(unpacked(value), unpacked(starts)):
+    for text, start in listed:
         if is_blank(text):
             continue
         text = text if isinstance(text, str) else as_label(text)

@@ -1,10 +1,12 @@
 """A question and its passage. A long passage is never cut: it becomes overlapping windows, each an example."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from batchwright.data.answer_spans import LEFT_BLANK
 from batchwright.data.reading import windows
 from batchwright.data.records import Record, joined
 from batchwright.data.rows import BadRow
@@ -21,6 +23,7 @@ from batchwright.recipe import Recipe
 
 _OVERLAP = 128
 _INSIDE_A_TOKEN = "The answer starts or ends inside a token, so the whole token is learned."
+_FILL_IN = "Fill it in. If the passage holds none, write [] as the answer, or true in a column is_impossible."
 
 
 class WindowEncoder(Encoder):
@@ -30,6 +33,8 @@ class WindowEncoder(Encoder):
                 f"The tokenizer of {source.name} does not say which characters a token covers.", "Choose another model."
             )
         self.recipe, self._codec, self._typed = recipe, Codec(source.tokenizer), takes_token_types(source)
+        self._refuses_blanks: bool = getattr(recipe.objective, "refuses_blanks", True)
+        self._tally = Counter[str]()
         self._frame = frame = Frame.around_pair(self._codec)
         self._questions = InputEncoder(replace(frame, tail=[]), keep_cue=False)
         assert recipe.max_length is not None
@@ -44,9 +49,19 @@ class WindowEncoder(Encoder):
             objective = replace(
                 objective,
                 longest_answer=max(chain([objective.longest_answer], lengths)),
-                may_abstain=objective.may_abstain or any(record.spans == () for record in some),
+                may_abstain=objective.may_abstain or any(map(self._has_no_answer, some)),
             )
         return replace(self.recipe, objective=objective)
+
+    def take_tally(self) -> Counter[str]:
+        tally = self._tally
+        self._tally = Counter()
+        return tally
+
+    def conclude(self, tally: Counter[str]) -> None:
+        if tally["unanswerable"]:
+            share = f"{tally['unanswerable']:,} of {tally['rows']:,}"
+            self.remarks = (f"{share} rows have no answer, so the model learns when to give none.",)
 
     def prompts(self, records: Sequence[Record]) -> list[Prompt | BadRow]:
         questions = self._questions.within(
@@ -61,6 +76,9 @@ class WindowEncoder(Encoder):
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         rows = zip(records, self.prompts(records), strict=True)
         return [prompt if isinstance(prompt, BadRow) else self._row(record, prompt) for record, prompt in rows]
+
+    def _has_no_answer(self, record: Record) -> bool:
+        return record.spans == () or (record.spans == LEFT_BLANK and not self._refuses_blanks)
 
     def _prompt(self, record: Record, question: Tokens, ids: list[int], offsets: Offsets) -> Prompt | BadRow:
         if self._questions.is_empty(question) or not ids:
@@ -79,9 +97,11 @@ class WindowEncoder(Encoder):
 
     def _row(self, record: Record, prompt: Prompt) -> Encoded | BadRow:
         """Of several right answers, the first is learned."""
+        if record.spans == LEFT_BLANK and self._refuses_blanks:
+            return BadRow(record.place, "the answer is missing", _FILL_IN)
         each, warnings = (prompt, *prompt.more_windows), []
         labels = [ELSEWHERE] * len(each)
-        if record.spans:
+        if record.spans and not self._has_no_answer(record):
             text, start = record.spans[0]
             end = start + len(text)
             covering = {span for window in each for span in window.offsets if span[0] < end and span[1] > start}
@@ -97,6 +117,7 @@ class WindowEncoder(Encoder):
         ]
         whole = " ".join(joined(text) for text in record.inputs)
         unknown = self._codec.unknown("input", whole, [token for window in each for token in window.input_ids])
+        self._tally.update(rows=1, unanswerable=int(self._has_no_answer(record)))
         return Encoded(examples, prompt.cuts, unknown, warnings)
 
 

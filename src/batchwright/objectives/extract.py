@@ -6,12 +6,22 @@ import re
 import string
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 from batchwright.example import Labels
-from batchwright.objectives.base import Defaults, Family, Fields, ModelFiles, ModelOutput, Objective, TargetKind, short
+from batchwright.objectives.base import (
+    Defaults,
+    Family,
+    Fields,
+    ModelFiles,
+    ModelOutput,
+    Objective,
+    TargetKind,
+    added_later,
+    short,
+)
 from batchwright.objectives.metrics import Metrics, Scorer, Values
 
 if TYPE_CHECKING:
@@ -49,6 +59,11 @@ result = tokenizer.decode(inputs.input_ids[0, output.start_logits.argmax() : out
     """In tokens. The training rows may raise it."""
     may_abstain: bool = False
     """Some training rows have no answer."""
+    refuses_blanks: bool = added_later(False)
+    """Otherwise a row whose answer is left blank is learned as one that has none."""
+
+    def as_saved(self, model: ModelFiles) -> Self:
+        return replace(self, refuses_blanks=True)
 
     @property
     def usual_length(self) -> int | None:
