@@ -8,6 +8,7 @@ import batchwright
 from batchwright.errors import BatchwrightError
 from batchwright.objectives import OBJECTIVES
 from support import coupled, oracle, tiny, training
+from support.encoding import prepared
 
 LOSSES = ("dpo", "ipo", "simpo", "orpo", "kto")
 LEARNS = {"batch_size": 4, "max_steps": 6, "learning_rate": 0.003, "max_target_length": 40}
@@ -110,6 +111,13 @@ def test_preferences_go_on_from_a_supervised_adapter_with_its_template(model, tm
     first = batchwright.evaluate(tmp_path / "first", rows, task="prefer")
     assert first["chosen_log_prob"] == pytest.approx(result.metrics["chosen_log_prob_before"], rel=1e-4)
     assert "exact_match" in batchwright.evaluate(tmp_path / "second", rows, target="chosen")
+
+
+@pytest.mark.parametrize(
+    ("options", "beta"), [({}, 0.1), ({"loss": "simpo"}, 2), ({"loss": "simpo", "beta": 0.1}, 0.1)]
+)
+def test_simpo_has_a_beta_of_its_own(options, beta):
+    assert prepared("llama", coupled.pairs(), **options).recipe.objective.beta == beta
 
 
 def test_a_fall_of_the_chosen_answers_is_said():

@@ -28,6 +28,9 @@ MISMATCHED = "mismatched"
 """For KTO: a prompt with another prompt's answer."""
 PROMPT = "prompt"
 """For ORPO, whose supervised part learns the prompt as well. In the shared layout it costs no token."""
+_USUAL_BETA = 0.1
+# SimPO's rewards are means over tokens, so they are far smaller than the others' sums. Its authors advise 2 or more.
+_SIMPO_BETA = 2.0
 _SIMPO_MARGIN = 0.5
 # Rewards closer than this are a tie. Before training, all that parts them is rounding.
 _TIE = 1e-4
@@ -48,11 +51,18 @@ class Prefer(Coupled, Causal):
     constant_sides = (MISMATCHED,)
 
     loss: str = "dpo"
-    beta: float = 0.1
+    beta: float = _USUAL_BETA
+
+    def as_begun(self, begun: Self) -> Self:
+        return begun
 
     def configured(self, options: DataOptions, columns: Columns) -> Self:
         thumbs = "verdict" in columns.extras
-        chosen = replace(self, loss=options.loss or ("kto" if thumbs else self.loss), beta=options.beta or self.beta)
+        loss = options.loss or ("kto" if thumbs else self.loss)
+        beta = self.beta
+        if (loss == "simpo") != (self.loss == "simpo"):
+            beta = _SIMPO_BETA if loss == "simpo" else _USUAL_BETA
+        chosen = replace(self, loss=loss, beta=options.beta or beta)
         if options.beta == 0:
             raise BatchwrightError("With --beta 0 no answer would be preferred.", "Give a number above 0, such as 0.1.")
         if thumbs and chosen.loss != "kto":
