@@ -7,8 +7,10 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 import batchwright
 from batchwright.errors import BatchwrightError
+from batchwright.model.source import ModelSource
 from batchwright.training.engines.base import Engine
 from support import coupled, oracle, tiny, training
+from support.encoding import decode, prepared
 
 STEP = training.ONE_STEP | {"batch_size": 7, "overwrite": True}
 LEARNS = {"batch_size": 4, "max_steps": 4, "learning_rate": 0.002}
@@ -103,6 +105,69 @@ def test_the_metrics_are_those_of_sentence_transformers_and_the_run_resumes(tiny
     assert 0 < scores["recall_at_1"] < 1
     training.train(tiny_folder("bert"), rows[:8], whole, overwrite=True, **LEARNS)
     assert [path.name for path in (whole / "1_Pooling").iterdir()] == ["config.json"]
+
+
+def texts_by_side(model, rows, **options):
+    """The first row's examples."""
+    dataset = prepared(ModelSource.open(model), rows, hold_out=False, **{"task": "embed"} | options)
+    return {each.side: decode("bert", each.input_ids[1:-1]) for each in dataset.train.row(0).examples}
+
+
+TRIPLETS = [
+    {"query": f"city {word}", "positive": f"state {word}", "negative": f"river {word}"} for word in tiny.WORDS[:8]
+]
+PREFIXES = {"task": "embed", "input": "question: {query}", "target": "answer: {positive}"}
+
+
+def test_negatives_get_the_words_of_the_positives_template(tiny_folder):
+    found = texts_by_side(tiny_folder("bert"), TRIPLETS, input="question: {query}", target="answer: {positive} please")
+    assert found["query"] == "question : city the"
+    assert (found["positive"], found["negative"]) == ("answer : state the please", "answer : river the please")
+
+
+def test_a_templates_prefixes_travel_with_the_model_and_are_never_doubled(tiny_folder, out):
+    result, _ = training.train(tiny_folder("bert"), TRIPLETS, out, eval_data=TRIPLETS, **PREFIXES, **LEARNS)
+    theirs = SentenceTransformer(str(out))
+    for column, prefix, encode in (
+        ("query", "question: ", theirs.encode_query),
+        ("positive", "answer: ", theirs.encode_document),
+        ("negative", "answer: ", theirs.encode_document),
+    ):
+        texts = [row[column] for row in TRIPLETS]
+        ours = [row["prediction"] for row in batchwright.predict(out, TRIPLETS, input=column)]
+        np.testing.assert_allclose(ours, encode(texts), atol=1e-5)
+        np.testing.assert_allclose(ours, theirs.encode([prefix + text for text in texts]), atol=1e-5)
+    for options in ({}, PREFIXES):
+        assert batchwright.evaluate(out, TRIPLETS, **options)["loss"] == pytest.approx(
+            result.metrics["eval_loss"], 1e-4
+        )
+        assert texts_by_side(out, TRIPLETS, **options) == texts_by_side(tiny_folder("bert"), TRIPLETS, **PREFIXES)
+
+
+def test_prefixes_that_only_the_card_names_are_given_once_unless_a_template_is(tmp_path):
+    base = str(tmp_path)
+    tiny.model("bert").save_pretrained(base)
+    tiny.tokenizer("bert").save_pretrained(base)
+    (tmp_path / "README.md").write_text('Start each text with "query: " or "passage: ".')
+    plain = texts_by_side(base, TRIPLETS, input="{query}", target="{positive}")
+    assert plain == {"query": "city the", "positive": "state the", "negative": "river the"}
+    expected = texts_by_side(base, TRIPLETS, input="query: {query}", target="passage: {positive}")
+    assert texts_by_side(base, TRIPLETS) == expected != plain
+    assert texts_by_side(base, [row | {"query": f"query: {row['query']}"} for row in TRIPLETS]) == expected
+
+
+@pytest.mark.parametrize(("column", "values"), [("label", (1, 0)), ("label", ("yes", "no")), ("score", (4.5, 0, 2.5))])
+def test_pairs_that_are_judged_unrelated_are_not_learned_as_positives(column, values, tiny_folder):
+    rows = [row | {column: values[number % len(values)]} for number, row in enumerate(distinct(12))]
+    with pytest.raises(BatchwrightError, match=f"--input query --input positive --target {column}"):
+        batchwright.preview(tiny_folder("bert"), rows, task="embed")
+    if column == "label":
+        assert prepared("bert", rows, input=("query", "positive"), target=column).recipe.columns.task == "classify"
+
+
+def test_a_score_that_only_ranks_the_right_texts_is_no_obstacle():
+    rows = [row | {"score": 1 + number / 7} for number, row in enumerate(distinct(12))]
+    assert prepared("bert", rows).recipe.columns.task == "embed"
 
 
 def test_a_model_with_layers_after_its_pooling_is_refused(tiny_folder, tmp_path):

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
-from itertools import accumulate
+from itertools import chain
 
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.encoding.answers import no_tokens
 from batchwright.encoding.codec import Codec, Frame
-from batchwright.encoding.encoder import Cut, Encoded, Encoder, Prompt
+from batchwright.encoding.cross_encoders import OTHER_LABELS
+from batchwright.encoding.encoder import Encoded, Encoder, Prompt
 from batchwright.encoding.inputs import InputEncoder, Tokens, no_room
+from batchwright.encoding.word_windows import WordWindow, tag_positions, word_windows
 from batchwright.example import IGNORE, Example, Labels
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Family
@@ -119,15 +121,20 @@ class SequenceEncoder(_LabelEncoder):
         return Encoded([Example(prompt.input_ids, labels, prompt.token_type_ids)], tokens.cuts, inputs.unknown(tokens))
 
     def _labels(self, record: Record) -> Labels | BadRow:
+        if self.recipe.objective.gives_odds and not 0 <= (record.number or 0) <= 1:
+            problem = f"the label is {record.number:g}, and the model gives one score for a pair"
+            return BadRow(record.place, problem, OTHER_LABELS)
         ids = self._label_ids.of(record)
         return ids if isinstance(ids, BadRow) else self.recipe.objective.labels_of(record, ids, len(self.recipe.labels))
 
 
 _WORD_LOST = "A word holds nothing that the tokenizer keeps, so its tag is not learned."
+_WORD_CUT = "A word is longer than --max-length, so only its start is read."
+_FIRST_WINDOW = "This run began by learning only the first window of a long text, and goes on so."
 
 
 class TagEncoder(_LabelEncoder):
-    """A word's first token carries its tag.
+    """A word's first token carries its tag. A long text becomes overlapping windows, each an example.
 
     Words are encoded one by one, each as it would be after a space. That is what transformers does with
     `is_split_into_words=True` and `add_prefix_space=True`, and it needs no offsets.
@@ -138,10 +145,9 @@ class TagEncoder(_LabelEncoder):
         self._codec = Codec(source.tokenizer)
         self._frame = Frame.around_text(self._codec)
         self._label_ids = LabelIds(recipe.labels)
-        special = len(self._frame.head) + len(self._frame.tail)
-        self._room = None if recipe.max_length is None else recipe.max_length - special
-        if recipe.max_length is not None and recipe.max_length <= special:
-            raise no_room(recipe.max_length, special)
+        self._special = len(self._frame.head) + len(self._frame.tail)
+        if recipe.max_length is not None and recipe.max_length <= self._special:
+            raise no_room(recipe.max_length, self._special)
 
     def encode(self, records: Sequence[Record]) -> list[Encoded | BadRow]:
         return [self._example(record, words) for record, words in zip(records, self._words(records), strict=True)]
@@ -155,33 +161,35 @@ class TagEncoder(_LabelEncoder):
         ids = dict(zip(distinct, self._codec.continuation_ids([" " + word for word in distinct]), strict=True))
         return [[ids[word] for word in record.words or ()] for record in records]
 
+    def _windows(self, record: Record, words: list[list[int]]) -> list[WordWindow] | BadRow:
+        windows = word_windows(words, self._frame.head, self._frame.tail, self.recipe.max_length)
+        return windows or BadRow(record.place, "the words hold no text that the tokenizer keeps", "Fill them in.")
+
     def _prompt(self, record: Record, words: list[list[int]]) -> Prompt | BadRow:
-        starts = [0, *accumulate(map(len, words))]
-        if not starts[-1]:
-            return BadRow(record.place, "the words hold no text that the tokenizer keeps", "Fill them in.")
-        room = self._room or starts[-1]
-        # Whole words only, unless the first one alone is too long.
-        end = max(start for start in starts if start <= room) or room
-        body = [token for word in words for token in word][:end]
-        head, cuts = self._frame.head, []
-        if end < starts[-1]:
-            lost = [word for word, stop in zip(record.words or (), starts[1:], strict=True) if stop > end]
-            cuts.append(Cut("input", " " + " ".join(lost), starts[-1] - end, len(head) + end))
-        firsts = [
-            len(head) + start if word and start < end else None for word, start in zip(words, starts, strict=False)
-        ]
-        return Prompt(head + body + self._frame.tail, word_starts=firsts, cuts=cuts)
+        windows = self._windows(record, words)
+        if isinstance(windows, BadRow):
+            return windows
+        more = [Prompt(window.ids) for window in windows[1:]]
+        return Prompt(windows[0].ids, word_starts=tag_positions(windows, len(words)), more_windows=more)
 
     def _example(self, record: Record, words: list[list[int]]) -> Encoded | BadRow:
-        prompt = self._prompt(record, words)
-        if isinstance(prompt, BadRow):
-            return prompt
+        windows = self._windows(record, words)
+        if isinstance(windows, BadRow):
+            return windows
         tags = self._label_ids.of(record)
         if isinstance(tags, BadRow):
             return tags
-        labels = [IGNORE] * len(prompt.input_ids)
-        for start, tag in zip(prompt.word_starts or (), tags, strict=True):
-            if start is not None:
-                labels[start] = tag
-        unknown = self._codec.unknown("input", " ".join(record.words or ()), prompt.input_ids)
-        return Encoded([Example(prompt.input_ids, labels)], prompt.cuts, unknown, [] if all(words) else [_WORD_LOST])
+        warnings = [] if all(words) else [_WORD_LOST]
+        if max(map(len, words)) + self._special > max(len(window.ids) for window in windows):
+            warnings.append(_WORD_CUT)
+        if len(windows) > 1 and not getattr(self.recipe.objective, "learns_every_window", True):
+            windows = windows[:1]
+            warnings.append(_FIRST_WINDOW)
+        examples = []
+        for window in windows:
+            labels = [IGNORE] * len(window.ids)
+            for word, start in window.starts.items():
+                labels[start] = tags[word]
+            examples.append(Example(window.ids, labels))
+        unknown = self._codec.unknown("input", " ".join(record.words or ()), list(chain.from_iterable(words)))
+        return Encoded(examples, unknown=unknown, warnings=warnings)

@@ -6,8 +6,10 @@ from pathlib import Path
 from batchwright.data.meaning import Columns
 from batchwright.data.reading import BadRows, usable_records
 from batchwright.data.rows import Table
+from batchwright.encoding import cross_encoders
 from batchwright.encoding.answers import CausalEncoder, Seq2SeqEncoder
 from batchwright.encoding.chat.encoder import ChatEncoder
+from batchwright.encoding.embedding_prompts import with_prompts
 from batchwright.encoding.encoder import Encoder
 from batchwright.encoding.labelled import SequenceEncoder, TagEncoder
 from batchwright.encoding.matches import MatchEncoder
@@ -36,13 +38,7 @@ def draft_recipe(
 
     `begun` is the objective of a run that is resumed with these columns.
     """
-    objective = objective_for(columns.task, source.family, source.name)
-    _refuse_idle_options(columns, options)
-    refuse_options_of_others(columns, objective, options)
-    objective = objective.as_saved(source)
-    if begun is not None and begun.name == objective.name:
-        objective = objective.as_begun(begun)
-    objective = objective.configured(options, columns)
+    objective, columns = _objective_and_columns(source, columns, options, begun)
     whole_text = columns.target_kind is TargetKind.WHOLE_TEXT
     max_length = _checked_length(source, "max_length", options.max_length) or source.default_limit
     if options.max_length is None and (usual := _LONGEST_DEFAULT_BLOCK if whole_text else objective.usual_length):
@@ -62,8 +58,32 @@ def draft_recipe(
     return replace(encoder.recipe, stop_token_ids=encoder.stop_token_ids, template_token_ids=encoder.template_token_ids)
 
 
+def _objective_and_columns(
+    source: ModelSource, columns: Columns, options: DataOptions, begun: Objective | None
+) -> tuple[Objective, Columns]:
+    """The model may change what the columns mean, except in a run that has begun."""
+    learns_odds = begun is None and cross_encoders.learns_odds(source, columns, options)
+    if learns_odds:
+        columns = cross_encoders.as_numbers(source, columns)
+    objective = objective_for(columns.task, source.family, source.name)
+    _refuse_idle_options(columns, options)
+    refuse_options_of_others(columns, objective, options)
+    gives_vectors = begun is None and columns.target_kind is TargetKind.MATCH
+    if gives_vectors and source.head_labels:
+        columns = cross_encoders.without_its_head(source, columns, options)
+    objective = objective.as_saved(source)
+    if begun is not None and begun.name == objective.name:
+        objective = objective.as_begun(begun)
+    elif learns_odds:
+        objective = objective.giving_odds()
+    elif gives_vectors:
+        objective, columns = with_prompts(source, objective, columns, options)
+    return objective.configured(options, columns), columns
+
+
 def settle_recipe(source: ModelSource, draft: Recipe, table: Table) -> Recipe:
     """Add what the training rows decide: the labels, and where a newline goes. Encoding reports bad rows."""
+    cross_encoders.refuse_other_labels(draft.objective, draft.columns, table)
     return encoder_for(source, draft).settled(usable_records(table, draft.columns, BadRows(skip=True)))
 
 

@@ -162,6 +162,26 @@ class Objective:
         """The model's own words before an input."""
         return ""
 
+    @property
+    def gives_odds(self) -> bool:
+        """Its one output is the log-odds that a row's label is 1."""
+        return False
+
+    @property
+    def scales_its_output(self) -> bool:
+        """Its last layer starts at the scale of the targets."""
+        return False
+
+    def giving_odds(self) -> Self:
+        raise NotImplementedError
+
+    def prompt(self, side: str) -> str:
+        """The words before each text of this side."""
+        return ""
+
+    def with_prompts(self, by_side: Mapping[str, str]) -> Self:
+        raise NotImplementedError
+
     def as_saved(self, model: ModelFiles) -> Self:
         """With the settings that the model's own files give."""
         return self

@@ -7,7 +7,7 @@ The model's pooling and prompts come from, and go back to, the files of sentence
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -23,6 +23,7 @@ from batchwright.objectives.base import (
     ModelOutput,
     Objective,
     TargetKind,
+    added_later,
     positions_of,
 )
 from batchwright.objectives.metrics import Metrics
@@ -56,6 +57,7 @@ model = SentenceTransformer({model})
 result = model.similarity(model.encode_query(['<query>']), model.encode_document(['<text>', '<another>']))"""
     sized_head = has_head = per_token = labels_are_lists = scores_predictions = False
     label_type = "int64"
+    mixing_cure = "Their prompts differ. Give their columns the same names, so that --input and --target hold for all."
 
     pooling: str = "mean"
     normalizes: bool = True
@@ -63,10 +65,12 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
     prompts: tuple[tuple[str, str], ...] = ()
     default_prompt: str | None = None
     own_length: int | None = None
+    prompts_once: bool = added_later(False)
+    """A text that brings a prompt gets no second one, and negatives fill the template of the positives."""
 
     def as_saved(self, model: ModelFiles) -> Self:
         if (modules := model.json_file(_MODULES)) is None:
-            return replace(self, pooling="lasttoken" if model.family is Family.CAUSAL else "mean")
+            return replace(self, prompts_once=True, pooling="lasttoken" if model.family is Family.CAUSAL else "mean")
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
         pooling = model.json_file(f"{paths.get('Pooling')}/config.json") or {}
         modes = _pooling_modes(pooling)
@@ -83,6 +87,7 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
         settings, length = model.json_file(_SETTINGS) or {}, model.json_file(_LENGTH) or {}
         return replace(
             self,
+            prompts_once=True,
             pooling=modes[0],
             normalizes="Normalize" in paths,
             lowers_case=bool(length.get("do_lower_case")),
@@ -91,6 +96,13 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
             own_length=length.get("max_seq_length")
             or (model.json_file("tokenizer_config.json") or {}).get("model_max_length"),
         )
+
+    def as_begun(self, begun: Self) -> Self:
+        return replace(super().as_begun(begun), prompts=begun.prompts)
+
+    def with_prompts(self, by_side: Mapping[str, str]) -> Self:
+        named = {"query" if side == QUERY else "document": words for side, words in by_side.items()}
+        return replace(self, prompts=tuple((dict(self.prompts) | named).items()))
 
     def refuse_small_step(self, rows: int, examples_per_row: int) -> None:
         if rows == 1 and examples_per_row <= 2:
@@ -227,13 +239,14 @@ def _contests(values: Tensor, examples: Sequence[Example]) -> Iterator[tuple[Ten
     identities = torch.tensor([numbers.setdefault(tuple(each.input_ids), len(numbers)) for each in examples])
     queries, texts = positions_of(examples, QUERY), positions_of(examples, POSITIVE) + positions_of(examples, NEGATIVE)
     asked, offered, vectors = identities[queries], identities[texts], torch.nn.functional.normalize(values, dim=-1)
-    right = asked * len(numbers) + offered[: len(queries)]
     order = torch.arange(len(texts))
     firsts = torch.full((len(numbers),), len(texts)).scatter_reduce(0, offered, order, "amin")[offered] == order
     candidates = vectors[texts].T
     for own, rows in zip(
         order[: len(queries)].split(_QUERIES_AT_ONCE), vectors[queries].split(_QUERIES_AT_ONCE), strict=True
     ):
-        known = right[torch.isin(asked, asked[own])]
-        also_right = torch.isin(asked[own, None] * len(numbers) + offered, known).scatter(1, own[:, None], False)
+        query, same_query = (asked[own, None] == asked).nonzero().T
+        is_right = torch.zeros(len(own), len(numbers), dtype=torch.bool)  # by query and identity
+        is_right[query, offered[same_query]] = True
+        also_right = is_right[:, offered].scatter_(1, own[:, None], False)
         yield (rows @ candidates).masked_fill(also_right, -torch.inf), own, firsts

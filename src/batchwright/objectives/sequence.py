@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
 
 from batchwright.errors import require
 from batchwright.example import Labels
-from batchwright.objectives.base import Fields, ModelOutput, Objective, TargetKind, short
+from batchwright.objectives.base import Fields, ModelFiles, ModelOutput, Objective, TargetKind, added_later, short
 from batchwright.objectives.metrics import Metrics, Scorer, Values, accuracy_and_f1, sklearn
 
 if TYPE_CHECKING:
@@ -132,6 +133,7 @@ class Multilabel(_WholeText):
         return float(sum(abs((label in reference) - scores.get(label, 0)) for label in wrong))
 
 
+@dataclass(frozen=True)
 class Regress(_WholeText):
     """Labels: a number."""
 
@@ -141,6 +143,25 @@ class Regress(_WholeText):
     pipeline_options = ', truncation=True, function_to_apply="none"'
     label_type = "float64"
     labels_are_lists = False
+    mixing_cure = "Pass --task regress, which learns the labels of all as numbers."
+
+    logistic: bool = added_later(False)
+    """The labels lie between 0 and 1, and the output is their log-odds, as a reranker's is."""
+    fits_the_scale: bool = added_later(False, compare=False)
+
+    def as_saved(self, model: ModelFiles) -> Self:
+        return replace(self, fits_the_scale=True)
+
+    @property
+    def scales_its_output(self) -> bool:
+        return self.fits_the_scale and not self.logistic
+
+    @property
+    def gives_odds(self) -> bool:
+        return self.logistic
+
+    def giving_odds(self) -> Self:
+        return replace(self, logistic=True)
 
     def head_names(self, labels: Sequence[str]) -> Sequence[str]:
         return ("score",)
@@ -150,6 +171,10 @@ class Regress(_WholeText):
         return float(record.number)
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        from torch.nn import functional
+
+        if self.logistic:
+            return functional.binary_cross_entropy_with_logits(logits, targets, reduction="none").mean(-1)
         return (logits - targets).square().mean(-1)
 
     def decode(self, output: ModelOutput) -> Fields:
@@ -159,10 +184,13 @@ class Regress(_WholeText):
         return record.number
 
     def scorers(self, labels: Sequence[str]) -> list[Scorer]:
-        return [_errors, _correlations]
+        return [_separation] if self.logistic else [_errors, _correlations]
 
     def miss(self, reference: Any, fields: Fields) -> float:
-        return float(abs(reference - fields["prediction"]))
+        found = float(fields["prediction"])
+        if self.logistic:
+            return max(0.0, -found if reference >= 0.5 else found)
+        return abs(float(reference) - found)
 
 
 def _ranked(scores: Tensor, labels: Sequence[str]) -> dict[str, float]:
@@ -187,6 +215,14 @@ def _errors(predictions: Values, references: Values) -> Metrics:
     if not all(map(math.isfinite, predictions)):
         return {"rmse": None}
     return {"rmse": sklearn().root_mean_squared_error(references, predictions)}
+
+
+def _separation(log_odds: Values, references: Values) -> Metrics:
+    wanted = [reference >= 0.5 for reference in references]
+    return {
+        "accuracy": sklearn().accuracy_score(wanted, [score > 0 for score in log_odds]),
+        "auc": sklearn().roc_auc_score(wanted, log_odds) if len(set(wanted)) == 2 else None,
+    }
 
 
 def _correlations(predictions: Values, references: Values) -> Metrics:

@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from batchwright.errors import require
-from batchwright.objectives.base import Decode, Fields, ModelOutput, Objective, TargetKind, short
+from batchwright.objectives.base import (
+    Decode,
+    Fields,
+    ModelFiles,
+    ModelOutput,
+    Objective,
+    TargetKind,
+    added_later,
+    short,
+)
 from batchwright.objectives.metrics import Metrics, Scorer, Values, accuracy_and_f1
 
 OUTSIDE = "O"
@@ -17,6 +27,7 @@ _PREFIXED = re.compile(r"([BIESLU])[-_](.+)", re.DOTALL)
 _AS_BIOES = {"L": "E", "U": "S"}
 
 
+@dataclass(frozen=True)
 class Tag(Objective):
     """Labels: a tag's id at the first token of each word, and IGNORE elsewhere."""
 
@@ -28,6 +39,12 @@ class Tag(Objective):
     pipeline_options = ', aggregation_strategy="first"'
     named_labels = True
     added_fields = ("prediction_tags",)
+
+    learns_every_window: bool = added_later(False, compare=False)
+    """Otherwise the loss is over a long text's first window. Predictions always read them all."""
+
+    def as_saved(self, model: ModelFiles) -> Self:
+        return replace(self, learns_every_window=True)
 
     def is_head_of(self, config: Any) -> bool:
         return any(name.endswith("TokenClassification") for name in config.architectures)
@@ -105,7 +122,7 @@ def spans(tags: Sequence[str | None], labels: Collection[str]) -> list[Span]:
 
 
 def _parts_of_speech(predictions: Values, references: Values) -> Metrics:
-    """A word that was cut has no tag, and counts as wrong."""
+    """A word with no tokens has no tag, and counts as wrong."""
     return accuracy_and_f1(
         [tag or "" for row in predictions for tag in row], [tag for row in references for tag in row]
     )
