@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
 from typing import Any
@@ -27,13 +27,15 @@ from batchwright.model.patching import evaluating
 from batchwright.model.quantization import keep_four_bit_layout
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Fields, ModelOutput, Objective
+from batchwright.objectives.base import Coupled, Fields, ModelOutput, Objective
 from batchwright.options import InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
 
 PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
+BATCH_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
+"""The most rows in a batch, unless the user says otherwise."""
 _CONTEXT_TOKENS = 4
 _WEIGHTS_SHARE = 0.6
 # Blank lines and one separating space go; the indentation of code stays.
@@ -82,6 +84,23 @@ def load_for_use(
         return source.load(objective, labels, dtype=dtype, four_bit=four_bit, device=device)
 
 
+def in_training_precision(
+    options: InferenceOptions, source: ModelSource, objective: Objective, machine: hardware.Hardware
+) -> InferenceOptions:
+    """On a CUDA card, let a run write its answers in the 16 bits that it was trained in, which is far faster.
+
+    Preferences stay in fp32: their margins are small differences between two models, which rounding would shrink.
+    """
+    if options.precision != "auto" or machine.device != "cuda" or source.record is None:
+        return options
+    if not objective.generates or isinstance(objective, Coupled):
+        return options
+    fast = hardware.choose_precision("auto", machine, source.config)
+    return (
+        replace(options, precision=fast) if fast != "fp32" and source.record.settings["precision"] == fast else options
+    )
+
+
 def no_trained_head(source: ModelSource) -> BatchwrightError:
     return BatchwrightError(
         f"{source.name} has no trained head for this task.", "Train it first, or choose another --task."
@@ -122,12 +141,14 @@ class Predictor:
         most_tokens: int | None = None,
     ) -> "Predictor":
         """Reads the weights. `most_tokens` limits an answer; `seed` draws a head that the model lacks."""
+        options = in_training_precision(options, source, recipe.objective, hardware.detect(distributed=False))
         loaded = load_for_use(source, recipe.objective, recipe.labels, options, notify, seed)
-        machine = hardware.detect(distributed=False)
+        machine = hardware.detect(distributed=False)  # with what the weights have left
+        rows = options.batch_size or BATCH_ROWS.get(loaded.model.device.type, BatchLimits.rows)
         if loaded.model.device.type == "cuda":
-            limits = BatchLimits(options.batch_size, pass_tokens=8192, cache_bytes=machine.device_memory // 4)
+            limits = BatchLimits(rows, pass_tokens=8192, cache_bytes=machine.device_memory // 4)
         else:
-            limits = BatchLimits(options.batch_size, cache_bytes=min(BatchLimits.cache_bytes, machine.host_memory // 4))
+            limits = BatchLimits(rows, cache_bytes=min(BatchLimits.cache_bytes, machine.host_memory // 4))
         return cls(loaded, source, recipe, limits, notify, most_tokens or recipe.answer_limit())
 
     def predict(self, records: Sequence[Record], on_rows: OnRows) -> list[Prediction | BadRow]:
