@@ -30,7 +30,7 @@ _Output = Annotated[
 _Text = Annotated[
     list[str] | None, typer.Option(metavar="TEXT", help="One input, in place of DATA. Once for each of its fields.")
 ]
-_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output replace a file that holds no predictions.")]
+_Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output replace a file that you wrote or edited.")]
 
 
 def predict(
