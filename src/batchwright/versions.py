@@ -14,7 +14,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _RECORDED = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "deepspeed", "bitsandbytes")
-_FLOORS = {"transformers": (5, 17), "torch": (2, 6)}
+_FLOORS = {"transformers": (5, 17), "torch": (2, 8)}
 
 
 def needs_current_libraries(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
