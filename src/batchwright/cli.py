@@ -13,6 +13,8 @@ import typer
 
 from batchwright import __version__
 from batchwright.commands import chat, check, compare, demo, evaluate, explain, export, predict, preview, train, verify
+from batchwright.commands.flags import GroupedHelp
+from batchwright.commands.memory import lack_of_memory_explained
 from batchwright.errors import BatchwrightError
 from batchwright.reports.terminal import print_error, silence
 from batchwright.training.signals import ending_signals, exit_for
@@ -34,12 +36,15 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    # In rich's tables, a narrow terminal cuts the options' names.
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback()(_root)
     # Whatever follows the script's name belongs to the script.
     app.command("check", context_settings={"allow_interspersed_args": False})(check.command)
     for module in (chat, compare, demo, evaluate, explain, export, predict, preview, train, verify):
-        app.command(module.__name__.rpartition(".")[2])(module.command)
+        name = module.__name__.rpartition(".")[2]
+        summary = (module.command.__doc__ or "").partition("\n")[0]
+        app.command(name, cls=GroupedHelp, short_help=summary)(module.command)
     return app
 
 
@@ -69,7 +74,8 @@ def _run(arguments: list[str]) -> None:
     """The system's refusals, such as a full disk, are mended by the user too."""
     try:
         try:
-            build_app()(arguments, prog_name="batchwright")
+            with lack_of_memory_explained(next(iter(arguments), "")):
+                build_app()(arguments, prog_name="batchwright")
         finally:
             sys.stdout.flush()
     except BrokenPipeError:  # as with `| head`, which has read all that it wanted

@@ -7,10 +7,12 @@ from collections.abc import Callable, Collection
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
 from batchwright.options import choices_of, flag, value_type
 
 Command = Callable[..., None]
+_NAME_COLUMNS = 26
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub name or a folder.", show_default=False)]
 Data = Annotated[
@@ -21,6 +23,20 @@ _SEVERAL_DATA = typer.Argument(
 )
 SeveralData = Annotated[list[str], _SEVERAL_DATA]
 OptionalData = Annotated[list[str] | None, _SEVERAL_DATA]
+
+
+class GroupedHelp(TyperCommand):
+    """Plain help, in which each group of options has its heading."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        sections: dict[str, list[tuple[str, str]]] = {}
+        for parameter in self.get_params(ctx):
+            if record := parameter.get_help_record(ctx):
+                usual = "Options" if isinstance(parameter, TyperOption) else "Arguments"
+                sections.setdefault(getattr(parameter, "rich_help_panel", None) or usual, []).append(record)
+        for heading, records in sections.items():
+            with formatter.section(heading):
+                formatter.write_dl(records, col_max=_NAME_COLUMNS)
 
 
 def as_data(words: list[str] | None) -> Any:
