@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -107,7 +108,7 @@ def launched_from_outside() -> bool:
 
 
 @cache
-def join(init_method: str | None = None) -> Ranks:
+def join(meeting_file: Path | None = None) -> Ranks:
     """Meet the other processes that the environment describes. A group that the caller already started is used."""
     rank, count, local_rank = (int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
     on_gpus = device_kind(distributed=True) == "cuda"
@@ -115,7 +116,9 @@ def join(init_method: str | None = None) -> Ranks:
         _claim_gpu(local_rank)
     if not dist.is_initialized():
         backend = "nccl" if on_gpus and has_nccl() else "gloo"  # which also sums tensors on cards, through the host
-        dist.init_process_group(backend, init_method, timeout=ENGINE_TIMEOUT, world_size=count, rank=rank)
+        # Given as an address, a path that holds a space or a percent sign would not be decoded again.
+        store = dist.FileStore(str(meeting_file), count) if meeting_file else None  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, timeout=ENGINE_TIMEOUT, world_size=count, rank=rank)
     local_count = int(os.environ.get("LOCAL_WORLD_SIZE", count))
     group = dist.new_group(backend="gloo", timeout=_PATIENCE)
     return Ranks(rank=rank, count=count, local_rank=local_rank, local_count=local_count, group=group)

@@ -63,7 +63,7 @@ def _work(scratch: Path) -> None:
     init_hf_modules()  # where a model's own classes are imported from, if the user trusted them
     # Our launcher wrote it just now. Mapped, a loaded model is in memory once for all ranks.
     run = torch.load(scratch / RUN, map_location="cpu", weights_only=False, mmap=os.name != "nt")
-    ranks = join((scratch / "rendezvous").as_uri())
+    ranks = join(scratch / "rendezvous")
     observer = _Relay(scratch / EVENTS) if ranks.is_main else Unobserved()
     stopped = fit(run, run.steps(), ranks, observer, StopRequest(scratch / STOP))
     if ranks.is_main:
