@@ -1,11 +1,13 @@
 """Whether a file may be written, and writing it whole or not at all: under a hidden name first, then renamed."""
 
 import glob
+import hashlib
 import os
 import shutil
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -13,12 +15,29 @@ from batchwright.errors import BatchwrightError
 
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
+_SEAL = "<!-- batchwright "
 _NAME_KEPT = 50  # so that the hidden name is never too long for the system
 
 
 def expand_home(path: str | os.PathLike[str]) -> str:
     """A path that the user gave, with a leading `~` spelt out. A name such as `~$book.xlsx` stays as it is."""
     return os.path.expanduser(path)  # noqa: PTH111 - Path.expanduser raises for such a name
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("BATCHWRIGHT_CACHE"):
+        return Path(expand_home(chosen)).absolute()
+    home = Path(expand_home("~"))  # Path.home() raises for a user without a home
+    usual = {"win32": os.environ.get("LOCALAPPDATA"), "darwin": home / "Library" / "Caches"}
+    return Path(usual.get(sys.platform, os.environ.get("XDG_CACHE_HOME")) or home / ".cache").absolute() / "batchwright"
+
+
+def private_folder(path: Path) -> Path:
+    """Make the folder if need be, and close it to the machine's other users."""
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):  # some file systems have no modes, and some are mounted for reading only
+        path.chmod(0o700)
+    return path
 
 
 def claim_file(
@@ -28,6 +47,7 @@ def claim_file(
 
     A folder among `inputs` stands for all its files. `is_ours` knows an earlier output of the same command.
     """
+    path = Path(expand_home(path))
     with _explained(path, option):
         if path.is_dir():
             raise BatchwrightError(f"{option} {path} is a folder.", f"Give {option} a file's name.")
@@ -60,12 +80,7 @@ def clear_leftovers(path: Path) -> None:
 
 @contextmanager
 def whole_file(path: Path) -> Iterator[BinaryIO]:
-    """After a crash the file holds either its old content or the new."""
-    if path.exists() and not path.is_file():  # a pipe or a device, such as /dev/stdout, cannot be renamed over
-        with path.open("wb") as stream:
-            yield stream
-        return
-    path = path.resolve() if path.is_symlink() else path
+    """After a crash the file holds its old content or the new. A link of that name is replaced, not followed."""
     clear_leftovers(path)
     partial = path.with_name(f".{path.name[:_NAME_KEPT]}.{os.getpid()}-{os.urandom(2).hex()}{PARTIAL}")
     try:
@@ -84,10 +99,18 @@ def write_text(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def remove_tree(path: Path) -> None:
+    """As far as it can be removed. Of a link, only the link goes."""
+    if path.is_symlink():
+        path.unlink()
+    else:
+        shutil.rmtree(path, ignore_errors=True)
+
+
 @contextmanager
 def staging_folder(path: Path) -> Iterator[Path]:
     """An empty folder to fill and then move from. What a crash left there goes first, and what is left goes after."""
-    shutil.rmtree(path, ignore_errors=True)
+    remove_tree(path)
     try:
         path.mkdir(parents=True)
         yield path
@@ -98,9 +121,11 @@ def staging_folder(path: Path) -> Iterator[Path]:
 @contextmanager
 def output_file(path: Path, option: str) -> Iterator[BinaryIO]:
     """A whole file at the place that `option` names. `claim_file` comes first, before any long work."""
+    path = Path(expand_home(path))
     with _explained(path, option):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with whole_file(path) as file:
+        is_stream = path.exists() and not path.is_file()  # a pipe or a device cannot be renamed over
+        with path.open("wb") if is_stream else whole_file(path.resolve()) as file:  # a link that the user named
             yield file
 
 
@@ -119,12 +144,22 @@ def flush_to_disk(path: Path) -> None:
         os.fsync(file.fileno())
 
 
+def file_digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
 def sealed(page: str) -> str:
     """An HTML or Markdown page with a last line by which an edit can be noticed."""
-    return f"{page}<!-- batchwright {zlib.crc32(page.encode()):08x} -->\n"
+    return f"{page}{_SEAL}{zlib.crc32(page.encode()):08x} -->\n"
 
 
 def is_sealed(path: Path) -> bool:
     """Whether the page is as we wrote it, so that nothing is lost with it."""
     text = path.read_text(encoding="utf-8", errors="replace")
-    return text == sealed(text.rpartition("<!-- batchwright ")[0])
+    return text == sealed(text.rpartition(_SEAL)[0])
+
+
+def has_seal(path: Path) -> bool:
+    """Whether we wrote the page, though it may have been edited since."""
+    return _SEAL in path.read_text(encoding="utf-8", errors="replace")

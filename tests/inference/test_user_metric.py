@@ -35,8 +35,10 @@ def test_a_metric_from_a_file_gets_each_scored_row_beside_its_reference(tiny_fol
 
 
 def test_training_scores_it_before_and_after_and_keeps_it_in_the_command(tiny_folder, tmp_path):
-    (tmp_path / "job.yaml").write_text("metric: own.py:aligned\ninput: text\ntarget: label\neval_fraction: 0.25")
-    result = batchwright.train(tiny_folder("bert"), "rows.jsonl", config="job.yaml", max_steps=1)
+    (tmp_path / "job.yaml").write_text("input: text\ntarget: label\neval_fraction: 0.25")
+    result = batchwright.train(
+        tiny_folder("bert"), "rows.jsonl", config="job.yaml", metric="own.py:aligned", max_steps=1
+    )
     assert result.metrics["aligned"] == result.metrics["aligned_before"] == result.metrics["scored_rows"] > 0
     assert "--metric own.py:aligned" in RunFolder(result.output_dir).record().command
 

@@ -49,7 +49,8 @@ def test_a_token_that_may_only_read_stops_the_run_before_it_trains(hub, tiny_fol
     assert not (tmp_path / "run").exists()
 
 
-def test_a_repository_that_is_public_already_is_named_as_such(hub, tiny_folder, tmp_path, capsys):
+def test_a_public_repository_gets_nothing_without_public(hub, tiny_folder, tmp_path):
     hub.visibility = "public"
-    batchwright.export(trained("chat_lora", tiny_folder), tmp_path, push_to_hub="model")
-    assert "me/model exists and is public" in capsys.readouterr().err
+    with pytest.raises(BatchwrightError, match=r"(?s)me/model is a public repository.*--public"):
+        batchwright.export(trained("chat_lora", tiny_folder), tmp_path, push_to_hub="model")
+    assert hub.files == {}

@@ -3,6 +3,7 @@
 import os
 import shutil
 from contextlib import suppress
+from pathlib import Path
 
 import batchwright
 from batchwright.model.source import ModelSource
@@ -26,7 +27,7 @@ def killing_after(count, monkeypatch, folder):
 
         return change
 
-    for owner, name in ((os, "replace"), (os, "rename"), (os, "unlink"), (shutil, "rmtree")):
+    for owner, name in ((os, "replace"), (os, "rename"), (os, "link"), (os, "unlink"), (shutil, "rmtree")):
         monkeypatch.setattr(owner, name, guarded(getattr(owner, name)))
 
 
@@ -45,10 +46,13 @@ def test_an_export_that_is_killed_at_any_point_leaves_one_whole_model(tiny_folde
             batchwright.export(second, folder, overwrite=True)
             break
         assert not (folder / "config.json").exists() or model_in(folder) in models  # as transformers would see it
-        ModelSource.open(folder)
-        outcomes.append(models.index(model_in(folder)))
-        assert RunFolder(folder).record().recipe.columns.task == ("classify", "tag")[outcomes[-1]]
+        entries = set(folder.rglob("*"))
+        source = ModelSource.open(folder)
+        assert set(folder.rglob("*")) == entries
+        outcomes.append(models.index(model_in(Path(source.name))))
+        assert source.record.recipe.columns.task == ("classify", "tag")[outcomes[-1]]
         with RunFolder(folder).locked():
+            assert model_in(folder) in models and (folder / "README.md").exists()
             assert [path.name for path in folder.glob(".*") if path.is_dir()] == []
     assert outcomes == sorted(outcomes) and set(outcomes) == {0, 1}
 

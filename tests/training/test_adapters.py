@@ -14,12 +14,11 @@ from support.training import rows, same_weights, train
 SHORT = {"max_steps": 2, "metric_rows": 0, "learning_rate": 0.01}
 
 
-def test_a_loaded_model_comes_back_plain_and_can_be_trained_again(tiny_folder, tmp_path, capsys):
+def test_a_loaded_model_comes_back_plain_and_can_be_trained_again(tiny_folder, tmp_path):
     model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(tiny_folder("llama")), tiny.tokenizer("llama")
     before = {name: parameter.clone() for name, parameter in model.named_parameters()}
     for run in ("first", "second"):
         batchwright.train(model, rows("llama"), tokenizer=tokenizer, output_dir=tmp_path / run, lora=2, **SHORT)
-    assert "will be opened on top of" in capsys.readouterr().err
     torch.testing.assert_close(dict(model.named_parameters()), before, rtol=0, atol=0)
     assert all(parameter.requires_grad for parameter in model.parameters())
     whole = batchwright.train(model, rows("llama"), tokenizer=tokenizer, output_dir=tmp_path / "whole", **SHORT)

@@ -112,8 +112,11 @@ def test_two_cards_meet_through_gloo_where_there_is_no_nccl(cards, monkeypatch, 
     assert distributed.init_process_group.call_args.args[0] == backend
 
 
-def test_every_visible_gpu_gets_a_process_by_default(cards):
+def test_every_visible_gpu_gets_a_process_by_default(cards, monkeypatch):
     cards(8, 8, 8)
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+    assert choose_engine(ScaleOptions(), Ranks()).processes == 1  # as on Windows, where gloo crashes on a card
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
     chosen = choose_engine(ScaleOptions(), Ranks())
     assert (chosen.processes, chosen.engine) == (3, "ddp")
     assert choose_engine(ScaleOptions(processes=1), Ranks()).engine is None

@@ -7,6 +7,7 @@ import typer
 
 from batchwright.errors import BatchwrightError
 from batchwright.reports.terminal import console
+from batchwright.writing import expand_home
 
 
 def command(
@@ -23,9 +24,10 @@ def command(
 
     if len(runs) < 2:
         raise BatchwrightError("There is only one run to compare.", "Give two folders or more.")
-    view = SideBySide.of([RunFolder(run.expanduser()) for run in runs])
+    runs = [Path(expand_home(run)) for run in runs]
+    view = SideBySide.of([RunFolder(run) for run in runs])
     if html is not None:
-        own_files = (file for run in runs for file in run.expanduser().iterdir() if file.suffix != ".html")
+        own_files = (file for run in runs for file in run.iterdir() if file.suffix != ".html")
         claim_page(html, TITLE, inputs=own_files, overwrite=overwrite)
     view.print(console())
     if html is not None:

@@ -13,7 +13,6 @@ import importlib.metadata
 import json
 import os
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -26,21 +25,13 @@ from filelock import FileLock
 from batchwright.encoding.store import ExampleStore, add_checksum, is_whole
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
-from batchwright.writing import PARTIAL, whole_file
+from batchwright.writing import PARTIAL, cache_folder, private_folder, whole_file
 
 MOST_BYTES = 10 * 2**30
 # A run that has just started may yet open its file again, from another process.
 _SPARED_SECONDS = 3600
 
 Write = Callable[[BinaryIO], None]
-
-
-def cache_folder() -> Path:
-    if chosen := os.environ.get("BATCHWRIGHT_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    home = Path(os.path.expanduser("~"))  # noqa: PTH111 - Path.home() raises for a user without a home
-    usual = {"win32": os.environ.get("LOCALAPPDATA"), "darwin": home / "Library" / "Caches"}
-    return Path(usual.get(sys.platform, os.environ.get("XDG_CACHE_HOME")) or home / ".cache").absolute() / "batchwright"
 
 
 def cached(key: str, write: Write) -> tuple[ExampleStore, tuple[str, ...]]:
@@ -80,10 +71,9 @@ def encoding_fingerprint(source: ModelSource) -> str:
 
 
 def _fetch(folder: Path, key: str, write: Write) -> ExampleStore:
-    path = folder / f"{key}.arrow"
+    path = private_folder(folder) / f"{key}.arrow"
     if (store := _open(path)) is not None:
         return store
-    folder.mkdir(parents=True, exist_ok=True)
     # Lock files cannot be deleted safely, so keys share a fixed number of them.
     with FileLock(folder / f"{key[:2]}.lock"):
         if (store := _open(path)) is not None:

@@ -1,43 +1,48 @@
 """Write predicted rows as they come. The file appears whole or not at all."""
 
 import csv
+import hashlib
 import io
 import json
 import math
-import re
+import os
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from batchwright.data.sources import open_splits
+from batchwright.data.formats.formula_cells import escaped
 from batchwright.errors import BatchwrightError
-from batchwright.objectives import OBJECTIVES
-from batchwright.options import DataOptions
-from batchwright.writing import claim_file, output_file
+from batchwright.reports.terminal import counted, print_notice
+from batchwright.writing import cache_folder, claim_file, expand_home, file_digest, output_file, private_folder
 
 Line = dict[str, Any]
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 
 
 def check_output(path: Path, inputs: Iterable[Path], *, overwrite: bool) -> None:
     if path.suffix.lower() not in _WRITERS:
         raise BatchwrightError(f"Cannot tell a format from the name {path}.", f"End it in {', '.join(_WRITERS)}.")
-    claim_file(path, "--output", inputs=inputs, overwrite=overwrite, is_ours=_holds_predictions)
+    claim_file(path, "--output", inputs=inputs, overwrite=overwrite, is_ours=_is_as_we_wrote_it)
 
 
-def _holds_predictions(path: Path) -> bool:
-    """A column called "prediction" may be a person's. Ours has other new fields beside it, or is a fraction."""
-    try:
-        table = open_splits(path, DataOptions()).main
-    except BatchwrightError:
-        return False
-    added = {name for objective in OBJECTIVES.values() for name in objective.added_fields}
-    values = [str(row.values.get("prediction") or "") for row in table.sample]
-    is_regression = any("." in value for value in values) and all(map(_NUMBER.fullmatch, filter(None, values)))
-    return "prediction" in table.columns and (is_regression or not added.isdisjoint(table.columns))
+def _is_as_we_wrote_it(path: Path) -> bool:
+    """These formats have no room for a checksum, so it is kept in the cache. Without it, the file is the user's."""
+    with suppress(OSError):
+        return _checksum_file(path).read_bytes() == file_digest(path)
+    return False
+
+
+def _remember(path: Path) -> None:
+    with suppress(OSError):
+        if path.is_file():
+            private_folder(_checksum_file(path).parent)
+            _checksum_file(path).write_bytes(file_digest(path))
+
+
+def _checksum_file(path: Path) -> Path:
+    return cache_folder() / "predictions" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
 
 
 def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence[str]]) -> None:
@@ -47,6 +52,7 @@ def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence
     encoding = "utf-8-sig" if suffix == ".csv" else "utf-8"
     with output_file(path, "--output") as raw, io.TextIOWrapper(raw, encoding, "backslashreplace", newline="") as file:
         _WRITERS[suffix](file, lines, columns)
+    _remember(Path(expand_home(path)))
 
 
 def as_json(value: Any, *, ascii_only: bool = False) -> str:
@@ -80,16 +86,25 @@ def _write_array(file: TextIO, lines: Iterable[Line], _: object) -> None:
 
 
 def _write_table(delimiter: str, file: TextIO, lines: Iterable[Line], columns: Callable[[], Sequence[str]]) -> None:
-    writer, header = csv.writer(file, delimiter=delimiter), list(columns())
-    writer.writerow(map(_cell, header))
-    writer.writerows([_cell(line.get(name)) for name in header] for line in lines)
+    writer = csv.writer(file, delimiter=delimiter)
+    header = list(columns())
+    changed = 0
+    rows: Iterable[Sequence[object]] = ([line.get(name) for name in header] for line in lines)
+    for values in chain([header], rows):
+        texts = list(map(_cell, values))
+        cells = list(map(escaped, texts))
+        changed += sum(cell != text for cell, text in zip(cells, texts, strict=True))
+        writer.writerow(cells)
+    if changed:
+        print_notice(
+            f"An apostrophe was put before {counted(changed, 'cell')} that a spreadsheet would take for a formula. "
+            "Batchwright reads the file back without it. A .jsonl file has the text as it is."
+        )
 
 
 def _cell(value: Any) -> str:
-    """A spreadsheet would run text that starts like a formula. After an apostrophe it stays text."""
     value = _plain(value)
-    text = "" if value is None else as_json(value) if isinstance(value, dict | list | bool) else str(value)
-    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+    return "" if value is None else as_json(value) if isinstance(value, dict | list | bool) else str(value)
 
 
 _WRITERS: dict[str, Callable[[TextIO, Iterable[Line], Any], None]] = {

@@ -13,6 +13,7 @@ from typing import Any
 
 from batchwright.errors import BatchwrightError
 from batchwright.objectives.metrics import Metrics, Values, finite
+from batchwright.writing import expand_home
 
 _CURE = "Give a function of predictions and references, or name one as FILE.py:NAME."
 
@@ -30,7 +31,7 @@ class UserMetric:
         path, _, name = metric.rpartition(":") if isinstance(metric, str) else ("", "", "")
         if not (path and name.isidentifier()):
             raise BatchwrightError(f"metric cannot be {metric!r:.200}.", _CURE)
-        file = Path(path).expanduser().absolute()
+        file = Path(expand_home(path)).absolute()
         if not file.is_file():
             raise BatchwrightError(f"There is no file {path}.", _CURE)
         sys.path.append(str(file.parent))  # for the modules beside it, which its function may import later

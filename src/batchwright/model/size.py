@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import blocks, stacks
-from batchwright.model.loading import auto_class, config_for
+from batchwright.model.loading import skeleton
 from batchwright.model.lora import block_linears, saved_in_full
-from batchwright.model.multimodal import towers
+from batchwright.model.multimodal import language_model, towers
 from batchwright.model.new_head import gets_a_new_head
 from batchwright.model.quantization import FOUR_BIT, Quantization
 from batchwright.model.source import ModelSource
@@ -26,16 +25,7 @@ class Blueprint:
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """The model on the meta device, where it takes no memory."""
-        source, config = self.source, config_for(self.source, self.objective, self.labels)
-        try:
-            with torch.device("meta"):
-                kind = auto_class(self.objective, config)
-                return kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
-        except ValueError as error:
-            reason = str(error).splitlines()[0]
-            raise BatchwrightError(
-                f"Cannot build {source.name} for this task: {reason}", "Choose another model or --task."
-            ) from error
+        return skeleton(self.source, self.objective, self.labels, dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,7 +78,7 @@ def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = (
 
 def text_blocks(model: Any) -> list[list[nn.Module]]:
     """The repeated layers of each stack that text passes through."""
-    return [blocks(getattr(stack, "language_model", stack)) for stack in stacks(model) if stack is not None]
+    return [blocks(language_model(stack)) for stack in stacks(model) if stack is not None]
 
 
 def _count(module: nn.Module) -> int:

@@ -15,6 +15,7 @@ import torch
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
+from batchwright.model.fingerprint import folder_fingerprint, is_fingerprint_of
 from batchwright.model.loading import Loaded, adapter_tensor_names, adopt, merge_command, read_weights
 from batchwright.model.multimodal import config_that_names, file_of, is_multimodal, processor_template
 from batchwright.model.new_tokens import AddedTokens, add_rows, with_tokens
@@ -26,12 +27,16 @@ from batchwright.options import DataOptions
 from batchwright.run.folder import RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.run_files import RECORD
+from batchwright.writing import expand_home
 
 # Relative positions set no hard limit, but T5's quality and cost past this length are poor.
 _RELATIVE_SOURCE_LIMIT = 1024
 _TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
-_SAMPLES, _SAMPLE_BYTES = 64, 4096
 _REMEMBERED_RUN = "_batchwright_run"
+
+
+class _NotCachedError(BatchwrightError):
+    """The hub cannot be asked whether a model has a file, and the cache does not know."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +49,7 @@ class Adapter:
     base_revision: str | None = None
     last_token: int = -1
     """The highest id among the tokens whose rows it holds. The base may have no such row."""
+    is_dora: bool = False
 
     @classmethod
     def at(cls, name: str, revision: str | None = None) -> "Adapter | None":
@@ -57,7 +63,14 @@ class Adapter:
         except (ValueError, KeyError, TypeError) as error:
             raise _damaged(Path(found), error) from error
         tokens = [token for ids in tokens.values() for token in ids] if isinstance(tokens, dict) else tokens
-        return cls(base, stored.get("r"), stored.get("task_type"), stored.get("revision"), max(tokens, default=-1))
+        return cls(
+            base,
+            stored.get("r"),
+            stored.get("task_type"),
+            stored.get("revision"),
+            max(tokens, default=-1),
+            bool(stored.get("use_dora")),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,11 +101,13 @@ class ModelSource:
         follow_tokenizer_file: bool = True,
     ) -> "ModelSource":
         """`tokenizer` is a name or a loaded one. Left out, it is the one saved with the model."""
+        model = expand_home(model) if isinstance(model, str | Path) else model
         revision = revision and _commit(model, revision)
         own_revision = revision if tokenizer is None else None
         if isinstance(model, str | Path):
-            name, loaded = str(model), None
-            RunFolder(Path(name)).finish_publishing()
+            whole = RunFolder(Path(model)).model_path()
+            name = str(model if whole == Path(model) else whole)
+            loaded = None
             config = _load_config(name, revision, trust_remote_code)
             tokenizer = _tokenizer_home(name) if tokenizer is None else tokenizer
         elif not hasattr(model, "config"):
@@ -105,7 +120,7 @@ class ModelSource:
             name, loaded, config = model.config.name_or_path or type(model).__name__, model, model.config
         notices: tuple[str, ...] = ()
         if isinstance(tokenizer, str | Path):
-            home = str(tokenizer)
+            home = expand_home(tokenizer)
             tokenizer = automatic = _load_tokenizer(home, own_revision, trust_remote_code)
             if follow_tokenizer_file and (tokenizer := follow_its_file(automatic, home, own_revision)) is not automatic:
                 notices = (
@@ -167,9 +182,9 @@ class ModelSource:
         if record is None or not record.command:  # an uploaded record keeps only the end of a path
             name, revision = (self.adapter.base, self.adapter.base_revision) if self.adapter else (None, None)
         else:
-            name, revision = record.model, record.model_revision
+            name, revision = record.model, record.model_revision or record.model_commit
             is_folder = Path(name).is_dir()
-            if is_folder and not record.began_loaded and _folder_fingerprint(Path(name)) != record.model_fingerprint:
+            if is_folder and not record.began_loaded and not is_fingerprint_of(Path(name), record.model_fingerprint):
                 raise BatchwrightError(f"{name} no longer holds the model that the run began with.", "Put it back.")
         if name is None:
             return None
@@ -206,9 +221,14 @@ class ModelSource:
         return self.hard_limit
 
     @property
+    def stored_vocabulary_size(self) -> int | None:
+        """The number of embeddings that its config gives. An adapter's config is its base's."""
+        return getattr(self.config.get_text_config(), "vocab_size", None)
+
+    @property
     def vocabulary_size(self) -> int | None:
         """The number of embeddings, once it is loaded."""
-        size = getattr(self.config.get_text_config(), "vocab_size", None)
+        size = self.stored_vocabulary_size
         last = max([*self.added_tokens, self.adapter.last_token if self.adapter else -1])
         return None if size is None else max(size, last + 1)
 
@@ -234,11 +254,14 @@ class ModelSource:
     def own_objective(self) -> Objective | None:
         """What the checkpoint was trained for, unless that is only to write text or to fill gaps."""
         fitting = (objective for objective in OBJECTIVES.values() if objective.is_saved_in(self.config, self))
-        return self.head_objective or next(fitting, None)
+        with suppress(_NotCachedError):  # a task that needs the file asks for it again
+            return self.head_objective or next(fitting, None)
+        return None
 
     def json_file(self, path: str) -> Any:
+        """None only where the model is known to lack that file."""
         for home, revision in self.homes.items():
-            if found := file_of(home, path, revision):
+            if found := file_of(home, path, revision) or _unless_absent(home, path, revision):
                 try:
                     return json.loads(Path(found).read_bytes())
                 except ValueError as error:
@@ -252,7 +275,9 @@ class ModelSource:
         if without_adapter(self.loaded) is self.loaded:
             return None
         config = self.loaded.active_peft_config
-        return Adapter(config.base_model_name_or_path, getattr(config, "r", None), config.task_type)
+        rank = getattr(config, "r", None)
+        is_dora = getattr(config, "use_dora", False)
+        return Adapter(config.base_model_name_or_path, rank, config.task_type, config.revision, is_dora=is_dora)
 
     @property
     def homes(self) -> dict[str, str | None]:
@@ -279,16 +304,29 @@ class ModelSource:
         """As plain values, so that the loaded model can still be copied, and unpickled without this package."""
         setattr(self.loaded, _REMEMBERED_RUN, record.to_json())
 
-    def fingerprint(self) -> str:
-        """A folder is known by its config and samples of its weights, so it may move; any other model by its name."""
+    def commit(self) -> str | None:
+        """Which version of a hub model it is. None for a folder."""
+        name = self.name if self.loaded is None else self.config.name_or_path
+        return self.revision or _commit_of(name, None)
+
+    def base_commit(self) -> str | None:
+        """Of the hub model that an adapter trained from here will be opened on."""
+        return _commit_of(self.adapter.base, self.adapter.base_revision) if self.adapter else self.commit()
+
+    def fingerprint(self, earlier: str | None = None) -> str:
+        """A folder is known by its config and its weights, so it may move; any other model by its name.
+
+        Gives `earlier` if that is a fingerprint of this folder, though an earlier release took it in another way.
+        """
         if self.loaded is None and Path(self.name).is_dir():
-            return _folder_fingerprint(Path(self.name))
+            folder = Path(self.name)
+            return earlier if earlier and is_fingerprint_of(folder, earlier) else folder_fingerprint(folder)
         return hashlib.sha256("@".join(filter(None, [self.name, self.revision])).encode()).hexdigest()
 
     def base_fingerprint(self) -> str:
         """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
         base = self.adapter.base if self.adapter else self.name
-        return _folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
+        return folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
 
     def _refuse_another_base(self) -> None:
         if not (self.adapter and (record := self.record) and Path(self.adapter.base).is_dir()):
@@ -297,7 +335,7 @@ class ModelSource:
         # The first release kept only the fingerprint of the model that it began with, and none for a loaded one.
         if expected is None and record.model == self.adapter.base and not record.began_loaded:
             expected = record.model_fingerprint
-        if expected and expected != self.base_fingerprint():
+        if expected and not is_fingerprint_of(Path(self.adapter.base), expected):
             raise BatchwrightError(
                 f"The adapter {self.name} was trained on other weights, or another config, than {self.adapter.base} "
                 "holds now.",
@@ -327,17 +365,6 @@ class ModelSource:
         return loaded
 
 
-def _folder_fingerprint(folder: Path) -> str:
-    digest = hashlib.sha256()
-    for path in [*folder.glob("config.json"), *RunFolder(folder).weight_files()]:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(offset)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
-
-
 def _tokenizer_home(name: str) -> str:
     """Other tools save an adapter without its tokenizer."""
     is_bare = Path(name).is_dir() and not any(Path(name).glob("tokenizer*"))
@@ -348,14 +375,39 @@ def _commit(model: Any, revision: str) -> str:
     """A branch may move, between two files of a model or before a run is resumed."""
     if not isinstance(model, str | Path) or Path(model).is_dir():
         raise BatchwrightError("--revision chooses among the versions of a hub model, and this is none.", "Drop it.")
-    for name in ("config.json", "adapter_config.json"):
-        with suppress(OSError):
-            if found := upstream.optional_hub_file(str(model), name, revision):
-                return Path(found).parent.name  # the hub's cache names a snapshot by its commit
+    if commit := _commit_of(str(model), revision):
+        return commit
     raise BatchwrightError(
         f"The hub did not supply the revision {revision!r} of {model}.",
         "Give a branch, a tag or a commit from the model's page. A gated model needs `hf auth login`.",
     )
+
+
+def _commit_of(model: str | None, revision: str | None) -> str | None:
+    if not model or Path(model).is_dir():
+        return None
+    for name in ("config.json", "adapter_config.json"):
+        if found := file_of(model, name, revision):
+            return Path(found).parent.name  # the hub's cache names a snapshot by its commit
+    return None
+
+
+def _unless_absent(home: str, path: str, revision: str | None) -> str | None:
+    """For a file that transformers did not find. It says the same of a missing file and of a hub that is down."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+    if not (commit := _commit_of(home, revision)) or try_to_load_from_cache(home, path, revision=commit):
+        return None
+    try:
+        return hf_hub_download(home, path, revision=revision)
+    except Exception as error:  # the hub's client raises its own kinds and those of its HTTP library
+        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+            return None
+        raise _NotCachedError(
+            f"{home} is only partly cached, and the hub cannot be asked for its {path}, which says how it is used.",
+            "Run this once where the hub can be reached, without HF_HUB_OFFLINE. Or give a folder with all its files.",
+        ) from error
 
 
 def _load_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
@@ -419,6 +471,9 @@ def _unloadable(what: str, name: str, error: Exception) -> BatchwrightError:
     reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
     if "trust_remote_code" in str(error):
         cure = "It comes with Python code of its own. Read that code, then pass --trust-remote-code."
+    elif "gated repo" in str(error):
+        cure = f"Ask for access at https://huggingface.co/{name}, and then run `hf auth login`."
+        return BatchwrightError(f"Cannot load the {what} {name!r}: it is gated, and you have no access yet.", cure)
     elif "sentencepiece" in str(error).lower() or "protobuf" in str(error):
         cure = "Run: pip install sentencepiece protobuf"
     else:

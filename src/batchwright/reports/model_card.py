@@ -55,7 +55,7 @@ def _example_input(recipe: Recipe) -> Any:
     """With each field's name in its place, and ending as a prompt did in training."""
     columns, objective = recipe.columns, recipe.objective
     texts = [
-        "".join(f"<{part}>" if isinstance(part, str) else part.text for part in template.parts)
+        "".join(_placeholder(part) if isinstance(part, str) else part.text for part in template.parts)
         for template in columns.inputs
     ]
     if columns.conversational:
@@ -69,6 +69,11 @@ def _example_input(recipe: Recipe) -> Any:
     if texts[0][-1].isspace():
         return texts[0].removesuffix(" ")
     return texts[0] + ("\n" if recipe.newline == "prompt" else "")
+
+
+def _placeholder(field: str) -> str:
+    """The columns of a file without a header have numbers for names."""
+    return f"<text of column {field}>" if field.isdecimal() else f"<{field}>"
 
 
 def _code(text: str) -> str:

@@ -11,12 +11,15 @@ from batchwright.run.record import BEFORE, RUN_FIGURES, SOURCE_LOSS, RunRecord
 
 if TYPE_CHECKING:
     from batchwright.encoding.summary import DataSummary
+    from batchwright.model.source import ModelSource
     from batchwright.training.memory import MemoryBudget
     from batchwright.training.run import Settings
 
+_TOLERATED_RISE = 0.1
+
 
 def print_plan(
-    model: str, summary: "DataSummary", settings: "Settings", budget: "MemoryBudget", notices: Sequence[str]
+    source: "ModelSource", summary: "DataSummary", settings: "Settings", budget: "MemoryBudget", notices: Sequence[str]
 ) -> None:
     out = console(stderr=True)
     print_summary(out, summary)
@@ -24,7 +27,7 @@ def print_plan(
     steps = f"{settings.max_steps:,}, with {counted(settings.batch_size, 'row')} in each"
     steps += f" ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
     facts = {
-        "Model": f"{model}, {budget.size.parameters:,} parameters, {_trained_part(settings)}",
+        "Model": f"{source.name}, {budget.size.parameters:,} parameters, {_trained_part(source, budget, settings)}",
         "Steps": f"{steps}{_evaluations(settings)}",
         "Updates": _optimizer(settings, has_head=budget.size.new_head),
         "Device": f"{budget.hardware.name}, {settings.precision}, {settings.micro_batch_tokens:,} tokens a micro-batch",
@@ -54,13 +57,31 @@ def print_result(folder: Path, metrics: Mapping[str, Any]) -> None:
     out.print(fact_line("Saved to", str(folder)))
 
 
-def _trained_part(settings: "Settings") -> str:
+def rising_loss(record: RunRecord, steps: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A warning, where the saved model does worse on held-out rows than the run's start, or than an earlier step."""
+    curve = loss_curves(record, steps)["held out"]
+    if (final := record.metrics.get("eval_loss")) is None or not curve:
+        return []
+    step, lowest = min(curve, key=lambda point: point[1])
+    rise = final - lowest
+    if final <= record.metrics.get("eval_loss_before", math.inf) and rise <= _TOLERATED_RISE * abs(lowest):
+        return []
+    when = f"at step {step:,}" if step else "before training"
+    cure = "Add --keep-best, or lower --epochs" if step else "Lower --learning-rate or --epochs, or give more rows"
+    return [f"Warning: the eval loss rose from {figure(lowest)} {when} to {figure(final)} in the saved model. {cure}."]
+
+
+def _trained_part(source: "ModelSource", budget: "MemoryBudget", settings: "Settings") -> str:
     if not settings.lora:
-        return "full fine-tuning"
+        loaded = () if source.loaded is None else source.loaded.parameters()
+        frozen = sum(weight.numel() for weight in loaded if not weight.requires_grad) or budget.size.in_towers
+        return f"fine-tuning with {frozen:,} of them frozen" if frozen else "full fine-tuning"
+    is_dora = source.adapter.is_dora if source.adapter else (settings.lora_config or {}).get("use_dora")
     chosen = {"alpha": settings.lora_alpha, "dropout": settings.lora_dropout}
     details = "".join(f", {name} {value:g}" for name, value in chosen.items() if value is not None)
     details += f", on {', '.join(settings.lora_targets)}" if settings.lora_targets else ""
-    return f"LoRA of rank {settings.lora}{details}{' over 4-bit weights' if settings.four_bit else ''}"
+    details += " over 4-bit weights" if settings.four_bit else ""
+    return f"{'DoRA' if is_dora else 'LoRA'} of rank {settings.lora}{details}"
 
 
 def _evaluations(settings: "Settings") -> str:

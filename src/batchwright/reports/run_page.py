@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from batchwright.reports import charts
 from batchwright.reports.answers import answer_of, listings, question_of, shown_value
 from batchwright.reports.page import render
-from batchwright.reports.run import before_and_after, figure, loss_curves
+from batchwright.reports.run import before_and_after, figure, loss_curves, rising_loss
 from batchwright.reports.terminal import counted
 from batchwright.run.record import RunRecord, short_name
 
@@ -43,7 +43,7 @@ def run_page(
         headlines=_headlines(record),
         losses=loss_curves(record, steps),
         scores=before_and_after(record.metrics),
-        notices=notices,
+        notices=[*rising_loss(record, steps), *notices],
         confusions=[(f"{wanted} → {found}", count, f"{count:,}") for (wanted, found), count in confusions],
         samples=list(_samples(before, after)) if after else [],
         listings=listings(after.mistakes) if after else [],

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -77,8 +77,7 @@ class SideBySide:
 
 def _record(folder: RunFolder) -> RunRecord:
     """The step log belongs to the newest run, even if that has not finished."""
-    folder.finish_publishing()
-    if record := folder.record(RUNNING) or folder.record():
+    if record := folder.record(RUNNING) or RunFolder(folder.model_path()).record():
         return record
     cause = f"{folder} holds no {RECORD}, so it is not a run." if folder.path.is_dir() else f"{folder} is no folder."
     raise BatchwrightError(cause, "Give folders that `batchwright train` wrote.")
@@ -95,7 +94,7 @@ def _choices(record: RunRecord) -> dict[str, Any]:
     rows = {f"{side} rows": (record.summary.get(side) or {}).get("rows") for side in ("train", "eval")}
     options = {name: value for name, value in record.data_options.items() if name not in ("task", "input", "target")}
     objective = record.recipe.objective
-    options |= {name: getattr(objective, name) for name in objective.options if hasattr(objective, name)}
+    options |= {name: value for name, value in asdict(objective).items() if name in objective.options}
     versions = {f"{package} version": version for package, version in record.versions.items()}
     return run | rows | options | record.settings | versions
 

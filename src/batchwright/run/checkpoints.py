@@ -1,14 +1,13 @@
 """Checkpoints on disk: whole tensors by name, so that any engine on any number of processes can read them.
 
-A checkpoint is a folder of safetensors files and a `state.json` that lists their checksums. It is written under a
-hidden name, flushed, and renamed. Nothing in it is pickled.
+A checkpoint is an ordinary model's folder. Beside the model lie the tensors that only resuming needs, and a
+`state.json` with the checksums. It is written under a hidden name, flushed, and renamed. Nothing in it is pickled.
 """
 
 import json
 import re
-import shutil
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,7 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from batchwright.run.record import RunRecord
-from batchwright.writing import PARTIAL, flush_to_disk, staging_folder, write_text
+from batchwright.writing import PARTIAL, flush_to_disk, remove_tree, staging_folder, write_text
 
 _STATE = "state.json"
 BYTES_PER_FILE = 2**30
@@ -40,8 +39,12 @@ class TrainingState:
     """The rest of an evaluation, as the run's metrics will have it: before training, and for the weights to be kept."""
     references: dict[int, float] = field(default_factory=dict)
     """The reference model's scores. They are stored among the tensors."""
+    micro_batch_tokens: int | None = None
+    gradient_checkpointing: bool | None = None
+    """These two are as the passes were sized on the card, so that a resumed run lays its steps out alike."""
 
     def to_json(self) -> dict[str, Any]:
+        sizing = {"micro_batch_tokens": self.micro_batch_tokens, "gradient_checkpointing": self.gradient_checkpointing}
         return {
             "step": self.step,
             "eval_loss_before": self.eval_loss_before,
@@ -51,6 +54,7 @@ class TrainingState:
             "evals_since_best": self.evals_since_best,
             "loss_scale": self.loss_scale,
             **({"figures": self.figures} if self.figures else {}),
+            **{name: value for name, value in sizing.items() if value is not None},
         }
 
     @classmethod
@@ -64,6 +68,8 @@ class TrainingState:
             evals_since_best=stored["evals_since_best"],
             loss_scale=stored["loss_scale"],
             figures=stored.get("figures", {}),
+            micro_batch_tokens=stored.get("micro_batch_tokens"),
+            gradient_checkpointing=stored.get("gradient_checkpointing"),
         )
 
 
@@ -73,6 +79,11 @@ class Checkpoint:
     state: TrainingState
     record: RunRecord
     checksums: dict[str, int]
+    """Of the files that hold the tensors which the model's files lack."""
+    model_checksums: dict[str, int]
+    """Of the model's files of weights. Empty in a checkpoint of an earlier release, which holds no model."""
+    in_model: dict[str, str]
+    """The tensors that resuming reads from the model's files, and the file of each."""
 
     @classmethod
     def open(cls, path: Path) -> "Checkpoint | None":
@@ -82,22 +93,24 @@ class Checkpoint:
             if state.pop("checksum") != _own_checksum(state):
                 return None
             return cls(
-                path, TrainingState.from_json(state["progress"]), RunRecord.from_json(state["run"]), state["checksums"]
+                path,
+                TrainingState.from_json(state["progress"]),
+                RunRecord.from_json(state["run"]),
+                state["checksums"],
+                state.get("model_checksums", {}),
+                state.get("in_model", {}),
             )
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return None
 
     def is_whole(self) -> bool:
-        files = {self.path / name: checksum for name, checksum in self.checksums.items()}
+        files = {self.path / name: checksum for name, checksum in (self.checksums | self.model_checksums).items()}
         return all(file.is_file() and _checksum(file) == checksum for file, checksum in files.items())
 
     def tensor_files(self) -> dict[str, Path]:
         """Which file holds each tensor."""
-        files: dict[str, Path] = {}
-        for name in self.checksums:
-            with safe_open(self.path / name, "pt") as file:
-                files |= dict.fromkeys(file.keys(), self.path / name)
-        return files
+        files = {key: self.path / name for key, name in self.in_model.items()}
+        return files | _files_by_key(self.path / name for name in self.checksums)
 
     def shapes(self) -> dict[str, list[int]]:
         """Of every tensor that resuming restores."""
@@ -137,15 +150,47 @@ class Checkpoints:
             damaged.append(path)
         return None, damaged
 
-    def write(self, tensors: Iterable[tuple[str, torch.Tensor]], state: TrainingState, record: RunRecord) -> None:
+    def newest_model(self) -> Path | None:
+        """The newest checkpoint that serves as a model."""
+        opened = map(Checkpoint.open, self.by_step().values())
+        return next((checkpoint.path for checkpoint in opened if checkpoint and checkpoint.model_checksums), None)
+
+    def write(
+        self,
+        write_model: Callable[[Path], object],
+        tensors: Iterable[tuple[str, torch.Tensor]],
+        state: TrainingState,
+        record: RunRecord,
+    ) -> None:
+        """Of `tensors`, those that the model's files hold already are not written again."""
         with staging_folder(self.path / PARTIAL) as staging:
+            write_model(staging)
+            weights = sorted(staging.glob("*.safetensors"))
+            saved = _files_by_key(weights)
+            in_model: dict[str, str] = {}
+
+            def others() -> Iterator[tuple[str, torch.Tensor]]:
+                for key, tensor in tensors:
+                    # Saving renames some weights, and gives others another form under their own name.
+                    if key in saved and _are_same(read_tensor(saved[key], key), tensor.cpu()):
+                        in_model[key] = saved[key].name
+                    else:
+                        yield key, tensor
+
             checksums = {}
-            for number, group in enumerate(_in_files(tensors), 1):
+            for number, group in enumerate(_in_files(others()), 1):
                 file = staging / f"tensors-{number:05d}.safetensors"
                 save_file(group, file)
                 flush_to_disk(file)
                 checksums[file.name] = _checksum(file)
-            index = {"format": 1, "progress": state.to_json(), "checksums": checksums, "run": record.to_json()}
+            index = {
+                "format": 1,
+                "progress": state.to_json(),
+                "checksums": checksums,
+                "model_checksums": {file.name: _checksum(file) for file in weights},
+                "in_model": in_model,
+                "run": record.to_json(),
+            }
             write_text(staging / _STATE, json.dumps(index | {"checksum": _own_checksum(index)}))
             staging.rename(self.path_of(state.step))
 
@@ -163,7 +208,7 @@ class Checkpoints:
         for later, path in sorted(self.by_step().items()):
             if later > step:
                 self._remove(path)
-        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
+        remove_tree(self.path / PARTIAL)
 
     def remove_all(self) -> None:
         self.remove_after(0)
@@ -177,12 +222,24 @@ class Checkpoints:
         return best is not None and best.is_whole()
 
     def _remove(self, path: Path) -> None:
-        shutil.rmtree(self.path / PARTIAL, ignore_errors=True)
-        shutil.rmtree(path.rename(self.path / PARTIAL))
+        remove_tree(self.path / PARTIAL)
+        remove_tree(path.rename(self.path / PARTIAL))
 
 
 def is_checkpoint(path: Path) -> bool:
     return (path / _STATE).is_file() and any(path.glob("tensors-*.safetensors"))
+
+
+def _files_by_key(paths: Iterable[Path]) -> dict[str, Path]:
+    files: dict[str, Path] = {}
+    for path in paths:
+        with safe_open(path, "pt") as file:
+            files |= dict.fromkeys(file.keys(), path)
+    return files
+
+
+def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first, second)
 
 
 def _in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:

@@ -2,7 +2,9 @@
 
 While a run is unfinished its record lies in `batchwright.running.json`. A model that was there before stays whole, with
 its own record, until the new one has been written in full beside it. One rename then makes the new one the folder's
-model: whoever opens the folder next completes the moves, if a crash cut them short.
+model: the next command that writes there completes the moves, if a crash cut them short. Reading never writes.
+
+A folder may come from anywhere, so nothing is written or removed through a link in it.
 """
 
 import json
@@ -12,11 +14,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import count
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import filelock
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from batchwright.errors import BatchwrightError
 from batchwright.run.checkpoints import Checkpoints, is_checkpoint
@@ -26,8 +28,10 @@ from batchwright.writing import (
     PARTIAL,
     clear_leftovers,
     flush_to_disk,
+    has_seal,
     is_among,
     is_sealed,
+    remove_tree,
     sealed,
     staging_folder,
     write_text,
@@ -36,7 +40,6 @@ from batchwright.writing import (
 _LOCK = ".batchwright.lock"
 _STAGING, _READY = ".batchwright.staging", ".batchwright.ready"
 _REPLACED = ".replaced.json"
-_OLD_EXPORT_STAGING = ".export????????"  # where the first release wrote an export
 _CONFIGS = ("config.json", "adapter_config.json")
 _STEP_KEYS = {"step", "loss", "tokens", "computed_tokens", "seconds"}
 _WEIGHTS = (
@@ -49,7 +52,11 @@ _LOADED_WITH_WEIGHTS = (
     "config.json", "adapter_config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json",
     "special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
+    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json",
 )  # fmt: skip
+_CONVERTED = ("model.gguf", "Modelfile", "model.onnx", "model.onnx.data")
+_READING = "reading.json"
+_ONNX_SCRIPTS = (_READING, "predict.py", "word_rule.py", "word_windows.py")
 _PAGES = (CARD, REPORT)
 _WRITTEN_BY_A_RUN = (RECORD, RUNNING, STEP_LOG, *_PAGES)
 
@@ -92,25 +99,52 @@ class RunFolder:
         path, steps = self.path / STEP_LOG, []
         for text in path.read_bytes().splitlines() if path.is_file() else []:
             with suppress(ValueError):
-                if isinstance(line := json.loads(text), dict) and line.keys() >= _STEP_KEYS:
+                if isinstance(line := json.loads(text), dict) and _is_a_step(line):
                     steps.append(line)
         return steps
 
     def weight_files(self) -> list[Path]:
         return self._matching(_WEIGHTS)
 
+    def holds(self, name: str) -> bool:
+        """Whether that path stays in the folder, up to its last part, which may be a link."""
+        return ".." not in Path(name).parts and (self.path / name).parent.resolve().is_relative_to(self.path.resolve())
+
+    def model_path(self) -> Path:
+        """Where its whole model is: here, unless a command was killed while it put a new one in place."""
+        ready = RunFolder(self.path / _READY)
+        if not os.path.isdir(ready.path) or self._matching(_CONFIGS):  # noqa: PTH112 - Path raises for a long name
+            return self.path
+        record = ready.record()
+        return ready.path if record and all((ready.path / name).exists() for name in record.files) else self.path
+
     def why_no_model(self) -> BatchwrightError | None:
         """For a folder that belongs to a run, and that someone took for its model."""
-        cure = "Finish the run with `batchwright train --resume`, and give the run's folder."
+        if self._matching(_CONFIGS):
+            return None
+        if (self.path / _READY).is_dir():
+            return BatchwrightError(
+                f"A command was stopped while it put a new model into {self}. No file is lost.",
+                "Repeat that command, to finish it: `train` with --resume, or `export` with --overwrite.",
+            )
         if is_checkpoint(self.path):
-            return BatchwrightError(f"{self} is a checkpoint, which serves only to resume a run.", cure)
-        if (self.path / RUNNING).is_file() and not (self.path / "config.json").exists():
-            return BatchwrightError(f"The run in {self} has not finished, so it holds no model yet.", cure)
+            return BatchwrightError(
+                f"{self} is a checkpoint of an earlier release, which serves only to resume a run.",
+                "Run `batchwright train` with --resume --save-every 1. The checkpoints that it writes serve as models.",
+            )
+        if (self.path / RUNNING).is_file():
+            newest = self.checkpoints.newest_model()
+            return BatchwrightError(
+                f"The run in {self} has not finished, so it holds no model yet.",
+                "Finish it with `batchwright train --resume`"
+                + (f", or give {newest} as the model." if newest else "."),
+            )
         return None
 
     def occupants(self) -> list[str]:
         """What a new run would replace. A run that ended before its first checkpoint left nothing worth keeping."""
         names = [path.name for path in self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS + _WRITTEN_BY_A_RUN)]
+        names += [path.name for path in self._converted_model()]
         names += [f"{self.checkpoints.path.name}/"] if self.checkpoints.by_step() else []
         return [] if names in ([RUNNING], [RUNNING, STEP_LOG]) else names
 
@@ -143,6 +177,7 @@ class RunFolder:
         lock = filelock.FileLock(self.path / _LOCK, timeout=0)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
+            self._refuse_links_out()
             lock.acquire()
         except filelock.Timeout:
             raise BatchwrightError(
@@ -169,13 +204,10 @@ class RunFolder:
         try:
             yield
         except Exception as error:
-            # safetensors and tokenizers write from Rust, and name the system's error only in words.
-            if not isinstance(error, OSError | SafetensorError) and "(os error " not in str(error):
+            if not is_write_error(error):
                 raise
             raise BatchwrightError(
-                f"Cannot write to {self}: {error}",
-                "If the disk is full, free some space. "
-                "Earlier checkpoints are unharmed, and --resume goes on from them.",
+                f"Cannot write to {self}: {error}", "If the disk is full, free some space."
             ) from error
 
     def begin(self, record: RunRecord, steps_done: int) -> None:
@@ -184,8 +216,10 @@ class RunFolder:
             _set_aside(self._matching((STEP_LOG,)))
         self.checkpoints.remove_after(steps_done)
         self.write_record(record, RUNNING)
-        kept = (line for line in self.steps() if line["step"] <= steps_done)
-        write_text(self.path / STEP_LOG, "".join(json.dumps(line) + "\n" for line in kept))
+        self.write_steps(line for line in self.steps() if line["step"] <= steps_done)
+
+    def write_steps(self, lines: Iterable[dict[str, Any]]) -> None:
+        write_text(self.path / STEP_LOG, "".join(json.dumps(line) + "\n" for line in lines))
 
     def append_step(self, line: dict[str, Any]) -> None:
         with (self.path / STEP_LOG).open("a", encoding="utf-8", newline="\n") as log:
@@ -213,55 +247,68 @@ class RunFolder:
     ) -> list[str]:
         """Write the model aside, swap it in, and only then call the run finished. Gives the model's files.
 
-        Unless it was `trained_here`, the steps of the folder's earlier run go with that run's model. `card` makes the
-        README from the names of the model's files, so that it arrives with them.
+        Unless it was `trained_here`, the steps and checkpoints of the folder's earlier run go with that run's model.
+        `card` makes the README from the names of the model's files, so that it arrives with them.
         """
+        self._swap_in()  # of an earlier try
         with staging_folder(self.path / _STAGING) as staging:
-            write_model(staging)
-            names = _files_under(staging)
-            if record is not None:
-                RunFolder(staging).write_record(replace(record, files=names))
-            for name in names:
-                flush_to_disk(staging / name)
+            names = RunFolder(staging).fill(write_model, record)
             if card is not None:
                 write_text(staging / CARD, sealed(card(names)))
             old = {*self._old_model(), *self._matching((RECORD,))}
             old.update(page for page in self._matching(_PAGES) if is_sealed(page))
             old.update(self._matching((STEP_LOG,)) if self._holds_a_run() and not trained_here else ())
-            _set_aside(
-                path for name in _files_under(staging) if (path := self.path / name).exists() and path not in old
-            )
+            taken = (self.path / name for name in _files_under(staging) if self.holds(name))
+            _set_aside(path for path in taken if path.exists() and path not in old)
             write_text(staging / _REPLACED, json.dumps([path.relative_to(self.path).as_posix() for path in old]))
             staging.rename(self.path / _READY)
         self._swap_in()
+        if not trained_here:
+            self.checkpoints.remove_all()
         return names
 
-    def finish_publishing(self) -> None:
-        """For a reader: complete the swap of a command that was killed in the middle of it."""
-        if os.path.isdir(self.path / _READY):  # noqa: PTH112 - Path.is_dir raises for a name that is too long
-            with self.locked():
-                pass
+    def fill(self, write_model: Callable[[Path], None], record: RunRecord | None) -> list[str]:
+        """Write a model and its record into this empty folder. Gives the model's files."""
+        write_model(self.path)
+        names = _files_under(self.path)
+        if record is not None:
+            self.write_record(replace(record, files=names))
+        for name in names:
+            flush_to_disk(self.path / name)
+        return names
 
     def _swap_in(self) -> None:
         """Can start again at any point. Loading needs a config, so the old one goes first and the new comes last."""
         ready = self.path / _READY
+        if not ready.is_dir():
+            return
         if (ready / _REPLACED).exists():
             for name in sorted(json.loads((ready / _REPLACED).read_bytes()), key=lambda name: name not in _CONFIGS):
-                if ".." not in Path(name).parts and not Path(name).is_absolute():
+                if self.holds(name):
                     (self.path / name).unlink(missing_ok=True)
             (ready / _REPLACED).unlink()
         for name in sorted(_files_under(ready), key=lambda name: name in _CONFIGS):
-            (self.path / name).parent.mkdir(parents=True, exist_ok=True)
-            (ready / name).replace(self.path / name)
+            for parent in reversed(Path(name).parents[:-1]):
+                if (self.path / parent).is_symlink():
+                    _set_aside([self.path / parent])
+                (self.path / parent).mkdir(exist_ok=True)
+            _put(ready / name, self.path / name)
         (self.path / RUNNING).unlink(missing_ok=True)
         shutil.rmtree(ready)
 
+    def _refuse_links_out(self) -> None:
+        for name in (_LOCK, _READY, CHECKPOINTS):
+            if (self.path / name).is_symlink():
+                raise BatchwrightError(
+                    f"{self.path / name} is a link, and nothing is written or removed through one.",
+                    "Remove the link, or put what it points to in its place. Or choose another --output-dir.",
+                )
+
     def _tidy(self) -> None:
         """After a command that was killed."""
-        if (self.path / _READY).is_dir():
-            self._swap_in()
-        for leftover in (self.path / _STAGING, self.checkpoints.path / PARTIAL, *self.path.glob(_OLD_EXPORT_STAGING)):
-            shutil.rmtree(leftover, ignore_errors=True)
+        self._swap_in()
+        for leftover in (self.path / _STAGING, self.checkpoints.path / PARTIAL):
+            remove_tree(leftover)
         for name in _WRITTEN_BY_A_RUN:
             clear_leftovers(self.path / name)
 
@@ -269,32 +316,82 @@ class RunFolder:
         return bool(self._matching((RECORD, RUNNING)))
 
     def _previous_run(self) -> PreviousRun | None:
-        if self.weight_files() and not (self.path / RUNNING).exists() and (finished := self.record()):
+        finished = self.record() if self.weight_files() and not (self.path / RUNNING).exists() else None
+        fault = self._damaged_weights(finished) if finished else None
+        if finished and not fault:
             return PreviousRun(finished, finished=True)
         checkpoint, damaged = self.checkpoints.newest_whole()
+        if fault and not checkpoint:
+            raise BatchwrightError(
+                f"The run in {self} has finished, but {fault} is missing or damaged, and no checkpoint is left.",
+                "Restore that file from a copy, or train again with --overwrite in place of --resume.",
+            )
+        damaged += [fault] if fault else []
         record = checkpoint.record if checkpoint else self.record(RUNNING)
         if record is None:
             return None
         return PreviousRun(record, checkpoint=checkpoint.path if checkpoint else None, damaged=tuple(damaged))
 
+    def _damaged_weights(self, record: RunRecord) -> Path | None:
+        """The first file of weights that is gone, or that is not as long as its header says."""
+        for file in (self.path / name for name in record.files if name.endswith(".safetensors")):
+            try:
+                with safe_open(file, "pt"):
+                    pass
+            except (OSError, SafetensorError):
+                return file
+        return None
+
     def _old_model(self) -> list[Path]:
         listed: list[str] = []
         with suppress(BatchwrightError):  # a damaged record is about to be replaced anyway
             listed = record.files if (record := self.record()) else []
-        found = (*self.path.iterdir(), *self.path.glob("*/config.json"))
-        own = [path for path in found if path.relative_to(self.path).as_posix() in listed and path.is_file()]
-        return own + self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS)
+        own = [self.path / name for name in listed if self.holds(name) and (self.path / name).is_file()]
+        return own + self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS) + self._converted_model()
+
+    def _converted_model(self) -> list[Path]:
+        """The files of an export in another format. Beside a run, or without our card, such names are the user's."""
+        is_an_export = not (self.path / RECORD).exists() and any(map(has_seal, self._matching((CARD,))))
+        scripts = _ONNX_SCRIPTS if (self.path / _READING).exists() else ()
+        return self._matching(_CONVERTED + scripts) if is_an_export else []
 
     def _matching(self, patterns: tuple[str, ...]) -> list[Path]:
-        return [path for pattern in patterns for path in sorted(self.path.glob(pattern))]
+        found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
+        return [path for path in found if self.holds(path.relative_to(self.path).as_posix())]
+
+
+def is_model_file(name: str) -> bool:
+    """Whether a model in a folder or a repository would load the file at this relative path."""
+    path = PurePosixPath("/", name)  # with a root, a pattern must match the whole path
+    return any(path.match(f"/{pattern}") for pattern in _WEIGHTS + _LOADED_WITH_WEIGHTS)
+
+
+def is_write_error(error: BaseException) -> bool:
+    """safetensors and tokenizers write from Rust, and name the system's error only in words."""
+    return isinstance(error, OSError | SafetensorError) or "(os error " in str(error)
+
+
+def _is_a_step(line: dict[str, Any]) -> bool:
+    numbers = [line.get(key) for key in _STEP_KEYS] + [value for value in line.values() if value is not None]
+    return all(isinstance(number, int | float) for number in numbers)
 
 
 def _files_under(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
 
 
+def _put(file: Path, place: Path) -> None:
+    """The file keeps its old name too where the disk allows, so that readers have a whole model meanwhile."""
+    if place.exists() and place.samefile(file):
+        return
+    try:
+        place.hardlink_to(file)
+    except OSError:
+        file.replace(place)
+
+
 def _set_aside(files: Iterable[Path]) -> None:
     """Somebody's README.md becomes README.old-1.md."""
     for file in list(files):
         names = (file.with_stem(f"{file.stem}.old-{number}") for number in count(1))
-        file.rename(next(name for name in names if not name.exists()))
+        file.rename(next(name for name in names if not os.path.lexists(name)))

@@ -50,12 +50,18 @@ class RunRecord:
     """The model's files, which the next run in this folder may replace."""
     base_fingerprint: str | None = None
     """Of the folder under an adapter. Empty where it is not to be compared; None in a run of the first release."""
+    base_commit: str | None = None
+    """Of the hub model under an adapter."""
     model_revision: str | None = None
     """The commit that --revision stood for."""
+    model_commit: str | None = None
+    """Of a hub model, with or without --revision. None for a folder, and in a run of an earlier release."""
     reference_fingerprint: str | None = None
     """Of the model that --reference named."""
     follows_tokenizer_file: bool = False
     """False in a run of the first release, which keeps the tokens that `AutoTokenizer` gave it."""
+    tracker_runs: dict[str, str] = field(default_factory=dict)
+    """The run's id in each tracker that can go on with one."""
 
     @property
     def shared_context(self) -> SharedContext:
@@ -87,6 +93,7 @@ class RunRecord:
             command="",
             summary={"preamble": dict.fromkeys(self.shared_context)},
             data_options={"records": self.data_options.get("records")},
+            tracker_runs={},
             metrics=self._metrics_by_source_number(),
         )
 
@@ -100,9 +107,12 @@ class RunRecord:
     def to_json(self) -> dict[str, Any]:
         later_keys = {
             "base_fingerprint": self.base_fingerprint,
+            "base_commit": self.base_commit,
             "model_revision": self.model_revision,
+            "model_commit": self.model_commit,
             "reference_fingerprint": self.reference_fingerprint,
             "follows_tokenizer_file": self.follows_tokenizer_file or None,
+            "tracker_runs": self.tracker_runs or None,
         }
         return {
             "format": FORMAT,
@@ -143,9 +153,12 @@ class RunRecord:
             metrics=content.get("metrics", {}),
             files=content.get("files", []),
             base_fingerprint=content.get("base_fingerprint"),
+            base_commit=content.get("base_commit"),
             reference_fingerprint=content.get("reference_fingerprint"),
             model_revision=content.get("model_revision"),
+            model_commit=content.get("model_commit"),
             follows_tokenizer_file=content.get("follows_tokenizer_file", False),
+            tracker_runs=content.get("tracker_runs", {}),
         )
 
 

@@ -2,12 +2,22 @@
 
 from pathlib import Path
 
+from safetensors import SafetensorError
+
 from batchwright.errors import BatchwrightError
+from batchwright.model.anatomy import without_adapter
+from batchwright.model.changed_weights import changed_weights
 from batchwright.model.loading import merge_command
+from batchwright.model.lora import saved_in_full
 from batchwright.model.source import ModelSource
 from batchwright.recipe import Recipe
+from batchwright.reports.terminal import counted
 from batchwright.run.folder import RunFolder
+from batchwright.run_files import CHECKPOINTS
 from batchwright.training.run import Settings
+
+_PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
+_NO_BASE = "The adapter will not hold the frozen weights, and they have no folder: save them with save_pretrained()."
 
 
 def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folder: RunFolder) -> list[str]:
@@ -20,7 +30,7 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
         )
     if not settings.lora:
         return []
-    holds_base = source.adapter and Path(source.adapter.base).resolve() == folder.path.resolve()
+    holds_base = source.adapter and source.adapter.base and Path(source.adapter.base).resolve() == folder.path.resolve()
     if holds_base or (source.lies_in(folder.path) and (folder.path / "config.json").exists()):
         raise BatchwrightError(
             f"The adapter would replace its own base model in {folder}.", "Choose another --output-dir."
@@ -28,22 +38,38 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
     if (rank := source.adapter and source.adapter.rank) not in (None, settings.lora):
         raise BatchwrightError(f"The model already has an adapter, of rank {rank}.", f"Pass --lora {rank}.")
     if model is not None:
-        return [_needs_its_base(model.config.name_or_path)]
+        if not (base := source.adapter.base if source.adapter else model.config.name_or_path):
+            return [_NO_BASE]
+        _refuse_changed_base(source, base, recipe, settings)
+        return []
     earlier = source.record.recipe if rank and source.record else recipe
     if not earlier.objective.has_the_head_of(recipe.objective) or earlier.labels != recipe.labels:
         raise BatchwrightError(
             f"The adapter in {source.name} was trained for another task or other labels, and cannot take a new head.",
             f"Merge it first, and train the result: {merge_command(source.name)}",
         )
+    if Path(source.name).resolve().parent.name == CHECKPOINTS and not source.adapter:
+        return [f"The adapter will need {source.name}. Copy that checkpoint first if its run may still go on."]
     return []
 
 
-def _needs_its_base(base: str) -> str:
-    if not base:
-        return (
-            "The adapter will not hold the frozen weights, and they have no folder: save them with save_pretrained()."
+def _refuse_changed_base(source: ModelSource, base: str, recipe: Recipe, settings: Settings) -> None:
+    """The adapter will be opened on the stored base, so the loaded one must be that."""
+    plain = without_adapter(source.loaded)
+    if source.adapter and getattr(source.loaded.active_peft_config, "init_lora_weights", True) not in _PLAIN_STARTS:
+        return  # such as PiSSA, which changes the base again whenever it is opened
+    whole = ["pooler", *(settings.lora_config or {}).get("modules_to_save", ())]
+    whole += [] if source.adapter else saved_in_full(plain, recipe.objective, set())
+    cure = "Save the model and its tokenizer with save_pretrained(), and give that folder as the model."
+    try:
+        changed = changed_weights(plain, base, source.base_commit(), whole)
+    except (OSError, SafetensorError) as error:
+        raise BatchwrightError(
+            f"The adapter would be opened on {base}, whose weights cannot be read: {error}", cure
+        ) from error
+    if changed:
+        raise BatchwrightError(
+            f"The adapter would be opened on {base}, but the loaded model has changed since it was loaded from there: "
+            f"{counted(len(changed), 'tensor')}, such as {changed[0]}.",
+            cure,
         )
-    return (
-        f"The adapter will be opened on top of {base}. If you changed the model after loading it, "
-        "save it with save_pretrained() and train from that folder."
-    )

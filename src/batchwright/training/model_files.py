@@ -1,6 +1,5 @@
 """Write an ordinary Hugging Face folder: weights (or a PEFT adapter), tokenizer and generation settings."""
 
-import copy
 import json
 import re
 from collections.abc import Iterator
@@ -9,19 +8,16 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import safe_open
 
-from batchwright.model import upstream
+from batchwright.model import saving, upstream
 from batchwright.model.anatomy import without_adapter
-from batchwright.model.loading import quietly
 from batchwright.model.multimodal import copy_processor_files
-from batchwright.model.tokenizer import TRAINED_ON_CHATS
+from batchwright.model.saving import save_in_parts, save_tokenizer
 from batchwright.run_files import CARD
 from batchwright.training.engines.base import Engine
 from batchwright.training.run import Run
 
-BYTES_PER_FILE = 2**31
-"""A file of weights ends with the block that reaches this size."""
+BYTES_PER_FILE = saving.BYTES_PER_FILE
 
 Weights = dict[str, torch.Tensor]
 
@@ -38,7 +34,7 @@ def gather_weights(engine: Engine) -> Iterator[Weights]:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(id(parameter), []).append(name)
     group, size, block = stored_buffers(model), 0, ""
-    for name in engine.trained if is_adapter else engine.parameters:
+    for name in _names_to_save(engine):
         # transformers may save several tensors of a block as one, so a block stays in one file.
         previous, block = block, re.sub(r"(\.\d+)\..*", r"\1", name)
         if size >= BYTES_PER_FILE and block != previous and not is_adapter:
@@ -54,14 +50,22 @@ def gather_weights(engine: Engine) -> Iterator[Weights]:
     yield group
 
 
+def _names_to_save(engine: Engine) -> list[str]:
+    model = engine.module.model
+    if not _has_adapter(model):
+        return list(engine.parameters)
+    table = set(model.get_input_embeddings().parameters()) if _has_grown_table(engine) else set()
+    return [name for name, parameter in engine.parameters.items() if name in engine.trained or parameter in table]
+
+
 def _gathered(engine: Engine, name: str) -> torch.Tensor:
     tensor = engine.gather(name)
     assert tensor is not None
     return tensor
 
 
-def write_model(engine: Engine, folder: Path) -> None:
-    """On the main rank, while the others go through `gather_weights`."""
+def write_model(engine: Engine, groups: Iterator[Weights], folder: Path) -> None:
+    """On the main rank. `groups` is its `gather_weights`, which the others go through meanwhile."""
     run, model = engine.run, engine.module.model
     plain = without_adapter(model)
     generates = run.recipe.objective.generates
@@ -69,53 +73,45 @@ def write_model(engine: Engine, folder: Path) -> None:
         plain.generation_config = _generation_config(plain, run)
         plain.config.task_specific_params = None  # T5's would put its own prefix before every prompt
     if _has_adapter(model):
-        (weights,) = gather_weights(engine)
-        _write_adapter(model, weights, folder)
+        (weights,) = groups
+        _write_adapter(engine, weights, folder)
         if generates:
             plain.generation_config.save_pretrained(folder)
     else:
-        _write_whole(model, gather_weights(engine), folder)
-    _tokenizer(run, plain.config).save_pretrained(folder)
+        save_in_parts(model, groups, folder, torch.float32)
+    save_tokenizer(run.source.tokenizer, run.recipe, plain.config, folder)
     copy_processor_files(plain.config, run.source.homes, folder)
     run.recipe.objective.write_files(plain.config, run.recipe.max_length, folder)
+    if _has_grown_table(engine):
+        _let_table_grow(folder / "sentence_bert_config.json", run.source.vocabulary_size)
 
 
 def _has_adapter(model: Any) -> bool:
     return without_adapter(model) is not model
 
 
-def _write_whole(model: Any, groups: Iterator[Weights], folder: Path) -> None:
-    single, parts = folder / "model.safetensors", list[Path]()
-    for group in groups:
-        with quietly():
-            model.save_pretrained(folder, state_dict=dict(group), max_shard_size=2**62)
-        parts.append(single.rename(folder / f"part-{len(parts)}"))
-    if len(parts) == 1:
-        parts[0].rename(single)
-    else:
-        _index(parts, folder)
-    # transformers has noted the type of the engine's working copy, which may be narrower than what was saved.
-    for config in filter(None, [model.config, *(getattr(model.config, name) for name in model.config.sub_configs)]):
-        config.dtype = torch.float32
-    model.config.save_pretrained(folder)
+def _has_grown_table(engine: Engine) -> bool:
+    """Whether an embedding adapter has more tokens than its base. sentence-transformers never resizes a base."""
+    run = engine.run
+    if not run.settings.lora or run.recipe.objective.has_head:
+        return False
+    return bool(run.source.vocabulary_size != run.source.stored_vocabulary_size)
 
 
-def _index(parts: list[Path], folder: Path) -> None:
-    files = [part.rename(folder / f"model-{n:05d}-of-{len(parts):05d}.safetensors") for n, part in enumerate(parts, 1)]
-    places: dict[str, str] = {}
-    for file in files:
-        with safe_open(file, "pt") as opened:
-            places |= dict.fromkeys(opened.keys(), file.name)
-    index = {"metadata": {"total_size": sum(file.stat().st_size for file in files)}, "weight_map": places}
-    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
-
-
-def _write_adapter(model: Any, weights: dict[str, torch.Tensor], folder: Path) -> None:
+def _write_adapter(engine: Engine, weights: Weights, folder: Path) -> None:
+    model = engine.module.model
     for config in model.peft_config.values():
         if config.base_model_name_or_path and Path(config.base_model_name_or_path).is_dir():
             config.base_model_name_or_path = str(Path(config.base_model_name_or_path).resolve())
-    model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=False)
+        config.revision = engine.run.record.base_commit or config.revision
+    model.save_pretrained(str(folder), state_dict=weights, save_embedding_layers=_has_grown_table(engine))
     (folder / CARD).unlink(missing_ok=True)  # PEFT's empty form; the run writes a card of its own
+
+
+def _let_table_grow(file: Path, size: int | None) -> None:
+    settings = json.loads(file.read_bytes())
+    settings |= {"config_args": {"vocab_size": size}, "model_args": {"ignore_mismatched_sizes": True}}
+    file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
 def _generation_config(model: Any, run: Run) -> Any:
@@ -131,17 +127,6 @@ def _generation_config(model: Any, run: Run) -> Any:
         pad_token_id=stops[0] if tokenizer.pad_token_id is None else tokenizer.pad_token_id,
         max_new_tokens=min(longest_answer, run.source.hard_limit or longest_answer),  # the default is 20
     )
-
-
-def _tokenizer(run: Run, config: Any) -> Any:
-    recipe, tokenizer = run.recipe, copy.deepcopy(run.source.tokenizer)
-    if recipe.chat_template is not None:
-        tokenizer.chat_template = recipe.chat_template
-    if recipe.columns.conversational or TRAINED_ON_CHATS in tokenizer.init_kwargs:
-        tokenizer.init_kwargs[TRAINED_ON_CHATS] = recipe.columns.conversational
-    if not recipe.objective.over_vocabulary and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
-        tokenizer.pad_token_id = config.get_text_config().pad_token_id
-    return tokenizer
 
 
 def stored_buffers(model: torch.nn.Module) -> dict[str, torch.Tensor]:

@@ -14,7 +14,7 @@ from batchwright.data.several import Several, each_source
 from batchwright.data.templates import Template
 from batchwright.encoding.input_files import data_files, model_files
 from batchwright.errors import BatchwrightError
-from batchwright.model.hardware import gpu_count
+from batchwright.model.hardware import gpu_count, has_nccl
 from batchwright.options import (
     DataOptions,
     OutputOptions,
@@ -31,6 +31,7 @@ from batchwright.training.engines import zero_config
 from batchwright.training.lora_config import unpack_lora_config
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Settings
+from batchwright.writing import expand_home
 
 GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions, ResultOptions)
 _NAMED_DATA = 3
@@ -55,7 +56,7 @@ class Request:
     @property
     def folder(self) -> Path:
         if self.output.output_dir:
-            return Path(self.output.output_dir).expanduser()
+            return Path(expand_home(self.output.output_dir))
         names = [Path(name).name for name in [_name(self.model)] if name]
         names += [Path(name).name.partition(".")[0] for name in map(_name, each_source(self.data)) if name][
             :_NAMED_DATA
@@ -106,6 +107,9 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
     """The call wins over its config file, that over a DeepSpeed config, and that over `accelerate launch`."""
     given, listed_in_file = with_config_file({"model": model, "data": data, **options}), data is None
     model, data = given.pop("model", None), given.pop("data", None)
+    _refuse_code_of_a_config(given, options)
+    if callable(given.get("metric")):  # which, unlike its name in a file, no command can repeat
+        del given["metric"]
     if listed_in_file and isinstance(data, list) and data and all(isinstance(each, str) for each in data):
         data = Several(data)
     refuse_unknown(given, GROUPS)
@@ -134,6 +138,15 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
         deepspeed_config=config,
         config_file=options.get("config"),
     )
+
+
+def _refuse_code_of_a_config(given: Mapping[str, Any], of_the_call: Mapping[str, Any]) -> None:
+    """A config file may come from anyone, and looks as if it held only settings."""
+    if "metric" in given and of_the_call.get("metric") is None:
+        raise BatchwrightError(
+            f"{of_the_call['config']} names Python code to run as its metric: {given['metric']}",
+            f"Read that code. To run it, add {shell.option('--metric', given['metric'])} to the command.",
+        )
 
 
 def absolute_name(model: str | None) -> Any:
@@ -192,7 +205,9 @@ def options_from_accelerate() -> dict[str, Any]:
 
 
 def count_processes(asked: int | None, ranks: Ranks) -> int:
-    count = ranks.count if ranks.group else asked or max(1, gpu_count())
+    """One for each card, where NCCL can join them. Without it, as on Windows, gloo crashes summing on a card."""
+    usual = max(1, gpu_count()) if has_nccl() else 1
+    count = ranks.count if ranks.group else asked or usual
     if ranks.group and asked not in (None, ranks.count):
         raise BatchwrightError(
             f"--processes is {asked}, but the launcher started {ranks.count}.", "Leave --processes out."

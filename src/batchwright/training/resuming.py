@@ -41,14 +41,7 @@ def refuse_differences(previous: PreviousRun, now: RunRecord, folder: RunFolder)
     then = previous.record
     names = [name for name in ("seed", "lora_config", *_TRAINING) if name != "eval_every" or then.settings["keep_best"]]
     differences = _changes(then.settings, now.settings, names)
-    if then.model_revision != now.model_revision:
-        revisions = [record.model_revision or "not set" for record in (then, now)]
-        differences.append(f"The commit that --revision names was {revisions[0]}, and is now {revisions[1]}")
-    elif then.model_fingerprint != now.model_fingerprint:
-        changed = f"The model was {then.model}, and is now {now.model}"
-        differences.append(
-            f"The weights or config of the model {now.model} have changed" if then.model == now.model else changed
-        )
+    differences += _model_change(then, now)
     if then.recipe.objective != now.recipe.objective or then.reference_fingerprint != now.reference_fingerprint:
         own = _changes(then.data_options, now.data_options, ["task", *now.recipe.objective.options])
         differences += own or ["The model's own settings for the task, or the reference model, have changed"]
@@ -87,6 +80,22 @@ def lost_steps(folder: RunFolder, previous: PreviousRun | None) -> list[str]:
     return [
         f"{STEP_LOG} has no readable line for {counted(len(lost), 'step')}, from step {min(lost):,}. The rest is kept."
     ]
+
+
+def _model_change(then: RunRecord, now: RunRecord) -> list[str]:
+    if then.model == now.model and then.model_commit and now.model_commit:
+        if then.model_commit == now.model_commit:
+            return []
+        if not (then.model_revision and now.model_revision):
+            return [f"{now.model} has changed on the hub. To go on, add --revision {then.model_commit}"]
+    if then.model_revision != now.model_revision:
+        revisions = [record.model_revision or "not set" for record in (then, now)]
+        return [f"The commit that --revision names was {revisions[0]}, and is now {revisions[1]}"]
+    if then.model_fingerprint == now.model_fingerprint:
+        return []
+    if then.model == now.model:
+        return [f"The weights or config of the model {now.model} have changed"]
+    return [f"The model was {then.model}, and is now {now.model}"]
 
 
 def _changes(then: dict[str, Any], now: dict[str, Any], names: list[str]) -> list[str]:

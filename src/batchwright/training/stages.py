@@ -3,7 +3,9 @@
 Under an outside launcher every rank comes through here.
 """
 
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,7 +15,7 @@ from batchwright.inference.user_metric import UserMetric
 from batchwright.model.new_tokens import add_rows, add_to_tokenizer, rows_restored
 from batchwright.model.source import ModelSource
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
-from batchwright.reports.run import print_plan
+from batchwright.reports.run import print_plan, rising_loss
 from batchwright.reports.terminal import print_notice, when_notices_are_lost
 from batchwright.run import hub
 from batchwright.run.folder import PreviousRun, RunFolder
@@ -30,6 +32,7 @@ from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.results import HeldOutScoring, score_and_report
 from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
 from batchwright.training.signals import StopRequest, exit_for
+from batchwright.training.trackers import Trackers, WithTrackers
 from batchwright.versions import library_versions
 
 
@@ -37,8 +40,7 @@ def carry_out(
     model: Any, data: Any, tokenizer: Any, metric: Any, functions: Any, options: dict[str, Any]
 ) -> tuple[Path, RunRecord]:
     ranks = join() if launched_from_outside() else Ranks()
-    # A function cannot be written into the command that repeats the run, but its name in a file can.
-    request = read_request(model, data, options | {"metric": None if callable(metric) else metric}, ranks)
+    request = read_request(model, data, options | {"metric": metric}, ranks)
     own_metric = UserMetric.of(metric if callable(metric) else request.results.metric)
     folder, output = RunFolder(request.folder), request.output
     stop = StopRequest()
@@ -69,12 +71,18 @@ def carry_out(
         repository = ranks.from_main(lambda: _open_repository(run, request))
         scoring = HeldOutScoring(run, request.results.metric_rows, own_metric)
         ranks.from_main(scoring.before_training)
-        if not run.was_finished and (stopped := _train(run, ranks, stop, callbacks)):
+        trackers = held.enter_context(Trackers(run))
+        if previous is None or not previous.finished or scoring.is_owed(previous.record):
+            run = replace(run, record=replace(record, tracker_runs=ranks.from_main(trackers.start)))
+        if not run.was_finished and (stopped := _train(run, ranks, stop, callbacks, trackers)):
             _leave(stopped, request, ranks, callbacks)
         final = ranks.from_main(folder.record)
         assert final is not None
         # The other ranks go ahead, since scoring or an upload may outlast a collective's timeout.
         final = score_and_report(run, final, scoring, repository) if ranks.is_main else final
+        for warning in rising_loss(final, folder.steps()) if ranks.is_main else ():
+            print_notice(warning)
+        trackers.add_scores(final.metrics)
         callbacks.raise_what_one_raised()
         return folder.path, final
 
@@ -105,6 +113,8 @@ def _plan(
     folder = RunFolder(request.folder)
     request = resuming.inherit(request, previous.record.settings) if previous else request
     settings, budget = plan_run(request, source, dataset, ranks)
+    begun = previous.record if previous else None
+    of_reference = begun.reference_fingerprint if begun else None
     record = RunRecord(
         model=absolute_name(source.name),
         data=request.data_name,
@@ -114,13 +124,18 @@ def _plan(
         recipe=dataset.recipe,
         summary=dataset.summary.to_json(),
         fingerprint=dataset.fingerprint,
-        model_fingerprint=source.fingerprint(),
+        model_fingerprint=source.fingerprint(begun.model_fingerprint if begun else None),
         model_revision=source.revision,
-        reference_fingerprint=reference.fingerprint() if reference else None,
+        model_commit=source.commit(),
+        reference_fingerprint=reference.fingerprint(of_reference) if reference else None,
         versions=library_versions(),
         base_fingerprint=source.base_fingerprint() if settings.lora else None,
+        base_commit=source.base_commit() if settings.lora else None,
         follows_tokenizer_file=source.follows_tokenizer_file,
     )
+    _refuse_own_checkpoint(source, folder)
+    if previous and previous.finished and source.loaded is None and source.lies_in(folder.path):
+        record = replace(record, model_fingerprint=previous.record.model_fingerprint)  # the run has replaced it
     if previous:
         resuming.refuse_differences(previous, record, folder)
     if previous and previous.finished:
@@ -129,10 +144,19 @@ def _plan(
     notices += zero_config.judge(request.deepspeed_config, settings) if request.deepspeed_config else []
     notices += [f"{path} is damaged, and is not used." for path in (previous.damaged if previous else ())]
     notices += resuming.lost_steps(folder, previous)
-    print_plan(source.name, dataset.summary, settings, budget, notices)
+    print_plan(source, dataset.summary, settings, budget, notices)
     if request.scale.memory_check:
         budget.refuse_unless_it_fits(settings)
     return settings, record
+
+
+def _refuse_own_checkpoint(source: ModelSource, folder: RunFolder) -> None:
+    for home in source.homes:
+        if Path(home).resolve().parent == folder.checkpoints.path.resolve():
+            raise BatchwrightError(
+                f"{home} is a checkpoint of the run in {folder}, so a new run there would delete it.",
+                "Choose another --output-dir.",
+            )
 
 
 def _new_tokens_kept_in_step(
@@ -154,16 +178,29 @@ def _open_repository(run: Run, request: Request) -> str | None:
     return repository
 
 
-def _train(run: Run, ranks: Ranks, stop: StopRequest, callbacks: Callbacks) -> Stopped | None:
+def _train(run: Run, ranks: Ranks, stop: StopRequest, callbacks: Callbacks, trackers: Trackers) -> Stopped | None:
     if not ranks.is_main:
         return _fit_here(run, ranks, Unobserved(), stop)
-    with ProgressDisplay() as display:
-        observer = WithCallbacks(TrainingProgress(display, run.settings.max_steps), callbacks)
+    with _naming_what_is_kept(run), ProgressDisplay() as display:
+        observer = WithTrackers(WithCallbacks(TrainingProgress(display, run.settings.max_steps), callbacks), trackers)
         return (
             launch(run, observer, stop, answers=bool(callbacks))
             if run.settings.engine and not ranks.group
             else _fit_here(run, ranks, observer, stop)
         )
+
+
+@contextmanager
+def _naming_what_is_kept(run: Run) -> Iterator[None]:
+    """A run that cannot go on as it was begun still leaves its checkpoints."""
+    of_another_run = None if run.previous else run.folder.checkpoints.newest_model()
+    try:
+        yield
+    except BatchwrightError as error:
+        if (newest := run.folder.checkpoints.newest_model()) in (None, of_another_run):
+            raise
+        kept = f"The checkpoint {newest} serves as a model: export it, or train on from it with other options or rows."
+        raise BatchwrightError(error.cause, f"{error.cure}\n{kept}") from error
 
 
 def _fit_here(run: Run, ranks: Ranks, observer: Observer, stop: StopRequest) -> Stopped | None:
