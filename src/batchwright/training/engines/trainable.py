@@ -17,6 +17,7 @@ from batchwright.model.multimodal import config_that_names, is_multimodal, tower
 from batchwright.model.patching import without_dropout
 from batchwright.run.checkpoints import Checkpoint
 from batchwright.training.engines.shares import WeightShares
+from batchwright.training.output_scale import scale_output_layer
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run, added_targets
 
@@ -42,6 +43,7 @@ def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: Weight
         )
     if run.settings.lora:
         loaded = _adapted(loaded, run, list(idle), resumed, undo)
+    scale_output_layer(loaded, run, undo)
     if not any(parameter.requires_grad for parameter in loaded.model.parameters()):
         raise BatchwrightError("Every weight of the model is frozen.", "Set requires_grad on those to train.")
     if run.settings.gradient_checkpointing:
