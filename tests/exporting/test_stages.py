@@ -7,6 +7,7 @@ import pytest
 import batchwright
 from batchwright import BatchwrightError
 from batchwright.exporting import to_gguf
+from support import architectures, tiny
 from support.runs import trained
 
 pytest.importorskip("gguf")
@@ -62,6 +63,32 @@ def test_an_unknown_quantization_is_refused_with_the_known_ones(tiny_folder, too
     add_program(tools, "llama-quantize", "printf 'usage:\\n   7  or  Q8_0 :\\n'")
     with pytest.raises(BatchwrightError, match=r"cannot be 'Q9'.\nGive one of: Q8_0\."):
         batchwright.export(trained("causal", tiny_folder), out, format="gguf", quantize="Q9")
+
+
+def test_a_type_that_needs_an_importance_matrix_is_refused_before_converting(tiny_folder, tools, out):
+    add_program(tools, "llama-quantize", "printf 'usage:\\n   7  or  Q8_0 :\\n  19  or  IQ2_XXS :\\n'")
+    with pytest.raises(BatchwrightError, match=r"needs an importance matrix.\nGive one of: Q8_0\."):
+        batchwright.export(trained("causal", tiny_folder), out, format="gguf", quantize="iq2_xxs")
+
+
+@pytest.mark.parametrize(("model_type", "told"), [("qwen3_5_text", True), ("llama", False)])
+def test_a_converter_that_would_count_draft_layers_is_told_that_there_are_none(model_type, told, tools, tmp_path, out):
+    architectures.build(model_type, vocab_size=tiny.VOCABULARY_SIZE).save_pretrained(tmp_path / "model")
+    tiny.tokenizer("llama").save_pretrained(tmp_path / "model")
+    converter = CONVERTER.replace("'weights'", "str('--no-mtp' in sys.argv)")
+    (tools / "convert_hf_to_gguf.py").write_text(converter, encoding="utf-8")
+    batchwright.export(tmp_path / "model", out, format="gguf")
+    assert (out / "model.gguf").read_text(encoding="utf-8") == str(told)
+
+
+@pytest.mark.parametrize(("words", "is_set"), [(800, False), (1500, True)])
+def test_the_modelfile_sets_a_context_only_above_ollamas_least(words, is_set, tools, tmp_path, out):
+    tiny.model("llama", max_position_embeddings=8192, num_hidden_layers=1).save_pretrained(tmp_path / "base")
+    tiny.tokenizer("llama").save_pretrained(tmp_path / "base")
+    data = [{"prompt": "the city " * words, "completion": "good"}]
+    batchwright.train(tmp_path / "base", data, max_steps=1, output_dir=tmp_path / "run")
+    batchwright.export(tmp_path / "run", out, format="ollama")
+    assert ("num_ctx" in (out / "Modelfile").read_text(encoding="utf-8")) == is_set
 
 
 def test_asking_for_the_type_that_is_written_anyway_quantizes_nothing(tiny_folder, tools, out):

@@ -1,10 +1,6 @@
 """With llama.cpp's own converter, quantizer and server, and with Ollama where it is installed."""
 
-import logging
-import runpy
 import shutil
-import subprocess
-import sys
 from dataclasses import replace
 
 import psutil
@@ -13,14 +9,15 @@ import transformers
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.exporting import llama_cpp, to_gguf
+from batchwright.exporting import to_gguf
 from batchwright.exporting.answers import RunAnswers
 from batchwright.exporting.llama_cpp import LlamaCpp, in_llama_cpp
 from batchwright.exporting.ollama import in_ollama
 from batchwright.exporting.prompting import Prompting
 from batchwright.exporting.samples import TEXTS
 from batchwright.model.source import ModelSource
-from support.exporting import CHATML, needs, real_tokenizer, save_base
+from support import shipping
+from support.exporting import CHATML, convert_in_this_process, needs, real_tokenizer, save_base
 from support.runs import sentence, write_lines
 
 pytestmark = needs("convert_hf_to_gguf.py", "llama-server", "llama-quantize")
@@ -63,21 +60,7 @@ def llama(exported, tmp_path_factory):
 
 @pytest.fixture
 def warm_converter(monkeypatch):
-    """llama.cpp's converter, run in this process, since it spends ten seconds on importing what is loaded here."""
-    in_a_process = llama_cpp._run
-
-    def run(words, folder=None):
-        if words[0] != sys.executable:
-            return in_a_process(words, folder)
-        with monkeypatch.context() as patch:
-            patch.setattr(sys, "argv", list(map(str, words[1:])))
-            patch.setattr(sys, "path", list(sys.path))
-            patch.setattr(logging, "basicConfig", lambda **_: None)
-            patch.chdir(folder)
-            runpy.run_path(sys.argv[0], run_name="__main__")
-        return subprocess.CompletedProcess(words, 0, "")
-
-    monkeypatch.setattr(llama_cpp, "_run", run)
+    convert_in_this_process(monkeypatch)
 
 
 @pytest.fixture
@@ -179,3 +162,11 @@ def test_qwens_tokenizer_gives_the_same_ids(shared, tmp_path, monkeypatch, warm_
     result = batchwright.export(save_base(tmp_path / "base", tokenizer), tmp_path / "out", format="gguf")
     (found,) = result.report.agreements
     assert result.verified and (found.same_ids, found.prompts) == (16, 16)
+
+
+def test_a_template_that_thinks_only_when_asked_is_not_asked_by_llama_cpp(tmp_path, monkeypatch, warm_converter):
+    monkeypatch.setattr(to_gguf, "MOST_TOKENS", 2)
+    base = shipping.save_base("llama", tmp_path / "base")
+    thinking = "{% if enable_thinking is defined and enable_thinking %}<think>{% else %}<think></think>{% endif %}"
+    (base / "chat_template.jinja").write_text(CHATML + thinking, encoding="utf-8")
+    assert batchwright.export(base, tmp_path / "out", format="gguf").verified

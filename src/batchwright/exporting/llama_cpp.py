@@ -38,7 +38,10 @@ _INSTALL = (
     "converter):\n  micromamba create -p ./llama.cpp -c conda-forge llama.cpp=8646"
 )
 _TYPE_IN_HELP = re.compile(r"^\s*\d+\s+or\s+(\w+)", re.MULTILINE)
-_BROKEN_TEXT = "Failed to parse input at pos 0: "
+# The server refuses an answer that holds half a character, in words that depend on its build.
+_BROKEN_TEXT = ("Failed to parse input at pos", "output that does not match the expected")
+_NEED_AN_IMPORTANCE_MATRIX = {"IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ2_M", "IQ3_XXS", "IQ3_XS", "Q2_K_S"}
+_WITHOUT_DRAFT_LAYERS = "--no-mtp"
 _SCORES_COMPARED = 5
 
 
@@ -60,14 +63,17 @@ class LlamaCpp:
             raise BatchwrightError(
                 f"--quantize needs llama.cpp's {_QUANTIZER}, and none that runs was found.", _INSTALL
             )
-        types = _TYPE_IN_HELP.findall(_run([self._quantizer, "--help"]).stdout)
+        types = set(_TYPE_IN_HELP.findall(_run([self._quantizer, "--help"]).stdout)) - _NEED_AN_IMPORTANCE_MATRIX
         if asked.upper() not in types:
-            raise BatchwrightError(f"--quantize cannot be {asked!r}.", f"Give one of: {', '.join(sorted(types))}.")
+            why = ", which needs an importance matrix" if asked.upper() in _NEED_AN_IMPORTANCE_MATRIX else ""
+            raise BatchwrightError(f"--quantize cannot be {asked!r}{why}.", f"Give one of: {', '.join(sorted(types))}.")
         return asked.upper()
 
     def convert(self, folder: Path, file: Path, weights: str, name: str) -> None:
         """`name` is the base model's: llama.cpp knows the habits of some tokenizers by it."""
         options = ["--outfile", file.name, "--outtype", weights.lower(), f"--model-name={name}"]
+        if _lacks_its_draft_layers(folder) and _WITHOUT_DRAFT_LAYERS.encode() in self._converter.read_bytes():
+            options.append(_WITHOUT_DRAFT_LAYERS)
         done = _run(
             [sys.executable, self._converter, folder, *options], file.parent
         )  # braces in a path would be filled
@@ -122,14 +128,16 @@ class LlamaRuntime:
             raise RuntimeFailure("the model's output is not finite; try --precision bf16")
         return RuntimeAnswer(reply["content"], {each["id"]: each["logprob"] for each in likeliest})
 
-    def _complete(self, prompt: str, **settings: int) -> Any:
-        try:
-            return self._server.ask("/completion", {"prompt": prompt, "temperature": 0, **settings})
-        except RequestRefused as refusal:
-            # An answer with a broken character comes back inside an error.
-            if _BROKEN_TEXT not in refusal.reply:
-                raise
-            return {"content": json.loads(refusal.reply)["error"]["message"].partition(_BROKEN_TEXT)[2]}
+    def _complete(self, prompt: str, n_predict: int, **settings: object) -> Any:
+        """An answer with a broken character is asked for again, a token shorter each time, until it has none."""
+        for tokens in range(n_predict, 0, -1):
+            try:
+                question = {"prompt": prompt, "temperature": 0, "n_predict": tokens, **settings}
+                return self._server.ask("/completion", question)
+            except RequestRefused as refusal:
+                if not any(words in refusal.reply for words in _BROKEN_TEXT):
+                    raise
+        return {"content": ""}
 
     def _prompt(self, messages: Sequence[Message]) -> str:
         return str(self._server.ask("/apply-template", {"messages": messages})["prompt"])
@@ -142,6 +150,12 @@ def in_llama_cpp(program: str, file: Path, context: int, scratch: Path) -> Itera
     words += ["--ctx-size", context, "--threads", torch.get_num_threads()]
     with serving(words, environment_without("LLAMA_"), port, ready="/health", log=scratch / "llama.log") as server:
         yield LlamaRuntime(server)
+
+
+def _lacks_its_draft_layers(folder: Path) -> bool:
+    """Qwen3.5's config counts layers that predict several tokens. transformers neither loads nor saves them."""
+    config = json.loads((folder / "config.json").read_bytes())
+    return str(config["model_type"]).startswith("qwen3_5")
 
 
 def _run(words: Sequence[object], folder: Path | None = None) -> subprocess.CompletedProcess[str]:

@@ -11,7 +11,7 @@ from batchwright.exporting.prompting import Prompting
 from batchwright.exporting.turn_format import SYSTEM, TurnFormat, derive_format
 
 MODELFILE = "Modelfile"
-_LEAST_DEFAULT_CONTEXT = 2048
+_LEAST_DEFAULT_CONTEXT = 4096
 # Go's templates have no trimming and no arithmetic, but they can slice and recur. Bytes up to 32 are white space.
 _TRIM = """{{- define "trim" }}{{ if . }}{{ $last := len (slice . 1) }}
 {{- if le (index . 0) 32 }}{{ template "trim" slice . 1 }}
@@ -34,7 +34,7 @@ def modelfile(
     if prints_date(jinja.source):
         notes.append("The model's template prints the date. The Modelfile holds today's for good.")
     if "tools" in jinja.source:
-        notes.append("The Modelfile's template takes no tools. llama.cpp reads the same file with them.")
+        notes.append("The Modelfile's template takes no tools. llama.cpp and Ollama from 0.30 use the file's own.")
     settings: dict[str, object] = {"repeat_penalty": 1}
     settings |= {} if prompting.is_chat else {"temperature": 0}
     settings |= {"num_ctx": context} if context > _LEAST_DEFAULT_CONTEXT else {}

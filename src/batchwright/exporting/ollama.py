@@ -39,11 +39,9 @@ class OllamaRuntime:
         An end token after the prompt keeps the answer's text from merging with it. The count of the prompt's tokens
         shows whether a start token was added.
         """
-        rendered = self._ask("/api/chat", 1, messages=messages, **{upstream.RENDER_ONLY: True}).get(upstream.RENDERED)
-        if rendered is None:
-            raise RuntimeFailure("this version does not show its prompts; upgrade it")
-        end, end_id = self._tokenizer.eos_token, self._tokenizer.eos_token_id
-        prompt = rendered["rendered_template"] + end
+        end = self._tokenizer.eos_token
+        end_id = self._tokenizer.eos_token_id
+        prompt = self._prompt(messages) + end
         reply = self._ask("/api/generate", 1, prompt=prompt, template="{{ .Prompt }}")
         ids = reply["context"]
         ends = [index for index, token in enumerate(ids) if token == end_id]
@@ -51,8 +49,15 @@ class OllamaRuntime:
         return [*[self._tokenizer.bos_token_id] * (reply["prompt_eval_count"] - length - 1), *ids[:length]]
 
     def answer(self, messages: Sequence[Message], most_tokens: int) -> RuntimeAnswer:
-        reply = self._ask("/api/chat", most_tokens, messages=messages)
-        return RuntimeAnswer(reply["message"]["content"], {}, was_aborted=not reply["done"])
+        """Not from the chat endpoint, which moves reasoning and tool calls out of the text."""
+        reply = self._ask("/api/generate", most_tokens, prompt=self._prompt(messages), raw=True)
+        return RuntimeAnswer(reply["response"], {}, was_aborted=not reply["done"])
+
+    def _prompt(self, messages: Sequence[Message]) -> str:
+        rendered = self._ask("/api/chat", 1, messages=messages, **{upstream.RENDER_ONLY: True}).get(upstream.RENDERED)
+        if rendered is None:
+            raise RuntimeFailure("this version does not show its prompts; upgrade it")
+        return str(rendered["rendered_template"])
 
     def _ask(self, path: str, most_tokens: int, **question: Any) -> Any:
         options = {"temperature": 0, "num_predict": most_tokens, "num_thread": torch.get_num_threads()}

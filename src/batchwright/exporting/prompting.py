@@ -3,14 +3,16 @@
 A run on plain prompts gets a template too, which puts the training prompt's own words around the last message.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import cycle
 
 from batchwright.data import conversations
 from batchwright.data.records import Conversation, Piece, Record, joined
 from batchwright.data.templates import Template
-from batchwright.encoding.chat.template import ChatTemplate, Message
+from batchwright.encoding.chat.template import QUESTION, ChatTemplate, Message
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
 from batchwright.encoding.settling import encoder_for
@@ -50,6 +52,8 @@ class Prompting:
         notes = []
         if "system" in context and self.system is None:
             notes.append("Every training row had a system prompt, but the run holds no single one. Send your own.")
+        if self.system is not None and not self.recipe.columns.system:
+            notes.append("The file holds the system prompt that every training row had.")
         if "tools" in context:
             notes.append("Every training row had tools. Prompts with tools were not compared.")
         if self.is_chat and self.recipe.columns.form == "plain" and inputs[0].field is None:
@@ -73,7 +77,17 @@ class Prompting:
             parts.append(default_system_prompt(self.system))
         if space_first:
             parts.append('{{ " " }}')
-        return "".join([*parts, self.recipe.chat_template or self.tokenizer.chat_template["default"]])
+        return "".join([*parts, self._own_template])
+
+    @cached_property
+    def _own_template(self) -> str:
+        """Training leaves enable_thinking unset, and runtimes turn it on. Where that shows, it gets another name."""
+        own: str = self.recipe.chat_template or self.tokenizer.chat_template["default"]
+        as_trained, as_served = (
+            ChatTemplate(start + own, self.tokenizer.special_tokens_map).render([QUESTION], prompt=True)
+            for start in ("", "{% set enable_thinking = true %}")
+        )
+        return own if as_served == as_trained else re.sub(r"\benable_thinking\b", "ask_for_thinking", own)
 
     def template(self, *, space_first: bool, with_system: bool = True) -> ChatTemplate:
         source = self.jinja(space_first=space_first, with_system=with_system)

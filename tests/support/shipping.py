@@ -1,0 +1,299 @@
+"""The tasks and the options of the shipping contract: tiny models, rows that can be told apart, and their runs."""
+
+import dataclasses
+import json
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from unittest import mock
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+
+from batchwright.encoding.dataset import Dataset
+from batchwright.model.loading import auto_class
+from batchwright.objectives import OBJECTIVES
+from support import libraries, tiny, training
+from support.exporting import CHATML
+from support.runs import sentence, write_lines
+
+ROWS = 30
+SHORT_LIMIT = 48
+NEW_TOKEN = "<new>"
+SYSTEM = 'you are "good"'
+ROWS_SYSTEM = "my money is in the river"
+MARK = re.compile(r"zq(\d+)qz")
+"""Each row's text starts with its number in this form."""
+
+
+def is_long(number):
+    return number % 2 == 0
+
+
+def text_of(number):
+    return f"zq{number}qz {NEW_TOKEN} {sentence(number, 50 if is_long(number) else 3)}"
+
+
+def number_of(row):
+    return int(MARK.search(json.dumps(row))[1])
+
+
+def _mood(number):
+    return ("good", "bad", "not")[number % 3]
+
+
+def _tagged(number):
+    words = text_of(number).replace(NEW_TOKEN, "new").split()
+    return {"text": words, "target": ["B-LOC" if len(word) > 4 else "O" for word in words]}
+
+
+def _span(number):
+    start = len(text_of(number)) + 1
+    answers = {"text": [_mood(number)], "answer_start": [start]}
+    return {"text": f"zq{number}qz what", "context": f"{text_of(number)} {_mood(number)} card", "target": answers}
+
+
+def _with_target(target):
+    return lambda number: {"text": text_of(number), "target": target(number)}
+
+
+@dataclass(frozen=True)
+class Task:
+    model: str
+    row: Callable[[int], dict]
+    library: Callable
+    """From a folder, raw inputs and the labels' names to the answers, in the form that `answer` gives."""
+    answer: Callable[[dict, list[str]], object] = lambda row, _: row["prediction"]
+    """What is compared of a row of `predict`, given the labels' names."""
+    switches: tuple[str, ...] = ()
+    """Beyond those of every task."""
+    options: dict = dataclasses.field(default_factory=lambda: {"target": "target"})
+    library_cuts: bool = False
+    """Whether a saved folder can tell its library what to do with an input past --max-length."""
+
+
+def _scores(row, labels):
+    return [row["prediction_scores"][label] for label in labels]
+
+
+def _written(row, _):
+    return row["prediction"].strip()
+
+
+_CHATS = ("template", "system", "rows_system", "converted")
+_ANSWERED = _with_target(lambda number: f"{_mood(number)} {NEW_TOKEN}")
+_GENERATING = {"target": "target", "max_target_length": 6}
+_LABELLING = ("template", "converted")
+
+# By (objective, task), as in the registry.
+TASKS = {
+    ("causal", "generate"): Task("llama", _ANSWERED, libraries.generated("CausalLM"), _written, _CHATS, _GENERATING),
+    ("causal", "text"): Task(
+        "llama", lambda n: {"text": text_of(n)}, libraries.generated("CausalLM"), _written, ("converted",), {}
+    ),
+    ("seq2seq", "generate"): Task(
+        "t5", _ANSWERED, libraries.generated("Seq2SeqLM"), _written, ("template",), _GENERATING
+    ),
+    ("masked", "text"): Task(
+        "bert", lambda n: {"text": text_of(n)}, libraries.filled_gaps, switches=("converted",), options={}
+    ),
+    ("classify", "classify"): Task(
+        "bert",
+        _with_target(_mood),
+        libraries.text_scores(lambda logits: logits.softmax(-1)),
+        _scores,
+        (*_LABELLING, "balance"),
+        library_cuts=True,
+    ),
+    ("multilabel", "multilabel"): Task(
+        "bert",
+        _with_target(lambda number: [_mood(number), "card"][: 1 + number % 2]),
+        libraries.text_scores(torch.sigmoid),
+        _scores,
+        _LABELLING,
+        library_cuts=True,
+    ),
+    ("regress", "regress"): Task(
+        "bert",
+        _with_target(lambda number: number / 7),
+        libraries.text_scores(lambda logits: logits[0]),
+        switches=_LABELLING,
+        library_cuts=True,
+    ),
+    ("tag", "tag"): Task("bert", _tagged, libraries.tags, lambda row, _: row["prediction_tags"], ("converted",)),
+    ("prefer", "prefer"): Task(
+        "llama",
+        lambda number: _ANSWERED(number) | {"worse": "money"},
+        libraries.generated("CausalLM"),
+        _written,
+        ("template", "system", "converted", "kto"),
+        _GENERATING | {"rejected": "worse"},
+    ),
+    ("embed", "embed"): Task(
+        "bert",
+        _with_target(lambda number: sentence(-number)),
+        libraries.vectors,
+        switches=_LABELLING,
+        library_cuts=True,
+    ),
+    ("extract", "extract"): Task("bert", _span, libraries.spans, switches=("converted",)),
+}
+
+# A switch: the options of `train` that it gives.
+SWITCHES = {
+    "lora": {"lora": 2, "lora_alpha": 8, "lora_dropout": 0.1},
+    "four_bit": {"four_bit": True},
+    "add_tokens": {"add_tokens": [NEW_TOKEN]},
+    "max_length": {"max_length": SHORT_LIMIT},
+    "weight": {"weight": "w"},
+    "several": {"mix": (1, 2)},
+    "keep_best": {"keep_best": True, "eval_every": 1, "early_stopping": 3},
+    "bf16": {"precision": "bf16"},
+    "loaded": {},
+    "trained_on": {"seed": 1},
+    "resumed": {"resume": True},
+    # The rest apply to the tasks that name them.
+    "template": {"input": "what is {text}"},
+    "system": {"system": SYSTEM, "as_chat": True},
+    "rows_system": {},
+    "balance": {"balance": True},
+    "kto": {"loss": "kto", "beta": 0.5},
+    "converted": {},
+}
+_OF_EVERY_TASK = list(SWITCHES)[: list(SWITCHES).index("template")]
+_CONFLICTS = [{"four_bit", "loaded"}, {"rows_system", "system"}, {"rows_system", "template"}]
+IN_EVERY_RUN = {"max_steps": 3, "batch_size": 4, "learning_rate": 1e-2, "eval_fraction": 0.25, "metric_rows": ROWS}
+
+
+def switches_of(key):
+    return [name for name in SWITCHES if name in _OF_EVERY_TASK or name in TASKS[key].switches]
+
+
+def is_possible(switches):
+    lacks_lora = "four_bit" in switches and "lora" not in switches
+    return not lacks_lora and not any(conflict.issubset(switches) for conflict in _CONFLICTS)
+
+
+def save_base(kind, folder):
+    """With no spare embedding for a new token, and with weights large enough to tell inputs apart."""
+    tokenizer = _like_llama_2() if kind == "llama" else tiny.tokenizer(kind)
+    settings = {
+        "llama": {"num_attention_heads": 1, "num_key_value_heads": 1, "bos_token_id": 1, "eos_token_id": 2},
+        "bert": {},
+        "t5": {"num_layers": 1, "num_decoder_layers": 1},
+    }[kind]
+    if kind != "t5":
+        settings |= {"num_hidden_layers": 1, "initializer_range": 0.3}
+    tiny.model(kind, vocab_size=len(tokenizer), **settings).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def _like_llama_2():
+    """llama.cpp's converter takes such a tokenizer without knowing it by name."""
+    trained = Tokenizer(models.BPE())
+    trained.pre_tokenizer = pre_tokenizers.Metaspace()
+    trained.train_from_iterator([tiny.CORPUS], trainers.BpeTrainer(show_progress=False))
+    described = json.loads(trained.to_str())["model"]
+    pieces = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *described["vocab"]]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    backend = Tokenizer(models.BPE(vocabulary, list(map(tuple, described["merges"])), byte_fallback=True))
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    backend.decoder = decoders.Sequence([decoders.Replace("\u2581", " "), decoders.ByteFallback(), decoders.Fuse()])
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=CHATML, model_input_names=["input_ids", "attention_mask"], **special
+    )
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    return tokenizer
+
+
+class Job:
+    """One task with some switches on: its files, and the runs that lead to its model."""
+
+    def __init__(self, key, switches, base, root):
+        self.objective = OBJECTIVES[key[0]]
+        self.task = TASKS[key]
+        self.switches = switches
+        self.base = base
+        self.root = root
+        self.options = {"task": key[1], "input": ("text", "context") if key[1] == "extract" else "text"}
+        self.options |= IN_EVERY_RUN | self.task.options
+        for switch in switches:
+            self.options |= SWITCHES[switch]
+        rows = [self._row(number) for number in range(ROWS)]
+        if "rows_system" in switches:
+            del self.options["input"], self.options["target"]
+        parts = [rows[:20], rows[12:]] if "several" in switches else [rows]
+        self.data = [write_lines(root / "patients" / f"ward{n}.jsonl", part) for n, part in enumerate(parts)]
+        self.trained_rows = set()
+        """The numbers of the rows that any of its runs could draw."""
+        self.held_out = []
+        """The rows that the last run was scored on."""
+
+    def _row(self, number):
+        row = self.task.row(number)
+        if not self.objective.generates and not self.objective.over_vocabulary:
+            return row | {"w": 1 + number % 3}
+        if self.options["task"] == "text" and "max_length" in self.switches:
+            # A longer text becomes blocks, and it is those that are held out.
+            row = {"text": " ".join(row["text"].split()[:9])}
+        if "rows_system" in self.switches:
+            turns = {"system": ROWS_SYSTEM, "user": row["text"], "assistant": row["target"]}
+            row = {"messages": [{"role": role, "content": content} for role, content in turns.items()]}
+        return row | {"w": 1 + number % 3}
+
+    def model(self):
+        """What the last run begins with, and the arguments that go with it."""
+        model, more = self.base, {}
+        if "loaded" in self.switches:
+            model, more = self._loaded(), {"tokenizer": transformers.AutoTokenizer.from_pretrained(self.base)}
+        if "trained_on" in self.switches:
+            # With another seed and no template, which must not move a row to the other side.
+            other = {"seed": 0, "resume": False} | ({"input": "text"} if "template" in self.switches else {})
+            if more:
+                other |= dict.fromkeys(SWITCHES["lora"])
+            self.train(model, self.root / "earlier", **more, **other)
+            if not more:  # an adapter keeps its settings
+                model, more = self.root / "earlier", {"lora_alpha": None, "lora_dropout": None}
+        return model, more
+
+    def _loaded(self):
+        torch.manual_seed(0)
+        labels = {"classify": 3, "multilabel": 4, "regress": 1}.get(self.objective.name, 2)
+        return auto_class(self.objective).from_pretrained(self.base, num_labels=labels)
+
+    def train(self, model, output, **changes):
+        steps = Dataset.steps
+
+        def watched(dataset, *arguments):
+            self.trained_rows |= {number_of(record.row) for each in dataset.sources for record in each.rows("train")}
+            self.held_out = [record.row for each in dataset.sources for record in each.rows("eval")]
+            return steps(dataset, *arguments)
+
+        data = self.data if self.data[1:] else self.data[0]
+        with mock.patch.object(Dataset, "steps", watched):
+            return training.train(model, data, output, **self.options | changes)[0]
+
+    def question(self, row):
+        """The row as someone would ask it: with no target, and a tagger's words as one text."""
+        if "messages" in row:
+            return {"messages": row["messages"][:-1]}
+        text = row["text"] if isinstance(row["text"], str) else " ".join(row["text"])
+        if self.objective.name == "masked":
+            text += " [MASK]"
+        return {"text": text} | ({"context": row["context"]} if "context" in row else {})
+
+    def library_input(self, question):
+        """As the model's card says to write it. A system prompt and an embedding's prefix come from the folder."""
+        if "messages" in question:
+            return [question["messages"]]
+        text, *more = question.values()
+        if "template" in self.switches and self.objective.has_head:
+            text = self.options["input"].format(text=text)
+        if "system" in self.switches:
+            return [[{"role": "user", "content": text}]]
+        is_prompt = self.objective.predicts_next and self.options["task"] != "text"
+        return [text + "\n" if is_prompt else text, *more]
