@@ -2,14 +2,16 @@ import pytest
 
 import batchwright
 from batchwright.data.records import joined
-from batchwright.exporting.samples import samples
+from batchwright.exporting.samples import OwnRows
 from batchwright.model.source import ModelSource
 from support.runs import rows, write_lines
 
 
 def texts_compared(run):
     notices = []
-    found, origin = samples(ModelSource.open(run), lambda row: joined(row.inputs[0]), ["made up"] * 12, notices.append)
+    found, origin = OwnRows.of(ModelSource.open(run), notices.append).samples(
+        lambda row: joined(row.inputs[0]), ["made up"] * 12
+    )
     return found, origin, notices
 
 
@@ -28,3 +30,12 @@ def test_held_out_rows_are_compared_until_their_file_changes(mix, tiny_folder, t
         change()
         _, origin, (notice,) = texts_compared(run.output_dir)
         assert origin == "12 built-in texts" and "one.jsonl" in notice
+
+
+def test_the_longest_held_out_rows_are_among_those_compared(tiny_folder, tmp_path):
+    held_out = [*rows("classify", 30), {"text": "the city " * 400, "label": "good"}]
+    write_lines(tmp_path / "data" / "train.jsonl", rows("classify", 8, 0))
+    write_lines(tmp_path / "data" / "eval.jsonl", held_out)
+    batchwright.train(tiny_folder("bert"), tmp_path / "data", output_dir=tmp_path / "run", max_steps=1, metric_rows=0)
+    found, origin, _ = texts_compared(tmp_path / "run")
+    assert origin == "12 held-out rows" and held_out[-1]["text"] in found

@@ -29,7 +29,7 @@ class ExportResult:
 
     @property
     def verified(self) -> bool:
-        """False where its runtime is not installed, failed, or disagreed with the run on some rows."""
+        """False where its runtime is not installed, failed, or disagreed with the run, if only through quantizing."""
         return self.report is None or self.report.verified
 
 

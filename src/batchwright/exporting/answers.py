@@ -101,11 +101,12 @@ class RunAnswers:
                 f"(allowed: {allowed}), so nothing was written.",
                 "Try --precision fp32, or a newer llama.cpp.",
             )
+        clear_partings = [(own, step) for own, step in partings if own.leads[step] > 2 * allowed]
         problems += [
             f"{runtime.name}'s answer to {own.sample.name} parts from the run's at token {step + 1}, "
             f"{self._codec.decode(own.ids[step : step + 1])!r}, which was no close call."
-            for own, step in partings
-            if not quantized and own.leads[step] > 2 * allowed
+            for own, step in clear_partings
+            if not quantized
         ]
         return Agreement(
             runtime=runtime.name,
@@ -116,6 +117,7 @@ class RunAnswers:
             same_answers=len(pairs) - len(partings),
             difference=difference,
             problems=tuple(problems),
+            changes_results=quantized and bool(clear_partings),
         )
 
     def _limit(self, answer: RunAnswer) -> int:

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,10 @@ from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
 from batchwright.encoding.codec import Codec, Frame
+from batchwright.encoding.encoder import Prompt
+from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
+from batchwright.exporting.samples import COUNT, OwnRows
 from batchwright.exporting.widening import Widening
 from batchwright.inference.batches import Ids
 from batchwright.inference.predictor import PROBE_TEXT, load_for_use, no_trained_head
@@ -35,6 +38,9 @@ from batchwright.options import InferenceOptions
 from batchwright.reports.terminal import Notify
 
 _LENGTHS = (48, 20, 7)
+_OPERATIONS_ON_ROWS = 1e13
+_LONGEST_ROW = 2048
+_POSITIONS_COMPARED = 64
 _HOST = torch.device("cpu")
 _SHARE_OF_THE_HOST = 0.25
 _USE_IT_UNMERGED = "Use it as it is, through PEFT."
@@ -58,6 +64,10 @@ class PlainModel:
     def write(self, folder: Path) -> float:
         """Gives how far the saved model's logits are from the run's."""
         return self._save(folder)()
+
+    @cached_property
+    def own_rows(self) -> OwnRows:
+        return OwnRows.of(self._source, self._notify)
 
     def unmerged(self) -> Any:
         """The run's model as `predict` loads it, which the other formats are compared with."""
@@ -135,6 +145,7 @@ class PlainModel:
         recipe = self._recipe
         model, widening = self._on_the_host()
         inputs = _trial_inputs(source, recipe.template_token_ids + recipe.stop_token_ids if recipe else ())
+        inputs += self._inputs_of_rows(model.num_parameters())
         with widening.running():
             expected = _logits(model, self.objective, inputs)
         is_quantized = getattr(without_adapter(model), "is_quantized", False)
@@ -155,6 +166,23 @@ class PlainModel:
         copy_processor_files(plain.config, source.homes, staging)
         self.objective.write_files(plain.config, recipe.max_length if recipe else self.objective.usual_length, staging)
         return partial(_verify, staging, self.objective, inputs, expected, kernels_noise, source.trust_remote_code)
+
+    def _inputs_of_rows(self, parameters: int) -> list[Ids]:
+        """The prompts of the run's own rows, longest first, as far as a host can compute them in about a minute."""
+        if self._recipe is None:
+            return []
+        inputs = []
+        budget = int(_OPERATIONS_ON_ROWS / (2 * parameters))
+        for prompt in encoder_for(self._source, self._recipe).prompts(self.own_rows.records[:COUNT]):
+            if not isinstance(prompt, Prompt):
+                continue
+            # A seq2seq classifier looks for its end token, so it is the middle that goes.
+            ids = prompt.input_ids
+            room = min(budget, _LONGEST_ROW)
+            if room > 1:
+                inputs.append(ids if len(ids) <= room else ids[: room - 1] + ids[-1:])
+                budget -= len(inputs[-1])
+        return inputs
 
     def _over_unpacked_weights(self, model: Any, widening: Widening) -> Any:
         """The adapter learned beside the quantized weights, so it is merged into those, written out in full."""
@@ -187,16 +215,15 @@ def _trial_inputs(source: ModelSource, special_ids: Sequence[int]) -> list[Ids]:
 
 
 def _logits(model: Any, objective: Objective, inputs: Sequence[Ids]) -> Tensor:
-    """[N, V] Logits, at every position that has any."""
+    """[N, V] Logits, at the last positions of each input that have any."""
     rows = []
     with evaluating(model):
         for ids in inputs:
-            batch = {"input_ids": torch.tensor([ids], device=model.device)}
+            batch = {"input_ids": torch.tensor([ids])}
             if objective.has_decoder:
-                batch["decoder_input_ids"] = batch["input_ids"]
-            rows.append(
-                objective.read(model(**batch), torch.ones_like(batch["input_ids"])).flatten(0, -2).float().cpu()
-            )
+                batch["decoder_input_ids"] = batch["input_ids"][:, :_POSITIONS_COMPARED]
+            logits = objective.read(model(**batch), torch.ones_like(batch["input_ids"])).flatten(0, -2)
+            rows.append(logits[-_POSITIONS_COMPARED:].to(torch.float32, copy=True))
     return torch.cat(rows)
 
 

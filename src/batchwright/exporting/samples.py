@@ -1,21 +1,21 @@
 """The rows on which an export is compared with its run: the run's own, and built-in texts where those are too few."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
 from batchwright.data.meaning import Columns
-from batchwright.data.records import Record
+from batchwright.data.records import Record, joined
 from batchwright.data.rows import Place
 from batchwright.data.templates import Template
+from batchwright.data.word_rule import WordRule
 from batchwright.encoding.data_source import DataSource
 from batchwright.encoding.dataset import prepare_dataset
 from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
-from batchwright.exporting.merging import PlainModel
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import TargetKind
+from batchwright.objectives.base import Objective, TargetKind
 from batchwright.options import DataOptions, build
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, counted
@@ -39,35 +39,63 @@ TEXTS = (
     "Who wrote Pride and Prejudice, and when?",
 )
 _MOST_ROWS_READ = 1000
+_LONG_ROWS = 3
 
 
-def recipe_of(source: ModelSource, plain: PlainModel) -> Recipe:
+def recipe_of(source: ModelSource, objective: Objective, labels: Sequence[str]) -> Recipe:
     """A model that no run made is prompted as `chat` prompts it: through its template, or with the bare text."""
     if source.record:
         return source.record.recipe
-    is_chat_model = plain.objective.generates and bool(source.tokenizer.chat_template)
-    task = list(plain.objective.tasks)[0 if is_chat_model else -1]
-    fields = ("question", "context") if plain.objective.tasks[task] is TargetKind.SPAN else ("text",)
-    columns = Columns(task=task, inputs=tuple(map(Template.of, fields)), conversational=is_chat_model)
-    return replace(draft_recipe(source, columns, DataOptions()), labels=plain.labels or source.head_labels)
+    is_chat_model = objective.generates and bool(source.tokenizer.chat_template)
+    task = list(objective.tasks)[0 if is_chat_model else -1]
+    kind = objective.tasks[task]
+    fields = ("question", "context") if kind is TargetKind.SPAN else ("text",)
+    columns = Columns(
+        task=task,
+        inputs=tuple(map(Template.of, fields)),
+        conversational=is_chat_model,
+        word_rule=WordRule() if kind is TargetKind.TAGS else None,
+    )
+    return replace(draft_recipe(source, columns, DataOptions()), labels=tuple(labels) or source.head_labels)
 
 
-def samples(
-    source: ModelSource, of_row: Callable[[Record], Sample | None], built_in: list[Sample], notify: Notify
-) -> tuple[list[Sample], str]:
-    """Up to `COUNT`, and where they come from. `of_row` gives None for a row that cannot be compared."""
-    own: list[Sample] = []
-    kind = ""
-    try:
-        if data := _first_data(source):
-            kind = "held-out row" if data.eval else "training row"
-            rows = islice(data.rows("eval" if data.eval else "train"), _MOST_ROWS_READ)
-            own = list(islice(filter(None, map(of_row, rows)), COUNT))
-    except BatchwrightError as error:
-        notify(f"The run's rows cannot be read again, so built-in texts are compared. {error.cause}")
-    added = built_in[: COUNT - len(own)]
-    parts = [counted(len(rows), noun) for rows, noun in ((own, kind), (added, "built-in text")) if rows]
-    return own + added, " and ".join(parts)
+@dataclass(frozen=True)
+class OwnRows:
+    """The run's held-out rows, or its training rows if it held none out. Its longest come first."""
+
+    records: Sequence[Record] = ()
+    kind: str = ""
+
+    @classmethod
+    def of(cls, source: ModelSource, notify: Notify) -> "OwnRows":
+        try:
+            if not (data := _first_data(source)):
+                return cls()
+            records = list(islice(data.rows("eval" if data.eval else "train"), _MOST_ROWS_READ))
+        except BatchwrightError as error:
+            notify(f"The run's rows cannot be read again, so built-in texts are compared. {error.cause}")
+            return cls()
+        longest = sorted(range(len(records)), key=lambda index: -_characters(records[index]))[:_LONG_ROWS]
+        order = dict.fromkeys([*longest, *range(len(records))])
+        return cls([records[index] for index in order], "held-out row" if data.eval else "training row")
+
+    def samples(
+        self, of_row: Callable[[Record], Sample | None], built_in: list[Sample], most: int = COUNT
+    ) -> tuple[list[Sample], str]:
+        """At most `most`, made up to `COUNT` with built-in ones, and where they come from.
+
+        `of_row` gives None for a row that cannot be compared.
+        """
+        own = list(islice(filter(None, map(of_row, self.records)), most))
+        added = built_in[: max(0, COUNT - len(own))]
+        parts = [counted(len(rows), noun) for rows, noun in ((own, self.kind), (added, "built-in text")) if rows]
+        return own + added, " and ".join(parts)
+
+
+def _characters(record: Record) -> int:
+    turns = record.conversation.turns if record.conversation else ()
+    texts = [*map(joined, record.inputs), *(record.words or ()), *(str(turn.message.get("content")) for turn in turns)]
+    return sum(map(len, texts))
 
 
 def _first_data(source: ModelSource) -> DataSource | None:

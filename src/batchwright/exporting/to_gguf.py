@@ -15,7 +15,7 @@ from batchwright.exporting.merging import PlainModel
 from batchwright.exporting.modelfile import MODELFILE, modelfile
 from batchwright.exporting.ollama import OllamaRuntime, in_ollama
 from batchwright.exporting.prompting import Prompting
-from batchwright.exporting.samples import recipe_of, samples
+from batchwright.exporting.samples import recipe_of
 from batchwright.exporting.server import RuntimeFailure
 from batchwright.model.device_memory import release_memory
 from batchwright.model.source import ModelSource
@@ -50,7 +50,7 @@ class GgufExport:
         asked = self._weights if options.quantize is None else options.quantize
         self._quantized = None if asked.upper() == self._weights else self._tools.quantization_type(asked)
         self.files: tuple[str, ...] = (GGUF, MODELFILE) if options.format == "ollama" else (GGUF,)
-        recipe = recipe_of(source, plain)
+        recipe = recipe_of(source, plain.objective, plain.labels)
         # A runtime cuts no prompt, so the run's is compared uncut.
         self._prompting = Prompting(source, replace(recipe, max_length=source.hard_limit or recipe.max_length))
         self._most_tokens = min(MOST_TOKENS, recipe.answer_limit())
@@ -99,7 +99,7 @@ class GgufExport:
         shutil.rmtree(plain)
 
     def _run_answers(self, stops: list[int]) -> tuple[RunAnswers, str]:
-        rows, origin = samples(self._source, self._prompting.of_row, self._built_in, self._notify)
+        rows, origin = self._plain.own_rows.samples(self._prompting.of_row, self._built_in)
         self._notify(f"Answering {origin} with the run's model.")
         model = self._plain.unmerged()
         expected, device = RunAnswers(model, self._source.tokenizer, rows, stops, self._most_tokens), model.device.type

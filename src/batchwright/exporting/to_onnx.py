@@ -8,21 +8,25 @@ import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from batchwright.data.records import Piece, Record, joined
+from batchwright.data.records import Piece, Record
+from batchwright.data.rows import Place
+from batchwright.data.word_rule import divided
 from batchwright.encoding.encoder import Prompt
 from batchwright.encoding.labelled import takes_token_types
 from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError, require
 from batchwright.exporting.answers import other_ids
 from batchwright.exporting.merging import PlainModel
-from batchwright.exporting.samples import BUILT_IN, TEXTS, recipe_of, samples
+from batchwright.exporting.onnx_reading import READER_FILES, fields_of, write_reader
+from batchwright.exporting.samples import BUILT_IN, COUNT, TEXTS, recipe_of
 from batchwright.inference.batches import padded
+from batchwright.inference.predictor import Prediction
 from batchwright.model.anatomy import pad_id, without_adapter
 from batchwright.model.comparison import Comparison
 from batchwright.model.loading import auto_class
@@ -33,6 +37,9 @@ from batchwright.options import ExportOptions
 from batchwright.reports.export import Agreement, ExportReport
 from batchwright.reports.terminal import Notify
 
+if TYPE_CHECKING:
+    from batchwright.exporting.onnx_reader import TextReader
+
 ONNX = "model.onnx"
 _EXTRA = "batchwright[onnx]"
 _WEIGHTS, _QUANTIZED = "F32", "INT8"
@@ -40,23 +47,24 @@ _OUTPUT = "logits"
 _LARGEST_SINGLE_FILE = 1.9 * 2**30  # of protobuf's 2 GiB
 _LONG_INPUT = 512
 _OTHER_SHAPES = {TargetKind.MATCH: "[batch, width], the vectors", TargetKind.SPAN: "[batch, length, 2], start and end"}
+_SCORES = (TargetKind.NUMBER, TargetKind.MATCH)
+_QUANTIZED_ALLOWED = 2e-2
+_MOST_ROWS = 100
+_BATCH = 12
 _CPU = torch.device("cpu")
 
 
 @dataclass(frozen=True)
 class TextSample:
+    texts: list[str]
+    """What a user gives the export: one for each field of the run's input."""
     record: Record
     prompt: Prompt
-    prefix: str
+    """What the run feeds its model for them."""
 
     @property
-    def texts(self) -> list[Any]:
-        """What the tokenizer is given. Each word of a tagger's stands after a space."""
-        words = self.record.words
-        if words:
-            return ["".join(f" {word}" for word in words)]
-        first, *second = map(joined, self.record.inputs)
-        return [self.prefix + first, *second]
+    def windows(self) -> list[Prompt]:
+        return [self.prompt, *self.prompt.more_windows]
 
 
 class _Logits(torch.nn.Module):
@@ -69,7 +77,7 @@ class _Logits(torch.nn.Module):
 
 
 class OnnxExport:
-    files: tuple[str, ...] = (ONNX, f"{ONNX}.data")
+    files: tuple[str, ...] = (ONNX, f"{ONNX}.data", *READER_FILES)
 
     def __init__(self, source: ModelSource, plain: PlainModel, options: ExportOptions, notify: Notify) -> None:
         if plain.objective.generates:
@@ -89,24 +97,30 @@ class OnnxExport:
             )
         for module in ("onnx", "onnxscript", "onnxruntime"):
             require(module, package=_EXTRA, purpose="--format onnx")
-        self._source, self._plain, self._notify, self._quantize = source, plain, notify, options.quantize is not None
-        self._recipe = recipe_of(source, plain)
-        self._encoder = encoder_for(
-            source, replace(self._recipe, max_length=source.hard_limit or self._recipe.max_length)
-        )
+        self._source = source
+        self._plain = plain
+        self._notify = notify
+        self._quantize = options.quantize is not None
+        self._recipe = recipe_of(source, plain.objective, plain.labels)
+        self._encoder = encoder_for(source, self._recipe)
         self._inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if takes_token_types(source) else [])]
 
     def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
-        built_in = list(filter(None, map(self._of_row, self._made_up(TEXTS))))
+        from batchwright.exporting.onnx_reader import TextReader
+
+        built_in = list(filter(None, map(self._made_up, range(len(TEXTS)))))
         if not built_in:
             raise BatchwrightError(f"{self._source.name} can take none of the built-in texts.", "Use --format hf.")
-        rows, origin = samples(self._source, self._of_row, built_in, self._notify)
+        # A masked model's logits are as wide as its vocabulary.
+        most = COUNT if self._plain.objective.over_vocabulary else _MOST_ROWS
+        rows, origin = self._plain.own_rows.samples(self._of_row, built_in, most)
         for file in plain.iterdir():
             if file.is_file() and ".safetensors" not in file.name:
                 shutil.copyfile(file, folder / file.name)
-        self._limit_tokenizer(folder)
+        write_reader(self._source, self._recipe, folder)
+        reader = TextReader(folder)
         checked = rows + [sample for sample in built_in if sample not in rows]
-        problems = self._id_problems(folder, checked)
+        problems = list(filter(None, (self._id_problem(reader, sample) for sample in checked)))
         self._notify("Converting with torch.onnx.")
         files = {_WEIGHTS: (scratch if self._quantize else folder) / ONNX}
         self._write_graph(plain, files[_WEIGHTS], [sample.prompt for sample in built_in[:2]])
@@ -117,79 +131,71 @@ class OnnxExport:
         tokenized = Agreement(
             runtime="onnxruntime", weights="", prompts=len(checked), same_ids=len(checked) - len(problems)
         )
-        first, *later = self._compared(files, rows, tokenized)
+        first, *later = self._compared(files, reader, rows, tokenized)
         return ExportReport(
             format="onnx",
             file=ONNX,
             sizes={weights: _size(file) for weights, file in files.items()},
             compared_on=origin,
-            agreements=(replace(first, problems=tuple(problems)), *later),
+            agreements=(replace(first, problems=(*problems, *first.problems)), *later),
             notes=tuple(self._notes()),
         )
 
     def _notes(self) -> Iterator[str]:
-        objective, inputs = self._plain.objective, self._recipe.columns.inputs
+        objective = self._plain.objective
         width = "vocabulary" if objective.over_vocabulary else "labels" if objective.named_labels else "1"
         shape = f"[batch, {'length, ' if objective.per_token else ''}{width}]"
         shape = _OTHER_SHAPES.get(self._recipe.columns.target_kind, shape)
         named = " config.json names the labels, under id2label." if objective.named_labels else ""
         yield f"It takes {', '.join(self._inputs)} as int64 [batch, length], and gives {_OUTPUT} {shape}.{named}"
-        if objective.input_prefix:
-            yield f"Put {objective.input_prefix!r} before a query, and its own prompt before a document."
-        if self._recipe.columns.target_kind is TargetKind.TAGS:
-            yield "Give the tokenizer each word after a space. A word's first token carries its tag."
-        elif any(template.field is None for template in inputs):
-            forms = " and ".join(f'"{template}"' for template in inputs)
-            yield f"In training the text was {forms}. Write yours in that form."
+        yield f"predict.py reads raw text as the run did: OnnxModel().predict({', '.join(fields_of(self._recipe))})."
 
-    def _made_up(self, texts: Sequence[str]) -> Iterator[Record]:
-        count = len(self._recipe.columns.inputs)
-        for index, text in enumerate(texts):
-            if self._recipe.columns.target_kind is TargetKind.TAGS:
-                yield Record(BUILT_IN, words=tuple(text.split()))
-            else:
-                yield Record(BUILT_IN, tuple((Piece(part, "text"),) for part in (text, texts[index - 1])[:count]))
+    def _made_up(self, number: int) -> TextSample | None:
+        texts = [TEXTS[(number - index) % len(TEXTS)] for index in range(len(fields_of(self._recipe)))]
+        return self._sample(texts, BUILT_IN)
 
     def _of_row(self, record: Record) -> TextSample | None:
-        """None where the run would cut the row, by a rule of its own."""
+        """None for a row of another DATA, whose input has other fields than the model is prompted with."""
+        if record.words:
+            return self._sample([record.raw_text or " ".join(record.words)], record.place)
+        values = {piece.column: piece.text for text in record.inputs for piece in text if piece.column is not None}
+        fits = len(values) == len(fields_of(self._recipe))
+        return self._sample(list(values.values()), record.place) if fits else None
+
+    def _sample(self, texts: list[str], place: Place) -> TextSample | None:
+        """The texts as `predict --text` reads them. None where the run cannot."""
+        columns = self._recipe.columns
+        if self._plain.objective.over_vocabulary and self._source.tokenizer.mask_token not in texts[0]:
+            texts = [f"{self._source.tokenizer.mask_token} {texts[0]}", *texts[1:]]
+        if columns.target_kind is TargetKind.TAGS:
+            offsets = tuple(divided(texts[0], columns.word_rule))
+            words = tuple(texts[0][start:end] for start, end in offsets)
+            record = Record(place, words=words, raw_text=texts[0], offsets=offsets)
+        else:
+            pieces = {path: Piece(text, path) for path, text in zip(fields_of(self._recipe), texts, strict=True)}
+            filled = (
+                tuple(part if isinstance(part, Piece) else pieces[part] for part in template.parts)
+                for template in columns.inputs
+            )
+            record = Record(place, tuple(filled))
         (prompt,) = self._encoder.prompts([record])
-        return (
-            TextSample(record, prompt, self._plain.objective.input_prefix)
-            if isinstance(prompt, Prompt) and not (prompt.cuts or prompt.more_windows)
-            else None
-        )
+        return TextSample(texts, record, prompt) if isinstance(prompt, Prompt) else None
 
-    def _limit_tokenizer(self, folder: Path) -> None:
-        """So that tokenizer.json alone gives batches that the graph can take."""
-        from tokenizers import Tokenizer
-
-        source, file = self._source, str(folder / "tokenizer.json")
-        tokenizer, limit = Tokenizer.from_file(file), source.hard_limit
-        filler = source.tokenizer.pad_token_id
-        filler = (getattr(source.config, "pad_token_id", None) or 0) if filler is None else filler
-        tokenizer.enable_padding(pad_id=filler, pad_token=tokenizer.id_to_token(filler))
-        tokenizer.no_truncation()
-        if limit:
-            tokenizer.enable_truncation(limit)
-        tokenizer.save(file)
-
-    def _id_problems(self, folder: Path, rows: Sequence[TextSample]) -> list[str]:
-        from tokenizers import Tokenizer
-
-        tokenizer, problems = Tokenizer.from_file(str(folder / "tokenizer.json")), []
-        for sample in rows:
-            found, prompt, is_built_in = tokenizer.encode(*sample.texts), sample.prompt, sample.record.place == BUILT_IN
-            name = repr(sample.texts[0]) if is_built_in else str(sample.record.place)
-            if found.ids != prompt.input_ids:
-                tokens = self._source.tokenizer.convert_ids_to_tokens
-                problems.append(other_ids("tokenizer.json", name, found.ids, prompt.input_ids, tokens))
-            elif "token_type_ids" in self._inputs and found.type_ids != _types(prompt):
-                problems.append(f"tokenizer.json gives other token types for {name} than the run.")
-            else:
-                continue
-            if is_built_in:
-                raise BatchwrightError(f"{problems[-1]} So nothing was written.", "Use --format hf, with `predict`.")
-        return problems
+    def _id_problem(self, reader: "TextReader", sample: TextSample) -> str | None:
+        is_built_in = sample.record.place == BUILT_IN
+        name = repr(sample.texts[0]) if is_built_in else str(sample.record.place)
+        found = reader.read(sample.texts).windows
+        ids = [token for window in found for token in window.ids]
+        own_ids = [token for window in sample.windows for token in window.input_ids]
+        if ids != own_ids:
+            problem = other_ids("tokenizer.json", name, ids, own_ids, self._source.tokenizer.convert_ids_to_tokens)
+        elif "token_type_ids" in self._inputs and [each.types for each in found] != list(map(_types, sample.windows)):
+            problem = f"tokenizer.json gives other token types for {name} than the run."
+        else:
+            return None
+        if is_built_in:
+            raise BatchwrightError(f"{problem} So nothing was written.", "Use --format hf, with `predict`.")
+        return problem
 
     def _write_graph(self, plain: Path, file: Path, examples: Sequence[Prompt]) -> None:
         loading = {"trust_remote_code": self._source.trust_remote_code}
@@ -213,20 +219,20 @@ class OnnxExport:
             reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
             raise BatchwrightError(f"torch cannot write this model as ONNX: {reason}", "Use --format hf.") from error
         assert program is not None
-        _forget_origins(program.model)
-        size = sum(tensor.nbytes for tensor in model.state_dict().values())
-        program.save(file, external_data=size > _LARGEST_SINGLE_FILE)
+        _save(program.model, file)
 
     def _compared(
-        self, files: dict[str, Path], rows: Sequence[TextSample], tokenized: Agreement
+        self, files: dict[str, Path], reader: "TextReader", rows: Sequence[TextSample], tokenized: Agreement
     ) -> Iterator[Agreement]:
-        """The rows go in one padded batch. One short and one long input go alone, since a graph may fix a size."""
+        """The rows go in padded batches. One short and one long input go alone, since a graph may fix a size."""
         model = self._plain.unmerged()
-        batches = [[sample.prompt for sample in rows], [rows[0].prompt], [self._lengthened(rows[0].prompt)]]
-        prompts = [prompt for batch in batches for prompt in batch]
+        windows = [window for sample in rows for window in sample.windows]
+        batches = [windows[start : start + _BATCH] for start in range(0, len(windows), _BATCH)]
+        batches += [[rows[0].prompt], [self._lengthened(rows[0].prompt)]]
         with evaluating(model):
-            expected = [self._run_alone(model, prompt) for prompt in prompts]
-        comparison, filler = Comparison.in_use(model), pad_id(model)
+            expected = [self._run_alone(model, prompt) for batch in batches for prompt in batch]
+        comparison = Comparison.in_use(model)
+        filler = pad_id(model)
         del model
         for weights, file in files.items():
             found = self._run_graph(file, batches, filler)
@@ -237,24 +243,33 @@ class OnnxExport:
                     f"(allowed: {comparison.allowed:.0e}), so nothing was written.",
                     "Use --format hf.",
                 )
-            decided = [
-                (self._decision(row, its), self._decision(row, own))
-                for row, its, own in zip(rows, found, expected, strict=False)
-            ]
-            decided = [pair for pair in decided if pair[1] is not None]
-            same = sum(its == own for its, own in decided)
-            yield replace(tokenized, weights=weights, answers=len(decided), same_answers=same, difference=difference)
+            agreement = replace(tokenized, weights=weights, difference=difference)
+            if self._recipe.columns.target_kind in _SCORES:
+                yield replace(agreement, changes_results=weights == _QUANTIZED and not difference <= _QUANTIZED_ALLOWED)
+                continue
+            same = sum(
+                self._its_decision(reader, row, its) == self._own_decision(row, own)
+                for row, its, own in zip(rows, _by_row(rows, found), _by_row(rows, expected), strict=True)
+            )
+            changes_results = weights == _QUANTIZED and same < len(rows)
+            yield replace(agreement, answers=len(rows), same_answers=same, changes_results=changes_results)
 
-    def _decision(self, sample: TextSample, logits: Tensor) -> object:
-        """The labels or tokens that the logits choose. None for a score, which only `difference` can compare."""
-        objective = self._plain.objective
-        if objective.per_token:
-            return logits.argmax(-1).tolist()
-        if not objective.named_labels:
+    def _its_decision(self, reader: "TextReader", sample: TextSample, logits: list[Tensor]) -> object:
+        read = reader.read(sample.texts)
+        if [window.ids for window in read.windows] != [window.input_ids for window in sample.windows]:
             return None
-        output = ModelOutput(logits[0], sample.record, sample.prompt, self._recipe.labels, self._source.tokenizer)
-        chosen = objective.decode(output)["prediction"]
-        return sorted(chosen) if isinstance(chosen, list) else chosen
+        decided = reader.decide(read, [self._of_one_input(each).numpy() for each in logits])
+        return [word["label"] for word in decided] if sample.record.words else decided
+
+    def _own_decision(self, sample: TextSample, logits: list[Tensor]) -> object:
+        whole = self._of_one_input(torch.cat(logits))
+        output = ModelOutput(whole, sample.record, sample.prompt, self._recipe.labels, self._source.tokenizer)
+        return Prediction(sample.record, self._plain.objective.decode(output), None).value
+
+    def _of_one_input(self, logits: Tensor) -> Tensor:
+        """Without the dimension of tokens, where the model has one result for a whole input."""
+        by_token = self._plain.objective.per_token or self._recipe.columns.target_kind is TargetKind.SPAN
+        return logits if by_token else logits[0]
 
     def _lengthened(self, prompt: Prompt) -> Prompt:
         length = min(_LONG_INPUT, self._source.hard_limit or _LONG_INPUT)
@@ -290,11 +305,18 @@ class OnnxExport:
         return dict(zip(self._inputs, (ids, mask, types), strict=False))
 
 
-def _forget_origins(model: Any) -> None:
-    """torch notes the stack trace that made each node, with the paths of this machine."""
+def _by_row(rows: Sequence[TextSample], logits: Sequence[Tensor]) -> list[list[Tensor]]:
+    remaining = iter(logits)
+    return [[next(remaining) for _ in row.windows] for row in rows]
+
+
+def _save(model: Any, file: Path) -> None:
+    import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
-    ClearMetadataAndDocStringPass()(model)
+    ClearMetadataAndDocStringPass()(model)  # torch notes each node's stack trace, with the paths of this machine
+    size = sum(value.const_value.nbytes for value in model.graph.initializers.values())
+    onnx_ir.save(model, file, external_data=f"{file.name}.data" if size > _LARGEST_SINGLE_FILE else None)
 
 
 def _types(prompt: Prompt) -> list[int]:
@@ -306,16 +328,13 @@ def _size(file: Path) -> int:
 
 
 def _quantize(whole: Path, file: Path) -> None:
-    from onnxruntime.quantization import quantize_dynamic
+    import onnx_ir
 
-    with _hushed():
-        quantize_dynamic(
-            whole,
-            file,
-            per_channel=True,
-            reduce_range=True,
-            use_external_data_format=_size(whole) > _LARGEST_SINGLE_FILE,
-        )
+    from batchwright.exporting.onnx_int8 import quantize
+
+    model = onnx_ir.load(whole)
+    quantize(model.graph)
+    _save(model, file)
 
 
 @contextlib.contextmanager

@@ -23,6 +23,8 @@ class Agreement:
     difference: float | None = None
     """GGUF: the largest among the likeliest first tokens' log-probabilities. ONNX: of the logits, relative."""
     problems: tuple[str, ...] = ()
+    changes_results: bool = False
+    """Its weights are quantized, and that changed a result by more than a close call."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,10 +44,15 @@ class ExportReport:
         return list(dict.fromkeys(problem for agreement in self.agreements for problem in agreement.problems))
 
     @property
+    def changes_results(self) -> bool:
+        return any(agreement.changes_results for agreement in self.agreements)
+
+    @property
     def verified(self) -> bool:
-        """It ran in the runtime that its format is for, and no runtime showed a fault."""
+        """It ran in the runtime that its format is for, and gave the run's results in every runtime."""
         ran = {agreement.runtime.lower() for agreement in self.agreements}
-        return bool(ran) and not self.problems and (self.format != "ollama" or self.format in ran)
+        has_run = bool(ran) and (self.format != "ollama" or self.format in ran)
+        return has_run and not self.problems and not self.changes_results
 
 
 def warnings_of(report: ExportReport) -> list[str]:
@@ -78,10 +85,14 @@ def _findings(report: ExportReport) -> list[tuple[str, str]]:
     if len(report.sizes) > 1:
         facts.append(("Cost", _cost(report, ran)))
     if report.verified:
-        cost = " Whether quantizing costs too much is yours to judge." if len(report.sizes) > 1 else ""
-        return [*facts, ("Result", f"Verified on {report.compared_on}.{cost}")]
-    reason = "a runtime failed, or did not agree with the run" if report.problems else "its runtime is not installed"
-    return [*facts, ("Result", f"NOT verified: {reason}.")]
+        result = f"Verified on {report.compared_on}."
+    elif report.problems:
+        result = "NOT verified: a runtime failed, or did not agree with the run."
+    elif report.changes_results:
+        result = f"NOT verified: quantizing changes results on {report.compared_on}, so the run's scores do not hold."
+    else:
+        result = "NOT verified: its runtime is not installed."
+    return [*facts, ("Result", result)]
 
 
 def _summary(found: Agreement, kind: str) -> str:
