@@ -10,10 +10,10 @@ import yaml
 import batchwright
 from batchwright.reports.run import figure
 from batchwright.run.folder import RunFolder
-from batchwright.training.results import choose_sample
-from support import browser, tiny
+from batchwright.training.scored_rows import choose_sample
+from support import browser, coupled, tiny, training
 from support.encoding import prepared
-from support.runs import JOBS, rows, sentence, trained
+from support.runs import JOBS, rows, sentence, trained, write_lines
 
 HOSTILE = "<script>alert(1)</script><img src=x>"
 
@@ -51,13 +51,66 @@ def test_a_model_that_cannot_be_scored_still_gets_its_report(tiny_folder, tmp_pa
     assert "Scoring the trained model failed (MemoryError" in report(tmp_path)
 
 
-def test_the_rows_scored_by_default_grow_with_the_run():
-    data = [{"prompt": sentence(i, 30), "completion": sentence(-i)} for i in range(400)]
+def test_the_rows_scored_by_default_grow_with_the_run_and_cost_more_on_a_gpu():
+    data = [{"prompt": sentence(i, 30), "completion": sentence(-i)} for i in range(2000)]
     split = prepared("llama", data, eval_fraction=0.5)
-    sizes = [
-        len(choose_sample(split, rows=None, steps=steps, batch_size=16, seed=0).records) for steps in (1, 200, 5000)
-    ]
-    assert sizes[0] == 8 < sizes[1] < sizes[2] == 200
+
+    def size(steps, device="cpu"):
+        return len(choose_sample(split, rows=None, steps=steps, batch_size=16, seed=0, device=device))
+
+    assert size(1) == 64 < size(300) < size(5000) == 1000
+    assert size(1, "cuda") == 256 < size(1500, "cuda") < size(1500)
+
+
+def test_a_short_run_scores_all_of_a_few_rows_with_whole_answers(tiny_folder, out):
+    def length(predictions, _):
+        return sum(map(len, predictions))
+
+    held_out = rows("causal", 12, first=500)
+    options = JOBS["causal"][2] | {"eval_data": held_out, "max_steps": 1, "metric": length}
+    metrics = batchwright.train(tiny_folder("llama"), rows("causal"), output_dir=out, **options).metrics
+    after = batchwright.evaluate(out, held_out, metric=length)
+    assert (metrics["scored_rows"], metrics["length"], metrics["chrf"]) == (12, after["length"], after["chrf"])
+
+
+@pytest.mark.parametrize("start", ["folder", "reference", "loaded"])
+def test_a_run_in_16_bits_reports_the_figures_of_the_saved_model(start, model, reference, out):
+    pairs = coupled.pairs()
+    options = {"precision": "bf16", "lora": 2, "max_steps": 2, "learning_rate": 1e-4, "eval_data": pairs}
+    if start == "loaded":
+        options["tokenizer"] = tiny.tokenizer("llama")
+    given = coupled.load(model("llama")) if start == "loaded" else model("llama")
+    other = {"reference": reference} if start == "reference" else {}
+    metrics = training.train(given, pairs, out, **options, **other)[0].metrics
+    for folder, ending in ((out, ""), (model("llama"), "_before")):
+        scores = batchwright.evaluate(folder, pairs, max_target_length=40, **other)
+        scores["eval_loss"] = scores["loss"]
+        for name in ("eval_loss", "accuracy", "margin", "chosen_log_prob"):
+            assert metrics[name + ending] == pytest.approx(scores[name], rel=1e-6, abs=1e-7)
+    assert figure(metrics["margin"]) in (out / "README.md").read_text(encoding="utf-8")
+
+
+def test_in_16_bits_each_data_has_the_loss_of_the_saved_model(model, tmp_path, out):
+    for name, seed in (("a", 0), ("b", 1)):
+        write_lines(tmp_path / name / "train.jsonl", training.rows("llama", 6, seed))
+        write_lines(tmp_path / name / "eval.jsonl", training.rows("llama", 3, seed + 2))
+    result, _ = training.train(model("llama"), [tmp_path / "a", tmp_path / "b"], out, precision="bf16", max_steps=1)
+    for name in "ab":
+        loss = batchwright.evaluate(out, tmp_path / name)["loss"]
+        assert result.metrics[f"eval_loss/{name}"] == pytest.approx(loss, rel=1e-6)
+
+
+@pytest.mark.parametrize("failing_call", [1, 2])
+def test_a_metric_that_raises_costs_no_training(failing_call, tiny_folder, out, capsys):
+    calls = []
+
+    def fragile(predictions, references):
+        calls.append(predictions)
+        return 1 / (len(calls) - failing_call)
+
+    with pytest.raises(ZeroDivisionError):
+        batchwright.train(tiny_folder("bert"), rows("classify", 20), max_steps=1, output_dir=out, metric=fragile)
+    assert (out / "metrics.jsonl").exists() == ("The model is saved" in capsys.readouterr().err) == (failing_call == 2)
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -100,7 +153,6 @@ def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_thei
     tiny_folder, tmp_path, monkeypatch
 ):
     from batchwright.training.passes import Passes
-    from support.runs import rows, write_lines
 
     table, scored = [row | {"score": number} for number, row in enumerate(rows("regress", 40))], []
     data, train = write_lines(tmp_path / "rows.jsonl", table), Passes.train

@@ -47,12 +47,20 @@ class HeldOutLoss:
         encoded: list[Encoded] = without_bad(results, bad_rows)
         self._cut_answers += sum(any(cut.part == "answer" for cut in row.cuts) for row in encoded)
         self._unknown += sum(any(lost.part == "answer" for lost in row.unknown) for row in encoded)
-        examples = [example for row in encoded for example in row.examples]
-        for start in range(0, len(examples), _LOSS_EXAMPLES):
-            self._add_examples(examples[start : start + _LOSS_EXAMPLES])
+        self.add_examples([example for row in encoded for example in row.examples])
         return [record for record, result in zip(records, results, strict=True) if not isinstance(result, BadRow)]
 
-    def _add_examples(self, examples: Sequence[Example]) -> None:
+    def add_examples(self, examples: Sequence[Example]) -> None:
+        for start in range(0, len(examples), _LOSS_EXAMPLES):
+            self._add_chunk(examples[start : start + _LOSS_EXAMPLES])
+
+    def extend(self, other: "HeldOutLoss") -> None:
+        """Count the examples that another has scored with the same model."""
+        self._coupled += other._coupled
+        self._total += other._total
+        self._items += other._items
+
+    def _add_chunk(self, examples: Sequence[Example]) -> None:
         with evaluating(self._module):
             if self._plan is None:
                 self._plan = choose_layout(self._module, examples, "auto", longest=0, training=False).plan

@@ -1,37 +1,31 @@
 """What `train` does once the model is saved: score it beside the starting model, report, and upload.
 
-As many held-out rows are scored as still leave the run's time to training.
-Work is counted in tokens sent forward once, never by the clock, so that the same run scores the same rows anywhere.
+The scores are those that `evaluate` gives.
 """
 
 import gc
-import random
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from itertools import chain
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-import numpy as np
 import torch
 
-from batchwright.batching.grouping import LayoutPlan, computed_tokens, computed_tokens_by_layout
+from batchwright.batching.grouping import LayoutPlan, computed_tokens
+from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.data.reading import BadRows
 from batchwright.data.records import Record
-from batchwright.encoding.data_source import DataSource
-from batchwright.encoding.dataset import Dataset
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
-from batchwright.inference.scoring import SAMPLES, Scores, score
+from batchwright.inference.scoring import Scores, score
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Coupled, Objective
 from batchwright.options import InferenceOptions
-from batchwright.recipe import Recipe
 from batchwright.reports.model_card import model_card
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.run_page import run_page
@@ -40,22 +34,11 @@ from batchwright.run import hub
 from batchwright.run.record import BEFORE, RunRecord
 from batchwright.run_files import CARD, REPORT
 from batchwright.training.run import Run
+from batchwright.training.scored_rows import choose_sample, is_scored
 from batchwright.training.signals import ending_by_exception
+from batchwright.training.stored_loss import StoredLoss, needs_reference, stored_loss
 
-SHARE_OF_TRAINING = 0.08
-_TRAINING_PASS = 3
-# A generated token costs more than a token of a prompt, and each step of a batch reads all the weights.
-_GENERATED_TOKEN, _DECODING_STEP = 3, 40
-_MOST_ROWS, _FEWEST_LABELLED, _SHORT_ANSWER = 5000, 200, 48
 _SAMPLED_STEPS = 20
-
-
-@dataclass(frozen=True)
-class EvalSample:
-    records: list[Record]
-    """In a seeded random order, so that the first few are as typical as any."""
-    answer_tokens: int | None
-    """The most that an answer may have; None where nothing is generated."""
 
 
 class HeldOutScoring:
@@ -67,24 +50,37 @@ class HeldOutScoring:
         self.before: Scores | None = None
         self.after: Scores | None = None
         self.notices: list[str] = []
+        self._start_is_scored = False
+        self._losses: dict[str, float] = {}
+        self._references: ReferenceScores | None = None
 
     def before_training(self) -> None:
-        """The rows are read now, since their file may change. So is the starting model, if training overwrites it."""
+        """The rows are read now, since their file may change. So is the starting model, if training overwrites it.
+
+        A metric function is tried on that model too, so that its errors cost no training.
+        """
         run = self._run
         if self._sample is None and self._metric is not None:
             raise BatchwrightError(
                 "This run scores no rows for the metric function to judge.", "Hold some out, or drop it."
             )
-        if not (run.was_finished or run.checkpoint or self._start_survives) and self._starts_with_a_head():
+        if run.was_finished or run.checkpoint or not self._starts_with_a_head():
+            return
+        tries_the_metric = self._metric is not None and not run.settings.engine  # other ranks would have to wait
+        if tries_the_metric or not self._start_survives:
             with self._on_the_device(run.source.loaded):
-                self.before = self._score(lambda: run.source, "Scoring the starting model")
+                self._score_the_start()
+            _release_models()
 
     def after_training(self) -> None:
         start, folder = self._run.source, self._run.folder
-        if self._start_survives:
-            self.before = self._score(lambda: start, "Scoring the starting model")
-        trained = partial(ModelSource.open, folder.path, start.tokenizer, trust_remote_code=start.trust_remote_code)
-        self.after = self._score(trained, "Scoring the trained model")
+        if not self._has_work:
+            return
+        if self._start_survives and not self._start_is_scored:
+            self._score_the_start()
+        with self._attempt("Scoring the trained model"):
+            trained = ModelSource.open(folder.path, start.tokenizer, trust_remote_code=start.trust_remote_code)
+            self._score_the_trained(trained)
         if self.after is None:
             return
         if self.after.rows < (held_out := len(self._run.dataset.eval or ())):
@@ -97,13 +93,60 @@ class HeldOutScoring:
 
     def is_owed(self, record: RunRecord) -> bool:
         """The run may have been stopped while it scored."""
-        return self._sample is not None and "scored_rows" not in record.metrics
+        return self._has_work and "scored_rows" not in record.metrics
 
     def metrics(self) -> dict[str, Any]:
+        losses = self._losses if "eval_loss" in self._losses else {}  # or the loop's figures stay, on both sides
         if self.after is None:
-            return {}
+            return losses | ({"scored_rows": 0} if losses and self._sample is None else {})
         earlier = {name + BEFORE: value for name, value in self.before.metrics.items()} if self.before else {}
-        return earlier | self.after.metrics | {"scored_rows": self.after.rows}
+        return losses | earlier | self.after.metrics | {"scored_rows": self.after.rows}
+
+    @property
+    def _has_work(self) -> bool:
+        return self._sample is not None or self._scores_the_loss
+
+    @property
+    def _scores_the_loss(self) -> bool:
+        """Whether the loop's own figures will not do. A pass in 16 bits rounds much of a small update away."""
+        settings = self._run.settings
+        fits = bool(self._rows) or not settings.shards_weights
+        return bool(self._run.dataset.eval) and settings.precision != "fp32" and fits
+
+    def _score_the_start(self) -> None:
+        self._start_is_scored = True
+        run, doing = self._run, "Scoring the starting model"
+        # A loaded model is used in its own precision, whose rounding would pass for a difference from the trained one.
+        scores_the_loss = self._scores_the_loss and getattr(run.source.loaded, "dtype", torch.float32) == torch.float32
+        if self._sample is None and not scores_the_loss:
+            return
+        with self._attempt(doing):
+            if scores_the_loss and run.reference is not None:
+                self._score_as_reference(run.reference)
+            predictor = self._predictor(run.source)
+            if scores_the_loss and not predictor.has_new_head:
+                loss = self._loss(predictor, doing)
+                self._losses |= {name + BEFORE: value for name, value in loss.metrics.items()}
+                self._references = self._references or loss.as_reference
+            self.before = self._predicted(predictor, doing)
+
+    def _score_the_trained(self, trained: ModelSource) -> None:
+        run, doing = self._run, "Scoring the trained model"
+        wants_reference = self._scores_the_loss and needs_reference(run.recipe.objective)
+        if wants_reference and self._references is None:
+            with self._attempt("Scoring the reference model"):
+                self._score_as_reference(run.reference or trained.began_with())
+        predictor = self._predictor(trained)
+        if wants_reference and self._references is None:
+            scored = run.recipe.objective.loss_in_words
+            self.say(f"With no reference model, {scored} is as training measured it, in {run.settings.precision}.")
+        elif self._scores_the_loss:
+            self._losses |= self._loss(predictor, doing).metrics
+        self.after = self._predicted(predictor, doing)
+
+    def _score_as_reference(self, reference: ModelSource | None) -> None:
+        if reference is not None:
+            self._references = self._loss(self._predictor(reference), "Scoring the reference model").as_reference
 
     def _starts_with_a_head(self) -> bool:
         """A loaded model whose head does not fit is refused by training, with the cure."""
@@ -114,7 +157,7 @@ class HeldOutScoring:
     @contextmanager
     def _on_the_device(self, model: Any) -> Iterator[None]:
         """A loaded model often waits on the CPU for training to move it."""
-        moves = self._sample and not self._run.settings.engine and str(getattr(model, "device", "")) == "cpu"
+        moves = self._has_work and not self._run.settings.engine and str(getattr(model, "device", "")) == "cpu"
         if moves:
             model.to(device_kind(distributed=False))
         try:
@@ -124,11 +167,11 @@ class HeldOutScoring:
                 model.to("cpu")
 
     @cached_property
-    def _sample(self) -> EvalSample | None:
+    def _sample(self) -> list[Record] | None:
         run = self._run
         if not run.dataset.eval or self._rows == 0 or not run.recipe.scores_predictions:
             return None
-        others = [each.name for each in run.dataset.sources if each.eval and not _is_scored(each, run.recipe)]
+        others = [each.name for each in run.dataset.sources if each.eval and not is_scored(each, run.recipe)]
         if others:
             self.say(f"Of {', '.join(others)}, only the loss is scored, since the model is prompted otherwise there.")
         if len(others) == sum(bool(each.eval) for each in run.dataset.sources):
@@ -139,40 +182,54 @@ class HeldOutScoring:
             return None
         settings = run.settings
         return choose_sample(
-            run.dataset, rows=self._rows, steps=settings.max_steps, batch_size=settings.batch_size, seed=settings.seed
+            run.dataset,
+            rows=self._rows,
+            steps=settings.max_steps,
+            batch_size=settings.batch_size,
+            seed=settings.seed,
+            device=device_kind(distributed=False),
         )
 
-    def _score(self, source: Callable[[], ModelSource], doing: str) -> Scores | None:
+    def _predictor(self, source: ModelSource) -> Predictor:
+        _release_models()
+        settings = self._run.settings
+        options = InferenceOptions(four_bit=settings.four_bit)
+        return Predictor.open(source, self._run.recipe, options, notices_once(), seed=settings.seed)
+
+    def _loss(self, predictor: Predictor, doing: str) -> StoredLoss:
+        dataset = self._run.dataset
+        with ProgressDisplay() as display:
+            return stored_loss(predictor, dataset, self._references, display.rows(doing, len(dataset.eval or ())))
+
+    def _predicted(self, predictor: Predictor, doing: str) -> Scores | None:
         if self._sample is None:
             return None
-        settings, records = self._run.settings, self._sample.records
-        if torch.cuda.is_available():
-            gc.collect()
-            torch.cuda.empty_cache()
-        try:
-            predictor = Predictor.open(
-                source(),
-                self._run.recipe,
-                InferenceOptions(four_bit=settings.four_bit),
-                notices_once(),
-                seed=settings.seed,
-                most_tokens=self._sample.answer_tokens,
+        with ProgressDisplay() as display:
+            on_rows = display.rows(doing, len(self._sample))
+            return score(
+                predictor, self._sample, BadRows(skip=True), with_loss=False, metric=self._metric, on_rows=on_rows
             )
-            with ProgressDisplay() as display:
-                on_rows = display.rows(doing, len(records))
-                return score(
-                    predictor, records, BadRows(skip=True), with_loss=False, metric=self._metric, on_rows=on_rows
-                )
-        except Exception as error:  # a model that cannot be scored must not cost the run its report
+
+    @contextmanager
+    def _attempt(self, doing: str) -> Iterator[None]:
+        """A model that cannot be scored must not cost the run its report."""
+        try:
+            yield
+        except Exception as error:
             if self._metric is not None and not is_out_of_memory(error):
                 raise
             reason = next(iter(str(error).splitlines()), "")
             self.say(f"{doing} failed ({type(error).__name__}: {reason}). Try `batchwright evaluate`.")
-            return None
 
     def say(self, sentence: str) -> None:
         self.notices.append(sentence)
         print_notice(sentence)
+
+
+def _release_models() -> None:
+    if torch.cuda.is_available():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repository: str | None) -> RunRecord:
@@ -182,13 +239,13 @@ def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repos
         rest = "its scores and its report are made now" if is_due else "there is nothing to resume"
         print_notice(f"The run in {run.folder} has finished; {rest}.")
     if is_due:
-        if isinstance(objective := run.recipe.objective, Coupled):
-            for sentence in objective.remarks(record.metrics):
-                scoring.say(sentence)
         _write_pages(run, record, scoring, repository)  # so that an interrupted scoring still leaves a report
         with _saying_how_to_go_on(run, record):
             scoring.after_training()
         record = replace(record, metrics=record.metrics | scoring.metrics())
+        if isinstance(objective := run.recipe.objective, Coupled):
+            for sentence in objective.remarks(record.metrics):
+                scoring.say(sentence)
         _write_pages(run, record, scoring, repository)
     if repository:
         print_notice(f"Uploaded to {hub.push(run.folder, record.files, repository)}")
@@ -197,11 +254,14 @@ def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repos
 
 @contextmanager
 def _saying_how_to_go_on(run: Run, record: RunRecord) -> Iterator[None]:
+    how = f"The model is saved in {run.folder}. For its scores, add --resume to: {record.command}"
     try:
         with ending_by_exception():
             yield
-    except (KeyboardInterrupt, SystemExit):
-        print_notice(f"The model is saved in {run.folder}. For its scores, add --resume to: {record.command}")
+    except BatchwrightError as error:
+        raise BatchwrightError(error.cause, f"{error.cure}\n{how}".strip()) from error
+    except BaseException:
+        print_notice(how)
         raise
 
 
@@ -214,48 +274,8 @@ def _write_pages(run: Run, record: RunRecord, scoring: HeldOutScoring, repositor
     folder.write_page(CARD, model_card(record, repository or folder.path.resolve().name))
 
 
-def choose_sample(dataset: Dataset, *, rows: int | None, steps: int, batch_size: int, seed: int) -> EvalSample:
-    """`rows`: as many as the user asked for, scored as `evaluate` would."""
-    assert dataset.eval is not None
-    most = dataset.recipe.answer_limit() if dataset.recipe.learns_answers else None
-    if rows is None:
-        rows, most = _affordable(dataset, steps, batch_size, most)
-    sources = [source for source in dataset.sources if _is_scored(source, dataset.recipe)]
-    available = sum(len(source.eval or ()) for source in sources)
-    chosen = random.Random(seed).sample(range(available), min(rows, available))
-    wanted, records = set(chosen), chain.from_iterable(source.rows("eval") for source in sources)
-    found = {number: record for number, record in enumerate(records) if number in wanted}
-    return EvalSample([found[number] for number in chosen if number in found], most)
-
-
-def _is_scored(source: DataSource, leading: Recipe) -> bool:
-    """Whether it has held-out rows that are prompted as the trained model is."""
-    own, usual = source.recipe.columns, leading.columns
-    return bool(source.eval) and (own.conversational, own.target_kind) == (usual.conversational, usual.target_kind)
-
-
 def padding_factor(steps: StepSource, count: int, objective: Objective) -> float:
     """The tokens of the first of `count` steps as single padded batches, over those of their examples."""
     batches = [steps.examples(step + 1) for step in range(min(count, _SAMPLED_STEPS))]
     padded = sum(computed_tokens(batch, LayoutPlan(layout="padded", objective=objective)) for batch in batches)
     return padded / sum(objective.tokens(example) for batch in batches for example in batch)
-
-
-def _affordable(dataset: Dataset, steps: int, batch_size: int, most: int | None) -> tuple[int, int | None]:
-    store, objective = dataset.eval, dataset.recipe.objective
-    assert store is not None
-    examples = dataset.train.examples(range(min(batch_size, len(dataset.train))))
-    computed = min(computed_tokens_by_layout(examples, objective, max_tokens=2**31).values())
-    unshared = computed / sum(objective.tokens(example) for example in examples)
-    trained = dataset.train.tokens / len(dataset.train) * batch_size * steps
-    allowance = SHARE_OF_TRAINING * _TRAINING_PASS * unshared * trained
-    per_row = 2 * unshared * store.tokens / len(store)
-    if most is None:
-        return min(max(int(allowance / per_row), _FEWEST_LABELLED), _MOST_ROWS), None
-    answers = store.supervised()
-    most = min(most, max(_SHORT_ANSWER, 2 * int(np.percentile(answers, 90))))
-    per_row += _GENERATED_TOKEN * (most + answers.mean())  # before training, a model may ramble to the limit
-    rows = int((allowance - 2 * _DECODING_STEP * most) / per_row)
-    if rows < SAMPLES:  # a very short run still shows a few answers
-        return SAMPLES, min(most, _SHORT_ANSWER)
-    return min(rows, _MOST_ROWS), most
