@@ -54,6 +54,14 @@ def test_a_step_is_that_of_sentence_transformers(tiny_folder, out):
     )
 
 
+def test_repeated_queries_are_found_across_blocks_of_queries(tiny_folder, monkeypatch):
+    rows = coupled.matches()
+    rows[5]["query"] = rows[0]["query"]
+    expected = batchwright.evaluate(tiny_folder("bert"), rows)
+    monkeypatch.setattr("batchwright.objectives.embed._QUERIES_AT_ONCE", 2)
+    assert batchwright.evaluate(tiny_folder("bert"), rows) == pytest.approx(expected)
+
+
 def test_both_passes_drop_the_same_units(tmp_path, out, monkeypatch):
     from batchwright.objectives.embed import Embed
 
