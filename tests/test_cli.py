@@ -72,3 +72,29 @@ def test_a_preview_works_where_the_locale_is_ascii(model, tmp_path):
     command = [sys.executable, "-m", "batchwright", "preview", model("llama"), tmp_path / "rows.jsonl"]
     done = subprocess.run(command, env=ascii_only, capture_output=True, check=False)
     assert done.returncode == 0 and b"caf\\xe9" in done.stdout, done.stderr
+
+
+@pytest.mark.parametrize("command", ["train", "predict", "export"])
+def test_help_cuts_no_option_in_a_narrow_terminal(run_cli, monkeypatch, command):
+    monkeypatch.setenv("COLUMNS", "80")
+    code, shown, _ = run_cli(command, "--help")
+    assert code == 0 and "…" not in shown and "--trust-remote-code" in shown
+
+
+@pytest.mark.parametrize(
+    ("command", "reason", "cure"),
+    [
+        ("predict", "CUDA out of memory. Tried to allocate 2.00 GiB", "--four-bit"),
+        ("evaluate", "DefaultCPUAllocator: can't allocate memory", "--precision bf16"),
+        ("preview", "DefaultCPUAllocator: can't allocate memory", "--max-rows"),
+        ("export", "DefaultCPUAllocator: can't allocate memory", "Close other programs"),
+    ],
+)
+def test_a_lack_of_memory_is_told_with_a_cure(run_cli, model, data, out, monkeypatch, command, reason, cure):
+    def exhausted(*_, **__):
+        raise RuntimeError(reason)
+
+    arguments = (model("bert"), *(["--output-dir", out] if command == "export" else [data("bert")]))
+    monkeypatch.setattr("transformers.AutoTokenizer.from_pretrained", exhausted)
+    code, _, said = run_cli(command, *arguments)
+    assert code == 2 and "ran out of memory" in said and cure in said

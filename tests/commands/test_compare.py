@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from support import training
+from support import coupled, training
 from support.browser import opened, overflows
 
 HOSTILE = "<img src=x> [red]b"
@@ -67,3 +67,16 @@ def test_the_page_shows_every_run_and_keeps_names_as_text(run_cli, tmp_path):
         assert page.locator("img").count() == 0 and HOSTILE in page.inner_text("table")
         assert page.locator("svg").first.locator("polyline").count() == 3
         assert not overflows(page)
+
+
+def test_preference_runs_are_compared_by_their_loss(run_cli, model, tmp_path):
+    for loss in ("dpo", "ipo"):
+        training.train(model("llama"), coupled.pairs(), tmp_path / loss, loss=loss, max_steps=1, eval_fraction=0)
+    code, out, _ = run_cli("compare", "dpo", "ipo")
+    assert code == 0 and ["loss", "dpo", "ipo"] in [line.split() for line in out.splitlines()]
+
+
+def test_a_step_whose_loss_is_no_number_is_passed_over(run_cli, tmp_path):
+    first, second, *rest = training.steps("slow")
+    training.write_rows("slow/metrics.jsonl", [first | {"loss": None}, second | {"eval_loss": "low"}, *rest])
+    assert run_cli("compare", "slow", HOSTILE, "--html", tmp_path / "page.html")[0] == 0

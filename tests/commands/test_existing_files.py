@@ -111,3 +111,37 @@ def test_a_persons_own_predictions_are_not_taken_for_ours(run_cli, tiny_folder, 
     run, file = trained(name, tiny_folder), write_lines(tmp_path / "own.jsonl", [{"id": 1, "prediction": "mine"}])
     command = ("predict", run, run.parent / "data", "--output", file)
     assert [run_cli(*command, *more)[0] for more in ([], ["--overwrite"], [])] == [2, 0, 0]
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_corrections_in_a_file_of_predictions_stay(run_cli, tiny_folder, tmp_path, suffix):
+    run = trained("classify", tiny_folder)
+    file = tmp_path / f"predictions.{suffix}"
+    command = ("predict", run, run.parent / "data", "--output", file)
+    assert [run_cli(*command)[0] for _ in range(2)] == [0, 0]
+    corrected = file.read_bytes().replace(b"good", b"fine", 1)
+    file.write_bytes(corrected)
+    code, _, said = run_cli(*command)
+    assert code == 2 and "--overwrite" in said and file.read_bytes() == corrected
+
+
+def test_a_persons_own_numbers_are_not_taken_for_a_regression(run_cli, tiny_folder, tmp_path):
+    run = trained("regress", tiny_folder)
+    (tmp_path / "own.csv").write_text("id,prediction\n1,0.5\n2,0.25\n")
+    assert run_cli("predict", run, run.parent / "data", "--output", tmp_path / "own.csv")[0] == 2
+
+
+def test_a_tilde_is_the_home_folder_in_every_path(run_cli, tiny_folder, tmp_path, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(trained("classify", tiny_folder), tmp_path / "run")
+    data = write_lines(tmp_path / "d.jsonl", rows("classify"))
+    before = data.read_bytes()
+    for output in (data, "~/d.jsonl", "~/run/config.json"):
+        code, _, said = run_cli("predict", "~/run", "~/d.jsonl", "--output", output, "--overwrite")
+        assert code == 2 and "is also an input" in said
+    assert run_cli("predict", "~/run", "~/d*.jsonl", "--output", "~/out/p.jsonl")[0] == 0
+    assert run_cli("preview", "~/run", "~/d.jsonl", "--html", "~/out/p.html")[0] == 0
+    assert {path.name for path in (tmp_path / "out").iterdir()} == {"p.jsonl", "p.html"}
+    assert data.read_bytes() == before and not (tmp_path / "~").exists()

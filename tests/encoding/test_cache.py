@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+import batchwright
 from batchwright.encoding import cache
 from batchwright.errors import BatchwrightError
 from support.encoding import decode, prepared, questions
@@ -131,3 +132,11 @@ def test_a_file_that_is_replaced_between_hashing_and_encoding_is_not_cached(fold
     with pytest.raises(BatchwrightError, match="changed while it was being read"):
         prepared("llama", path)
     assert not list(folder.glob("*.arrow"))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs modes")
+def test_the_cache_is_closed_to_other_users_even_if_it_was_open(folder, model, data):
+    folder.mkdir(parents=True)
+    folder.chmod(0o755)
+    batchwright.prepare(model("llama"), data("llama"))
+    assert any(folder.glob("*.arrow")) and folder.stat().st_mode & 0o077 == 0

@@ -61,3 +61,10 @@ def test_a_metric_function_must_give_numbers():
     assert UserMetric(lambda found, _: {"count": len(found)}).compute(["a"], ["b"], []) == {"count": 1}
     with pytest.raises(batchwright.BatchwrightError, match="returned 'high'"):
         UserMetric(lambda *_: "high").compute(["a"], ["b"], [])
+
+
+def test_a_config_file_runs_no_code_by_itself(tiny_folder, tmp_path, run_cli):
+    (tmp_path / "marks.py").write_text("open('ran', 'w').close()\nscore = len")
+    (tmp_path / "job.yaml").write_text("metric: marks.py:score")
+    code, _, said = run_cli("train", tiny_folder("bert"), "rows.jsonl", "--config", "job.yaml", "--max-steps", 1)
+    assert code == 2 and "--metric marks.py:score" in said and not (tmp_path / "ran").exists()

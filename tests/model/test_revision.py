@@ -53,3 +53,37 @@ def test_a_truncated_file_of_a_model_is_named(name, model, data, tmp_path):
     (folder / name).write_bytes((folder / name).read_bytes()[:40])
     with pytest.raises(BatchwrightError, match=f"{name} is damaged"):
         batchwright.preview(folder, data("llama"))
+
+
+def test_an_adapter_and_an_unfinished_run_stay_on_their_commit_when_the_hub_moves_on(repository, data, tmp_path):
+    rows = data("llama")
+    options = {"lora": 2, "max_steps": 2, "eval_data": rows}
+    result, _ = training.train(NAME, rows, tmp_path / "finished", **options)
+    training.train(NAME, rows, tmp_path / "stopped", stop_after=1, **options)
+    (repository / "refs" / "main").write_text(COMMITS["old"])
+    loss = batchwright.evaluate(tmp_path / "finished", rows)["loss"]
+    assert loss == pytest.approx(result.metrics["eval_loss"], rel=1e-6)
+    with pytest.raises(BatchwrightError, match=f"add --revision {COMMITS['main']}"):
+        training.train(NAME, rows, tmp_path / "stopped", resume=True, **options)
+    training.train(NAME, rows, tmp_path / "stopped", resume=True, revision=COMMITS["main"], **options)
+    assert training.same_weights(tmp_path / "stopped", tmp_path / "finished")
+
+
+def test_offline_a_file_that_was_never_asked_for_is_not_taken_as_absent(repository):
+    pairs = [{"query": f"what is {word}", "positive": word} for word in tiny.WORDS[:12]]
+    with pytest.raises(BatchwrightError, match=r"only partly cached.*modules\.json"):
+        batchwright.preview(NAME, pairs, task="embed")
+    absent = repository / ".no_exist" / COMMITS["main"]
+    absent.mkdir(parents=True)
+    (absent / "modules.json").touch()
+    batchwright.preview(NAME, pairs, task="embed")
+
+
+def test_a_gated_model_is_named_with_its_address(data, monkeypatch):
+    def gated(*_, **__):
+        raise OSError("You are trying to access a gated repo.\nMake sure to have access to it.")
+
+    monkeypatch.setattr("transformers.AutoConfig.from_pretrained", gated)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(BatchwrightError, match=f"Ask for access at https://huggingface.co/{NAME}"):
+        batchwright.preview(NAME, data("llama"))

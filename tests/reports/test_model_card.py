@@ -15,3 +15,11 @@ def test_a_folders_name_stays_text_in_the_card(tiny_folder, tmp_path, name):
     assert "\x1b" not in card and kinds <= {"text", "code_inline", "softbreak"}
     command, _ = (block.content for block in blocks if block.type == "fence")
     assert shlex.split(command)[2].removeprefix("./") == name.replace("\x1b", "\\x1b")
+
+
+def test_a_column_without_a_name_is_described_in_the_example(tiny_folder, tmp_path):
+    (tmp_path / "rows.conll").write_text("the O\nriver B-LOC\n\na O\ncity B-LOC\n\n" * 4)
+    options = {"max_steps": 1, "eval_fraction": 0, "output_dir": tmp_path / "run"}
+    batchwright.train(tiny_folder("bert"), tmp_path / "rows.conll", **options)
+    card = (tmp_path / "run" / "README.md").read_text()
+    assert "<1>" not in card and "<text" in card

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import batchwright
 from batchwright import BatchwrightError
 from batchwright.run.folder import RunFolder
 from batchwright.training.passes import Passes
@@ -108,3 +109,28 @@ def test_overwrite_sets_aside_a_readme_that_no_run_wrote(model, data, out):
     for _ in range(2):
         training.train(model("llama"), data("llama"), out, overwrite=True, **SHORT)
     assert [path.read_text() for path in out.glob("README.old-*")] == ["mine"]
+
+
+def test_hidden_folders_of_the_users_stay(model, data, out):
+    for name in (".exported_model", ".export_backups"):
+        (out / name).mkdir(parents=True)
+        (out / name / "weights").write_text("mine")
+    before = contents(out)
+    training.train(model("llama"), data("llama"), out, **SHORT)
+    assert before.items() <= contents(out).items()
+
+
+def test_an_export_takes_the_checkpoints_of_the_run_that_it_replaces(model, data, out):
+    training.train(model("llama"), data("llama"), out, save_every=1, **SHORT)
+    (out / "model.gguf").write_text("mine")
+    batchwright.export(model("llama", lora=True), out, overwrite=True)
+    assert not (out / "checkpoints").exists() and (out / "model.gguf").read_text() == "mine"
+
+
+def test_an_export_takes_the_place_of_one_in_another_format(model, out):
+    out.mkdir()
+    RunFolder(out).write_page("README.md", "An export's card.\n")
+    for name in ("model.gguf", "Modelfile", "predict.py"):
+        (out / name).write_text("old")
+    batchwright.export(model("llama", lora=True), out, overwrite=True)
+    assert [name for name, content in contents(out).items() if content == b"old"] == [Path("predict.py")]

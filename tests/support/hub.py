@@ -33,6 +33,9 @@ class _Handler(BaseHTTPRequestHandler):
         elif "/preupload/" in self.path:
             modes = {"uploadMode": "regular", "shouldIgnore": False}
             self._reply(200, {"files": [{"path": file["path"], **modes} for file in json.loads(body)["files"]]})
+        elif "/commit/" in self.path and self.server.busy:
+            self.server.busy -= 1
+            self._reply(503, {"error": "Try again"})
         elif "/commit/" in self.path:
             self._commit(map(json.loads, body.splitlines()))
         else:
@@ -71,6 +74,7 @@ def mock_hub(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
         server.url, server.files, server.created = f"http://127.0.0.1:{server.server_port}", {}, None
         server.may_write, server.visibility = True, None
+        server.busy = 0
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setenv("HF_TOKEN", TOKEN)

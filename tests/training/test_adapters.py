@@ -9,6 +9,7 @@ import batchwright
 from batchwright import BatchwrightError
 from batchwright.training.engines import trainable
 from support import architectures, tiny
+from support.runs import sentence
 from support.training import rows, same_weights, train
 
 SHORT = {"max_steps": 2, "metric_rows": 0, "learning_rate": 0.01}
@@ -116,3 +117,40 @@ def test_a_model_with_bare_lora_layers_inside_is_refused(tmp_path):
     model = peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj"]), tiny.model("llama"))
     with pytest.raises(BatchwrightError, match="is no PeftModel"):
         batchwright.train(model, rows("llama"), tokenizer=tiny.tokenizer("llama"), output_dir=tmp_path, **SHORT)
+
+
+@pytest.mark.parametrize("change", ["merged", "trained", "merged under a new adapter"])
+def test_a_model_that_changed_in_memory_is_refused_as_an_adapters_base(model, tmp_path, change):
+    tokenizer = tiny.tokenizer("llama")
+    loaded = peft.AutoPeftModelForCausalLM.from_pretrained(model("llama", lora=True)).merge_and_unload()
+    if change == "trained":
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(model("llama"))
+        batchwright.train(loaded, rows("llama"), tokenizer=tokenizer, output_dir=tmp_path / "first", **SHORT)
+    if change == "merged under a new adapter":
+        loaded = peft.get_peft_model(loaded, peft.LoraConfig(r=2, task_type="CAUSAL_LM"))
+    with pytest.raises(BatchwrightError, match=r"(?s)has changed since it was loaded.*save_pretrained"):
+        batchwright.train(loaded, rows("llama"), tokenizer=tokenizer, output_dir=tmp_path / "run", lora=2, **SHORT)
+
+
+def test_an_adapter_notices_a_change_in_any_tensor_of_its_base(tmp_path):
+    base = tmp_path / "base"
+    plain = tiny.model("llama", vocab_size=20_000)
+    plain.save_pretrained(base)
+    tiny.tokenizer("llama").save_pretrained(base)
+    train(str(base), rows("llama"), tmp_path / "run", lora=2, **SHORT)
+    plain.model.norm.weight.data[3] = 0
+    plain.save_pretrained(base)
+    with pytest.raises(BatchwrightError, match="was trained on other weights"):
+        batchwright.predict(tmp_path / "run", rows("llama", 1))
+
+
+def test_sentence_transformers_loads_an_embedding_adapter_with_new_tokens(tmp_path):
+    sentence_transformers = pytest.importorskip("sentence_transformers")
+    tokenizer = tiny.tokenizer("bert")
+    tiny.model("bert", vocab_size=len(tokenizer)).base_model.save_pretrained(tmp_path / "base")
+    tokenizer.save_pretrained(tmp_path / "base")
+    pairs = [{"query": f"{sentence(index)} <x>", "positive": sentence(index + 50)} for index in range(12)]
+    train(str(tmp_path / "base"), pairs, tmp_path / "run", task="embed", lora=2, add_tokens=["<x>"], **SHORT)
+    ours = batchwright.predict(tmp_path / "run", text="the <x> city")[0]["prediction"]
+    theirs = sentence_transformers.SentenceTransformer(str(tmp_path / "run")).encode_query("the <x> city")
+    assert list(theirs) == pytest.approx(list(ours), abs=1e-5)

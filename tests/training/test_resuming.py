@@ -189,3 +189,39 @@ def test_a_damaged_line_of_the_log_costs_only_that_line_and_is_named(model, data
     (out / "metrics.jsonl").write_text(f"{first}\n{{broken\n{third}\n")
     _, printed = training.train(*arguments, resume=True)
     assert training.steps(out, "step") == [(1,), (3,), (4,)] and "no readable line for 1 step, from step 2" in printed
+
+
+def test_a_model_trained_in_its_own_folder_gets_its_scores_by_the_printed_command(model, data, out, monkeypatch):
+    shutil.copytree(model("bert"), out)
+    options = {"max_steps": 1, "eval_fraction": 0.25, "metric_rows": 3}
+
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch:
+        patch.setattr("batchwright.training.results.HeldOutScoring.after_training", interrupt)
+        _, printed = training.train(str(out), data("bert"), out, overwrite=True, stop_after=9, **options)
+    assert "add --resume" in printed
+    trained = (out / "model.safetensors").read_bytes()
+    result, _ = training.train(str(out), data("bert"), out, resume=True, **options)
+    assert result.metrics["scored_rows"] == 3 and (out / "model.safetensors").read_bytes() == trained
+
+
+def test_a_finished_run_with_truncated_weights_is_mended_from_a_checkpoint_or_named(base, data, stopped, unbroken):
+    training.train(base, data("llama"), stopped, resume=True, **RUN)
+    (stopped / "model.safetensors").write_bytes((unbroken / "model.safetensors").read_bytes()[:-9])
+    training.train(base, data("llama"), stopped, resume=True, **RUN)
+    assert_same_run(stopped, unbroken)
+    (stopped / "model.safetensors").write_bytes(b"half")
+    shutil.rmtree(stopped / "checkpoints")
+    with pytest.raises(BatchwrightError, match=r"model\.safetensors is missing or damaged"):
+        training.train(base, data("llama"), stopped, resume=True, **RUN)
+
+
+def test_an_added_token_that_is_left_out_on_resuming_is_named(model, data, out):
+    options = {"max_steps": 2, "eval_fraction": 0}
+    training.train(
+        model("llama"), data("llama"), out, add_tokens=[f"<{n}>" for n in range(99)], stop_after=1, **options
+    )
+    with pytest.raises(BatchwrightError, match="--add-tokens was"):
+        training.train(model("llama"), data("llama"), out, resume=True, **options)

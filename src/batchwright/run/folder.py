@@ -170,6 +170,15 @@ class RunFolder:
             )
         return None
 
+    def refuse_own_checkpoints(self, models: Iterable[str]) -> None:
+        """`models` are those that a command reads while it replaces this folder's run."""
+        for model in models:
+            if Path(model).resolve().parent == self.checkpoints.path.resolve():
+                raise BatchwrightError(
+                    f"{model} is a checkpoint of the run in {self}, so a new model there would delete it.",
+                    "Choose another --output-dir.",
+                )
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep other writers out. The system drops the lock when its process dies. A folder left empty goes again."""

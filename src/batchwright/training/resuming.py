@@ -50,6 +50,8 @@ def refuse_differences(previous: PreviousRun, now: RunRecord, folder: RunFolder)
         differences += _changes(
             then.data_options, now.data_options, [name for name in now.data_options if name != "seed"]
         )
+    else:  # a token that no row holds changes no example, but it has its row in the model
+        differences += _changes(then.data_options, now.data_options, ["add_tokens"])
     if previous.finished and now.settings["max_steps"] > then.settings["max_steps"]:
         more = [
             shell.path_word(folder),

@@ -133,7 +133,7 @@ def _plan(
         base_commit=source.base_commit() if settings.lora else None,
         follows_tokenizer_file=source.follows_tokenizer_file,
     )
-    _refuse_own_checkpoint(source, folder)
+    folder.refuse_own_checkpoints(source.homes)
     if previous and previous.finished and source.loaded is None and source.lies_in(folder.path):
         record = replace(record, model_fingerprint=previous.record.model_fingerprint)  # the run has replaced it
     if previous:
@@ -148,15 +148,6 @@ def _plan(
     if request.scale.memory_check:
         budget.refuse_unless_it_fits(settings)
     return settings, record
-
-
-def _refuse_own_checkpoint(source: ModelSource, folder: RunFolder) -> None:
-    for home in source.homes:
-        if Path(home).resolve().parent == folder.checkpoints.path.resolve():
-            raise BatchwrightError(
-                f"{home} is a checkpoint of the run in {folder}, so a new run there would delete it.",
-                "Choose another --output-dir.",
-            )
 
 
 def _new_tokens_kept_in_step(
