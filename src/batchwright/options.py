@@ -148,6 +148,10 @@ class DataOptions:
     )
     as_chat: bool = option(False, "Wrap input and target as user and assistant turns.")
     system: str | None = option(None, "A system prompt for rows that have none. Implies --as-chat.", metavar="TEXT")
+    reasoning: Literal["inline", "drop"] | None = option(
+        None,
+        "Learn a turn's reasoning field as <think>…</think> in its text, or drop it. Default: as the template does.",
+    )
     chat_template: str | None = option(None, "A Jinja file to use in place of the model's template.", metavar="FILE")
     add_tokens: tuple[str, ...] = option((), "A new token, whose embedding is trained. Repeatable.", metavar="TOKEN")
     weight: str | None = option(None, "A column of numbers that says how much each row counts.", metavar="COLUMN")
@@ -254,7 +258,7 @@ STEERING = ("add_tokens", "weight", "balance", "mix")
 """Data options that need our own loop."""
 TRAINING_ONLY = ("eval_data", "eval_fraction", *STEERING)
 """Data options that mean nothing to a command that reads one split."""
-FOR_A_LOSS = ("loss", "beta", "reference", "rejected")
+FOR_A_LOSS = ("loss", "beta", "reference", "rejected", "reasoning")
 """Data options that mean nothing to a command that only predicts."""
 
 

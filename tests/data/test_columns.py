@@ -280,3 +280,8 @@ def test_a_ground_truth_is_offered_as_the_answer_and_not_as_input():
 def test_any_name_may_be_a_columns(name):
     rows = [{"text": text, "label": label, name: "x"} for text, label in zip(TEXTS, CLASSES, strict=True)]
     assert columns(rows).describe() == "input: text; target: label"
+
+
+def test_a_system_prompt_for_a_classifier_is_named_as_the_cause():
+    with pytest.raises(BatchwrightError, match="--system is for chats"):
+        columns({"text": TEXTS, "label": CLASSES}, "encoder", system="be brief")

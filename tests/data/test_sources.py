@@ -223,3 +223,27 @@ def test_reading_a_text_file_imports_no_heavy_library(tmp_path):
     )
     command = [sys.executable, "-c", script, folder(tmp_path, "train.jsonl")]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip() == "set()"
+
+
+@pytest.mark.parametrize(
+    ("names", "main", "following"),
+    [
+        (["train_r1", "dev_r1", "test_r1", "train_r3", "test_r3", "dev_r3"], "train_r3", "dev_r3"),
+        (["train_sft", "test_sft", "train_gen", "test_gen"], "train_gen", "test_gen"),
+        (["train_sft", "test_sft", "train_gen"], "train_gen", ""),
+        (["train", "validation_matched", "test"], "train", "validation_matched"),
+    ],
+)
+def test_a_split_is_evaluated_on_its_own_family(names, main, following):
+    parts = datasets.DatasetDict({name: datasets.Dataset.from_list(PAIRS) for name in names})
+    assert splits(parts, split=main).eval_name == following
+
+
+def test_an_unused_image_column_is_the_same_in_every_reading():
+    image = pytest.importorskip("PIL.Image").new("RGB", (2, 2))
+    features = {"prompt": datasets.Value("string"), "completion": datasets.Value("string"), "image": datasets.Image()}
+    rows = [row | {"image": image, "more": [image]} for row in PAIRS]
+    dataset = datasets.Dataset.from_list(rows, datasets.Features(features, more=datasets.List(datasets.Image())))
+    opened = table(dataset)
+    held = values(opened)  # so that the next reading's objects lie elsewhere
+    assert repr(held) == repr(values(opened)) and examples(dataset) == [("a", "b"), ("c", "d")]

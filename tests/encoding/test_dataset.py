@@ -110,7 +110,7 @@ def test_data_whose_rows_are_all_skipped_is_refused():
 
 def test_cuts_and_unknown_characters_are_counted_and_shown():
     rows = [{"prompt": LONG, "completion": "a < b"}, {"prompt": "what", "completion": LONG}, *questions(1)]
-    result = prepared("t5", rows, max_length=11, max_target_length=20)
+    result = prepared("t5", rows, max_length=11, max_target_length=20, hold_out=False)
     train = result.summary.train
     assert {part: (cut.rows, cut.tokens) for part, cut in train.cuts.items()} == {"input": (1, 110), "answer": (1, 101)}
     assert (train.unknown["answer"].rows, train.unknown["answer"].characters) == (1, "<")
@@ -233,3 +233,11 @@ def test_unused_tokens_share_one_notice(tiny_folder):
     summary = batchwright.preview(tiny_folder("llama"), questions(4), add_tokens=tokens).summary
     (notice,) = [notice for notice in summary.notices if "<tag" in notice]
     assert "100 of the new tokens" in notice and "'<tag0>'" in notice
+
+
+def test_max_rows_of_a_file_that_is_sorted_by_label_come_from_all_over_it():
+    rows = [{"text": f"city {number}", "label": f"class {number // 20}"} for number in range(200)]
+    result = prepared("bert", rows, max_rows=50, eval_fraction=0)
+    assert list(result.summary.train.label_counts.values()) == [5] * 10 and "sorted by label" in said(result)
+    mixed = prepared("bert", rows[::2] + rows[1::2], max_rows=150, eval_fraction=0)
+    assert mixed.train.place(149) == "the data, row 150"

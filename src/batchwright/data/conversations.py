@@ -20,6 +20,9 @@ _ROLES = {
     ),
     **dict.fromkeys(("tool", "function", "observation", "function_response", "tool_response", "ipython"), "tool"),
 }
+THINK = "<think>"
+END_THINK = "</think>"
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _CALLING_ROLES = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from", "speaker")
@@ -89,6 +92,19 @@ def role_at(value: Any, position: int) -> str | None:
 
 def turn(role: str, content: str, *, learned: bool = True) -> Turn:
     return Turn({"role": role, "content": content}, learned and role == "assistant")
+
+
+def reasoning_of(message: dict[str, Any]) -> str:
+    return next((str(message[field]) for field in REASONING_FIELDS if message.get(field)), "")
+
+
+def without_reasoning_field(given: Turn, *, inline: bool) -> Turn:
+    """With `inline`, the reasoning opens the turn's text."""
+    message = {key: value for key, value in given.message.items() if key not in REASONING_FIELDS}
+    reasoning = reasoning_of(given.message).strip()
+    if inline and reasoning:
+        message["content"] = f"{THINK}\n{reasoning}\n{END_THINK}\n\n{message['content']}"
+    return Turn(message, given.learned)
 
 
 def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:

@@ -25,6 +25,7 @@ from batchwright.objectives.base import TargetKind
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _HEAD_CHARACTERS = 500_000
 _ENCODING_BYTES = 32_000_000
+_LEAST_SHARE_IN_UTF_8 = 0.25  # in a double-byte encoding, some short lines are valid UTF-8 by chance
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +42,8 @@ class Reading:
     """What --task says the rows hold."""
     by_line: bool = False
     """Plain text is one row a line, not running text."""
+    in_first_release: bool = False
+    """A run of that release goes on, with the first eval split of any family."""
     expected: tuple[str, ...] = ()
     """Columns that the options or the training file name, which help to find the header."""
 
@@ -120,7 +123,10 @@ class DataFile:
         era = chardet.EncodingEra.MODERN_WEB
         found = chardet.detect(start, encoding_era=era, max_bytes=_ENCODING_BYTES, compat_names=False)["encoding"]
         # UTF-8 holds ASCII. None stands for binary content, which `is_text` refuses.
-        return "utf-8" if found in (None, "ascii", "utf-8-sig") else str(found)
+        encoding = "utf-8" if found in (None, "ascii", "utf-8-sig") else str(found)
+        if not encoding.startswith("utf-"):
+            _refuse_mixed_encodings(start, self.name, encoding)
+        return encoding
 
     @property
     def is_text(self) -> bool:
@@ -136,6 +142,19 @@ class DataFile:
             guess = "Windows-1252" if self.encoding == "cp1252" else self.encoding
             notices = (f"{self.name} is not UTF-8, and is read as {guess}. --encoding overrides that.", *notices)
         return Table(name=self.name, digest=self.digest, reading=(self.encoding, *reading), notices=notices, **fields)
+
+
+def _refuse_mixed_encodings(content: bytes, name: str, guess: str) -> None:
+    """A stray byte makes a UTF-8 file look like another kind, and every other line would then be garbled."""
+    lines = [(number, line) for number, line in enumerate(content.splitlines(), 1) if not line.isascii()]
+    stray = [number for number, line in lines if line.decode(errors="ignore").encode() != line]
+    if stray and len(lines) - len(stray) >= _LEAST_SHARE_IN_UTF_8 * len(lines):
+        more = f", nor are {len(stray) - 1:,} later ones" if stray[1:] else ""
+        raise BatchwrightError(
+            f"{Place(name, stray[0])}: this line is not UTF-8{more}, though other lines of the file are.",
+            "Mend it, or pass --encoding utf-8 --bad-rows skip to leave out such rows. "
+            f"If the whole file is {guess}, pass --encoding {guess}.",
+        )
 
 
 def _decompressed(raw: Any) -> IO[bytes]:

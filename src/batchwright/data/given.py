@@ -41,6 +41,9 @@ def refuse_other_tables(table: Table) -> None:
 
 def refuse_misfits(columns: Columns, options: DataOptions, family: Family) -> None:
     task, kind = columns.task, columns.target_kind
+    chat_option = "--as-chat" if options.system is None else "--system"
+    if options.as_chat and family == Family.ENCODER:
+        raise BatchwrightError(f"{chat_option} is for chats, and an encoder has none.", "Drop it.")
     if kind is TargetKind.ANSWER and family == Family.ENCODER:
         cure = (
             "Use a causal or seq2seq model. To learn labels or numbers, name them with --target and --task. To learn "
@@ -48,7 +51,7 @@ def refuse_misfits(columns: Columns, options: DataOptions, family: Family) -> No
         )
         raise BatchwrightError(f"An encoder cannot generate text, as these columns ask ({columns.describe()}).", cure)
     if options.as_chat and kind is not TargetKind.ANSWER:
-        raise BatchwrightError(f"--as-chat does not go with the task {task}.", "Drop it, or pass --task generate.")
+        raise BatchwrightError(f"{chat_option} does not go with the task {task}.", "Drop it, or pass --task generate.")
     if kind is TargetKind.WHOLE_TEXT and columns.target is not None:
         cure = 'Drop --target. To learn several columns as one text, pass --input "{a}\\n{b}".'
         raise BatchwrightError("The task text learns the whole input, and takes no target.", cure)

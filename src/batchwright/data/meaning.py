@@ -38,6 +38,8 @@ class Columns:
     that it is "unanswerable"."""
     system: str | None = None
     """The system prompt of a conversation that has none of its own."""
+    reasoning: Literal["inline", "drop"] | None = None
+    """What becomes of a turn's reasoning field. None: it is left to the chat template."""
     label_names: tuple[str, ...] = ()
     """By id, where the data names its label ids. Records carry the names."""
     label_separator: str = ","
@@ -50,6 +52,8 @@ class Columns:
     decimal_mark: str | None = None
     word_rule: WordRule | None = field(default=None, compare=False)
     """How a tagger divides raw text. None: at white space."""
+    as_in_first_release: bool = field(default=False, compare=False)
+    """A run of that release goes on with its examples: typed control tokens stay tokens, and no trace is refused."""
     schema: str = field(default="", compare=False)
     notices: tuple[str, ...] = field(default=(), compare=False)
 
@@ -76,6 +80,8 @@ class Columns:
     def to_json(self) -> dict[str, Any]:
         later = {
             "system": self.system,
+            "reasoning": self.reasoning,
+            "as_in_first_release": self.as_in_first_release,
             "first_label_id": self.first_label_id,
             "normal_labels": self.normal_labels,
             "word_rule": self.word_rule and self.word_rule.to_json(),
@@ -104,6 +110,8 @@ class Columns:
             conversational=stored["conversational"],
             extras=stored["extras"],
             system=stored.get("system"),
+            reasoning=stored.get("reasoning"),
+            as_in_first_release=stored.get("as_in_first_release", False),
             label_names=tuple(stored["label_names"]),
             label_separator=stored["label_separator"],
             label_flags=stored["label_flags"],
@@ -284,6 +292,8 @@ class Columns:
         if need_target and not any(turn.learned for turn in turns):
             cure = "Add an assistant turn, or give one a weight of 1."
             raise BadValue("the conversation has no assistant turn to learn", cure, str(self.target or self.inputs[0]))
+        if self.reasoning:
+            turns = [conversations.without_reasoning_field(turn, inline=self.reasoning == "inline") for turn in turns]
         extras = self.extras | {role: name for name, role in self._usual_extras.items() if values.get(name)}
         if not (extras or self.system):
             return Conversation(tuple(turns), filled_in=filled_in)

@@ -93,8 +93,16 @@ def split_named(name: str) -> str | None:
 
 def split_in(name: str) -> str | None:
     """The split that a word in a longer name stands for. The last counts: training_data_val is for validation."""
-    words = re.findall(r"[^\W\d_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
-    return next(filter(None, map(split_named, reversed(words))), None)
+    return next(filter(None, map(split_named, reversed(_words_and_numbers(name)))), None)
+
+
+def family_of(split: str) -> tuple[str, ...]:
+    """What a split's name says besides its kind: train_r3 and dev_r3 are of one family."""
+    return tuple(word.casefold() for word in _words_and_numbers(split) if split_named(word) is None)
+
+
+def _words_and_numbers(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
 
 
 def suggestion(name: str, known: Iterable[str]) -> str:

@@ -5,6 +5,7 @@ None of those libraries is imported here; their objects are known by what they c
 
 import dataclasses
 import hashlib
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
@@ -20,6 +21,15 @@ from batchwright.objectives.base import TargetKind
 
 _BATCH_ROWS = 512
 _SCALARS = frozenset((str, int, float, bool, type(None)))
+_MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+>$")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Unreadable:
+    """Stands for an object, such as an image, that prints only its address and so would differ in each reading."""
+
+    kind: str
 
 
 def read_object(data: Any, name: str, reading: Reading) -> Parts:
@@ -62,7 +72,7 @@ def _values_of(data: Any, name: str) -> Callable[[], Iterable[Any]]:
         return partial(_arrow_rows, data)
     if hasattr(data, "with_format"):
         keeps_its_transform = getattr(data, "format", {}).get("type") == "custom"
-        return partial(_dataset_rows, data if keeps_its_transform else data.with_format(None))
+        return partial(_dataset_rows, data if keeps_its_transform else _undecoded(data).with_format(None))
     if isinstance(data, Mapping):
         return partial(iter, _mapping_rows(data, name))
     if isinstance(data, Iterable) and not isinstance(data, bytes):
@@ -71,6 +81,14 @@ def _values_of(data: Any, name: str) -> Callable[[], Iterable[Any]]:
         return lambda: map(data.__getitem__, range(len(data)))
     cure = "Give a path, a hub name, a datasets.Dataset, a DataFrame or a list of dicts."
     raise BatchwrightError(f"Data of type {type(data).__name__} cannot be read.", cure)
+
+
+def _undecoded(dataset: Any) -> Any:
+    """With its images and sounds as they are stored. Decoding them is slow, and may need another library."""
+    for column, feature in (getattr(dataset, "features", None) or {}).items():
+        if type(feature).__name__ in _MEDIA:
+            dataset = dataset.cast_column(column, dataclasses.replace(feature, decode=False))
+    return dataset
 
 
 def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
@@ -157,7 +175,9 @@ def _plain(value: Any) -> Any:
         return {str(key): inner if type(inner) is str else _plain(inner) for key, inner in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
         return [_plain(item) for item in (value if isinstance(value, list | tuple) else sorted(value, key=str))]
-    return _plain(value.tolist()) if hasattr(value, "tolist") else value
+    if hasattr(value, "tolist"):
+        return _plain(value.tolist())
+    return _Unreadable(type(value).__name__) if _ADDRESS.search(repr(value)[-40:]) else value
 
 
 def digest_of(rows: Callable[[], Rows]) -> str:

@@ -77,6 +77,8 @@ class Table:
     """The file was saved the way that countries with a decimal comma save theirs."""
     streamed: bool = False
     """Only the rows that are wanted may be read: the rest would have to be downloaded."""
+    whole: "Table | None" = None
+    """Where --max-rows took the first rows: the table with all of them."""
     records: str = ""
     """Where the rows lie in nested JSON."""
     label_names: Mapping[str, tuple[str, ...]] = field(default_factory=dict)

@@ -13,11 +13,10 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from batchwright.data import archives, folders, names, objects
+from batchwright.data import archives, folders, hub, names, objects
 from batchwright.data.files import COMPRESSED_SUFFIXES, DataFile, Reading
 from batchwright.data.formats import excel
 from batchwright.data.formats.registry import read_file
-from batchwright.data.hub import read_hub
 from batchwright.data.regrouping import regrouped
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Rows, Splits, Table
 from batchwright.data.templates import Template
@@ -35,8 +34,10 @@ def open_splits(data: Any, options: DataOptions, reading: Reading | None = None)
     split = _main_split(parts, options.split)
     main, held_out, following = regrouped(parts[split], reading), None, None
     if options.eval_data is not None:
-        held_out = _read_eval(options.eval_data, data, dataclasses.replace(reading, expected=main.columns))
-    elif (options.split is None or names.split_in(split) == "train") and (following := _eval_split(parts, split)):
+        held_out = _read_eval(options.eval_data, data, split, dataclasses.replace(reading, expected=main.columns))
+    elif (options.split is None or names.split_in(split) == "train") and (
+        following := _eval_split(parts, split, reading)
+    ):
         held_out = parts[following]
         if others := [name for name in parts if name not in (split, following)]:
             notice = f"The split {following!r} is the one for evaluation; not read: {', '.join(others)}."
@@ -74,12 +75,14 @@ def _read(data: Any, name: str, reading: Reading) -> Parts:
     return _by_split_column(parts[UNSPLIT]) if UNSPLIT in parts else parts
 
 
-def _read_eval(data: Any, training_data: Any, reading: Reading) -> Table:
+def _read_eval(data: Any, training_data: Any, split: str, reading: Reading) -> Table:
     """--subset and --data-revision chose the training data, so they only count here where both are the same place."""
     if not (_is_location(data) and _is_location(training_data) and os.fspath(data) == os.fspath(training_data)):
         reading = dataclasses.replace(reading, subset=None, revision=None)
     parts = _read(data, "the eval data", reading)
-    return parts[_eval_split(parts, "train") or _main_split(parts, None)]
+    return parts[
+        _eval_split(parts, split if names.split_in(split) == "train" else "train", reading) or _main_split(parts, None)
+    ]
 
 
 def _by_split_column(table: Table) -> Parts:
@@ -136,9 +139,15 @@ def _main_split(parts: Parts, wanted: str | None) -> str:
     return name
 
 
-def _eval_split(parts: Parts, main: str) -> str | None:
+def _eval_split(parts: Parts, main: str, reading: Reading) -> str | None:
+    """That of the main split's own family, as dev_r3 is for train_r3, and never one that has its own training split."""
     others = sorted((name for name in parts if name != main), key=lambda name: names.split_named(name) is None)
-    return next((name for split in names.SPLITS[1:] for name in others if names.split_in(name) == split), None)
+    found = [name for split in names.SPLITS[1:] for name in others if names.split_in(name) == split]
+    if not reading.in_first_release:
+        taken = {names.family_of(name) for name in others if names.split_in(name) == "train" and main in parts}
+        own = [name for name in found if names.family_of(name) == names.family_of(main) != ()]
+        found = own or [name for name in found if names.family_of(name) not in taken - {(), names.family_of(main)}]
+    return next(iter(found), None)
 
 
 def _first_rows(table: Table, count: int | None) -> Table:
@@ -146,7 +155,7 @@ def _first_rows(table: Table, count: int | None) -> Table:
         return table
     read = partial(islice, table, count)
     digest = partial(objects.digest_of, read) if table.streamed else table.digest
-    return dataclasses.replace(table, read=read, digest=digest, reading=(*table.reading, count))
+    return dataclasses.replace(table, read=read, digest=digest, reading=(*table.reading, count), whole=table)
 
 
 _HUB_PREFIX = "hf://datasets/"
@@ -156,7 +165,7 @@ _WILDCARD = re.compile(r"[*?[]")
 
 def read_location(location: str, reading: Reading) -> Parts:
     if location.startswith(_HUB_PREFIX):
-        return read_hub(location.removeprefix(_HUB_PREFIX), reading)
+        return _read_hub_address(location.removeprefix(_HUB_PREFIX), reading)
     if re.match(r"\w{2,}://", location):
         raise BatchwrightError(f"{location} is an address, not a file.", "Download it, or give a hub data set's name.")
     if not location.strip():
@@ -173,12 +182,28 @@ def read_location(location: str, reading: Reading) -> Parts:
     if _WILDCARD.search(location):
         return _read_glob(path, reading)
     if _could_be_on_the_hub(location, path):
-        return read_hub(location, reading)
+        return hub.read_hub(location, reading)
     near = _near_names(path, cutoff=0.6)
     cure = f"Did you mean {' or '.join(near)}?" if near else f"Check the path; it is read from {Path.cwd()}."
     if _HUB_NAME.fullmatch(location) and not _has_a_data_suffix(path):
         cure += f" For the hub data set of that name, pass {_HUB_PREFIX}{location}."
     raise BatchwrightError(f"There is no such file or folder: {location}", cure)
+
+
+def _read_hub_address(address: str, reading: Reading) -> Parts:
+    """A data set's name, and perhaps a revision and a path inside it."""
+    name, revision, inside = hub.parts_of(address)
+    if revision and reading.revision not in (None, revision):
+        raise BatchwrightError(f"{_HUB_PREFIX}{address} and --data-revision name two revisions.", "Drop one of them.")
+    reading = dataclasses.replace(reading, revision=revision or reading.revision)
+    if not inside:
+        return hub.read_hub(name, reading)
+    path = hub.downloaded(name, inside, reading.revision)
+    if _WILDCARD.search(inside):
+        return _read_glob(path, reading)
+    if not path.exists():
+        raise BatchwrightError(f"The hub data set {name} has no file or folder {inside}.", "Check the path.")
+    return _read_path(path, reading)
 
 
 def _read_path(path: Path, reading: Reading) -> Parts:

@@ -8,12 +8,14 @@ from functools import reduce
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.reading import BadRows, Batch, Chunk, read_batches
 from batchwright.data.records import Record, SharedContext, agreed, in_common
 from batchwright.data.rows import BadRow, Row
 from batchwright.encoding.encoder import Encoded
 from batchwright.encoding.settling import encoder_for
 from batchwright.encoding.store import EncodedRow, raw_key, to_batch
+from batchwright.encoding.traces import spoilt_trace
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.recipe import Recipe
@@ -29,6 +31,7 @@ class Findings:
     rows: int = 0
     unseen_labels: Counter[str] = field(default_factory=Counter)
     context: SharedContext | None = None
+    frame: PromptFrame | None = None
     tally: Counter[str] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
     first_places: dict[str, str] = field(default_factory=dict)
@@ -39,10 +42,15 @@ class Findings:
         self.unseen_labels.update(later.unseen_labels)
         if later.context is not None:
             self.context = later.context if self.context is None else agreed(self.context, later.context)
+        if later.frame is not None:
+            self.narrow_frame(later.frame)
         self.tally.update(later.tally)
         self.warnings.update(later.warnings)
         for warning, place in later.first_places.items():
             self.first_places.setdefault(warning, place)
+
+    def narrow_frame(self, frame: PromptFrame) -> None:
+        self.frame = frame if self.frame is None else self.frame.shared_with(frame)
 
     def warn(self, record: Record, encoded: Encoded) -> None:
         for warning in dict.fromkeys((*record.warnings, *encoded.warnings)):
@@ -77,6 +85,8 @@ class ChunkEncoder:
                 _check_vocabulary(batches[-1], self._source, self._recipe)
                 conversations = filter(None, (row.record.conversation for row in rows))
                 found.context = reduce(in_common, conversations, found.context)
+                is_prompted = not self._recipe.learns_whole_text
+                found.narrow_frame(PromptFrame.of([row.record for row in rows]) if is_prompted else PromptFrame())
         found.tally = self.encoder.take_tally()
         return batches, found
 
@@ -85,6 +95,8 @@ class ChunkEncoder:
         results = iter(self.encoder.encode(records) if records else ())
         for number, record in batch:
             result = record if isinstance(record, BadRow) else next(results)
+            if isinstance(record, Record) and isinstance(result, Encoded) and (result.cuts or result.warnings):
+                result = self._judged(record, result)
             if isinstance(result, BadRow):
                 found.bad_rows.meet(result)
                 continue
@@ -99,6 +111,11 @@ class ChunkEncoder:
                     yield EncodedRow(number, record, block, raw, is_block=len(result.examples) > 1)
             else:
                 yield EncodedRow(number, record, result, raw)
+
+    def _judged(self, record: Record, encoded: Encoded) -> Encoded | BadRow:
+        if self._recipe.columns.as_in_first_release:
+            return encoded
+        return spoilt_trace(record, encoded) or encoded
 
 
 def _has_known_labels(record: Record | BadRow, known: set[str], unseen: Counter[str]) -> bool:

@@ -12,11 +12,12 @@ from functools import cached_property, partial
 from typing import Any
 
 from batchwright.encoding.encoder import Part, Unknown
+from batchwright.encoding.long_texts import LONG_TEXT, in_slices
 from batchwright.encoding.word_memory import Encode, WordMemory
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 
-Offsets = list[tuple[int, int]]
+Offsets = Sequence[tuple[int, int]]
 
 _USUAL = b"\n" + bytes(range(ord(" "), ord("~") + 1))
 _TEXTS_A_CALL = 512  # the tokenizer's results are large, and few enough of them stay in the processor's cache
@@ -53,8 +54,12 @@ class Codec:
         """Ids, and the characters that each token covers."""
         if self._backend is None:
             return [(ids, _even_offsets(len(text), len(ids))) for text, ids in zip(texts, self.ids(texts), strict=True)]
-        encodings = _unlimited(self._backend).encode_batch(list(texts), add_special_tokens=False)
-        return [(encoding.ids, encoding.offsets) for encoding in encodings]
+        backend = _unlimited(self._backend)
+        encodings = backend.encode_batch(_without_long_ones(texts), add_special_tokens=False)
+        return [
+            in_slices(backend, text) if len(text) > LONG_TEXT else (encoding.ids, encoding.offsets)
+            for text, encoding in zip(texts, encodings, strict=True)
+        ]
 
     def decode(self, ids: Sequence[int]) -> str:
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
@@ -110,8 +115,15 @@ def _remembering(backend: Any) -> Encode:
 
 def _fast_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
     encode = partial(_unlimited(backend).encode_batch_fast, add_special_tokens=False)
+    if max(map(len, texts), default=0) > LONG_TEXT:
+        short = zip(texts, _fast_ids(backend, _without_long_ones(texts)), strict=True)
+        return [in_slices(backend, text)[0] if len(text) > LONG_TEXT else ids for text, ids in short]
     slices = (list(texts[start : start + _TEXTS_A_CALL]) for start in range(0, len(texts), _TEXTS_A_CALL))
     return [encoding.ids for some in slices for encoding in encode(some)]
+
+
+def _without_long_ones(texts: Sequence[str]) -> list[str]:
+    return ["" if len(text) > LONG_TEXT else text for text in texts]
 
 
 def _unlimited(backend: Any) -> Any:

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.records import agreed
 from batchwright.data.several import each_source
 from batchwright.encoding.data_source import DataSource, encode_source
@@ -20,6 +21,7 @@ from batchwright.encoding.row_keys import RowHistory
 from batchwright.encoding.splitting import Division, divide, divide_as_before
 from batchwright.encoding.store import ExampleStore
 from batchwright.encoding.summary import DataSummary, SourceSummary, mark, summarize
+from batchwright.encoding.unwritable import refuse_unwritable_answers
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 from batchwright.objectives.base import Coupled
@@ -29,6 +31,9 @@ from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import print_notice
 from batchwright.run.folder import RunFolder
 from batchwright.run.record import RunRecord
+
+_FEWEST_PROMPTS = 5
+"""Fewer may start alike by chance."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +69,9 @@ def prepare_dataset(
     """With `hold_out=False`, no rows are taken from the main split. `resumed` is the record of a run that goes on."""
     refuse_misfit_shares(options.mix, len(each_source(data)))
     encoded = _encoded(source, data, options, resumed, hold_out=hold_out, on_rows=on_rows)
+    if hold_out and resumed is None:
+        for each in encoded:
+            refuse_unwritable_answers(each)
     if resumed and resumed.data_options.get("eval_fraction") == options.eval_fraction:
         division = divide_as_before(encoded, options, RowHistory.of(resumed))
     elif source.record and (hold_out or any(each.eval for each in encoded)):
@@ -219,8 +227,14 @@ def _summary(
         shared_context=reduce(agreed, contexts) if recipe.columns.conversational else {},
         example=mark(first.examples[0], cuts, recipe.objective, source.tokenizer, recipe.labels),
         notices=tuple(dict.fromkeys(notices)),
+        prompt_frame=_prompt_frame(min(sources, key=lambda each: each.recipe.learns_whole_text).train),
         history=division.history,
     )
+
+
+def _prompt_frame(store: ExampleStore) -> PromptFrame:
+    frame = PromptFrame(*store.facts["prompt_frame"]).without_chance()
+    return frame if frame.start and len(store.per_row("input_key").unique()) >= _FEWEST_PROMPTS else PromptFrame()
 
 
 def _idle_tokens(source: ModelSource, train: ExampleStore) -> Iterator[str]:
@@ -251,6 +265,8 @@ def prepare_for_others(source: ModelSource, data: Any, options: DataOptions) -> 
             f"The loss of {dataset.recipe.columns.task!r} joins several examples, which another loop would part.",
             "Use `train`. For supervised examples, name the columns with input= and target=.",
         )
+    for each in dataset.sources:
+        refuse_unwritable_answers(each)
     for sentence in dataset.summary.notices:
         print_notice(sentence)
     train = dataset.train.to_dataset()

@@ -10,6 +10,7 @@ from batchwright.data.meaning import Columns, Form
 from batchwright.data.rows import Table
 from batchwright.data.targets import with_spelling_of
 from batchwright.data.templates import Template
+from batchwright.encoding.row_keys import is_of_first_release
 from batchwright.encoding.settling import draft_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
@@ -31,21 +32,22 @@ def first_draft(
     # A chat template may print the date, and a resumed run must keep the day on which it began.
     day = stored.chat_date if stored else None
 
-    def drafted(columns: Columns, earlier_system: str | None = None, begun: Objective | None = None) -> Recipe:
-        columns = _with_system(columns, options, earlier_system).weighed_by(options.weight)
+    def drafted(columns: Columns, inherited: Columns | None = None, begun: Objective | None = None) -> Recipe:
+        columns = _with_chat_options(columns, options, inherited).weighed_by(options.weight)
+        columns = replace(columns, as_in_first_release=is_of_first_release(resumed))
         return draft_recipe(source, columns, options, day, begun)
 
     earlier = recipe_that_reads(source.record.recipe, table) if source.record else None
     if earlier and not goes_on_from(earlier, options):
         earlier = None
-    system = earlier.columns.system if earlier else None
+    inherited = earlier.columns if earlier else None
     if resumed and stored and _same_options(resumed, options) and has_columns(stored.columns, table, need_target=True):
         # A later release may detect other columns or order labels otherwise, and the run must not change with it.
-        draft = drafted(stored.columns, system, stored.objective)
+        draft = drafted(stored.columns, inherited, stored.objective)
         return _with_spans_of(stored, replace(draft, labels=stored.labels))
     if earlier is None:
         return drafted(detected_columns(source, table, options))
-    draft = drafted(inherited_columns(source, earlier, table, options), system)
+    draft = drafted(inherited_columns(source, earlier, table, options), inherited)
     if not draft.objective.has_the_head_of(earlier.objective):
         return draft
     return _with_spans_of(earlier, replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline))
@@ -76,10 +78,13 @@ def recipe_that_reads(stored: Recipe, table: Table) -> Recipe:
     return max(fitting, key=lambda recipe: sum(len(each.fields) for each in recipe.columns.inputs), default=stored)
 
 
-def _with_system(columns: Columns, options: DataOptions, earlier: str | None = None) -> Columns:
+def _with_chat_options(columns: Columns, options: DataOptions, earlier: Columns | None = None) -> Columns:
     """An empty --system takes the earlier run's away."""
-    system = earlier if options.system is None else options.system
-    return replace(columns, system=system or None) if columns.conversational else columns
+    if not columns.conversational:
+        return columns
+    system = earlier.system if earlier and options.system is None else options.system
+    reasoning = earlier.reasoning if earlier and options.reasoning is None else options.reasoning
+    return replace(columns, system=system or None, reasoning=reasoning)
 
 
 def detected_columns(source: ModelSource, table: Table, options: DataOptions, *, need_target: bool = True) -> Columns:
@@ -87,7 +92,7 @@ def detected_columns(source: ModelSource, table: Table, options: DataOptions, *,
     columns = choose_columns(table, options, source.family, need_target=need_target)
     plain_answers = columns.target_kind is TargetKind.ANSWER and not columns.conversational
     if source.record or not (plain_answers and source.tokenizer.init_kwargs.get(TRAINED_ON_CHATS)):
-        return _with_system(columns, options)
+        return _with_chat_options(columns, options)
     columns = choose_columns(table, replace(options, as_chat=True), source.family, need_target=need_target)
     notice = "The model was trained on chats, so the rows go through its chat template."
     return replace(columns, notices=(*columns.notices, notice))
@@ -142,7 +147,7 @@ def bound_columns(
     stored = columns = recipe.columns.weighed_by(None)
     inputs = _inputs(stored, table, options)
     if stored.conversational and not inputs and (chat := _own_chat(source, stored, table, options, need_target)):
-        return _with_system(chat, options, stored.system)
+        return _with_chat_options(chat, options, stored)
     if inputs or options.target or (options.as_chat and not (stored.conversational and options.system is not None)):
         columns = _with_changes(source, stored, table, options, inputs, need_target)
     else:
@@ -155,7 +160,7 @@ def bound_columns(
     if _words(stored) and _words(columns) != _words(stored):
         notice = f"--input replaces the template that the model was trained with ({stored.describe()})."
         columns = replace(columns, notices=(*columns.notices, notice))
-    return _with_system(columns, options, stored.system)
+    return _with_chat_options(columns, options, stored)
 
 
 def _inputs(stored: Columns, table: Table, options: DataOptions) -> tuple[Template, ...]:

@@ -20,6 +20,11 @@ _FEWEST_QUESTIONS = 10
 _MOST_SYSTEM_PROMPTS_FOR_A_QUESTION = 10
 
 
+def is_of_first_release(resumed: RunRecord | None) -> bool:
+    """Such a run has no history, and gets none when it is resumed: it keeps that release's rows and examples."""
+    return resumed is not None and ROW_HISTORY not in resumed.summary
+
+
 def input_keys(store: ExampleStore) -> np.ndarray:
     """[rows, 3]: of the row's own words, of its prompt, and of what the model reads.
 

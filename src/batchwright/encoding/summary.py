@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.reading import skipped_rows
 from batchwright.data.records import SharedContext
 from batchwright.encoding.codec import Codec, Frame
@@ -169,6 +170,7 @@ class DataSummary:
     shared_context: SharedContext
     example: list[Segment]
     notices: tuple[str, ...]
+    prompt_frame: PromptFrame = field(default_factory=PromptFrame)
     history: RowHistory | None = field(default=None, compare=False, repr=False)
 
     def to_json(self) -> dict[str, Any]:
@@ -187,6 +189,7 @@ class DataSummary:
             "example": self.example,
             "notices": self.notices,
             **({"sources": [source.to_json() for source in self.sources]} if self.sources else {}),
+            **({"prompt_frame": list(self.prompt_frame)} if self.prompt_frame.start else {}),
             **({ROW_HISTORY: self.history.to_json()} if self.history else {}),
         }
 
@@ -222,7 +225,7 @@ def findings(store: ExampleStore, name: str) -> list[str]:
         effect = "write" if part == "answer" else "read"
         sentences.append(
             f"The model cannot {effect} some characters of {where}. "
-            f"They become the unknown token or are dropped: {_shown(unknown.characters)}"
+            f"They become the unknown token or are dropped: {shown_characters(unknown.characters)}"
         )
     return [*sentences, *store.facts["warnings"], *_skipped(store.facts, name)]
 
@@ -257,7 +260,7 @@ def _cut_sentence(part: Part, count: CutCount, where: str, recipe: Recipe) -> st
     return sentence + " A cut answer gets no end token." if part == "answer" else sentence
 
 
-def _shown(characters: str) -> str:
+def shown_characters(characters: str) -> str:
     if not characters:
         return "some whole words"
     shown = [item if item.isprintable() else f"U+{ord(item):04X}" for item in characters[:_MOST_CHARACTERS]]

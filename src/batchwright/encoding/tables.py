@@ -72,6 +72,7 @@ def encode_table(
             "skipped_rows": found.bad_rows.listed,
             "unseen_labels": found.unseen_labels,
             "shared_context": found.context or {},
+            "prompt_frame": found.frame or (),
         }
     )
     if workers.failure is None:

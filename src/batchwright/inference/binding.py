@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
+from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.reading import BadRows, read_rows, usable_records
 from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
 from batchwright.data.rows import BadRow, Row, Table
@@ -28,7 +29,9 @@ from batchwright.model.source import ModelSource
 from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.recipe import Recipe
-from batchwright.reports.terminal import Notify, notices_once
+from batchwright.reports.terminal import Notify, elided, notices_once
+
+_START_SHOWN = 80
 
 
 @dataclass(frozen=True)
@@ -90,19 +93,32 @@ class BoundRows:
 def bind_texts(
     source: ModelSource, texts: Sequence[str], options: DataOptions, notify: Notify | None = None
 ) -> BoundRows:
-    """One row, from --text. It gets the system prompt or the tools that every training row shared."""
+    """One row, from --text. It gets the system prompt, the tools or the opening that every training row shared."""
     if not any(str(text).strip() for text in texts):
         raise BatchwrightError("--text is empty.", "Give the model's input, in quotes.")
+    notify = notify or notices_once()
     if source.record is not None and not options.input:
         stored = source.record.recipe.columns
+        if len(texts) == 1 and options.task in (None, stored.task):
+            texts = [_in_frame(texts[0], PromptFrame(*source.record.summary.get("prompt_frame", ())), notify)]
         row = _row_of_texts(texts, stored.inputs, as_messages=stored.form == "messages")
     else:
         options = replace(options, input=options.input or ("text", "text_pair")[: len(texts)])
         row = _row_of_texts(texts, [Template.parse(text, ()) for text in options.input], as_messages=False)
-    notify = notify or notices_once()
     if shared := {name: value for name, value in _shared_context(source, options).items() if value is not None}:
         notify(f"As in every training row, the text is given {' and '.join(CONTEXT_PARTS[name] for name in shared)}.")
     return BoundRows.open(source, [shared | row], options, need_target=False, notify=notify)
+
+
+def _in_frame(text: str, frame: PromptFrame, notify: Notify) -> str:
+    if not frame.start or not frame.is_missing_from(str(text)):
+        return text
+    start = repr(elided(frame.start, _START_SHOWN))
+    if frame.is_replaced_in(str(text)):
+        notify(f"Every training prompt started with {start}, and this text does not.")
+        return text
+    notify(f"As every training prompt was, the text is put after {start}.")
+    return frame.around(str(text))
 
 
 def text_fields(source: ModelSource, options: DataOptions) -> list[str]:
@@ -197,6 +213,7 @@ def _bound_recipe(source: ModelSource, stored: Recipe, table: Table, options: Da
     if need_target and changes_task(stored.columns, table, options):
         columns = inherited_columns(source, stored, table, options).weighed_by(None)
         columns = replace(columns, system=stored.columns.system if options.system is None else options.system or None)
+        columns = replace(columns, reasoning=options.reasoning or stored.columns.reasoning)
     else:
         columns = bound_columns(source, stored, table, options, need_target)
     recipe = replace(stored, columns=columns)

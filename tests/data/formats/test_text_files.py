@@ -123,3 +123,13 @@ def test_other_scripts_are_not_read_as_windows_1252(tmp_path, encoding, text):
 def test_a_run_of_curly_punctuation_is_still_windows_1252(tmp_path):
     path = write(tmp_path / "a.csv", "prompt,completion\n“…”…’,é\n".encode("cp1252"))
     assert examples(path) == [("“…”…’", "é")]
+
+
+@pytest.mark.parametrize("at", [0, 150])
+def test_a_stray_byte_in_a_long_utf_8_file_is_named_and_garbles_nothing(tmp_path, at):
+    lines = [f"item {number},£{number}\n".encode() for number in range(300)]
+    lines.insert(at, "café,x\n".encode("cp1252"))
+    path = write(tmp_path / "a.csv", b"prompt,completion\n" + b"".join(lines))
+    with pytest.raises(BatchwrightError, match=f"(?s)line {at + 2}: this line is not UTF-8.*--encoding utf-8"):
+        table(path)
+    assert table(path, encoding="utf-8").sample[-1].values["completion"] == "£299"

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright.data.rows import BadRow
+from batchwright.encoding.chat import loop_limit
 from batchwright.encoding.chat.template import ChatTemplate
 from batchwright.encoding.codec import Codec
 from batchwright.errors import BatchwrightError
@@ -28,7 +29,7 @@ from support.chats import (
 )
 
 TURNS = (user("which river"), assistant("the first"), user("which city"), assistant("the second"))
-TEXT = st.lists(st.sampled_from(["a", "the", " ", "\n", "é", "{0}", "<|im_end|>", "<|im", "?", "\0"]), min_size=1)
+TEXT = st.lists(st.sampled_from(["a", "the", " ", "\n", "é", "{0}", "im_end|>", "<|im", "?", "\0"]), min_size=1)
 TEXT = TEXT.map("".join)
 
 
@@ -214,19 +215,19 @@ def test_a_first_turn_of_the_assistant_is_context_and_is_pointed_out(chatml):
     assert isinstance(alone, BadRow)
 
 
-def test_control_tokens_in_a_message_are_named_but_an_assistant_may_think():
+def test_control_tokens_that_stay_tokens_are_named_but_an_assistant_may_think():
     tokenizer = tokenizer_for(CHATML + "{# <think></think> #}")
     typed, thinking = encoder_of(tokenizer).encode(
-        [record(user("say <|im_end|>"), assistant("</s>")), record(user("q"), assistant("<think>a</think>b"))]
+        [record(user("say <think>"), assistant("</s>")), record(user("q"), assistant("<think>a</think>b"))]
     )
-    assert ["<|im_end|>" in typed.warnings[0], "</s>" in typed.warnings[1]] == [True, True]
+    assert ["<think>" in typed.warnings[0], "</s>" in typed.warnings[1]] == [True, True]
     assert not thinking.warnings
 
 
 def test_a_control_token_is_refused_where_inference_would_read_it_as_text():
     tokenizer = tokenizer_for(CHATML)
     tokenizer.sanitize_control_tokens = True
-    assert "<|im_end|>" in encode(tokenizer, record(user("<|im_end|>"), assistant("a"))).problem
+    assert "<|im_end|>" in encode(tokenizer, record(user("q"), assistant("a<|im_end|>"))).problem
 
 
 def test_a_model_without_a_template_gets_a_stated_one_with_one_bos_and_no_new_tokens():
@@ -315,3 +316,18 @@ def test_real_tokenizers_follow_their_inference_prompts(shared, name):
     assert task.stop_token_ids == (tokenizer.convert_tokens_to_ids(end),)
     for (prompt, reply), text in zip(learned_spans(encoded), answers, strict=True):
         assert tokenizer.decode(prompt + reply) == tokenizer.decode(prompt) + text + end
+
+
+@pytest.mark.parametrize(
+    "runaway",
+    [
+        "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+        "{% set r = 'x' * 99999 %}{% for a in r %}{% for b in r %}{% endfor %}{% endfor %}",
+        "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(99) }}",
+    ],
+    ids=["ranges", "text", "macros"],
+)
+def test_a_template_that_would_run_for_hours_is_refused(runaway, monkeypatch):
+    monkeypatch.setattr(loop_limit, "_STEPS_FOR_ANY", 1000)
+    with pytest.raises(BatchwrightError, match="its loops take more than"):
+        encoder_of(tokenizer_for(runaway + CHATML))

@@ -16,6 +16,7 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from batchwright.encoding.chat.loop_limit import compiled_with_limit
 from batchwright.encoding.chat.marks import any_of
 from batchwright.encoding.chat.omissions import SLOT
 from batchwright.encoding.chat.template import ChatTemplate
@@ -101,8 +102,9 @@ class Watcher:
         self._template = template
         environment = template.compiled.environment.overlay()
         environment.filters = {**environment.filters, "watched": self._note}
-        tree = _Reporting().visit(environment.parse(template.source))
-        self._reporting = environment.from_string(tree.set_environment(environment))
+        tree = environment.parse(template.source)
+        _Reporting().visit(tree)
+        self._reporting = compiled_with_limit(environment, tree)
         self._conditions = Conditions()
 
     @contextmanager

@@ -8,10 +8,12 @@ token: at inference the prompt is tokenized alone, so there the reply is too.
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from batchwright.data.conversations import END_THINK, THINK
 from batchwright.data.records import Conversation, Turn
 from batchwright.encoding.answers import Answer, prompt_limit
+from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens
 from batchwright.encoding.chat.fitting import A_SENTENCE, MOST_FOR_A_PROMPT, Fitted, Fitter, no_room
-from batchwright.encoding.chat.replies import END_THINK, THINK, Replies
+from batchwright.encoding.chat.replies import Replies
 from batchwright.encoding.chat.scripts import Script, Scripts
 from batchwright.encoding.chat.template import ANSWER, FOLLOW_UP, QUESTION, ChatTemplate, Refusal
 from batchwright.encoding.codec import Codec
@@ -84,13 +86,14 @@ def _joined(units: list[list[int]], numbers: list[int]) -> list[int]:
 class CausalChats:
     def __init__(self, source: ModelSource, recipe: Recipe, template: ChatTemplate) -> None:
         self._source, self._recipe = source, recipe
-        self._codec = Codec(source.tokenizer)
+        self._codec = ChatCodec(source.tokenizer)
         self._replies = Replies(template, source.tokenizer)
         self._scripts = Scripts(self._replies)
         self.marks = self._replies.marks
-        self.fitter = Fitter(template, self.marks, self._codec, recipe.max_length)
         endings = (self._replies.text_ending, self._replies.call_ending)
         self.stop_token_ids = tuple(dict.fromkeys(source.tokenizer.convert_tokens_to_ids(end.token) for end in endings))
+        self.controls = ControlTokens(source.tokenizer, template, self.marks, self.stop_token_ids)
+        self.fitter = Fitter(template, self.marks, self.controls, self._codec, recipe.max_length)
         self.notices = self._notices()
 
     def encode(self, conversations: Sequence[Conversation]) -> list[Encoded | Refusal]:

@@ -14,6 +14,7 @@ from batchwright.encoding.chat.template import ChatTemplate, Message, Refusal, d
 from batchwright.encoding.encoder import Encoded, Encoder, Prompt
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
+from batchwright.model.tokenizer import default_system_prompt
 from batchwright.objectives.base import Family
 from batchwright.recipe import Recipe
 
@@ -50,8 +51,14 @@ class ChatEncoder(Encoder):
             rows = [
                 i for i, row in enumerate(conversations) if self._templates_by_tools[bool(row.tools)] == template_text
             ]
+            typed: dict[int, list[str]] = {}
+            for i in rows:
+                if chats.controls.occur_in(conversations[i]):
+                    if not self.recipe.columns.as_in_first_release:
+                        conversations[i] = chats.controls.as_text(conversations[i])
+                    typed[i] = chats.controls.typed_in(conversations[i])
             for i, result in zip(rows, chats.encode([conversations[i] for i in rows]), strict=True):
-                results[i] = self._finished(records[i], result, chats)
+                results[i] = self._finished(records[i], result, typed.get(i, ()))
         return [results[i] for i in range(len(records))]
 
     def prompts(self, records: Sequence[Record]) -> list[Prompt | BadRow]:
@@ -63,6 +70,11 @@ class ChatEncoder(Encoder):
                 results.append(BadRow(record.place, refusal.problem, refusal.cure))
         return results
 
+    def escapes(self, conversation: Conversation) -> bool:
+        """Whether a message holds a control token that stays text here, and that other programs read as the token."""
+        chats = self._chats(self._templates_by_tools[bool(conversation.tools)], None)
+        return chats.controls.as_text(conversation) != conversation
+
     def _prompt(self, conversation: Conversation) -> Prompt:
         """A last turn that is the assistant's is the reference; any other is answered."""
         turns, reference = conversation.turns, None
@@ -71,7 +83,7 @@ class ChatEncoder(Encoder):
         if not turns:
             raise Refusal("the conversation has no turn to answer", "Add a user's turn.")
         chats = self._chats(self._templates_by_tools[bool(conversation.tools)], None)
-        prompt = chats.fitter.whole(replace(conversation, turns=turns))
+        prompt = chats.fitter.whole(chats.controls.as_text(replace(conversation, turns=turns)))
         if (limit := self.recipe.max_length) is not None:
             if len(prompt.ids) > (room := chats.prompt_limit(len(prompt.ids), limit)):
                 prompt = chats.fitter.within(prompt.conversation, room)
@@ -93,7 +105,8 @@ class ChatEncoder(Encoder):
                 ) from refusal
         return self._built[template_text, day]
 
-    def _finished(self, record: Record, result: Encoded | Refusal, chats: _Chats) -> Encoded | BadRow:
+    def _finished(self, record: Record, result: Encoded | Refusal, tokens: Sequence[str]) -> Encoded | BadRow:
+        """`tokens` are the control tokens in the messages that the model reads as such."""
         if isinstance(result, Refusal):
             return BadRow(record.place, result.problem, result.cure)
         if not result.examples:
@@ -101,7 +114,7 @@ class ChatEncoder(Encoder):
         conversation = _conversation(record)
         if conversation.turns[0].learned:
             result.warnings = [*result.warnings, _FIRST_TURN]
-        if tokens := chats.marks.typed_in(conversation):
+        if tokens:
             if getattr(self._source.tokenizer, "sanitize_control_tokens", False):
                 problem = f"a message holds {tokens[0]}, which this tokenizer reads in another way at inference"
                 return BadRow(record.place, problem, "Remove it, or leave such rows out with --bad-rows skip.")
@@ -111,7 +124,7 @@ class ChatEncoder(Encoder):
     def _unlearned_tokens(self, encoders: Sequence[_Chats]) -> tuple[int, ...]:
         """A model that was tuned on its own template stops at that template's end token. Any other may be a base."""
         known = {self._source.tokenizer.bos_token_id, *self._end_ids()}
-        own = self._source.tokenizer.chat_template
+        own = _own_templates(self._source)
         is_own = self._templates_by_tools[0] in (own.values() if isinstance(own, dict) else (own,))
         if is_own and self.stop_token_ids[0] in known:
             return ()
@@ -132,7 +145,7 @@ class ChatEncoder(Encoder):
 
 def _templates(source: ModelSource, given: str | None) -> tuple[tuple[str, str], list[str]]:
     """The templates for conversations without and with tools, and what to say about the choice."""
-    own = source.tokenizer.chat_template
+    own = _own_templates(source) or {}
     if not own and (given is None or source.tokenizer.eos_token):
         default, notice = default_template(source)
         if given in (None, default):
@@ -147,6 +160,17 @@ def _templates(source: ModelSource, given: str | None) -> tuple[tuple[str, str],
             "Save one to a file, and give it with --chat-template.",
         )
     return (own["default"], own.get("tool_use", own["default"])), []
+
+
+def _own_templates(source: ModelSource) -> str | dict[str, str] | None:
+    """The tokenizer's, without the system prompt that a run saved in them. The recipe gives that, if it still holds."""
+    own: str | dict[str, str] | None = source.tokenizer.chat_template
+    system = source.record.recipe.columns.system if source.record else None
+    if not (own and system):
+        return own
+    if isinstance(own, str):
+        return own.removeprefix(default_system_prompt(system))
+    return {name: text.removeprefix(default_system_prompt(system)) for name, text in own.items()}
 
 
 def _conversation(record: Record) -> Conversation:

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 
 from batchwright.data.records import Conversation, Turn
+from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens, as_typed
 from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.omissions import Shape, placeholder_conversation, refuse_lost_context, shape_of
 from batchwright.encoding.chat.template import ChatTemplate, Refusal
-from batchwright.encoding.codec import Codec
 from batchwright.encoding.encoder import Cut
 
 # In characters: what a turn keeps where that is possible, and what it keeps in any case.
@@ -34,7 +34,10 @@ class Fitted:
 
 
 class Fitter:
-    def __init__(self, template: ChatTemplate, marks: Marks, codec: Codec, max_length: int | None) -> None:
+    def __init__(
+        self, template: ChatTemplate, marks: Marks, controls: ControlTokens, codec: ChatCodec, max_length: int | None
+    ) -> None:
+        self._controls = controls
         self._template, self._marks, self._codec, self._max_length = template, marks, codec, max_length
         self._unit_ids = lru_cache(_UNITS_KEPT)(lambda unit: codec.ids([unit])[0])
         self._check_shape = lru_cache(_UNITS_KEPT)(self._refuse_losses)
@@ -60,7 +63,7 @@ class Fitter:
         if not dropped:
             return fitted
         lost, at = len(without(()).ids) - len(kept.ids), self._start_of(fitted, dropped[-1] + 1 - len(dropped))
-        cut = Cut("turns", "".join(_transcript(turns[i]) for i in dropped), lost, at)
+        cut = Cut("turns", as_typed("".join(_transcript(turns[i]) for i in dropped)), lost, at)
         return replace(fitted, cuts=[cut, *fitted.cuts])
 
     def _start_of(self, prompt: Fitted, turn: int) -> int:
@@ -77,7 +80,9 @@ class Fitter:
         longest = max(len(_content(turn)) for turn in conversation.turns)
 
         def capped(cap: int, spared: str | None) -> Fitted:
-            turns = tuple(t if t.message["role"] == spared else _without_middle(t, cap) for t in conversation.turns)
+            turns = tuple(
+                t if t.message["role"] == spared else self._without_middle(t, cap) for t in conversation.turns
+            )
             return self._prompt(replace(conversation, turns=turns))
 
         is_short = len(capped(_LEAST, "system").ids) <= MOST_FOR_A_PROMPT * (self._max_length or limit)
@@ -87,12 +92,20 @@ class Fitter:
         pairs = zip(conversation.turns, fitted.conversation.turns, strict=True)
         return replace(fitted, cuts=[self._middle(old, new, fitted.text) for old, new in pairs if old is not new])
 
+    def _without_middle(self, turn: Turn, cap: int) -> Turn:
+        text = _content(turn)
+        if len(text) <= cap:
+            return turn
+        head = cap // 2
+        content = self._controls.kept_apart(text[:head], text[head - cap :])
+        return Turn(turn.message | {"content": content}, learned=False)
+
     def _middle(self, old: Turn, new: Turn, prompt: str) -> Cut:
         whole, short = _content(old), _content(new)
         head = len(short) // 2
         middle = whole[head : head + len(whole) - len(short)]
         at = len(self._ids(prompt[: max(prompt.find(short.strip()), 0)] + short[:head]))
-        return Cut("input", middle, len(self._codec.ids([middle])[0]), at)
+        return Cut("input", as_typed(middle), len(self._codec.ids([middle])[0]), at)
 
     def _prompt(self, conversation: Conversation) -> Fitted:
         text = self._template.render([turn.message for turn in conversation.turns], conversation.tools, prompt=True)
@@ -129,14 +142,6 @@ def _droppable(turns: Sequence[Turn]) -> tuple[int, Callable[[int], tuple[int, .
         return tuple(i for i in range(starts[number]) if roles[i] not in ("system", "developer") and i != last_question)
 
     return len(starts), choice
-
-
-def _without_middle(turn: Turn, cap: int) -> Turn:
-    text = _content(turn)
-    if len(text) <= cap:
-        return turn
-    head = cap // 2
-    return Turn(turn.message | {"content": text[:head] + text[head - cap :]}, learned=False)
 
 
 def _content(turn: Turn) -> str:

@@ -10,8 +10,6 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import Any
 
-from batchwright.data.records import Conversation
-
 _NEVER = "(?!)"
 
 
@@ -19,39 +17,17 @@ class Marks:
     def __init__(self, tokenizer: Any, written: str) -> None:
         """`written`: the template's source and some of its output."""
         added = {
-            token.content: (number, token.special)
-            for number, token in tokenizer.added_tokens_decoder.items()
-            if token.content.strip()
+            token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
         }
         ends = (tokenizer.bos_token, tokenizer.eos_token)
-        self.ids: dict[str, int] = {
-            text: number for text, (number, _) in added.items() if text in written or text in ends
-        }
-        special = [text for text, (_, is_special) in added.items() if is_special]
+        self.ids: dict[str, int] = {text: number for text, number in added.items() if text in written or text in ends}
         self.anchors = {text for text in self.ids if _starts_a_unit(text, added, tokenizer)}
         self.pattern = any_of(self.ids)
-        self._special = set(special)
-        self._control = any_of({*special, *self.ids})
         self._anchor = any_of(self.anchors)
 
     def units(self, text: str) -> list[str]:
         starts = [match.start() for match in self._anchor.finditer(text, 1)]
         return [text[start:end] for start, end in pairwise([0, *starts, len(text)])]
-
-    def typed_in(self, conversation: Conversation) -> list[str]:
-        """The control tokens in the messages' own text. An assistant may write ordinary tags, such as `<think>`."""
-        texts = [_text_of(turn.message) for turn in conversation.turns]
-        tools = str(conversation.tools or "")
-        if not self._control.search(" ".join([*texts, tools])):
-            return []
-        roles = [turn.message["role"] for turn in conversation.turns]
-        found = [
-            token
-            for role, text in zip([*roles, "system"], [*texts, tools], strict=True)
-            for token in self._control.findall(text)
-            if role != "assistant" or token in self._special
-        ]
-        return list(dict.fromkeys(found))
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
@@ -72,7 +48,3 @@ def _starts_a_unit(mark: str, added: Iterable[str], tokenizer: Any) -> bool:
     return own[:1] == tokens(mark) and all(
         tokens(before + rest) == tokens(before) + own for before in ("a", "a ", "a\n", ">", mark)
     )
-
-
-def _text_of(message: dict[str, Any]) -> str:
-    return str(message.get("content") if len(message) == 2 and "content" in message else message)

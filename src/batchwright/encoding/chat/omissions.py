@@ -8,8 +8,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from batchwright.data.conversations import reasoning_of
 from batchwright.data.records import Conversation, Turn
-from batchwright.encoding.chat.template import Message, Refusal, reasoning_of
+from batchwright.encoding.chat.template import Message, Refusal
 
 SLOT = re.compile(r"Zq([a-z]*)(\d+)qZ")
 

@@ -15,20 +15,19 @@ from dataclasses import dataclass
 from os.path import commonprefix
 from typing import Any, NamedTuple
 
+from batchwright.data.conversations import END_THINK, REASONING_FIELDS, THINK, reasoning_of
 from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.template import (
     ANSWER,
     CALL,
     FOLLOW_UP,
     QUESTION,
-    REASONING_FIELDS,
     RESULT,
     TOOLS,
     ChatTemplate,
     Message,
     Refusal,
     Tools,
-    reasoning_of,
 )
 from batchwright.errors import BatchwrightError
 
@@ -89,7 +88,6 @@ def _between(text: str, before: str, after: str) -> str:
     return text.rpartition(before)[2].partition(after)[0]
 
 
-THINK, END_THINK = "<think>", "</think>"
 _STAND_IN = "ZqThoughtqZ"
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import NamedTuple
 
+from batchwright.data.conversations import END_THINK
 from batchwright.data.records import Conversation
 from batchwright.encoding.chat.blindness import Conditions, Watcher
 from batchwright.encoding.chat.excerpts import Excerpts
@@ -22,7 +23,7 @@ from batchwright.encoding.chat.omissions import (
     refuse_lost_reply,
     shape_of,
 )
-from batchwright.encoding.chat.replies import END_THINK, Replies, Reply
+from batchwright.encoding.chat.replies import Replies, Reply
 from batchwright.encoding.chat.template import Refusal
 
 _SHAPES_KEPT = 1024

@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from batchwright.data.conversations import reasoning_of
 from batchwright.data.records import Conversation, Piece, Record
 from batchwright.data.rows import BadRow, Place
 from batchwright.encoding.answers import Seq2SeqEncoder
+from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens, as_typed
 from batchwright.encoding.chat.excerpts import learned_turns
 from batchwright.encoding.chat.fitting import Fitter, no_room
 from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.omissions import REASONING_LOST
-from batchwright.encoding.chat.template import ChatTemplate, Refusal, reasoning_of
-from batchwright.encoding.codec import Codec
+from batchwright.encoding.chat.template import ChatTemplate, Refusal
 from batchwright.encoding.encoder import Encoded
 from batchwright.model.source import ModelSource
 from batchwright.recipe import Recipe
@@ -22,8 +23,9 @@ class Seq2SeqChats:
         self._limit = recipe.max_length
         self._pairs = Seq2SeqEncoder(source, replace(recipe, max_length=None))
         self.marks = Marks(source.tokenizer, template.source)
-        self.fitter = Fitter(template, self.marks, Codec(source.tokenizer), recipe.max_length)
         self.stop_token_ids = self._pairs.stop_token_ids
+        self.controls = ControlTokens(source.tokenizer, template, self.marks, self.stop_token_ids)
+        self.fitter = Fitter(template, self.marks, self.controls, ChatCodec(source.tokenizer), recipe.max_length)
         self.notices = ["Each assistant's turn is an example, with the turns before it as its source."]
 
     def encode(self, conversations: Sequence[Conversation]) -> list[Encoded | Refusal]:
@@ -50,7 +52,8 @@ class Seq2SeqChats:
             source = self.fitter.within(source.conversation, self._limit)
             if len(source.ids) > self._limit:
                 raise no_room(self._limit, len(source.ids))
-        inputs, answer = (Piece(source.text, None),), (Piece(message.get("content") or "", None),)
+        inputs = (Piece(as_typed(source.text), None),)
+        answer = (Piece(as_typed(message.get("content") or ""), None),)
         [pair] = self._pairs.encode([Record(Place("conversation", index + 1, "turn"), (inputs,), answer)])
         if isinstance(pair, BadRow):
             raise Refusal(f"in turn {index + 1}, {pair.problem}", pair.cure)

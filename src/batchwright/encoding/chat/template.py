@@ -7,10 +7,13 @@ sees the same tokens, and the messages, which are plain data already, are not co
 import json
 from collections.abc import Callable, Sequence
 from datetime import date
+from functools import lru_cache
 from typing import Any
 
 import jinja2
 
+from batchwright.data.conversations import reasoning_of
+from batchwright.encoding.chat.loop_limit import STEPS_LEFT, Steps, compiled_with_limit
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.source import ModelSource
@@ -19,7 +22,6 @@ from batchwright.objectives.base import Family
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
-REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 ANOTHER_TEMPLATE = "Give another template with --chat-template, or leave such rows out with --bad-rows skip."
 
 # Messages to experiment with. Their text occurs in no template.
@@ -60,6 +62,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool) -> str:
         adapted = [self._adapted(message) for message in messages]
         variables = self._variables | {"messages": adapted, "tools": tools, "add_generation_prompt": prompt}
+        variables[STEPS_LEFT] = Steps(len(messages))
         try:
             if self.on_render:
                 self.on_render(variables)
@@ -101,14 +104,11 @@ def prints_date(source: str) -> bool:
     return "strftime_now" in source
 
 
-def reasoning_of(message: Message) -> str:
-    return next((str(message[field]) for field in REASONING_FIELDS if message.get(field)), "")
-
-
+@lru_cache(maxsize=8)
 def _compile(source: str) -> jinja2.Template:
-
+    environment = upstream.compile_chat_template("").environment
     try:
-        compiled: jinja2.Template = upstream.compile_chat_template(source)
+        compiled = compiled_with_limit(environment, environment.parse(source))
     except jinja2.TemplateSyntaxError as error:
         raise BatchwrightError(
             f"The chat template is not valid Jinja, at line {error.lineno}: {error.message}",
