@@ -7,7 +7,9 @@ from hypothesis import strategies as st
 
 import batchwright
 from batchwright.batching.steps import DrawnSteps
+from batchwright.encoding.drawing import Drawing
 from batchwright.errors import BatchwrightError
+from batchwright.options import DataOptions
 from support import tiny, training
 from support.encoding import prepared
 
@@ -127,3 +129,11 @@ def test_the_unit_of_a_weight_does_not_change_the_part_of_data_without_it(unit):
 def test_shares_whose_sum_overflows_are_refused():
     with pytest.raises(BatchwrightError, match="Only the ratios count"):
         prepared("bert", two_with_classes(), mix="1e308,1e308")
+
+
+def test_a_run_of_the_first_release_draws_and_weighs_as_it_began():
+    large, small = two_with_classes()
+    options = {"balance": True, "weight": "w", "eval_fraction": 0}
+    result = prepared("bert", [[row | {"w": 2} for row in large], small], **options)
+    old = Drawing.of([each.train for each in result.sources], DataOptions(**options), first_release=True)
+    assert old.shares == [50, 50, 4, 4] and old.weights[0] == pytest.approx(2 * old.weights[-1])

@@ -102,7 +102,7 @@ class ChunkEncoder:
                 continue
             row = chunk.rows[number - chunk.start]
             assert isinstance(record, Record) and isinstance(row, Row)
-            raw = raw_key(row)
+            raw = raw_key(row, record)
             if record.warnings or result.warnings:
                 found.warn(record, result)
             if self.encoder.examples_are_rows:

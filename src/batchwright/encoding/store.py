@@ -43,8 +43,11 @@ class EncodedRow(NamedTuple):
     """It is one of the several blocks of a long text."""
 
 
-def raw_key(row: Row) -> bytes:
-    return blake2b(repr(list(row.values.values())).encode(), digest_size=8).digest()
+def raw_key(row: Row, record: Record) -> bytes:
+    """A row that is a conversation is known by its turns however it is read, which spares printing them all."""
+    if record.conversation is not None and not record.conversation.filled_in:
+        return NO_KEY.to_bytes(8)
+    return blake2b(_as_bytes(list(map(str, row.values.values()))), digest_size=8).digest()
 
 
 def schema_of(objective: Objective) -> pa.Schema:
@@ -217,11 +220,12 @@ def _keys(
     input_keys = _hashes(asked)
     prompt_keys = input_keys if prompts == asked else _hashes(prompts)
     words_keys = prompt_keys if words == prompts else _hashes(words)
+    raw_keys = np.frombuffer(b"".join([row.raw_key for row in rows]), dtype="<u8")
     return {
         "input_key": input_keys,
         "prompt_key": prompt_keys,
         "words_key": np.where(list(map(bool, words)), words_keys, np.uint64(NO_KEY)),
-        "raw_key": np.frombuffer(b"".join([row.raw_key for row in rows]), dtype="<u8"),
+        "raw_key": np.where(raw_keys == NO_KEY, input_keys, raw_keys),
         "row_key": _hashes(map(b"|".join, zip(inputs, labels, strict=True))),
     }
 
