@@ -266,8 +266,12 @@ FOR_A_LOSS = ("loss", "beta", "reference", "rejected", "reasoning")
 class InferenceOptions:
     """Speed and memory"""
 
-    batch_size: int = option(64, "The most rows in one forward pass. Default: 64.", at_least=1)
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Default: auto, which is fp32 if that fits.")
+    batch_size: int | None = option(
+        None, "The most rows in one forward pass. Default: 64, or 256 on a CUDA card.", at_least=1
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "Default: auto, which is fp32 if that fits; on a CUDA card a run writes in the 16 bits of its training."
+    )
     four_bit: bool | None = option(None, "Hold the weights in 4 bits. Default: as in training.")
 
 

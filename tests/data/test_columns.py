@@ -285,3 +285,10 @@ def test_any_name_may_be_a_columns(name):
 def test_a_system_prompt_for_a_classifier_is_named_as_the_cause():
     with pytest.raises(BatchwrightError, match="--system is for chats"):
         columns({"text": TEXTS, "label": CLASSES}, "encoder", system="be brief")
+
+
+def test_templates_around_a_query_and_its_positive_are_still_for_embeddings():
+    found = columns(
+        {"query": TEXTS, "positive": OTHERS}, "encoder", input="query: {query}", target="passage: {positive}"
+    )
+    assert found.task == "embed"

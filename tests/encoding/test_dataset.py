@@ -235,9 +235,7 @@ def test_unused_tokens_share_one_notice(tiny_folder):
     assert "100 of the new tokens" in notice and "'<tag0>'" in notice
 
 
-def test_max_rows_of_a_file_that_is_sorted_by_label_come_from_all_over_it():
+def test_max_rows_of_a_file_that_is_sorted_by_label_says_how_many_classes_it_misses():
     rows = [{"text": f"city {number}", "label": f"class {number // 20}"} for number in range(200)]
-    result = prepared("bert", rows, max_rows=50, eval_fraction=0)
-    assert list(result.summary.train.label_counts.values()) == [5] * 10 and "sorted by label" in said(result)
-    mixed = prepared("bert", rows[::2] + rows[1::2], max_rows=150, eval_fraction=0)
-    assert mixed.train.place(149) == "the data, row 150"
+    assert "sees only 3 of its 10 classes" in said(prepared("bert", rows, max_rows=50))
+    assert "sorted by label" not in said(prepared("bert", rows, max_rows=190))

@@ -61,7 +61,9 @@ def _fill(rows: Detection, schema: Schema) -> bool:
 
 def _filled(rows: Detection, name: str, role: Role) -> Template | None:
     def fits(found: Template) -> bool:
-        return not role.kinds or (found.field is not None and profile(rows.table, found).kind in role.kinds)
+        # A positive text may be given the prefix that its model wants.
+        is_one_column = found.field is not None or (len(found.fields) == 1 and role.names == names.POSITIVES)
+        return not role.kinds or (is_one_column and profile(rows.table, found).kind in role.kinds)
 
     if chosen := dict(zip(("target", "input", "second"), (rows.target, *rows.inputs), strict=False)).get(name):
         needs_its_name = role.kinds and not role.otherwise and not _by_name(rows, [profile(rows.table, chosen)], role)

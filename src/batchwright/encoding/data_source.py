@@ -8,6 +8,7 @@ import numpy as np
 
 from batchwright.data.records import Record
 from batchwright.data.rows import Row, Splits, Table
+from batchwright.data.sorted_rows import unseen_classes
 from batchwright.encoding import cache
 from batchwright.encoding.hold_out import FEWEST_ROWS
 from batchwright.encoding.labelled import listed_labels
@@ -176,6 +177,8 @@ def _eval_table(
 
 def _check_classes(recipe: Recipe, store: ExampleStore, table: Table, notices: list[str], *, training: bool) -> None:
     labels, kind = recipe.labels, recipe.columns.target_kind
+    if kind is TargetKind.CLASS and (notice := unseen_classes(table, recipe.columns)):
+        notices.append(notice)
     if recipe.objective.named_labels and len(labels) < 2 - (kind is TargetKind.CLASSES):
         cause = f"The rows of {table.name} have {'only the label ' + listed_labels(labels) if labels else 'no labels'}."
         cure = "Check --target. If the file is sorted by label, --max-rows reads too few of them."

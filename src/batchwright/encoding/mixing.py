@@ -10,7 +10,6 @@ from batchwright import shell
 from batchwright.data import names, profiles
 from batchwright.data.rows import Splits, Table
 from batchwright.data.several import each_source
-from batchwright.data.sorted_rows import spread_if_sorted
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.data.templates import Template
 from batchwright.encoding.inheriting import first_draft, has_columns
@@ -46,7 +45,8 @@ def draft_sources(source: ModelSource, data: Any, options: DataOptions, resumed:
     given = each_source(data)
     reading = replace(reading_of(options), in_first_release=is_of_first_release(resumed))
     if len(given) == 1:
-        return [_drafted(source, "", open_splits(given[0], options, reading), options, resumed, 0)]
+        splits = open_splits(given[0], options, reading)
+        return [Draft("", splits, first_draft(source, splits.main, options, resumed), options)]
     _refuse_merged_splits(given)
     opened = [open_splits(each, options, reading) for each in given]
     drafts = [
@@ -81,23 +81,10 @@ def _draft(
         plain = replace(own, **_NO_CHAT)
         if _is_running_text(source, table, plain):
             own = plain
-    draft = _drafted(source, name, splits, own, resumed, position)
+    draft = Draft(name, splits, first_draft(source, table, own, resumed, position), own)
     if idle:
         return draft.noting(f"{table.name} is read without {' and '.join(map(flag, idle))}, whose columns it lacks.")
     return draft
-
-
-def _drafted(
-    source: ModelSource, name: str, splits: Splits, options: DataOptions, resumed: RunRecord | None, position: int
-) -> Draft:
-    recipe = first_draft(source, splits.main, options, resumed, position)
-    if options.max_rows and recipe.columns.target_kind is TargetKind.CLASS and not is_of_first_release(resumed):
-        main = spread_if_sorted(splits.main, recipe.columns, options.max_rows)
-        evaluation = splits.eval and spread_if_sorted(splits.eval, recipe.columns, options.max_rows)
-        if main is not splits.main:
-            recipe = first_draft(source, main, options, resumed, position)
-        splits = replace(splits, main=main, eval=evaluation)
-    return Draft(name, splits, recipe, options)
 
 
 def _is_running_text(source: ModelSource, table: Table, options: DataOptions) -> bool:

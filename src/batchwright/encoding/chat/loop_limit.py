@@ -7,14 +7,14 @@ import jinja2
 from jinja2 import nodes
 
 STEPS_LEFT = "batchwright steps left"
-"""The template's variable that holds its `Steps`."""
+"""The template's variable that holds its `StepBudget`."""
 _FILTER = "batchwright_counted"
 _STEPS_FOR_ANY = 1_000_000
 # Some templates go through all the messages for each of them, several times.
 _STEPS_FOR_A_PAIR_OF_MESSAGES = 10
 
 
-class Steps:
+class StepBudget:
     """The turns of loops and the calls of macros that one rendering may still take."""
 
     def __init__(self, messages: int) -> None:

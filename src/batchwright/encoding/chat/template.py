@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 
 from batchwright.data.conversations import reasoning_of
-from batchwright.encoding.chat.loop_limit import STEPS_LEFT, Steps, compiled_with_limit
+from batchwright.encoding.chat.loop_limit import STEPS_LEFT, StepBudget, compiled_with_limit
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
 from batchwright.model.source import ModelSource
@@ -62,7 +62,7 @@ class ChatTemplate:
     def render(self, messages: Sequence[Message], tools: Tools = None, *, prompt: bool) -> str:
         adapted = [self._adapted(message) for message in messages]
         variables = self._variables | {"messages": adapted, "tools": tools, "add_generation_prompt": prompt}
-        variables[STEPS_LEFT] = Steps(len(messages))
+        variables[STEPS_LEFT] = StepBudget(len(messages))
         try:
             if self.on_render:
                 self.on_render(variables)
