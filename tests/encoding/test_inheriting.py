@@ -66,3 +66,10 @@ def test_more_steps_for_a_finished_run_name_a_command_that_goes_on(run_cli, tiny
         first["recipe"]["columns"],
         first["metrics"]["steps"],
     )
+
+
+def test_an_empty_system_prompt_takes_the_runs_own_out_of_its_saved_template(tiny_folder, tmp_path):
+    rows = [{"prompt": "which river", "completion": "the first"}]
+    run = batchwright.train(tiny_folder("llama"), rows, output_dir=tmp_path, max_steps=1, system="be brief").output_dir
+    shown = [batchwright.preview(run, rows, system=system).summary.example[0][1] for system in (None, "")]
+    assert [text.count("be brief") for text in shown] == [1, 0]
