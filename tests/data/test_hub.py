@@ -35,6 +35,20 @@ def test_offline_a_copy_of_another_revision_is_refused(cached):
             table("acme/pairs", data_revision=revision)
 
 
+def test_a_stream_of_a_revision_is_refused_where_the_hub_does_not_answer(monkeypatch):
+    def unreachable(*_, **__):
+        raise ConnectionError
+
+    copy = datasets.Dataset.from_list([{"prompt": "a", "completion": "b"}]).to_iterable_dataset()
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: datasets.IterableDatasetDict(train=copy))
+    monkeypatch.setattr(huggingface_hub, "revision_exists", lambda *_, **__: True)
+    assert table("acme/pairs", max_rows=1, data_revision="v1").streamed
+    monkeypatch.setattr(huggingface_hub, "revision_exists", unreachable)
+    with pytest.raises(BatchwrightError, match="not known to be of v1"):
+        table("acme/pairs", max_rows=1, data_revision="v1")
+
+
 @pytest.fixture
 def snapshots(tmp_path, monkeypatch):
     """Stands in for the hub's files, and lists the revisions that were asked for."""

@@ -54,11 +54,26 @@ def _refuse_another_revision(loaded: Any, name: str, revision: str) -> None:
     commits = {folder for folder in (Path(file).parent.name for file in files) if _COMMIT.fullmatch(folder)}
     known = Path(HF_HUB_CACHE, f"datasets--{name.replace('/', '--')}", "refs", revision)
     wanted = known.read_text(encoding="utf-8").strip() if known.is_file() else revision
-    if any(not commit.startswith(wanted) for commit in commits) or (datasets.config.HF_HUB_OFFLINE and not commits):
+    if commits:
+        is_sure = all(commit.startswith(wanted) for commit in commits)
+    elif isinstance(loaded, datasets.IterableDatasetDict):  # it does not say where its rows will come from
+        is_sure = _is_within_reach(name, revision)
+    else:
+        is_sure = not datasets.config.HF_HUB_OFFLINE
+    if not is_sure:
         raise BatchwrightError(
             f"The hub is out of reach, and the newest copy of {name} here is not known to be of {revision}.",
             "Connect, or drop --data-revision to take that copy.",
         )
+
+
+def _is_within_reach(name: str, revision: str) -> bool:
+    import huggingface_hub
+
+    try:
+        return bool(huggingface_hub.revision_exists(name, revision, repo_type="dataset"))
+    except Exception:  # the hub and the network raise their own kinds
+        return False
 
 
 def parts_of(address: str) -> tuple[str, str | None, str]:

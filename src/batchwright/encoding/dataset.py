@@ -17,7 +17,7 @@ from batchwright.encoding.data_source import DataSource, encode_source
 from batchwright.encoding.drawing import Drawing, StoredSteps, refuse_misfit_shares, skew_notices
 from batchwright.encoding.labelled import listed_labels
 from batchwright.encoding.mixing import draft_sources
-from batchwright.encoding.row_keys import RowHistory
+from batchwright.encoding.row_keys import RowHistory, split_seed
 from batchwright.encoding.splitting import Division, divide, divide_as_before
 from batchwright.encoding.store import ExampleStore
 from batchwright.encoding.summary import DataSummary, SourceSummary, mark, summarize
@@ -123,7 +123,7 @@ def _history_of(source: ModelSource, record: RunRecord, data: Any) -> tuple[RowH
 
     The first release kept no history, so its runs are divided again, back to the first of them.
     """
-    history = RowHistory(record.settings["seed"])
+    history = RowHistory(split_seed(record))
     visited: set[str] = set()
     run: RunRecord | None = record
     while run is not None and run.model not in visited:

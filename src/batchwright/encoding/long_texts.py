@@ -10,8 +10,8 @@ from typing import Any, overload
 
 import numpy as np
 
-LONG_TEXT = 500_000
-"""In characters."""
+LONG_TEXT = 1_000_000
+"""In characters. No stretch of a plain text file is longer."""
 _SLICE = 100_000
 _OVERLAP = 4_000
 

@@ -16,6 +16,8 @@ from batchwright.run_files import RECORD
 
 ROW_HISTORY = "row_history"
 """The key of a `RowHistory` in a run's summary."""
+SPLIT_SEED = "split_seed"
+"""The key of its seed there, which tells nothing of the rows and so may travel with the model."""
 _FEWEST_QUESTIONS = 10
 _MOST_SYSTEM_PROMPTS_FOR_A_QUESTION = 10
 
@@ -23,6 +25,10 @@ _MOST_SYSTEM_PROMPTS_FOR_A_QUESTION = 10
 def is_of_first_release(resumed: RunRecord | None) -> bool:
     """Such a run has no history, and gets none when it is resumed: it keeps that release's rows and examples."""
     return resumed is not None and ROW_HISTORY not in resumed.summary
+
+
+def split_seed(record: RunRecord) -> int:
+    return int(record.summary.get(SPLIT_SEED, record.settings["seed"]))
 
 
 def input_keys(store: ExampleStore) -> np.ndarray:
@@ -89,7 +95,7 @@ class RowHistory:
         return _among(store.per_row("input_key").to_numpy(), self.held_out)
 
     def to_json(self) -> dict[str, Any]:
-        return {"seed": self.seed, "trained": _as_text(self.trained), "held_out": _as_text(self.held_out)}
+        return {"trained": _as_text(self.trained), "held_out": _as_text(self.held_out)}
 
     @classmethod
     def of(cls, record: RunRecord) -> "RowHistory | None":
@@ -98,7 +104,7 @@ class RowHistory:
         if stored is None:
             return None
         try:
-            return cls(int(stored["seed"]), _from_text(stored["trained"]), _from_text(stored["held_out"]))
+            return cls(split_seed(record), _from_text(stored["trained"]), _from_text(stored["held_out"]))
         except (KeyError, TypeError, ValueError) as error:
             raise BatchwrightError(
                 f"The {ROW_HISTORY} in the run's {RECORD} is damaged ({type(error).__name__}: {error}).",

@@ -14,7 +14,7 @@ from batchwright.data.records import SharedContext
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Cut, Part
 from batchwright.encoding.labelled import listed_labels
-from batchwright.encoding.row_keys import ROW_HISTORY, RowHistory
+from batchwright.encoding.row_keys import ROW_HISTORY, SPLIT_SEED, RowHistory
 from batchwright.encoding.store import PARTS, ExampleStore
 from batchwright.example import IGNORE, Example
 from batchwright.objectives.base import Objective
@@ -190,7 +190,7 @@ class DataSummary:
             "notices": self.notices,
             **({"sources": [source.to_json() for source in self.sources]} if self.sources else {}),
             **({"prompt_frame": list(self.prompt_frame)} if self.prompt_frame.start else {}),
-            **({ROW_HISTORY: self.history.to_json()} if self.history else {}),
+            **({ROW_HISTORY: self.history.to_json(), SPLIT_SEED: self.history.seed} if self.history else {}),
         }
 
 

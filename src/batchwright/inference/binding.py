@@ -100,7 +100,7 @@ def bind_texts(
     if source.record is not None and not options.input:
         stored = source.record.recipe.columns
         if len(texts) == 1 and options.task in (None, stored.task):
-            texts = [_in_frame(texts[0], PromptFrame(*source.record.summary.get("prompt_frame", ())), notify)]
+            texts = [_in_frame(texts[0], source.record.summary.get("prompt_frame", ()), notify)]
         row = _row_of_texts(texts, stored.inputs, as_messages=stored.form == "messages")
     else:
         options = replace(options, input=options.input or ("text", "text_pair")[: len(texts)])
@@ -110,7 +110,12 @@ def bind_texts(
     return BoundRows.open(source, [shared | row], options, need_target=False, notify=notify)
 
 
-def _in_frame(text: str, frame: PromptFrame, notify: Notify) -> str:
+def _in_frame(text: str, stored: Sequence[str] | None, notify: Notify) -> str:
+    """`stored` is None where the record has left the run's folder, and only says that there was a frame."""
+    if stored is None:
+        notify("Every training prompt started with one text, which this copy of the model lacks. Begin yours with it.")
+        return text
+    frame = PromptFrame(*stored)
     if not frame.start or not frame.is_missing_from(str(text)):
         return text
     start = repr(elided(frame.start, _START_SHOWN))
