@@ -184,6 +184,23 @@ def test_a_model_with_layers_after_its_pooling_is_refused(tiny_folder, tmp_path)
         batchwright.preview(base, distinct(8))
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("modules.json", "{}"),
+        ("modules.json", "[1]"),
+        ("modules.json", '[{"type": "Pooling"}]'),
+        ("1_Pooling/config.json", "[1]"),
+        ("config_sentence_transformers.json", '{"prompts": ["query: "]}'),
+    ],
+)
+def test_a_file_of_the_wrong_shape_is_named(name, content, tiny_folder, tmp_path):
+    base = save_embedder(tmp_path, tiny_folder("bert"), "mean")
+    (tmp_path / name).write_text(content)
+    with pytest.raises(BatchwrightError, match=f"{name} of .* is damaged"):
+        batchwright.preview(base, distinct(8))
+
+
 def test_onnx_gives_the_vectors(tiny_folder, tmp_path):
     base = save_embedder(tmp_path / "base", tiny_folder("bert"), "mean", models.Normalize(), prompts={"query": "how "})
     result = batchwright.export(base, tmp_path / "onnx", format="onnx")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from batchwright.commands.flags import Data, Model, with_options
+from batchwright.commands.memory import lack_of_memory_explained
 from batchwright.objectives.metrics import Metrics
 from batchwright.options import METRIC_HELP, TRAINING_ONLY, DataOptions, InferenceOptions, inference_options
 from batchwright.versions import needs_current_libraries
@@ -17,6 +18,7 @@ _Metric = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help=METRIC
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
+@lack_of_memory_explained("evaluate")
 def evaluate(model: Any, data: Any, *, metric: Any = None, tokenizer: Any = None, **options: Any) -> Metrics:
     """The loss and the task's metrics, by name, and the number of "rows".
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from batchwright.commands.flags import Model, with_options
+from batchwright.commands.memory import lack_of_memory_explained
 from batchwright.errors import BatchwrightError
 from batchwright.options import (
     FOR_A_LOSS,
@@ -28,11 +29,13 @@ _Output = Annotated[
     str | None, typer.Option(metavar="FILE", help="A .jsonl, .json, .csv or .tsv file. Default: JSON lines, printed.")
 ]
 _Text = Annotated[
-    list[str] | None, typer.Option(metavar="TEXT", help="One input, in place of DATA. Once for each of its fields.")
+    list[str] | None,
+    typer.Option("--text", metavar="TEXT", help="One input, in place of DATA. Once for each of its fields."),
 ]
 _Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output replace a file that you wrote or edited.")]
 
 
+@lack_of_memory_explained("predict")
 def predict(
     model: Any,
     data: Any = None,

@@ -71,8 +71,10 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
     def as_saved(self, model: ModelFiles) -> Self:
         if (modules := model.json_file(_MODULES)) is None:
             return replace(self, prompts_once=True, pooling="lasttoken" if model.family is Family.CAUSAL else "mean")
+        if not (isinstance(modules, list) and modules and all(map(_is_a_module, modules))):
+            raise _damaged(model, _MODULES, "it is no list of modules, each with a type and a path")
         paths = {module["type"].rpartition(".")[2]: module["path"] for module in modules}
-        pooling = model.json_file(f"{paths.get('Pooling')}/config.json") or {}
+        pooling = _settings(model, f"{paths['Pooling']}/config.json") if "Pooling" in paths else {}
         modes = _pooling_modes(pooling)
         obstacles = [f"a {kind} layer" for kind in paths if kind not in ("Transformer", "Pooling", "Normalize")]
         obstacles += [f"the pooling {' and '.join(modes) or 'none'}"] * (
@@ -84,17 +86,21 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
                 f"{model.name} makes its vectors with {obstacles[0]}, which cannot be trained here.",
                 "Choose a model that takes the mean, the maximum, the first or the last of its token vectors.",
             )
-        settings, length = model.json_file(_SETTINGS) or {}, model.json_file(_LENGTH) or {}
+        settings = _settings(model, _SETTINGS)
+        length = _settings(model, _LENGTH)
+        prompts = settings.get("prompts") or {}
+        if not (isinstance(prompts, dict) and all(isinstance(words, str | None) for words in prompts.values())):
+            raise _damaged(model, _SETTINGS, "its prompts are not texts by name")
         return replace(
             self,
             prompts_once=True,
             pooling=modes[0],
             normalizes="Normalize" in paths,
             lowers_case=bool(length.get("do_lower_case")),
-            prompts=tuple((settings.get("prompts") or {}).items()),
+            prompts=tuple(prompts.items()),
             default_prompt=settings.get("default_prompt_name"),
             own_length=length.get("max_seq_length")
-            or (model.json_file("tokenizer_config.json") or {}).get("model_max_length"),
+            or _settings(model, "tokenizer_config.json").get("model_max_length"),
         )
 
     def as_begun(self, begun: Self) -> Self:
@@ -215,6 +221,22 @@ result = model.similarity(model.encode_query(['<query>']), model.encode_document
 
     def decode(self, output: ModelOutput) -> Fields:
         return {"prediction": output.logits.tolist()}
+
+
+def _is_a_module(entry: object) -> bool:
+    return isinstance(entry, dict) and all(isinstance(entry.get(key), str) for key in ("type", "path"))
+
+
+def _settings(model: ModelFiles, path: str) -> dict[str, Any]:
+    """Read a file of settings. One that the model lacks has none."""
+    content = model.json_file(path)
+    if not isinstance(content, dict | None):
+        raise _damaged(model, path, "it is no JSON object")
+    return content or {}
+
+
+def _damaged(model: ModelFiles, path: str, reason: str) -> BatchwrightError:
+    return BatchwrightError(f"{path} of {model.name} is damaged: {reason}.", "Copy or download it again.")
 
 
 def _pooling_modes(config: dict[str, Any]) -> list[str]:
