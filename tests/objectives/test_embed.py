@@ -173,6 +173,12 @@ def test_pairs_that_are_judged_unrelated_are_not_learned_as_positives(column, va
         assert prepared("bert", rows, input=("query", "positive"), target=column).recipe.columns.task == "classify"
 
 
+def test_judged_pairs_are_refused_when_training_on_from_a_run_too(tiny_folder, out):
+    training.train(tiny_folder("bert"), distinct(8), out, max_steps=1)
+    with pytest.raises(BatchwrightError, match="column 'label' judges each pair"):
+        batchwright.preview(out, [row | {"label": number % 2} for number, row in enumerate(distinct(12))])
+
+
 def test_a_score_that_only_ranks_the_right_texts_is_no_obstacle():
     rows = [row | {"score": 1 + number / 7} for number, row in enumerate(distinct(12))]
     assert prepared("bert", rows).recipe.columns.task == "embed"

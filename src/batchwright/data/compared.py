@@ -21,12 +21,12 @@ _MOST_JUDGEMENTS = 3
 def negatives(rows: Detection) -> dict[str, str]:
     """Columns named `negative`, `neg`, `hard_negatives`, `negative_1` and so on hold texts that do not belong."""
     if rows.need_target:
-        _refuse_judged_pairs(rows)
+        refuse_judged_pairs(rows)
     found = [c.path for c in rows.free("text", "passages", "list") if _NEGATIVE.fullmatch(names.plain(c.name))]
     return {f"negative {number}" if found[1:] else "negative": path for number, path in enumerate(found, 1)}
 
 
-def _refuse_judged_pairs(rows: Detection) -> None:
+def refuse_judged_pairs(rows: Detection) -> None:
     """Refuse pairs that a label or a score marks as unrelated, since every pair is learned as belonging together."""
     for column in rows.free():
         if not (column.is_named(*_JUDGEMENTS, *_GRADES) and _marks_unrelated_pairs(rows, column)):

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from batchwright.data.compared import refuse_judged_pairs
+from batchwright.data.matching import detection
 from batchwright.data.meaning import Columns
 from batchwright.data.reading import BadRows, usable_records
 from batchwright.data.rows import Table
@@ -84,7 +86,17 @@ def _objective_and_columns(
 def settle_recipe(source: ModelSource, draft: Recipe, table: Table) -> Recipe:
     """Add what the training rows decide: the labels, and where a newline goes. Encoding reports bad rows."""
     cross_encoders.refuse_other_labels(draft.objective, draft.columns, table)
+    if draft.columns.target_kind is TargetKind.MATCH and source.record is not None:
+        _refuse_judged_pairs(source, draft, table)
     return encoder_for(source, draft).settled(usable_records(table, draft.columns, BadRows(skip=True)))
+
+
+def _refuse_judged_pairs(source: ModelSource, draft: Recipe, table: Table) -> None:
+    """Columns that were taken over from a run have not been through detection, which refuses such rows."""
+    columns = draft.columns
+    if columns.target is not None and getattr(draft.objective, "prompts_once", False):  # unless an older run resumes
+        rows = detection(table, DataOptions(weight=columns.extras.get("weight")), source.family, True, columns.inputs)
+        refuse_judged_pairs(replace(rows, taken={"input": columns.inputs[0], "target": columns.target}))
 
 
 def encoder_for(source: ModelSource, recipe: Recipe) -> Encoder:
