@@ -150,7 +150,7 @@ class DataOptions:
     system: str | None = option(None, "A system prompt for rows that have none. Implies --as-chat.", metavar="TEXT")
     reasoning: Literal["inline", "drop"] | None = option(
         None,
-        "Learn a turn's reasoning field as <think>…</think> in its text, or drop it. Default: as the template does.",
+        "Learn a turn's reasoning field in <think> tags in its text, or drop it. Default: as the template does.",
     )
     chat_template: str | None = option(None, "A Jinja file to use in place of the model's template.", metavar="FILE")
     add_tokens: tuple[str, ...] = option((), "A new token, whose embedding is trained. Repeatable.", metavar="TOKEN")
