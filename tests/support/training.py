@@ -1,5 +1,6 @@
 """Small runs of `train`, and the update that the plain model says they must make."""
 
+import errno
 import io
 import json
 import os
@@ -158,3 +159,18 @@ def count_encodings(*arguments, **options):
     with mock.patch.object(data_source, "encode_table", side_effect=data_source.encode_table) as write:
         train(*arguments, **options)
     return write.call_count
+
+
+def train_while_the_disk_is_full(model, data, output, **options):
+    """No model can be saved under `output`."""
+    import transformers
+
+    save = transformers.PreTrainedModel.save_pretrained
+
+    def save_elsewhere_only(self, folder, **how):
+        if Path(folder).is_relative_to(output):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        save(self, folder, **how)
+
+    with mock.patch.object(transformers.PreTrainedModel, "save_pretrained", save_elsewhere_only):
+        return train(model, data, output, **options)

@@ -10,6 +10,7 @@ import pytest
 import transformers
 
 from batchwright import BatchwrightError
+from batchwright.run.checkpoints import Checkpoint
 from batchwright.run.folder import RunFolder
 from batchwright.training import journal
 from support import training
@@ -71,3 +72,11 @@ def test_a_log_that_cannot_be_written_for_a_while_loses_no_step(model, data, out
     monkeypatch.setattr(RunFolder, "append_step", no_space)
     training.train(model("llama"), data("llama"), out, **RUN)
     assert training.steps(out, "step", "loss") == training.steps(unbroken, "step", "loss")
+
+
+@pytest.mark.slow
+def test_sharded_ranks_stay_in_step_when_the_main_one_cannot_write(cluster, model, data, out):
+    options = RUN | {"engine": "fsdp", "stop_after": 1}
+    with pytest.raises(BatchwrightError, match="No space left") as refusal:
+        cluster(2).call(training.train_while_the_disk_is_full, model("llama"), data("llama"), out, **options)
+    assert Checkpoint.open(Path(re.search(r"saved as (.*) instead", refusal.value.cure)[1])).is_whole()

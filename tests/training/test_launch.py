@@ -89,6 +89,8 @@ def test_the_founding_bert_job_trains_from_nested_json_under_zero_2_with_offload
     model, tmp_path, out, capfd, monkeypatch
 ):
     monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+    (tmp_path / "my temp").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "my temp"))  # where the processes meet
     rows = training.rows("bert")
     customers = [
         {"mood": label, "tickets": [{"product": "card", "note": row["text"]} for row in rows if row["label"] == label]}
