@@ -1,4 +1,5 @@
 import functools
+from pathlib import Path
 
 import peft
 import pytest
@@ -154,3 +155,17 @@ def test_sentence_transformers_loads_an_embedding_adapter_with_new_tokens(tmp_pa
     ours = batchwright.predict(tmp_path / "run", text="the <x> city")[0]["prediction"]
     theirs = sentence_transformers.SentenceTransformer(str(tmp_path / "run")).encode_query("the <x> city")
     assert list(theirs) == pytest.approx(list(ours), abs=1e-5)
+
+
+def test_a_four_bit_model_serves_as_a_base_until_an_adapter_is_merged_into_it(model, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    adapter = model("llama", lora=True)
+    packing = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(
+        Path(adapter).with_name("base"), quantization_config=packing, device_map="cpu"
+    )
+    options = SHORT | {"tokenizer": tiny.tokenizer("llama"), "lora": 2, "max_steps": 1, "eval_fraction": 0}
+    train(loaded, rows("llama"), tmp_path / "first", **options)
+    merged = peft.PeftModel.from_pretrained(loaded, adapter).merge_and_unload()
+    with pytest.raises(BatchwrightError, match="has changed since it was loaded"):
+        train(merged, rows("llama"), tmp_path / "second", **options)

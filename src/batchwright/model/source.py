@@ -449,7 +449,8 @@ def _load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) ->
 
 def _unloadable_base(adapter: str, base: str, error: Exception) -> BatchwrightError:
     moved = "Put it back, or give its new place as base_model_name_or_path in the adapter's adapter_config.json."
-    if PureWindowsPath(base).root and not Path(base).exists():  # which reads both kinds of separator
+    is_a_path = PureWindowsPath(base).root or base.startswith("./")  # which reads both kinds of separator
+    if is_a_path and not Path(base).exists():
         return BatchwrightError(f"The adapter {adapter} needs its base model, and {base} does not exist.", moved)
     failure = _unloadable("adapter's base model", base, error)
     return BatchwrightError(failure.cause, f"{failure.cure} The name comes from adapter_config.json in {adapter}.")

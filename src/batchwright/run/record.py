@@ -83,15 +83,20 @@ class RunRecord:
     def shareable(self) -> "RunRecord":
         """The record as it may leave the machine, in an export or an upload: no row, no path, no name of any data.
 
-        A system prompt or tools that came from the rows are only said to have existed. The recipe stays whole, since
-        the model needs it: its templates, its labels and the prompt that --system gave.
+        A system prompt, tools or a common start that came from the rows are only said to have existed. The recipe stays
+        whole, since the model needs it: its templates, its labels and the prompt that --system gave.
         """
+        summary: dict[str, Any] = {"preamble": dict.fromkeys(self.shared_context)}
+        if "split_seed" in self.summary:  # a run from this model holds its rows out in the same order
+            summary["split_seed"] = self.summary["split_seed"]
+        if "prompt_frame" in self.summary:
+            summary["prompt_frame"] = None
         return replace(
             self,
             model=short_name(self.model),
             data=None,
             command="",
-            summary={"preamble": dict.fromkeys(self.shared_context)},
+            summary=summary,
             data_options={"records": self.data_options.get("records")},
             tracker_runs={},
             metrics=self._metrics_by_source_number(),
