@@ -68,6 +68,14 @@ def test_with_every_disk_full_the_run_waits_for_room(model, data, out, unbroken,
     assert "Free some space now" in printed and training.same_weights(out, unbroken)
 
 
+def test_a_run_goes_on_without_a_checkpoint_that_it_can_do_without(model, data, out, unbroken, monkeypatch):
+    save = journal.Journal.save_checkpoint
+    monkeypatch.setattr(journal.Journal, "save_checkpoint", lambda self, **_: save(self, optional=True))
+    monkeypatch.setattr("batchwright.run.checkpoints.save_file", no_space)
+    _, printed = training.train(model("llama"), data("llama"), out, save_every=1, **RUN)
+    assert "Training goes on" in printed and training.same_weights(out, unbroken)
+
+
 def test_a_log_that_cannot_be_written_for_a_while_loses_no_step(model, data, out, unbroken, monkeypatch):
     monkeypatch.setattr(RunFolder, "append_step", no_space)
     training.train(model("llama"), data("llama"), out, **RUN)

@@ -73,7 +73,10 @@ def _packed_like(weight: nn.Parameter, matrix: torch.Tensor) -> torch.Tensor:
     from bitsandbytes.functional import int8_vectorwise_quant, quantize_4bit
 
     matrix = matrix.contiguous().to(weight.device)
+    packed: torch.Tensor
     if (state := getattr(weight, "quant_state", None)) is None:
-        return int8_vectorwise_quant(matrix.half())[0]
-    options = {"blocksize": state.blocksize, "quant_type": state.quant_type, "quant_storage": weight.dtype}
-    return quantize_4bit(matrix.to(state.dtype), **options)[0]
+        packed, *_ = int8_vectorwise_quant(matrix.half())
+    else:
+        options = {"blocksize": state.blocksize, "quant_type": state.quant_type, "quant_storage": weight.dtype}
+        packed, _ = quantize_4bit(matrix.to(state.dtype), **options)
+    return packed
