@@ -14,7 +14,8 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 _RECORDED = ("torch", "transformers", "tokenizers", "accelerate", "datasets", "peft", "deepspeed", "bitsandbytes")
-_FLOORS = {"transformers": (5, 17), "torch": (2, 8)}
+_FLOORS = {"transformers": (5, 17), "torch": (2, 8), "peft": (0, 19)}
+_ALWAYS_NEEDED = ("transformers", "torch")
 
 
 def needs_current_libraries(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -25,16 +26,21 @@ def needs_current_libraries(function: Callable[Arguments, Result]) -> Callable[A
 
     @wraps(function)
     def gated(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        for package, floor in _FLOORS.items():
-            installed, wanted = version(package), ".".join(map(str, floor))
-            if tuple(map(int, re.findall(r"\d+", installed)[:2])) < floor:
-                raise BatchwrightError(
-                    f"Training needs {package} {wanted} or newer, and {installed} is installed.",
-                    f'Run: pip install --upgrade "{package}>={wanted}"',
-                )
+        for package in _ALWAYS_NEEDED:
+            refuse_old(package, "Training")
         return function(*args, **kwargs)
 
     return gated
+
+
+def refuse_old(package: str, purpose: str) -> None:
+    installed = version(package)
+    wanted = ".".join(map(str, _FLOORS[package]))
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _FLOORS[package]:
+        raise BatchwrightError(
+            f"{purpose} needs {package} {wanted} or newer, and {installed} is installed.",
+            f'Run: pip install --upgrade "{package}>={wanted}"',
+        )
 
 
 def library_versions() -> dict[str, str]:

@@ -27,6 +27,7 @@ from batchwright.options import DataOptions
 from batchwright.run.folder import RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.run_files import RECORD
+from batchwright.versions import refuse_old
 from batchwright.writing import expand_home
 
 # Relative positions set no hard limit, but T5's quality and cost past this length are poor.
@@ -353,6 +354,8 @@ class ModelSource:
         device: torch.device | None = None,
     ) -> Loaded:
         """The model, with the head that the objective needs for these labels."""
+        if self.adapter:
+            refuse_old("peft", "An adapter")
         if self.loaded is None:
             self._refuse_another_base()
             loaded = read_weights(self, objective, labels, dtype, four_bit, device)

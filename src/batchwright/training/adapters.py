@@ -15,6 +15,7 @@ from batchwright.reports.terminal import counted
 from batchwright.run.folder import RunFolder
 from batchwright.run_files import CHECKPOINTS
 from batchwright.training.run import Settings
+from batchwright.versions import refuse_old
 
 _PLAIN_STARTS = (True, False, "gaussian", "orthogonal")
 _NO_BASE = "The adapter will not hold the frozen weights, and they have no folder: save them with save_pretrained()."
@@ -30,6 +31,7 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
         )
     if not settings.lora:
         return []
+    refuse_old("peft", "--lora")
     holds_base = source.adapter and source.adapter.base and Path(source.adapter.base).resolve() == folder.path.resolve()
     if holds_base or (source.lies_in(folder.path) and (folder.path / "config.json").exists()):
         raise BatchwrightError(
