@@ -12,21 +12,29 @@ import batchwright
 from batchwright.cli import build_app
 
 STORED = Path(__file__).parent / "stored"
-SURFACE = json.loads((STORED / "surface.json").read_bytes())
+SURFACES = {name: json.loads((STORED / f"{name}.json").read_bytes()) for name in ("surface", "surface-2")}
 
 
-@pytest.mark.parametrize("command", SURFACE["flags"])
-def test_every_released_flag_is_still_there(command):
+def released(part):
+    """A case for each command or function of each release."""
+    return [
+        pytest.param(name, accepted, id=f"{release}-{name}")
+        for release, surface in SURFACES.items()
+        for name, accepted in surface[part].items()
+    ]
+
+
+@pytest.mark.parametrize(("command", "flags"), released("flags"))
+def test_every_released_flag_is_still_there(command, flags):
     parameters = typer.main.get_command(build_app()).commands[command].params
-    assert set(SURFACE["flags"][command]) <= {flag for one in parameters for flag in (*one.opts, *one.secondary_opts)}
+    assert set(flags) <= {flag for one in parameters for flag in (*one.opts, *one.secondary_opts)}
 
 
-@pytest.mark.parametrize("name", SURFACE["parameters"])
-def test_every_released_parameter_keeps_its_name_and_place(name):
-    released = SURFACE["parameters"][name]
+@pytest.mark.parametrize(("name", "parameters"), released("parameters"))
+def test_every_released_parameter_keeps_its_name_and_place(name, parameters):
     now = [f"{p.name}:{p.kind.name.lower()}" for p in inspect.signature(getattr(batchwright, name)).parameters.values()]
-    positional = [parameter for parameter in released if parameter.endswith("positional_or_keyword")]
-    assert set(released) <= set(now) and now[: len(positional)] == positional
+    positional = [parameter for parameter in parameters if parameter.endswith("positional_or_keyword")]
+    assert set(parameters) <= set(now) and now[: len(positional)] == positional
 
 
 @pytest.mark.parametrize("case", json.loads((STORED / "examples.json").read_bytes()), ids=lambda case: case["data"])

@@ -10,14 +10,29 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import batchwright
+from batchwright.run.checkpoints import Checkpoint
 from batchwright.run.folder import RunFolder
+from batchwright.run_files import RECORD, RUNNING
+from batchwright.training.coupled_passes import CoupledPasses
+
+STORED = Path(__file__).parents[1] / "stored"
+# The second release wrote each of these twice: to its end, and as NAME-stopped until step 3 of 6. The rows are
+# model-written, and the path of each base was made relative.
+TASK_RUNS = json.loads((STORED / "format-1-tasks" / "expected.json").read_bytes())
 
 
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
-    shutil.copytree(Path(__file__).parents[1] / "stored" / "format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree(STORED / "format-1", tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def stored_tasks(stored):
+    """Runs on preferences, embeddings, passages and steered rows, beside their bases."""
+    shutil.copytree(STORED / "format-1-tasks", stored, dirs_exist_ok=True)
+    return stored
 
 
 def test_a_run_of_format_1_opens_whole_and_gives_its_loss_again(stored):
@@ -108,3 +123,60 @@ def test_a_record_that_lacks_a_key_is_named_as_damaged(stored, run_cli, path):
     file.write_text(json.dumps(record))
     code, _, said = run_cli("train", "base", "rows.jsonl", "--output-dir", "finished", "--resume")
     assert code == 2 and "is damaged" in said and key in said
+
+
+def as_written(record):
+    """The record's JSON, in which its tuples are lists."""
+    return json.loads(json.dumps(record.to_json()))
+
+
+@pytest.mark.parametrize("name", TASK_RUNS)
+def test_a_run_of_each_task_opens_whole_whether_finished_or_stopped(stored_tasks, name):
+    stopped = RunFolder(Path(f"{name}-stopped"))
+    for folder, file in ((RunFolder(Path(name)), RECORD), (stopped, RUNNING)):
+        assert as_written(folder.record(file)) == json.loads((folder.path / file).read_bytes())
+    checkpoint = Checkpoint.open(stopped.checkpoints.path_of(3))
+    state = json.loads((checkpoint.path / "state.json").read_bytes())
+    assert checkpoint.is_whole()
+    assert (checkpoint.state.to_json(), as_written(checkpoint.record)) == (state["progress"], state["run"])
+
+
+@pytest.mark.parametrize(("name", "data"), [(name, data) for name, run in TASK_RUNS.items() for data in run["answers"]])
+def test_a_run_of_each_task_scores_and_answers_as_it_did(stored_tasks, name, data):
+    options = TASK_RUNS[name]["options"]
+    expected = TASK_RUNS[name]["answers"][data]
+    metrics = batchwright.evaluate(name, data, **options)
+    assert {key: metrics[key] for key in expected["metrics"]} == pytest.approx(expected["metrics"], rel=1e-4, abs=1e-6)
+    lines = batchwright.predict(name, data, max_rows=3, **options)
+    for line, then in zip(lines, expected["predictions"], strict=True):
+        for key, value in then.items():
+            is_measured = isinstance(value, float | list | dict)
+            assert line[key] == (pytest.approx(value, rel=1e-4, abs=1e-6) if is_measured else value), key
+
+
+@pytest.mark.parametrize("name", TASK_RUNS)
+def test_a_stopped_run_of_each_task_ends_where_its_twin_did(stored_tasks, name):
+    run = TASK_RUNS[name]
+    twin = RunFolder(Path(name))
+    resumed = RunFolder(Path(f"{name}-stopped"))
+    heard = []
+    options = run["data_options"] | {"metric_rows": 2, "callbacks": [heard.append]}
+    batchwright.train(run["model"], run["data"], output_dir=resumed.path, resume=True, **options)
+    assert [line["step"] for line in heard] == [4, 5, 6]
+    for now, then in zip(resumed.steps(), twin.steps(), strict=True):
+        losses = {key: value for key, value in then.items() if "loss" in key}
+        assert {key: now[key] for key in losses} == pytest.approx(losses, rel=1e-4)
+    weights = [load_file(*folder.weight_files()) for folder in (resumed, twin)]
+    torch.testing.assert_close(*weights, atol=1e-4, rtol=1e-3)  # Adam magnifies another processor's rounding
+    scores = {key: value for key, value in twin.record().metrics.items() if key not in ("seconds", "computed_tokens")}
+    assert {key: resumed.record().metrics[key] for key in scores} == pytest.approx(scores, rel=1e-4, abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["dpo", "kto"])
+def test_a_stopped_preference_run_takes_the_reference_scores_from_its_checkpoint(stored_tasks, monkeypatch, name):
+    monkeypatch.setattr(CoupledPasses, "score_as_reference", lambda *_: pytest.fail("the reference scored again"))
+    run = TASK_RUNS[name]
+    options = run["data_options"] | {"metric_rows": 0}
+    result = batchwright.train(run["model"], run["data"], output_dir=f"{name}-stopped", resume=True, **options)
+    twin = RunFolder(Path(name)).record()
+    assert result.metrics["eval_loss"] == pytest.approx(twin.metrics["eval_loss"], rel=1e-4)
