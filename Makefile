@@ -5,13 +5,17 @@ INSTALL := $(BIN)/python -m pip install $(PIP_FLAGS) --constraint constraints.tx
 PYTEST := $(BIN)/python -m pytest -q -rs -n 2 --dist worksteal
 CASES := tests/checks/test_shared_cases.py
 
-.PHONY: demo test test-slow test-cases test-matrix test-exhaustive test-floor test-old lint docs bench
+.PHONY: demo test test-gpu test-slow test-cases test-matrix test-exhaustive test-floor test-old lint docs bench race
 
 demo: .venv/.installed
 	$(BIN)/batchwright demo
 
 test: .venv/.installed-dev
 	$(PYTEST)
+
+# The real kernels, the compiler and graphs, on a machine with an NVIDIA card.
+test-gpu: .venv/.installed-dev
+	$(BIN)/python -m pytest -q -rs -m gpu
 
 test-slow: test-cases test-matrix
 
@@ -53,6 +57,10 @@ docs: .venv/.installed
 # make bench DATA=folder ARGS="--only geoquery"
 bench: .venv/.installed-dev
 	$(BIN)/python benchmarks/speed/run.py $(if $(DATA),--data $(DATA)) $(ARGS)
+
+# make race DATA=folder ARGS="--only 0.5b-alpaca"
+race: .venv/.installed-dev
+	$(BIN)/python benchmarks/speed/race.py --data $(DATA) $(ARGS)
 
 # torch goes in first, so that no other package chooses a different build of it.
 .venv/.installed: pyproject.toml constraints.txt

@@ -18,12 +18,18 @@ settings.load_profile("seeded")
 logging.getLogger("DeepSpeed").disabled = True
 
 
+def pytest_configure(config):
+    """Only `-m gpu` sees a card, so that all other tests do the same on any machine."""
+    if "gpu" not in config.option.markexpr.replace("not gpu", ""):
+        os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
 
         if not torch.cuda.is_available():
-            pytest.skip("needs a CUDA device")
+            pytest.skip("needs a CUDA device, and `make test-gpu`")
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -14,6 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import batchwright
 from support import tiny
 from support.architectures import ARCHITECTURES, build
+from support.cards import an_h100
+from support.compiling import counting
 from support.oracle import gradient, relative_error, step_examples
 
 pytestmark = pytest.mark.filterwarnings("error:batchwright.speed_up")
@@ -311,3 +313,17 @@ def test_the_hooks_of_fsdp_and_of_gradient_checkpointing_cost_no_speed():
     finally:
         torch.distributed.destroy_process_group()
     assert counts[0] < batch["attention_mask"].sum()
+
+
+@pytest.mark.filterwarnings("error:The model's blocks")
+def test_on_a_card_the_blocks_compile_once_and_a_copy_of_the_model_still_works():
+    plain, fast = pair(build("llama"))
+    whole = padded("causal")
+    with counting() as (compiler, compiled), an_h100(compiler=compiler):
+        for rows_taken in (9, 9, 3, 7, 1):
+            batch = {name: values[:rows_taken] for name, values in whole.items()}
+            for model in (plain, fast):
+                model(**batch).loss.backward()
+            assert relative_error(gradient(fast), gradient(plain)) < 1e-5
+        assert len(compiled) == 1
+        assert copy.deepcopy(fast)(**whole).loss.item() == pytest.approx(plain(**whole).loss.item(), rel=1e-6)

@@ -1,4 +1,3 @@
-import random
 from functools import partial
 
 import pytest
@@ -8,49 +7,15 @@ from transformers import GenerationConfig
 from batchwright.inference.batches import BatchLimits, by_length, halving
 from batchwright.inference.generation import Generator
 from batchwright.model.patching import evaluating
-from support.architectures import ARCHITECTURES, build
+from support.architectures import ARCHITECTURES
+from support.generating import generate, lively, one_at_a_time, prompts
 
-STOPS = [2, 7, 11, 13]
 ROUTES = {
     "direct": ["llama", "qwen3"],
     "shared": ["mistral", "gemma2", "gpt2", "opt", "bloom", "gpt_neo", "phi3", "mixtral"],
     "batched": ["t5", "bart", "m2m_100", "lfm2", "gemma4_text"],
     "alone": ["llama4_text", "mamba"],
 }
-
-
-def lively(model_type, **overrides):
-    """Weights large enough that an answer depends on every token of its prompt."""
-    model = build(model_type, **overrides)
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(std=0.25)
-    return model.eval()
-
-
-def prompts(prefix_length, count=9):
-    draw = random.Random(0)
-    prefix = draw.choices(range(3, 96), k=prefix_length)
-    rows = [prefix + draw.choices(range(96), k=draw.randint(1, 12)) for _ in range(count)]
-    return [*rows, rows[0], rows[1][:-1] or rows[1]]
-
-
-def one_at_a_time(model, prompt, most, start=None):
-    """With no cache and no padding."""
-    answer = []
-    while len(answer) < most and not (answer and answer[-1] in STOPS):
-        inputs = {"input_ids": prompt, "decoder_input_ids": start + answer} if start else {"input_ids": prompt + answer}
-        logits = model(**{name: torch.tensor([ids]) for name, ids in inputs.items()}, use_cache=False).logits
-        answer.append(int(logits[0, -1].argmax()))
-    return answer
-
-
-def generate(model, rows, most, start=None, budget=BatchLimits()):  # noqa: B008
-    notices = []
-    generator = Generator(model, STOPS, budget, notices.append, probe_ids=list(range(20, 36)), start=start)
-    with evaluating(model):
-        return generator.answers(rows, most, lambda _: None), generator, notices
 
 
 @pytest.mark.parametrize(("model_type", "route"), [(name, route) for route, names in ROUTES.items() for name in names])

@@ -1,4 +1,4 @@
-"""A kernel that is wrong, or that fails at any moment, gives way."""
+"""A kernel that is wrong, or that fails, gives way."""
 
 from dataclasses import replace
 
@@ -18,27 +18,22 @@ from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_e
 
 
 class Failing(EfficientVarlen):
-    """Works until it has been called `left` more times in one direction."""
-
     def __init__(self, direction, error=RuntimeError("no kernel image\nmore")):  # noqa: B008
-        self.direction, self.error, self.left = direction, error, None
+        self.direction, self.error = direction, error
 
-    def forward(self, *arguments):
-        self._count("forward")
-        return super().forward(*arguments)
+    def attend(self, *arguments):
+        output = super().attend(*arguments)
+        if self.direction == "forward":
+            self._fail()
+        if output.requires_grad:
+            output.register_hook(self._fail)
+        return output
 
-    def backward(self, *arguments):
-        self._count("backward")
-        return super().backward(*arguments)
-
-    def _count(self, direction):
-        if direction == self.direction and self.left is not None:
-            self.left -= 1
-            if self.left == -1:
-                raise self.error
+    def _fail(self, *_):
+        raise self.error
 
 
-def notices_of_an_exact_step(kernel, *, after_probe=lambda: None, checkpointing=False, **options):
+def notices_of_an_exact_step(kernel, *, checkpointing=False, **options):
     model, examples, notices = build("llama", num_hidden_layers=3), step_examples("causal"), []
     expected = one_at_a_time_gradient(model, examples, "causal")
     if checkpointing:
@@ -47,7 +42,6 @@ def notices_of_an_exact_step(kernel, *, after_probe=lambda: None, checkpointing=
     module.backend = replace(CARDS["T4"].backend(notices), kernels=(kernel, Tiles()))
     with operators_of(CARDS["T4"]):
         plan = choose_layout(module, examples, "auto", longest=200, **options).plan
-        after_probe()
         for _ in range(2):
             assert relative_error(laid_out_gradient(module, examples, plan, 4096), expected) < 1e-5
     assert (plan.layout, module.backend.kernels_in_use) == ("shared", ["tiles"])
@@ -56,25 +50,22 @@ def notices_of_an_exact_step(kernel, *, after_probe=lambda: None, checkpointing=
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_a_kernel_that_fails_in_the_middle_of_a_step_gives_way_and_the_step_stays_exact(direction, checkpointing):
+def test_a_kernel_that_fails_gives_way_and_the_step_stays_exact(direction, checkpointing):
     kernel = Failing(direction)
-    notices = notices_of_an_exact_step(
-        kernel, after_probe=lambda: setattr(kernel, "left", 1), checkpointing=checkpointing
-    )
-    assert notices == [f"Using tiles, not {kernel.name}: it failed in {direction} (RuntimeError: no kernel image)."]
+    notices = notices_of_an_exact_step(kernel, checkpointing=checkpointing)
+    assert notices == [f"Using tiles, not {kernel.name}: it failed (RuntimeError: no kernel image)."]
 
 
 def test_running_out_of_memory_is_no_fault_of_the_kernel():
-    kernel = Failing("backward", torch.OutOfMemoryError())
     with pytest.raises(torch.OutOfMemoryError):
-        notices_of_an_exact_step(kernel, after_probe=lambda: setattr(kernel, "left", 0))
+        notices_of_an_exact_step(Failing("backward", torch.OutOfMemoryError()))
 
 
 def test_a_gradient_that_goes_wrong_only_past_the_probes_lengths_is_found_with_sharded_weights_too():
     class ShortSighted(EfficientVarlen):
-        def backward(self, *arguments):
-            for_query, for_key, for_value = super().backward(*arguments)
-            return for_query, for_key * (torch.arange(for_key.shape[2]) < 128)[:, None], for_value
+        def attend(self, call, query, key, value):
+            is_near = (torch.arange(key.shape[2]) < 128)[:, None]
+            return super().attend(call, query, torch.where(is_near, key, key.detach()), value)
 
     (notice,) = notices_of_an_exact_step(ShortSighted(), sharded=True)
     assert "its gradient is off by" in notice

@@ -19,6 +19,7 @@ from batchwright.inference.batches import BatchLimits
 from batchwright.inference.generation import Generator
 from batchwright.model import backend as backends
 from batchwright.model import upstream
+from batchwright.model.kernels import varlen
 from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss, Shortcuts
 from batchwright.model.patching import evaluating
@@ -31,6 +32,7 @@ MICRO_BATCH = 16384
 # Qwen2.5-0.5B at a quarter of its depth. That counts against us, since what we add once a pass weighs more.
 QWEN = {"hidden_size": 896, "intermediate_size": 4864, "num_attention_heads": 14, "head_dim": 64, "vocab_size": 151936}
 QWEN |= {"num_hidden_layers": 6, "max_position_embeddings": 32768}
+OPERATORS = {"batchwright::attend": varlen._attend, "batchwright::attend_backward": varlen._attend_backward}
 VARLEN = {"T4": "efficient", "Ampere under Windows": "efficient", "H100": "flash"}
 
 
@@ -40,6 +42,9 @@ class Operators(TorchDispatchMode):
         self.card, self.count, self.varlen = card, 0, Counter()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "batchwright":
+            with self:  # count what is inside it
+                return OPERATORS[operator.name()]._init_fn(*args, **kwargs or {})
         self.count += 1
         devices = {leaf.device for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor) and leaf.ndim}
         assert len(devices) <= 1, f"{operator} mixes devices"

@@ -12,7 +12,6 @@ from batchwright.inference.batches import BatchLimits
 from batchwright.inference.generation import Generator
 from batchwright.model.backend import choose_backend
 from batchwright.model.hardware import DTYPES
-from batchwright.model.kernels.block_sparse import BlockSparse
 from batchwright.model.kernels.tiles import Tiles
 from batchwright.model.kernels.varlen import EfficientVarlen, FlashVarlen
 from batchwright.model.loading import enable_gradient_checkpointing
@@ -20,12 +19,13 @@ from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
 from batchwright.model.probe import choose_layout
 from batchwright.objectives import OBJECTIVES
+from support import generating
 from support.architectures import ARCHITECTURES, build
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 pytestmark = pytest.mark.gpu
 TOLERANCE = {"fp32": 1e-4, "fp16": 0.01, "bf16": 0.05}
-KERNELS = {"flash": FlashVarlen(), "efficient": EfficientVarlen(), "flex": BlockSparse(), "tiles": Tiles()}
+KERNELS = {"flash": FlashVarlen(), "efficient": EfficientVarlen(), "tiles": Tiles()}
 
 
 def probed(model_type, precision, kernel=None, layout="auto", **overrides):
@@ -35,8 +35,6 @@ def probed(model_type, precision, kernel=None, layout="auto", **overrides):
         pytest.skip("the card has no native bf16")
     if kernel == "flash" and (precision == "fp32" or not backend.has_flash):
         pytest.skip("no flash here")
-    if kernel == "flex":
-        pytest.importorskip("triton")
     objective = ARCHITECTURES[model_type][0]
     module = ModelWithLoss(build(model_type, **overrides).cuda(), OBJECTIVES[objective])
     module.backend = replace(backend, kernels=(KERNELS[kernel], Tiles())) if kernel else backend
@@ -101,3 +99,11 @@ def test_a_long_example_takes_linear_memory(model_type):
     before = torch.cuda.memory_allocated()
     module(micro_batch([Example(ids, ids)], plan)).backward()
     assert torch.cuda.max_memory_allocated() - before < 2 * len(ids) ** 2, "the size of one fp16 mask"
+
+
+def test_replayed_decoding_gives_the_plain_models_answers():
+    model, rows = generating.lively("qwen2", head_dim=64), generating.prompts(16)
+    with torch.no_grad():
+        expected = [generating.one_at_a_time(model, row, 20) for row in rows]
+    answers, generator, notices = generating.generate(model.cuda(), rows, 20, budget=BatchLimits(rows=4))
+    assert (generator.route, answers, notices) == ("replayed", expected, [])

@@ -243,3 +243,32 @@ def test_ollama_still_knows_the_keys_that_show_its_prompt():
         pytest.skip("needs ollama on PATH")
     binary = Path(program).read_bytes()
     assert all(f'json:"{key}'.encode() in binary for key in (upstream.RENDER_ONLY, upstream.RENDERED))
+
+
+@for_training
+def test_tensors_are_found_in_the_order_in_which_they_are_mapped():
+    tree, met = ([torch.zeros(1), "text"], {"key": torch.ones(2)}), []
+    upstream.map_tensors(met.append, tree)
+    assert [len(tensor) for tensor in upstream.tensors_in(tree)] == [len(tensor) for tensor in met] == [1, 2]
+
+
+@for_training
+def test_a_size_that_is_left_open_needs_no_second_compilation_and_a_limit_raises_a_known_error():
+    doubled = torch.compile(lambda values: 2 * values, backend="eager", fullgraph=True, dynamic=False)
+    with upstream.compiler_settings(most_variants=1):
+        for size in (3, 5):
+            upstream.leave_open(values := torch.ones(size), [0])
+            assert doubled(values).sum() == 2 * size
+        with pytest.raises(Exception, match=r"(?i)recompil|fullgraph") as failure:
+            doubled(torch.ones(2, 2))
+    assert upstream.is_compiler_error(failure.value) and not upstream.is_compiler_error(RuntimeError())
+
+
+@for_training
+def test_inductor_still_has_a_switch_for_each_choice_that_it_would_time():
+    assert upstream.repeatable_kernels().keys() == {"deterministic", "dynamic_scale_rblock", "shape_padding"}
+
+
+@for_training
+def test_a_model_still_says_whether_it_takes_a_static_cache():
+    assert upstream.takes_a_static_cache(tiny.model("llama"))

@@ -222,3 +222,10 @@ def test_the_cards_example_runs_and_an_embedding_model_is_still_a_baseline_for_c
     (out / "batchwright.json").unlink()
     assert "accuracy" in batchwright.evaluate(out, training.rows("bert"))
     assert len(batchwright.predict(out, text="how many")[0]["prediction"]) == 32
+
+
+def test_a_step_with_no_other_text_to_pick_from_is_refused(tiny_folder, out):
+    with pytest.raises(BatchwrightError, match="--batch-size above 1"):
+        training.train(tiny_folder("bert"), distinct(8), out, batch_size=1, max_steps=1)
+    training.train(tiny_folder("bert"), TRIPLETS, out, batch_size=1, max_steps=1)
+    assert training.steps(out)[0]["loss"] > 0

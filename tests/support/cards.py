@@ -4,18 +4,25 @@ The versions are registered under the real operators' names, so torch checks eac
 refuse what the CUDA source refuses, and otherwise compute attention one sequence at a time, in fp64.
 """
 
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from unittest import mock
 
 import pytest
 import torch
 
+from batchwright.model import backend as backends
 from batchwright.model import upstream
 from batchwright.model.backend import cuda_backend
+from batchwright.model.kernels import varlen
+from batchwright.training import preparing
+from batchwright.training.payoff import RunCost
 from support import training
+from support.recording import TapeRecorder
 
 HALF = (torch.float16, torch.bfloat16)
+STATISTIC = 7.0
+"""Fills the tensor of the softmax's statistics, which has its real shape."""
 
 
 @dataclass(frozen=True)
@@ -24,10 +31,10 @@ class Card:
     built_with_flash: bool
     dtype: torch.dtype
 
-    def backend(self, notices=None):
+    def backend(self, notices=None, **changes):
         """Without a list for its notices, any notice fails the test."""
         backend = cuda_backend(self.capability, built_with_flash=self.built_with_flash)
-        return replace(backend, notify=pytest.fail if notices is None else notices.append)
+        return replace(backend, notify=pytest.fail if notices is None else notices.append, **changes)
 
     def sdpa_kernel(self, query, key, value, attn_mask=None, dropout_p=0.0, is_causal=False, **options):
         """The kernel that torch would choose, by the conditions in sdp_utils.cpp."""
@@ -76,7 +83,8 @@ def _check_layout(query, key, value, starts_q, starts_k):
 
 def _attend(query, key, value, starts_q, starts_k, most_q, most_k, scale, left, right):
     """[T, H, D]. As in both kernels, a sequence's last query is level with its last key."""
-    assert (starts_q[0], starts_k[0], starts_q[-1], starts_k[-1]) == (0, 0, len(query), len(key))
+    assert (starts_q[0], starts_k[0], starts_q[-1]) == (0, 0, len(query)) and starts_k[-1] <= len(key)
+    key, value = key[: starts_k[-1]], value[: starts_k[-1]]
     lengths_q, lengths_k = starts_q.diff().tolist(), starts_k.diff().tolist()
     assert 0 < min(lengths_q) <= max(lengths_q) <= most_q and 0 < min(lengths_k) <= max(lengths_k) <= most_k
     key, value = (each.double().repeat_interleave(query.shape[1] // each.shape[1], 1) for each in (key, value))
@@ -102,16 +110,23 @@ def _backward(for_output, output, *arguments):
         scores = weights * (torch.einsum("qhd,khd->hqk", grad, v) - (grad * out).sum(-1).T[..., None]) * scale
         formulas = ("hqk,khd->qhd", scores, k), ("hqk,qhd->khd", scores, q), ("hqk,qhd->khd", weights, grad)
         parts.append([torch.einsum(*formula) for formula in formulas])
-    return tuple(
-        torch.cat(each).unflatten(1, (like.shape[1], -1)).sum(2).to(like.dtype)
-        for each, like in zip(zip(*parts, strict=True), (query, key, value), strict=True)
-    )
+    gradients = [torch.full_like(like, torch.nan) for like in (query, key, value)]  # spare keys' rows stay unwritten
+    for gradient, each in zip(gradients, zip(*parts, strict=True), strict=True):
+        written = torch.cat(each).unflatten(1, (gradient.shape[1], -1)).sum(2)
+        gradient[: len(written)] = written
+    return tuple(gradients)
 
 
 @contextmanager
 def operators_of(card, *, any_type=False):
     """Gives the names of the calls made. With `any_type`, flash also takes fp32, so that it can be judged to 1e-5."""
-    calls, statistics, seed = [], torch.full((1,), 7.0), torch.full((1,), 3)
+    calls = []
+
+    def statistics(*shape):
+        return torch.full(shape, STATISTIC)
+
+    def seed(dropout):
+        return torch.full((2,), 3 + int(100 * dropout)).view(torch.uint64)
 
     def band(causal, window):
         return window.get("window_size_left"), 0 if causal else window.get("window_size_right")
@@ -120,11 +135,11 @@ def operators_of(card, *, any_type=False):
         check_flash(card, q, k, v, starts_q, starts_k, any_type=any_type)
         calls.append("flash")
         output = _forward(q, k, v, starts_q, starts_k, most_q, most_k, scale, *band(causal, window))
-        return output, statistics.clone(), seed + int(100 * dropout), torch.empty(0), torch.empty(0)
+        return output, statistics(q.shape[1], len(q)), seed(dropout), torch.empty(0), torch.empty(0)
 
     def flash_back(grad, q, k, v, out, lse, starts_q, starts_k, most_q, most_k, dropout, causal, rng, _, **options):
         check_flash(card, q, k, v, starts_q, starts_k, any_type=any_type)
-        assert lse == statistics and rng == seed + int(100 * dropout) and grad.dtype == q.dtype
+        assert lse.equal(statistics(q.shape[1], len(q))) and rng.equal(seed(dropout)) and grad.dtype == q.dtype
         shapes = starts_q, starts_k, most_q, most_k
         return _backward(grad, out, q, k, v, *shapes, options["scale"], *band(causal, options))
 
@@ -133,12 +148,13 @@ def operators_of(card, *, any_type=False):
         assert kind in (0, 2) and keep and not dropout
         calls.append("efficient")
         output = _forward(q[0], k[0], v[0], starts_q, starts_k, most_q, most_k, scale, *band(kind, {}))
-        return output[None], statistics.clone(), seed.clone(), seed + 1, most_q, most_k
+        lse = statistics(len(starts_q) - 1, q.shape[2], -(-most_q // 32) * 32)
+        return output[None], lse, torch.empty((), dtype=torch.long), torch.empty((), dtype=torch.long), most_q, most_k
 
     def efficient_back(grad, q, k, v, bias, out, starts_q, starts_k, most_q, most_k, lse, *rest, scale):
         check_efficient(card, q, k, v, bias, starts_q, starts_k)
-        dropout, first, second, kind, for_bias = rest
-        assert (lse, first, second, dropout, for_bias) == (statistics, seed, seed + 1, 0, False)
+        dropout, _, _, kind, for_bias = rest
+        assert (lse == STATISTIC).all() and lse.shape[2] >= most_q and (dropout, for_bias) == (0, False)
         assert most_q <= q.shape[1] and most_k <= k.shape[1] and grad.dtype == q.dtype
         shapes = starts_q, starts_k, most_q, most_k
         gradients = _backward(grad[0], out[0], q[0], k[0], v[0], *shapes, scale, *band(kind, {}))
@@ -156,6 +172,35 @@ def operators_of(card, *, any_type=False):
 
 def train_with_kernels(name, *arguments, **options):
     """What `training.train` gives with that card's back end, and the calls that were made."""
-    backend = mock.patch("batchwright.training.loop.choose_backend", lambda _: CARDS[name].backend())
+    backend = mock.patch.object(preparing, "choose_backend", lambda _: CARDS[name].backend())
     with backend, operators_of(CARDS[name]) as calls:
         return training.train(*arguments, **options), calls
+
+
+@contextmanager
+def an_h100(*, compiler=None, graphs=False, always=True):
+    """Runs and answers get its back end, in any precision. With `always`, a run of any length takes its faster ways.
+
+    Gives the recorder.
+    """
+    card, recorder = CARDS["H100"], TapeRecorder()
+
+    def backend(_):
+        return replace(cuda_backend(card.capability, built_with_flash=True), **ways)
+
+    ways = {"compiler": compiler, "recorder": recorder if graphs else None, "rate": 2.6e14}
+    with ExitStack() as patches:
+        patches.enter_context(operators_of(card, any_type=True))
+        patches.enter_context(mock.patch.object(varlen, "HALF", (torch.float32, *HALF)))
+        patches.enter_context(mock.patch.object(preparing, "choose_backend", backend))
+        patches.enter_context(mock.patch.object(backends, "choose_backend", backend))
+        patches.callback(backends.default_backend.cache_clear)
+        backends.default_backend.cache_clear()
+        if always:
+            patches.enter_context(mock.patch.object(RunCost, "worthwhile", lambda _, possible: possible))
+        yield recorder
+
+
+def train_on_an_h100(ways, *arguments, **options):
+    with an_h100(**ways):
+        return training.train(*arguments, **options)

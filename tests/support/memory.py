@@ -1,13 +1,17 @@
 """Memory as it is really taken, by means that the estimate does not share."""
 
 import ctypes
+import math
 import threading
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from itertools import accumulate
 from unittest import mock
 
 import torch
 
+from batchwright.model import device_memory
+from batchwright.training import stages
 from support import training
 
 
@@ -51,10 +55,10 @@ def _rise(found):
 
 def rise_in_loading_and_saving(*arguments, **options):
     """Bytes that this process takes on its way to the first step, and then while it saves the model."""
-    from batchwright.training import loop, model_files
+    from batchwright.training import model_files, preparing
     from batchwright.training.journal import Journal
 
-    found, start, save = [], loop.running_engine, Journal.save_model
+    found, start, save = [], preparing.running_engine, Journal.save_model
 
     @contextmanager
     def watched_start(*arguments):
@@ -64,9 +68,32 @@ def rise_in_loading_and_saving(*arguments, **options):
             yield engine
 
     with (
-        mock.patch.object(loop, "running_engine", watched_start),
+        mock.patch.object(preparing, "running_engine", watched_start),
         mock.patch.object(Journal, "save_model", lambda journal: _rise(found)(save)(journal)),
         mock.patch.object(model_files, "BYTES_PER_FILE", 1),
     ):
         training.train(*arguments, **options)
     return found
+
+
+@contextmanager
+def a_card_with(free):
+    """Runs size their passes by measuring, as if so many bytes were free. Gives the mock that reads the peaks."""
+    plan = stages.plan_run
+
+    def measured(request, *rest):
+        settings, budget = plan(request, *rest)
+        may_checkpoint = request.scale.gradient_checkpointing is None
+        return replace(settings, memory_for_passes=math.inf, may_checkpoint=may_checkpoint), budget
+
+    with (
+        mock.patch.object(stages, "plan_run", measured),
+        mock.patch.object(device_memory, "held_and_free_on_the_card", lambda: (0, free)),
+        mock.patch.object(device_memory, "peak_on_the_card", side_effect=peak_of_tensors) as peak,
+    ):
+        yield peak
+
+
+def train_with_free(free, *arguments, **options):
+    with a_card_with(free):
+        return training.train(*arguments, **options)

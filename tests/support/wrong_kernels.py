@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from batchwright.model.backend import Backend
 from batchwright.model.kernels.tiles import Tiles
-from batchwright.training import loop
+from batchwright.training import preparing
 
 
 class WrongScale(Tiles):
@@ -35,4 +35,4 @@ class Crashing(Tiles):
 
 
 def put_in(monkeypatch, *kernels):
-    monkeypatch.setattr(loop, "choose_backend", lambda _: replace(Backend(), kernels=kernels))
+    monkeypatch.setattr(preparing, "choose_backend", lambda _: replace(Backend(), kernels=kernels))

@@ -21,9 +21,12 @@ def cards(monkeypatch):
     """`cards(7, 8)`: pretend to see GPUs of these generations."""
 
     def pretend(*generations):
-        properties = [SimpleNamespace(name="card", major=major, total_memory=16 * GIB) for major in generations]
+        properties = [
+            SimpleNamespace(name="card", major=major, minor=0, total_memory=16 * GIB) for major in generations
+        ]
         monkeypatch.setattr(torch.cuda, "is_available", lambda: bool(generations))
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(generations))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_60", "sm_90", "compute_90"])
         monkeypatch.setattr(torch.cuda, "get_device_properties", properties.__getitem__)
 
     return pretend
@@ -64,6 +67,15 @@ def test_bf16_is_refused_on_a_card_that_would_emulate_it(cards):
     cards(7)
     with pytest.raises(BatchwrightError, match="no native bf16"):
         precision("bf16")
+
+
+def test_a_card_that_this_build_has_no_kernels_for_is_refused_with_one_that_has(cards, monkeypatch):
+    cards(8, 7)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "sm_120", "compute_120"])
+    with pytest.raises(BatchwrightError, match=r"(?s)no kernels for a card as old.*cu126"):
+        precision()
+    cards(8, 12)
+    assert precision() == "bf16"
 
 
 def test_an_apple_gpu_is_used_by_one_process_in_fp32(cards, monkeypatch):

@@ -134,7 +134,7 @@ def test_half_precision_keeps_the_fast_layout_and_stays_close(model, data, out, 
 
 def test_an_fp16_step_that_overflows_is_redone_at_a_lower_scale(model, data, out, monkeypatch):
     scale = optimizer.LossScale(2.0**26)
-    monkeypatch.setattr("batchwright.training.loop.LossScale", lambda: scale)
+    monkeypatch.setattr("batchwright.training.preparing.LossScale", lambda: scale)
     training.train(model("llama"), data("llama"), out, batch_size=9, precision="fp16", **training.ONE_STEP)
     assert scale.value < 2.0**26
     expected = training.plain_update(model("llama"), data("llama"), "llama", batch_size=9)

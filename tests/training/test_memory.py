@@ -14,7 +14,7 @@ from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
 from batchwright.objectives import OBJECTIVES
 from batchwright.run.checkpoints import Checkpoints
-from batchwright.training import stages
+from batchwright.training import activations, stages
 from batchwright.training.footprint import footprint, frozen_bytes
 from batchwright.training.memory import RESERVE, MemoryBudget, refuse_what_cannot_run
 from support import architectures, tiny, training
@@ -48,9 +48,9 @@ def settings(model, data, tmp_path_factory):
     return replace(Settings(**result.settings), precision="bf16", batch_size=16)
 
 
-def budget(size, gibibytes, longest=1024, *, host=32, has_nccl=True, **more):
+def budget(size, gibibytes, longest=1024, *, host=32, has_nccl=True, device="cuda", **more):
     card = hardware.Hardware(
-        device="cuda", name="card", device_memory=gibibytes * GIB, host_memory=host * GIB, has_nccl=has_nccl
+        device=device, name="card", device_memory=gibibytes * GIB, host_memory=host * GIB, has_nccl=has_nccl
     )
     return MemoryBudget(size=size, hardware=card, longest=longest, **{"local_processes": 1} | more)
 
@@ -88,14 +88,14 @@ def test_a_run_that_cannot_fit_stops_before_weights_are_read(tmp_path, data, out
 
 @pytest.mark.slow
 def test_a_change_is_offered_with_all_else_that_it_needs_to_fit(seven_billion, settings):
-    card, asked = budget(seven_billion, 8), replace(settings, micro_batch_tokens=16384)
+    card, asked = budget(seven_billion, 8, device="mps"), replace(settings, micro_batch_tokens=16384)
     (cure,) = cures(card, asked)
     assert cure.startswith("--lora 16 --four-bit --gradient-checkpointing --micro-batch-tokens")
     card.refuse_unless_it_fits(with_flags(asked, cure))
 
 
 def test_a_micro_batch_that_is_too_large_is_the_only_thing_to_change(seven_billion, settings):
-    adapted, card = replace(settings, lora=16, micro_batch_tokens=16384), budget(seven_billion, 40)
+    adapted, card = replace(settings, lora=16, micro_batch_tokens=16384), budget(seven_billion, 40, device="mps")
     (cure,) = cures(card, adapted)
     assert re.fullmatch(r"--micro-batch-tokens \d+", cure)
     card.refuse_unless_it_fits(with_flags(adapted, cure))
@@ -178,13 +178,25 @@ def test_gradient_checkpointing_is_turned_on_where_the_longest_example_needs_it(
 @pytest.mark.parametrize("obstacle", ["shapes that depend on values", "too many operators"])
 def test_a_model_that_cannot_be_traced_gets_a_guess_and_says_so(seven_billion, settings, monkeypatch, obstacle):
     adapted = replace(settings, lora=16, micro_batch_tokens=1024)
-    traced = budget(seven_billion, 80).estimate(adapted)
+    traced = budget(seven_billion, 80, device="mps").estimate(adapted)
     if obstacle == "too many operators":
         monkeypatch.setattr(tracing, "MOST_TENSORS", 10)
     else:
         monkeypatch.setattr(transformers.LlamaModel, "forward", lambda _, input_ids, **__: input_ids.nonzero())
-    card = budget(seven_billion, 80)
+    card = budget(seven_billion, 80, device="mps")
     assert traced < card.estimate(adapted) < 2 * traced and "rough guess" in card.remarks(adapted)[0]
+    short = budget(seven_billion, 0.9 * card.estimate(adapted) / GIB, device="mps")
+    assert not short.fits(adapted)
+    short.refuse_unless_it_fits(adapted)
+
+
+def test_a_card_traces_nothing_and_refuses_only_what_cannot_hold_the_weights(seven_billion, settings, monkeypatch):
+    monkeypatch.setattr(activations, "peak_of_pass", lambda *_: pytest.fail("a pass was traced"))
+    adapted, card = replace(settings, lora=16, micro_batch_tokens=16384), budget(seven_billion, 16, longest=8000)
+    assert card.micro_batch_tokens(adapted) == 16384 and not card.needs_checkpointing(adapted)
+    card.refuse_unless_it_fits(adapted)
+    assert card.describe_memory(adapted) == "about 14.1 of 16.0 GiB before any pass"
+    assert cures(budget(seven_billion, 12), adapted)[-1] == "--lora 16 --four-bit"
 
 
 @pytest.mark.parametrize("options", [{"save_every": 1}, {"save_every": 1, "lora": 64, "keep_checkpoints": 1}])

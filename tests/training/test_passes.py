@@ -5,7 +5,8 @@ import torch
 
 from batchwright.encoding.drawing import StoredSteps
 from batchwright.model import device_memory
-from batchwright.training import loop, passes
+from batchwright.model.anatomy import HostCopy
+from batchwright.training import preparing
 from batchwright.training.engines.base import Engine
 from support import training
 from support.cards import CARDS, train_with_kernels
@@ -14,7 +15,7 @@ THREE_STEPS = training.ONE_STEP | {"max_steps": 3, "batch_size": 4, "learning_ra
 
 
 def test_the_next_step_is_laid_out_before_the_host_waits_and_survives_a_smaller_budget(model, data, out, monkeypatch):
-    events, fetch, wait, accumulate = [], StoredSteps.examples, passes._total, Engine.accumulate
+    events, fetch, wait, accumulate = [], StoredSteps.examples, HostCopy.read, Engine.accumulate
 
     def short_of_memory_in_step_2(engine, batch, *arguments, **options):
         if events.count("wait") == 1 and batch.computed_tokens > 30 and len(batch.labels) > 1:
@@ -22,7 +23,7 @@ def test_the_next_step_is_laid_out_before_the_host_waits_and_survives_a_smaller_
         return accumulate(engine, batch, *arguments, **options)
 
     monkeypatch.setattr(StoredSteps, "examples", lambda steps, step: events.append(step) or fetch(steps, step))
-    monkeypatch.setattr(passes, "_total", lambda losses: events.append("wait") or wait(losses))
+    monkeypatch.setattr(HostCopy, "read", lambda copy: events.append("wait") or wait(copy))
     monkeypatch.setattr(Engine, "accumulate", short_of_memory_in_step_2)
     (_, printed), _ = train_with_kernels("T4", model("llama"), data("llama"), out, **THREE_STEPS)
     assert events[events.index(2) - 1 :][:6] == [1, 2, "wait", 3, "wait", "wait"] and "Out of memory" in printed
@@ -31,7 +32,7 @@ def test_the_next_step_is_laid_out_before_the_host_waits_and_survives_a_smaller_
 
 
 def test_a_run_says_when_it_gives_a_kernel_up(model, data, out, monkeypatch):
-    monkeypatch.setattr(loop, "choose_backend", lambda _: CARDS["T4"].backend())  # whose operators are absent here
+    monkeypatch.setattr(preparing, "choose_backend", lambda _: CARDS["T4"].backend())  # whose operators are absent here
     _, printed = training.train(model("llama"), data("llama"), out, **THREE_STEPS)
     assert printed.count("Using tiles, not variable-length") == 1 and "Layout   shared" in printed
 

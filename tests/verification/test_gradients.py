@@ -4,15 +4,18 @@ from itertools import islice
 import pytest
 import torch
 
+from batchwright.model import graphs
+from batchwright.model.acceleration import Ways
+from batchwright.model.comparison import worst_error
 from batchwright.model.cpu import layers
 from batchwright.model.kernels import varlen
 from batchwright.model.kernels.tiles import Tiles
-from batchwright.training import loop
-from batchwright.verification.gradients import check_gradients, worst_error
+from batchwright.training import preparing
+from batchwright.verification.gradients import check_gradients
 from batchwright.verification.rows import awkward_step
 from batchwright.verification.specimens import built_in_specimens
 from support import wrong_kernels
-from support.cards import CARDS, operators_of
+from support.cards import CARDS, an_h100, operators_of
 
 SPECIMENS = {specimen.name: specimen for specimen in built_in_specimens()}
 
@@ -73,10 +76,23 @@ def test_a_model_that_cannot_run_at_all_fails_with_the_reason():
     ("card", "precision", "kernel"), [("H100", "bf16", varlen.FlashVarlen), ("T4", "fp16", varlen.EfficientVarlen)]
 )
 def test_the_kernels_of_a_card_are_reached_and_pass(monkeypatch, card, precision, kernel):
-    monkeypatch.setattr(loop, "choose_backend", lambda _: CARDS[card].backend([]))
+    monkeypatch.setattr(preparing, "choose_backend", lambda _: CARDS[card].backend([]))
     with operators_of(CARDS[card]):
         check = next(checks("gemma3_text", precision, lora=True))
     assert check.failure is None and kernel.name in check.kernels
+
+
+def test_the_faster_ways_are_checked_and_a_refusal_of_one_fails(monkeypatch):
+    def last_check():
+        specimen = SPECIMENS["bert"]
+        options = {"lora": False, "known": True, "both_ways": False, "faster": Ways(replayed=True)}
+        with an_h100(graphs=True):
+            return list(check_gradients(specimen, awkward_step(specimen, 60), "cpu", "fp32", **options))[-1]
+
+    check = last_check()
+    assert (check.ways, check.failure) == (("replayed graphs",), None) and "replayed graphs" in check.kernels
+    monkeypatch.setattr(graphs._FixedCall, "backward", lambda _: None)
+    assert "refused a faster way" in last_check().failure
 
 
 def test_a_fault_in_one_small_tensor_is_not_lost_and_one_with_no_gradient_is_no_fault():

@@ -32,6 +32,10 @@ class LayoutPlan:
     """A longer example gets a micro-batch to itself, because its neighbours would change its result."""
     pass_cost: int = CPU_PASS_COST
     """One more forward and backward pass costs about as much as this many tokens."""
+    keeps_every_token: bool = False
+    """For a loss that reads even the tokens that predict no label."""
+    sizes_per_doubling: int = 0
+    """Streams are rounded up to so many sizes between one power of two and the next. 0 leaves them as they are."""
 
     def goes_alone(self, length: int) -> bool:
         return self.alone_above is not None and length > self.alone_above
@@ -56,7 +60,7 @@ def computed_tokens(group: Sequence[Example], plan: LayoutPlan) -> int:
 def needed_length(example: Example, plan: LayoutPlan) -> int:
     """In the shared layout, tokens after the last one that predicts a label are left out: nothing reads them."""
     length = len(example.input_ids)
-    if plan.layout != "shared" or not plan.objective.predicts_next or plan.goes_alone(length):
+    if plan.layout != "shared" or not plan.objective.predicts_next or plan.goes_alone(length) or plan.keeps_every_token:
         return length
     assert isinstance(example.labels, list)
     return next((index for index in range(length - 1, 0, -1) if example.labels[index] != IGNORE), 1)

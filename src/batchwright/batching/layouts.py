@@ -12,8 +12,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchwright.batching.grouping import LayoutPlan, computed_tokens, needed_length
+from batchwright.batching.rounding import rounded
 from batchwright.batching.stream import Indices, Stream, build_stream
 from batchwright.example import Example, padded_rows
+from batchwright.objectives.base import Objective
+
+
+@dataclass(frozen=True)
+class StepTotals:
+    """What a pass must know of its whole step in order to add its part of the experts' balancing loss."""
+
+    items: int
+    tokens: int
+    choices: NDArray[Any] | None = None
+    """How often each expert was chosen. None where the pass is the whole step."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,7 @@ class MicroBatch:
     """[B, …] What each example's losses are multiplied by; None where all are 1."""
     loss_of_values: Callable[[Any], Any] | None = None
     """For a loss over several examples that all lie here: from each one's summed losses to the batch's loss."""
+    totals: StepTotals | None = None
     device: Any = None
     """Where the tensors will be made; None for wherever the model's weights are."""
 
@@ -50,8 +63,13 @@ def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
         stream = build_stream(_leading([needed_length(e, plan) for e in group], input_ids.shape[1]), identities)
         if plan.objective.has_decoder:
             target_stream = build_stream(_leading([np.size(e.labels) for e in group], labels.shape[1]))
+    tokens = computed_tokens(group, plan)
+    if stream is not None and plan.sizes_per_doubling:
+        stream = rounded(stream, plan.sizes_per_doubling)
+        target_stream = target_stream and rounded(target_stream, plan.sizes_per_doubling)
+        tokens = len(stream) + len(target_stream or ())
     weights = np.array([e.weight for e in group], dtype=np.float32) if any(e.weight != 1 for e in group) else None
-    return MicroBatch(inputs, labels, stream, target_stream, computed_tokens(group, plan), weights)
+    return MicroBatch(inputs, labels, stream, target_stream, tokens, weights)
 
 
 def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
@@ -62,6 +80,19 @@ def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
         labels = [0] * len(ids)
     types = None if example.token_type_ids is None else [0] * len(ids)
     return replace(micro_batch([Example(ids, labels, types, weight=0.0)], plan), computed_tokens=0)
+
+
+def made_up(like: Example, body: list[int], answer: list[int], objective: Objective) -> Example:
+    """An example with these tokens, all of them learned. `answer` is for a decoder."""
+    end = like.input_ids[-1:]
+    ids = like.input_ids[:1] + body + end  # some heads look for these
+    labels = objective.made_up_labels(like.labels)
+    if objective.has_decoder:
+        labels = answer + end
+    elif objective.per_token:
+        labels = ids if objective.over_vocabulary else [0] * len(ids)
+    types = None if like.token_type_ids is None else [0] * (len(ids) - 2) + like.token_type_ids[-1:] * 2
+    return Example(ids, labels, types)
 
 
 def _leading(lengths: Sequence[int], width: int) -> NDArray[np.bool_]:

@@ -37,6 +37,10 @@ class Stream:
     """[B + 1] By rank: where the tokens that an example adds begin."""
     prefixes: tuple[Indices, ...]
     """By rank: the tokens that an example takes over from earlier ones."""
+    may_share: bool = False
+    """Whether common prefixes were looked for."""
+    is_rounded: bool = False
+    """Whether sequences that nothing reads bring it up to one of a few sizes."""
 
     def __len__(self) -> int:
         return len(self.source)
@@ -74,6 +78,7 @@ def build_stream(real: NDArray[np.bool_], identities: Indices | None = None) -> 
         last_rank=last_rank[: starts[-1]],
         starts=np.array(starts, dtype=np.int64),
         prefixes=tuple(prefixes),
+        may_share=identities is not None,
     )
 
 

@@ -84,7 +84,10 @@ def in_use(model: Any) -> AbstractContextManager[None]:
     """To surround all passes, the plain references too. It changes no result of a freshly loaded model."""
     patches = Patches(model)
     keep_state(patches, stateful_layers(model))
-    patches.enter(default_backend(model.device).running)
+    backend = default_backend(model.device)
+    patches.enter(backend.running)
+    if backend.recorder:
+        patches.enter(backend.recorder.queue)
     if model.device.type == "cpu":
         patches.enter(keep_freed_memory)
     return patches.applied()

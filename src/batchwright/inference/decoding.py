@@ -24,7 +24,7 @@ def with_room(held: Tensor, before: int = 0, after: int = 0) -> Tensor:
     return functional.pad(held, (0, 0, before, after + _SPARE_TOKENS))
 
 
-class _GrowingLayer(DynamicLayer):  # type: ignore[misc]
+class GrowingLayer(DynamicLayer):  # type: ignore[misc]
     """The stock layer copies all it holds for each new token, which in a large batch costs more than the model does."""
 
     keys: Tensor
@@ -56,7 +56,7 @@ def grow_in_place(cache: Any) -> None:
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
     for index, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
-            layers[index] = _GrowingLayer(layer)
+            layers[index] = GrowingLayer(layer)
 
 
 @dataclass(frozen=True)
@@ -98,40 +98,40 @@ class Decoding:
 
     def __init__(self, model: Any) -> None:
         self._model = model
-        self._cache: Any = None
-        self._per_row: dict[str, Tensor] = {}
+        self.cache: Any = None
+        self.per_row: dict[str, Tensor] = {}
 
     def advance(self, tokens: Tensor) -> None:
         """`tokens` is [B]."""
         raise NotImplementedError
 
     def keep(self, rows: Tensor) -> None:
-        self._cache.reorder_cache(rows)
-        self._per_row = {name: values[rows] for name, values in self._per_row.items()}
+        self.cache.reorder_cache(rows)
+        self.per_row = {name: values[rows] for name, values in self.per_row.items()}
 
     def _run(self, **inputs: Any) -> None:
-        self.logits, self._cache = _forward(self._model, self._cache, **inputs)
-        grow_in_place(self._cache)
+        self.logits, self.cache = next_logits(self._model, self.cache, **inputs)
+        grow_in_place(self.cache)
 
 
 class CausalDecoding(Decoding):
     def __init__(self, model: Any, prompts: Sequence[Ids], prefix: Prefix | None = None) -> None:
         super().__init__(model)
         ids, mask = padded(prompts, pad_id(model), model.device, left=True)
-        self._per_row["mask"] = mask
+        self.per_row["mask"] = mask
         if prefix is not None:
-            self._cache = prefix.for_batch((1 - mask).sum(1))
-            grow_in_place(self._cache)
+            self.cache = prefix.for_batch((1 - mask).sum(1))
+            grow_in_place(self.cache)
         self._feed(ids[:, len(prefix.ids) if prefix else 0 :])
 
     def advance(self, tokens: Tensor) -> None:
-        self._per_row["mask"] = functional.pad(self._per_row["mask"], (0, 1), value=1)
+        self.per_row["mask"] = functional.pad(self.per_row["mask"], (0, 1), value=1)
         self._feed(tokens[:, None])
 
     def _feed(self, ids: Tensor) -> None:
-        mask = self._per_row["mask"]
+        mask = self.per_row["mask"]
         inputs = {"input_ids": ids, "attention_mask": mask}
-        if "position_ids" in _arguments(self._model.__class__):
+        if takes_positions(self._model):
             inputs["position_ids"] = (mask.cumsum(1) - 1).clamp(min=0)[:, -ids.shape[1] :]
         self._run(**inputs)
 
@@ -140,22 +140,23 @@ class Seq2SeqDecoding(Decoding):
     def __init__(self, model: Any, sources: Sequence[Ids], start: Ids, pass_tokens: int) -> None:
         super().__init__(model)
         _, mask = padded(sources, 0, model.device)
-        self._per_row = {"mask": mask, "memory": _encoded(model, sources, pass_tokens)}
+        self.per_row = {"mask": mask, "memory": _encoded(model, sources, pass_tokens)}
         self._feed(torch.tensor([start] * len(sources), device=model.device))
 
     def advance(self, tokens: Tensor) -> None:
         self._feed(tokens[:, None])
 
     def _feed(self, ids: Tensor) -> None:
-        memory = BaseModelOutput(last_hidden_state=self._per_row["memory"])
-        self._run(encoder_outputs=memory, attention_mask=self._per_row["mask"], decoder_input_ids=ids)
+        memory = BaseModelOutput(last_hidden_state=self.per_row["memory"])
+        self._run(encoder_outputs=memory, attention_mask=self.per_row["mask"], decoder_input_ids=ids)
 
 
 def compute_prefix(model: Any, ids: Ids) -> Prefix:
-    return Prefix(ids, _forward(model, None, input_ids=torch.tensor([ids], device=model.device))[1])
+    return Prefix(ids, next_logits(model, None, input_ids=torch.tensor([ids], device=model.device))[1])
 
 
-def _forward(model: Any, held: Any, **inputs: Any) -> tuple[Tensor, Any]:
+def next_logits(model: Any, held: Any, **inputs: Any) -> tuple[Tensor, Any]:
+    """[B, V] after the inputs, and the cache that then holds them."""
     arguments = _arguments(model.__class__)
     name = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
     if "logits_to_keep" in arguments:
@@ -171,6 +172,10 @@ def _encoded(model: Any, sources: Sequence[Ids], pass_tokens: int) -> Tensor:
         ids, mask = padded([sources[row] for row in batch], pad_id(model), model.device)
         states.update(zip(batch, model.get_encoder()(input_ids=ids, attention_mask=mask)[0], strict=True))
     return torch.nn.utils.rnn.pad_sequence([states[row] for row in range(len(sources))], batch_first=True)
+
+
+def takes_positions(model: Any) -> bool:
+    return "position_ids" in _arguments(model.__class__)
 
 
 @cache

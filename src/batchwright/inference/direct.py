@@ -62,7 +62,7 @@ class DirectDecoding(Decoding):
         start = len(prefix.ids) if prefix else 0
         ids, mask = padded([prompt[start:] for prompt in prompts], 0, model.device)
         real, lengths = mask.bool(), mask.sum(1)
-        self._per_row = {
+        self.per_row = {
             "position": start + lengths,
             "bias": functional.pad(torch.where(real, 0.0, -torch.inf), (self._slots, 0), value=-torch.inf),
         }
@@ -71,15 +71,15 @@ class DirectDecoding(Decoding):
         self._prefix = [(keys.float().mT * self._scale, values.float()) for keys, values in self._prefix]
 
     def advance(self, tokens: Tensor) -> None:
-        positions, bias = self._per_row["position"], functional.pad(self._per_row["bias"], (0, 1))
-        self._per_row = {"position": positions + 1, "bias": bias}
+        positions, bias = self.per_row["position"], functional.pad(self.per_row["bias"], (0, 1))
+        self.per_row = {"position": positions + 1, "bias": bias}
         by_head = bias[:, None, None].repeat(1, self._groups, self._slots or 1, 1)
         self._forward(tokens, positions, partial(self._attend_in_a_step, by_head))
 
     def keep(self, rows: Tensor) -> None:
         for number, (keys, values) in enumerate(self._held):
             self._held[number] = keys[rows], values[rows]
-        self._per_row = {name: values[rows] for name, values in self._per_row.items()}
+        self.per_row = {name: values[rows] for name, values in self.per_row.items()}
 
     def _forward(self, ids: Tensor, positions: Tensor, attend: Attend, last: Tensor | None = None) -> None:
         """`last`: the tokens whose logits are wanted, if not all."""

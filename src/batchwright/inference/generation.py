@@ -2,12 +2,13 @@
 
 Prompts that start alike form a family, whose common prefix is computed once. A family is batched by length, and rows
 leave their batch as they finish. Before the first batch, a probe compares that route with the plain model on a few
-short prompts. If they differ, direct decoding is given up, then the prefix, and then batching: rows go one by one
-through `generate`.
+short prompts. If they differ, replayed or direct decoding is given up, then the prefix, and then batching: rows go
+one by one through `generate`.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import takewhile
 from typing import Any, Literal
@@ -28,16 +29,20 @@ from batchwright.inference.batches import (
 )
 from batchwright.inference.decoding import CausalDecoding, Decoding, Prefix, Seq2SeqDecoding, compute_prefix
 from batchwright.inference.direct import DirectDecoding, can_decode_directly
+from batchwright.inference.replayed import FixedDecoder, ReplayedDecoding, can_replay
 from batchwright.inference.sampling import GREEDY, OnToken, Sampling
 from batchwright.model.anatomy import position_limit
+from batchwright.model.backend import default_backend
 from batchwright.model.device_memory import bound_reserve, is_out_of_memory
 from batchwright.model.patching import Patches
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
 
-Route = Literal["direct", "shared", "batched", "alone"]
+Route = Literal["replayed", "direct", "shared", "batched", "alone"]
 
-_SHARING = ("direct", "shared")
+_SHARING = ("replayed", "direct", "shared")
+_FEWEST_REPLAYED_TOKENS = 16
+"""A lone answer must be allowed this many to earn back the probe and the recording."""
 _SHORTEST_PREFIX = 8
 _FAMILY_TOKENS, _FAMILY_ROWS = 48, 8
 _FINISHED_SHARE = 0.2  # dropping rows copies the cache, so it waits until it pays
@@ -66,9 +71,10 @@ class Generator:
         """Each has at most `most` tokens, and ends with its stop token if it reached one."""
         answers: dict[int, Ids] = {}
         limits = [self._limit(prompt, most) for prompt in prompts]
-        with in_use(self._model):
+        with in_use(self._model), self._decoder_released():
             # Both probes come first, so that their plain references run without the kernels.
-            kernels, route = self._kernels, self.route if len(prompts) > 1 else "alone"
+            kernels = self._kernels
+            route = self.route if len(prompts) > 1 or self._replays_one(most) else "alone"
             with kernels.applied():
                 for batch, run in self._batches(prompts, limits, most, route):
                     answers.update(zip(batch, halving(run, batch, self._model.device.type), strict=True))
@@ -78,9 +84,31 @@ class Generator:
 
     def stream(self, prompt: Ids, most: int, on_token: OnToken) -> Ids:
         """One answer, whose tokens are told as they come."""
+        number = self._answered
         self._answered += 1
-        with in_use(self._model), self._kernels.applied():
-            return self._generate(prompt, self._limit(prompt, most), self._answered - 1, on_token)
+        limit = self._limit(prompt, most)
+        with in_use(self._model), self._decoder_released():
+            if self._replays_one(limit):
+                return self._finish(self._begin([prompt], None, "replayed", limit), [limit], [number], on_token)[0]
+            with self._kernels.applied():
+                return self._generate(prompt, limit, number, on_token)
+
+    def _replays_one(self, most: int) -> bool:
+        return self._decoder is not None and most >= _FEWEST_REPLAYED_TOKENS and self.route == "replayed"
+
+    @cached_property
+    def _decoder(self) -> FixedDecoder | None:
+        recorder = default_backend(self._model.device).recorder
+        return FixedDecoder(self._model, recorder) if recorder and can_replay(self._model) else None
+
+    @contextmanager
+    def _decoder_released(self) -> Iterator[None]:
+        """No graph outlives a call, since its owner may change the model before the next."""
+        try:
+            yield
+        finally:
+            if self._decoder:
+                self._decoder.release()
 
     @cached_property
     def _kernels(self) -> Patches:
@@ -94,7 +122,7 @@ class Generator:
             return [self._generate(prompts[row], limits[row], self._answered + row) for row in batch]
 
         def together(prefix: Prefix | None, batch: list[int]) -> list[Ids]:
-            decoding = self._begin([prompts[row] for row in batch], prefix, route)
+            decoding = self._begin([prompts[row] for row in batch], prefix, route, most)
             return self._finish(decoding, [limits[row] for row in batch], [self._answered + row for row in batch])
 
         ends = [
@@ -103,8 +131,8 @@ class Generator:
         longest = 0 if route == "alone" else longest_in_a_batch(self._model, max(ends), self._notify)
         rows = [row for row, end in enumerate(ends) if end <= longest]
         yield from (([row], alone) for row in sorted(set(range(len(prompts))) - set(rows)))
-        for family in _families(prompts, rows) if route in _SHARING else [rows]:
-            prefix = self._common_prefix([prompts[row] for row in family]) if route in _SHARING else None
+        for family in _families(prompts, rows) if self._shares(route) else [rows]:
+            prefix = self._common_prefix([prompts[row] for row in family]) if self._shares(route) else None
             lengths = [len(prompts[row]) for row in family]
             for batch in by_length(lengths, self._limits.rows, self._cache_tokens, growth=most):
                 yield [family[index] for index in batch], partial(together, prefix)
@@ -135,12 +163,20 @@ class Generator:
             self._notify("The prompts' common start is longer than the model's window, so each row computes it anew.")
         return self._prefix if self._prefix.is_whole else None
 
-    def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None, route: Route) -> Decoding:
-        if self._start is None:
-            return (DirectDecoding if route == "direct" else CausalDecoding)(self._model, prompts, prefix)
-        return Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
+    def _shares(self, route: Route) -> bool:
+        return route in _SHARING and self._start is None
 
-    def _finish(self, decoding: Decoding, limits: Sequence[int], numbers: Sequence[int]) -> list[Ids]:
+    def _begin(self, prompts: Sequence[Ids], prefix: Prefix | None, route: Route, most: int) -> Decoding:
+        begun: Decoding
+        if self._start is None:
+            begun = (DirectDecoding if route == "direct" else CausalDecoding)(self._model, prompts, prefix)
+        else:
+            begun = Seq2SeqDecoding(self._model, prompts, self._start, self._limits.pass_tokens)
+        return ReplayedDecoding(begun, self._decoder, most) if route == "replayed" and self._decoder else begun
+
+    def _finish(
+        self, decoding: Decoding, limits: Sequence[int], numbers: Sequence[int], on_token: OnToken | None = None
+    ) -> list[Ids]:
         dice = [self._sampling.dice(number) for number in numbers]
         answers: list[Ids] = [[] for _ in limits]
         rows, running = list(range(len(limits))), set(range(len(limits)))
@@ -149,6 +185,8 @@ class Generator:
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 if row in running:
                     answers[row].append(token)
+                    if on_token:
+                        on_token(token)
                     if token in self._stops or len(answers[row]) == limits[row]:
                         running.remove(row)
             if not running:
@@ -184,11 +222,17 @@ class Generator:
     @cached_property
     def route(self) -> Route:
         """The fastest one that gives the plain model's logits."""
+        scales_by_place = getattr(self._model.config.get_text_config(), "attn_temperature_tuning", False)
+        if self._decoder and not scales_by_place:
+            if (problem := self._mismatch("replayed")) is None:
+                return "replayed"
+            self._decoder.release()
+            self._notify(f"This model's decoding steps are not replayed as graphs: {problem}.")
         if can_decode_directly(self._model):
             if (problem := self._mismatch("direct")) is None:
                 return "direct"
             self._notify(f"This model answers through its own forward pass, not the faster direct one: {problem}.")
-        if getattr(self._model.config.get_text_config(), "attn_temperature_tuning", False):
+        if scales_by_place:
             reason: str | None = "it scales attention by the place in the batch"
         elif self._start is None and self._mismatch("shared") is None:
             return "shared"
@@ -208,10 +252,10 @@ class Generator:
 
         try:
             with self._kernels.applied():
-                prefix = compute_prefix(self._model, ids[:4]) if route in _SHARING else None
+                prefix = compute_prefix(self._model, ids[:4]) if self._shares(route) else None
                 if prefix is not None and not prefix.is_whole:
                     return "its cache cannot be shared"
-                decoding = self._begin(prompts, prefix, route)
+                decoding = self._begin(prompts, prefix, route, len(following))
                 first, device = decoding.logits, decoding.logits.device
                 decoding.advance(torch.full((3,), following[0], device=device))
                 decoding.keep(torch.tensor([1, 2], device=device))

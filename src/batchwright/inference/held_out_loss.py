@@ -35,11 +35,14 @@ def without_bad(items: Sequence[Any], bad_rows: BadRows) -> list[Any]:
 class HeldOutLoss:
     def __init__(self, predictor: Predictor, references: ReferenceScores | None) -> None:
         self._references = references
-        self._coupled: list[tuple[Example, torch.Tensor]] = []
+        self.coupled: list[tuple[Example, torch.Tensor]] = []
         self._predictor, self._objective = predictor, predictor.recipe.objective
         self._module = ModelWithLoss(predictor.model, self._objective)
         self._plan: LayoutPlan | None = None
-        self._total, self._items, self._cut_answers, self._unknown = 0.0, 0, 0, 0
+        self.total = 0.0
+        self.items = 0
+        self._cut_answers = 0
+        self._unknown = 0
 
     def add(self, records: Sequence[Record], bad_rows: BadRows) -> list[Record]:
         """Gives the records that could be used."""
@@ -56,9 +59,9 @@ class HeldOutLoss:
 
     def extend(self, other: "HeldOutLoss") -> None:
         """Count the examples that another has scored with the same model."""
-        self._coupled += other._coupled
-        self._total += other._total
-        self._items += other._items
+        self.coupled += other.coupled
+        self.total += other.total
+        self.items += other.items
 
     def _add_chunk(self, examples: Sequence[Example]) -> None:
         with evaluating(self._module):
@@ -69,28 +72,28 @@ class HeldOutLoss:
                 found = self._module(micro_batch(group, self._plan), by_example=True).cpu().double()
                 values.update(zip(map(id, group), found, strict=True))
         if isinstance(self._objective, Coupled):
-            self._coupled += [(example, values[id(example)]) for example in examples]
+            self.coupled += [(example, values[id(example)]) for example in examples]
         else:
-            self._total += float(sum(values.values()))
-        self._items += sum(self._objective.items(example) for example in examples)
+            self.total += float(sum(values.values()))
+        self.items += sum(self._objective.items(example) for example in examples)
 
     def as_reference(self) -> ReferenceScores:
         scores = ReferenceScores()
-        scores.add([example for example, _ in self._coupled], [float(value) for _, value in self._coupled])
+        scores.add([example for example, _ in self.coupled], [float(value) for _, value in self.coupled])
         return scores
 
     def metrics(self) -> Metrics:
-        if not self._items:
+        if not self.items:
             return {}
         if isinstance(objective := self._objective, Coupled):
-            examples, values = [example for example, _ in self._coupled], torch.stack([v for _, v in self._coupled])
+            examples, values = [example for example, _ in self.coupled], torch.stack([v for _, v in self.coupled])
             if objective.needs_reference:
                 examples = (self._references or self.as_reference()).given_to(examples)
             return {
                 "loss": metrics.finite(objective.mean_loss(values, examples)),
                 **objective.figures(values, examples),
             }
-        loss = self._total / self._items
+        loss = self.total / self.items
         found = {"loss": metrics.finite(loss)}
         if self._objective.over_vocabulary:
             found["perplexity"] = math.exp(loss) if loss < 700 else None

@@ -65,6 +65,19 @@ def on_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+class HostCopy:
+    """A tensor on its way to the host. Reading it waits for the work before it, not for all that was queued since."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.detach().to("cpu", non_blocking=True) if tensor.is_cuda else tensor.detach()
+        self._arrived = torch.cuda.current_stream(tensor.device).record_event() if tensor.is_cuda else None
+
+    def read(self) -> Tensor:
+        if self._arrived is not None:
+            self._arrived.synchronize()
+        return self._copy
+
+
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which a matrix product of `tensor` would run here."""
     device = tensor.device.type

@@ -1,13 +1,13 @@
 """Attention over a stream, through transformers' attention and mask interfaces. The back end's kernels compute it."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from batchwright.model import upstream
-from batchwright.model.anatomy import configs
 from batchwright.model.kernels.base import AttentionCall
 from batchwright.model.masks import MaskRule, Scope, StreamMask
 from batchwright.model.patching import Patches
@@ -16,11 +16,12 @@ _IMPLEMENTATION = "batchwright"
 _SCOPE = "_batchwright_scope"
 
 
-def attend_over(patches: Patches, stack: torch.nn.Module, scope: Scope) -> None:
+def attend_over(patches: Patches, configs: Sequence[PreTrainedConfig], scope: Scope) -> None:
+    """`configs` are all those of one stack."""
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(_IMPLEMENTATION, _mask)
     patches.enter(scope.backend.running)
-    for config in configs(stack):
+    for config in configs:
         patches.set(config, upstream.STORED_ATTENTION, _IMPLEMENTATION)
         patches.set(config, _SCOPE, scope)
 
@@ -38,12 +39,18 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """[1, heads, T, head size] each, to [1, T, heads, head size]."""
     mask = attention_mask
-    if not isinstance(mask, StreamMask) or (query.shape[2], key.shape[2]) != (len(mask.queries), len(mask.keys)):
-        raise NotImplementedError("its attention builds a mask or keys of its own")
-    # T5 gives cross-attention a bias of zeros.
-    by_distance = None if (bias := options.pop("position_bias", None)) is None or mask.cross else bias
-    if by_distance is not None and by_distance.shape[2:] != (1, 2 * mask.longest - 1):
+    if not isinstance(mask, StreamMask):
+        raise NotImplementedError("its attention builds a mask of its own")
+    if query.shape[2] != mask.scope.offsets.tokens or key.shape[2] != mask.key_offsets.tokens:
+        raise NotImplementedError("its attention builds queries or keys of its own")
+    bias = options.pop("position_bias", None)
+    by_distance = None if mask.cross else bias  # T5 gives cross-attention a bias of zeros
+    if by_distance is not None and (by_distance.shape[2] != 1 or by_distance.shape[3] != 2 * mask.longest - 1):
         raise NotImplementedError("its attention bias depends on the place in the batch")
     causal = options.pop("is_causal", None)
     causal = bool(getattr(module, "is_causal", True) if causal is None else causal)
-    return mask.scope.backend.attend(AttentionCall(module, mask, causal, by_distance, options), query, key, value), None
+    call = AttentionCall(module, mask, causal, by_distance, options)
+    kind = call.kind(query, key, value)
+    fixed = mask.scope.kernels
+    kernel = mask.scope.backend.kernel_for(call, kind) if fixed is None else fixed[kind]
+    return kernel.attend(call, query, key, value), None

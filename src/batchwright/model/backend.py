@@ -1,4 +1,4 @@
-"""All that depends on the device: its attention kernels, the size of its tiles, and what one more pass costs.
+"""All that depends on the device: its attention kernels, its compiler and graphs, and what one more pass costs.
 
 `choose_backend(device)` makes one, and a `ModelWithLoss` holds it as `backend`. To run with other kernels, replace it:
 
@@ -9,25 +9,29 @@ device before it is used, and gives way if it fails. The last is taken on trust,
 a wrong gradient. After some passes, `backend.kernels_in_use` names those that ran.
 """
 
-import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from batchwright.batching.grouping import CPU_PASS_COST
+from batchwright.model.compiler import can_compile
 from batchwright.model.device_memory import is_out_of_memory
-from batchwright.model.kernels.base import AttentionCall, AttentionKernel
-from batchwright.model.kernels.block_sparse import BlockSparse
+from batchwright.model.failures import brief
+from batchwright.model.graphs import CudaRecorder, Recorder
+from batchwright.model.kernels.base import AttentionCall, AttentionKernel, CallKind
+from batchwright.model.kernels.rows import PaddedRows
 from batchwright.model.kernels.sdpa import fused_only
 from batchwright.model.kernels.tiles import Tiles
-from batchwright.model.kernels.trial import disagreement, kind_of
+from batchwright.model.kernels.trial import disagreement
 from batchwright.model.kernels.varlen import EfficientVarlen, FlashVarlen
+
+# Operations a second that one of a card's multiprocessors reaches in a 16-bit training step, from Hopper on and before.
+_RATE_ON_HOPPER = 2e12
+_RATE_BEFORE = 0.8e12
 
 
 @dataclass
@@ -35,10 +39,17 @@ class KernelHistory:
     """What has become of a back end's kernels, by their names."""
 
     used: set[str] = field(default_factory=set)
-    passed: set[tuple[Any, ...]] = field(default_factory=set)
-    """A name, and a kind of call on which that kernel agreed with the safe one."""
+    trials: dict[tuple[str, CallKind], bool] = field(default_factory=dict)
+    """Whether it agreed with the safe kernel on that kind of call."""
     given_up: dict[str, str] = field(default_factory=dict)
-    """With the reason."""
+    """With the reason; for some kind of call, or for all."""
+    dropped: set[str] = field(default_factory=set)
+    """Those given up for all."""
+
+
+def _trial(kernel: AttentionKernel, kind: CallKind) -> tuple[str, CallKind]:
+    """A trial has no dropout, so one serves for training and for evaluation."""
+    return kernel.name, kind._replace(has_dropout=False)
 
 
 def _warn(notice: str) -> None:
@@ -58,12 +69,18 @@ class Backend:
     """The share of idle work that stacking tiles may add. A GPU pays for each call, a CPU for each product."""
     pass_cost: int = CPU_PASS_COST
     """One more forward and backward pass costs about as much as this many tokens."""
+    compiler: str | None = None
+    """torch.compile's back end, where compiled blocks can run."""
+    recorder: Recorder | None = None
+    """Where passes can be recorded as graphs."""
+    rate: float = 1e11
+    """Operations a second in a training step, roughly. It is never timed, so that a resumed run plans alike."""
     notify: Callable[[str], None] = _warn
     history: KernelHistory = field(default_factory=KernelHistory)
 
     @property
     def kernels_in_use(self) -> list[str]:
-        return [kernel.name for kernel in self.kernels if kernel.name in self.history.used and self.trusts(kernel)]
+        return [kernel.name for kernel in self.kernels if kernel.name in self.history.used - self.history.dropped]
 
     @property
     def safe_kernel(self) -> AttentionKernel:
@@ -82,52 +99,48 @@ class Backend:
         """To surround every forward pass, in any layout and in generation."""
         return fused_only(has_flash=self.has_flash) if self.device == "cuda" else nullcontext()
 
-    def attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        states, chosen = (query, key, value), call.mask.kernel_of_layer
-        # Gradient checkpointing must repeat a layer with the same kernel, even one that has been given up since.
-        if id(call.module) in chosen:
-            return chosen[id(call.module)].attend(call, *states)
-        kernel, output = self._first_that_works(call, states)
-        chosen[id(call.module)] = kernel
+    def kernel_for(self, call: AttentionCall, kind: CallKind) -> AttentionKernel:
+        """The kernel for one call. A kernel is tried before its first call of each kind."""
+        call.mask.scope.kinds.add(kind)
+        for kernel in self._candidates(kind):
+            if _trial(kernel, kind) not in self.history.trials:
+                self._try(kernel, call, kind)
+            if self.history.trials[_trial(kernel, kind)]:
+                break
+        kernel = self.first_trusted(kind)
+        if not kernel.has_room(kind, call.mask.scope):
+            kernel = self.safe_kernel
         self.history.used.add(kernel.name)
-        return output
+        return kernel
 
-    def _first_that_works(self, call: AttentionCall, states: tuple[Tensor, ...]) -> tuple[AttentionKernel, Tensor]:
-        for kernel in self.kernels[:-1]:
-            if self.trusts(kernel) and kernel.serves(call, *states):
-                with self.giving_up_on_failure(kernel, "forward"):
-                    if self._passes_trial(kernel, call, states):
-                        return kernel, kernel.attend(call, *states)
-        return self.safe_kernel, self.safe_kernel.attend(call, *states)
+    def first_trusted(self, kind: CallKind) -> AttentionKernel:
+        passed = (kernel for kernel in self._candidates(kind) if self.history.trials.get(_trial(kernel, kind)))
+        return next(passed, self.safe_kernel)
 
-    def _passes_trial(self, kernel: AttentionKernel, call: AttentionCall, states: tuple[Tensor, ...]) -> bool:
-        if (trial := (kernel.name, *kind_of(call, *states))) not in self.history.passed:
-            if reason := disagreement(kernel, call, states):
-                self.give_up(kernel, reason)
-            self.history.passed.add(trial)
-        return self.trusts(kernel)
+    def drop_faster_kernels(self, reason: str) -> bool:
+        """Leave only the safe kernel. False if no other one had run."""
+        faster = [name for name in self.kernels_in_use if name != self.safe_kernel.name]
+        if faster:
+            self.history.dropped.update(kernel.name for kernel in self.kernels[:-1])
+            self.history.given_up.update(dict.fromkeys(faster, reason))
+            self.notify(f"Using {self.safe_kernel.name}, not {' or '.join(faster)}: {reason}.")
+        return bool(faster)
 
-    def trusts(self, kernel: AttentionKernel) -> bool:
-        return kernel.name not in self.history.given_up
+    def _candidates(self, kind: CallKind) -> Iterator[AttentionKernel]:
+        return (each for each in self.kernels[:-1] if each.name not in self.history.dropped and each.serves(kind))
 
-    def give_up(self, kernel: AttentionKernel, reason: str) -> None:
-        if self.trusts(kernel):
-            self.history.given_up[kernel.name] = reason
-            successor = next(filter(self.trusts, self.kernels), self.safe_kernel)
-            self.notify(f"Using {successor.name}, not {kernel.name}: {reason}.")
-
-    @contextmanager
-    def giving_up_on_failure(self, kernel: AttentionKernel, direction: str) -> Iterator[None]:
+    def _try(self, kernel: AttentionKernel, call: AttentionCall, kind: CallKind) -> None:
         try:
-            yield
-        except Exception as error:  # a compiler, a driver or a card that nobody foresaw can fail in any way
+            reason = disagreement(kernel, call, kind)
+        except Exception as error:  # a driver or a card that nobody foresaw can fail in any way
             if is_out_of_memory(error):
                 raise
-            self.give_up(kernel, f"it failed in {direction} ({brief(error)})")
-
-
-def brief(error: Exception) -> str:
-    return f"{type(error).__name__}: {next(iter(str(error).strip().splitlines()), '')}"
+            reason = f"it failed ({brief(error)})"
+        self.history.trials[_trial(kernel, kind)] = reason is None
+        if reason is not None and kernel.name not in self.history.given_up:
+            self.history.given_up[kernel.name] = reason
+            untried = (each for each in self._candidates(kind) if self.history.trials.get(_trial(each, kind), True))
+            self.notify(f"Using {next(untried, self.safe_kernel).name}, not {kernel.name}: {reason}.")
 
 
 def choose_backend(device: torch.device) -> Backend:
@@ -135,10 +148,17 @@ def choose_backend(device: torch.device) -> Backend:
         return Backend()
     if device.type != "cuda":
         return Backend(device=device.type, tile_waste=0.5, pass_cost=512)
-    return cuda_backend(
-        torch.cuda.get_device_capability(device),
+    card = torch.cuda.get_device_properties(device)
+    backend = cuda_backend(
+        (card.major, card.minor),
         built_with_flash=torch.backends.cuda.is_flash_attention_available(),
         is_nvidia=torch.version.hip is None,
+    )
+    return replace(
+        backend,
+        compiler="inductor" if can_compile((card.major, card.minor)) else None,
+        recorder=CudaRecorder(device),
+        rate=card.multi_processor_count * (_RATE_ON_HOPPER if card.major in (9, 10) else _RATE_BEFORE),
     )
 
 
@@ -151,10 +171,10 @@ def default_backend(device: torch.device) -> Backend:
 def cuda_backend(capability: tuple[int, int], *, built_with_flash: bool, is_nvidia: bool = True) -> Backend:
     """torch's builds for Windows lack flash. AMD's kernels go by the same names, and follow other rules."""
     has_flash = built_with_flash and is_nvidia and capability >= (8, 0)
-    kernels: list[AttentionKernel] = [BlockSparse()] if os.environ.get("BATCHWRIGHT_FLEX") == "1" else []
+    kernels: list[AttentionKernel] = []
     if has_flash:
         # Only the data-centre cards have the shared memory for the backward pass of the largest heads.
         kernels.append(FlashVarlen(256) if capability in ((8, 0), (9, 0), (10, 0)) else FlashVarlen())
     if is_nvidia:
-        kernels.append(EfficientVarlen())
+        kernels += [EfficientVarlen(), PaddedRows()]
     return Backend(device="cuda", kernels=(*kernels, Tiles()), has_flash=has_flash, tile_waste=0.5, pass_cost=6144)

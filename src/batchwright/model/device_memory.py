@@ -1,6 +1,8 @@
-"""Telling that a device has run out of memory, and giving back what its allocator holds in reserve."""
+"""A device's memory: reading it, telling that it has run out, and giving back what its allocator holds in reserve."""
 
 import gc
+from collections.abc import Callable
+from dataclasses import dataclass
 from itertools import count
 
 import torch
@@ -9,11 +11,53 @@ import torch
 # shares. Its own figures miss some of the graphs, so passes are counted as well.
 _MPS_RESERVE_SHARE, _MPS_PASSES = 0.25, 50
 _passes = count(1)
+_SIGNS = (
+    "out of memory",
+    "Invalid buffer size",  # Apple's GPU, for one tensor that is too large
+    "CUBLAS_STATUS_ALLOC_FAILED",
+    "CUDNN_STATUS_ALLOC_FAILED",
+    "can't allocate memory",
+    "Cannot allocate memory",  # in mapping a file
+    "not enough memory",  # a CPU under Windows
+)
+
+
+@dataclass(frozen=True)
+class PassMemory:
+    """What a pass takes beyond what is always held: a line through the two largest passes that were made."""
+
+    held: int
+    room: float
+    tokens: int
+    peak: int
+    per_token: float
+    is_ample: bool = False
+    """Whether every pass that the run may make is sure to fit."""
+
+    def peak_at(self, tokens: int) -> float:
+        return self.peak + self.per_token * (tokens - self.tokens)
+
+    @property
+    def most_tokens(self) -> float:
+        return float("inf") if self.is_ample else self.tokens + (self.room - self.peak) / max(1.0, self.per_token)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    signs = ("out of memory", "can't allocate memory", "not enough memory")  # MPS; CPU; CPU on Windows
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in signs)
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _SIGNS)
+
+
+def held_and_free_on_the_card() -> tuple[int, int]:
+    """Bytes in this process's tensors, and those that it can still take."""
+    held = torch.cuda.memory_allocated()
+    return held, torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - held
+
+
+def peak_on_the_card(work: Callable[[], object]) -> int:
+    """The most bytes that `work` held at once."""
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def release_memory(device: str) -> None:

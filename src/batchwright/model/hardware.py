@@ -1,6 +1,7 @@
 """What this machine offers: its device, its precision and its memory."""
 
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +12,13 @@ import torch
 
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
+from batchwright.model.device_memory import held_and_free_on_the_card
 from batchwright.options import Precision
 
 DeviceKind = Literal["cpu", "cuda", "mps"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CUDA_BUILDS = "https://download.pytorch.org/whl/cu130"
+OLD_CUDA_BUILDS = "https://download.pytorch.org/whl/cu126"
 
 # Their activations are known to pass fp16's largest number, which no loss scale can mend.
 _OVERFLOW_IN_FP16 = ("t5", "mt5", "umt5", "longt5", "switch_transformers", "gemma", "pegasus")
@@ -62,8 +65,10 @@ def detect(*, distributed: bool) -> Hardware:
         memory = min(host, torch.mps.recommended_max_memory())
         return Hardware(device=device, name="Apple GPU", device_memory=memory, host_memory=host)
     cards = [torch.cuda.get_device_properties(i) for i in range(gpu_count() if distributed else 1)]
+    for card in cards:
+        _refuse_without_kernels(card.name, (card.major, card.minor))
     # Asking for free memory opens a context on the card, which a launcher that trains nothing should not hold.
-    memory = min(card.total_memory for card in cards) if distributed else _free_on_this_card()
+    memory = min(card.total_memory for card in cards) if distributed else held_and_free_on_the_card()[1]
     generation = min(card.major for card in cards)
     return Hardware(
         device=device,
@@ -75,6 +80,17 @@ def detect(*, distributed: bool) -> Hardware:
         built_with_flash=torch.backends.cuda.is_flash_attention_available(),
         has_nccl=has_nccl(),
     )
+
+
+def _refuse_without_kernels(name: str, capability: tuple[int, int]) -> None:
+    """A build for CUDA 13 sees a P100, a V100 or a GTX 10, and fails at its first kernel."""
+    built = [int(found[1]) for arch in torch.cuda.get_arch_list() if (found := re.match(r"(?:sm|compute)_(\d+)", arch))]
+    if built and 10 * capability[0] + capability[1] < min(built):
+        raise BatchwrightError(
+            f"torch {torch.__version__} has no kernels for a card as old as the {name}.",
+            f"Install a build that has: pip install --force-reinstall torch --index-url {OLD_CUDA_BUILDS}\n"
+            "To use the CPU, set ACCELERATE_USE_CPU=1.",
+        )
 
 
 def cpu_has_bf16() -> bool:
@@ -101,10 +117,6 @@ def _unseen_card() -> tuple[str, ...]:
         f"{start}: torch sees no card. Check that nvidia-smi lists one, and that the CUDA version it shows is at least "
         f"{torch.version.cuda}. If it is older, update the driver.",
     )
-
-
-def _free_on_this_card() -> int:
-    return torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
 
 
 def choose_precision(requested: Precision | Literal["auto"], hardware: Hardware, config: Any) -> Precision:

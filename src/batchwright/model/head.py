@@ -1,21 +1,27 @@
 """Cross-entropy over the vocabulary, a chunk of positions at a time.
 
 Each chunk's gradient is taken while its logits exist, so no more than one chunk of logits is ever held and nothing is
-computed twice. Backward only scales what forward left. A CPU works through a chunk in parts that fit its cache.
+computed twice. Backward only scales what forward left. A CPU works through a chunk in parts that fit its cache. Where
+a run compiles, a chunk's softmax and its gradient are one kernel.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from batchwright.model import upstream
 from batchwright.model.accumulation import StepSoFar, gradient_so_far, takes_gradient_in_place
 from batchwright.model.anatomy import compute_dtype
+from batchwright.model.compiler import Compiled, Compiler
 from batchwright.model.cpu.products import product
+from batchwright.model.trained_rows import TrainedRows
 
 _CHUNK_LOGITS = {"cpu": 2**25}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
+_FUSED_CHUNK_LOGITS = 2**28
+"""They stay in 16 bits."""
 _CPU_PART = 2**20
 _FP16_ROOM = 2**15
 
@@ -49,10 +55,32 @@ class LogitRule:
 
 
 def is_linear(projection: Any) -> bool:
-    """Whether `weight` and `bias` are all there is to it. PEFT's trainable rows are merged into `weight` on reading."""
-    if type(projection).__name__ == "TrainableTokensWrapper":
-        projection = projection.token_adapter.get_base_layer()
-    return type(projection) is torch.nn.Linear
+    """Whether `weight`, `bias` and some trained rows are all there is to it."""
+    return type(plain_layer(projection)) is torch.nn.Linear
+
+
+def plain_layer(projection: Any) -> Any:
+    rows = TrainedRows.of(projection)
+    return projection if rows is None else rows.frozen
+
+
+class FusedSoftmax:
+    """`_loss_and_error_` as one kernel, for any number of rows."""
+
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiled = Compiled(_loss_and_error_, compiler)
+
+    def __call__(
+        self, outputs: Tensor, bias: Tensor | None, ids: Tensor, share: Tensor | None, rule: LogitRule, *, learn: bool
+    ) -> Tensor:
+        if len(outputs) < 2:  # a single row would be a variant of its own
+            return _loss_and_error_(outputs, bias, ids, share, rule, learn=learn)
+        ids = ids.clone()
+        share = torch.ones_like(ids, dtype=torch.float32) if share is None else share.to(torch.float32, copy=True)
+        for tensor in (outputs, ids, share):
+            upstream.leave_open(tensor, [0])
+        with torch.no_grad():
+            return self._compiled(outputs, bias, ids, share, rule, learn=learn)
 
 
 def chunked_cross_entropy(
@@ -62,40 +90,38 @@ def chunked_cross_entropy(
     rule: LogitRule,
     factors: Tensor | None = None,
     step: StepSoFar | None = None,
+    fused: FusedSoftmax | None = None,
 ) -> Tensor:
     """The summed loss of `hidden` [N, hidden] against `targets` [N], through a linear `projection`.
 
     `factors` [N] multiply the terms of that sum. With `step`, the weight's gradient goes straight to its `grad`.
     """
-    weight, bias, learn = projection.weight, getattr(projection, "bias", None), torch.is_grad_enabled()
+    layer = plain_layer(projection)
+    rows = TrainedRows.of(projection)
+    head = replace(_Head.of(projection, rule, step, fused), learn=torch.is_grad_enabled())
     # Inside, none is larger than 1, so that 16 bits hold whatever they held without them.
     largest = 1.0 if factors is None else factors.abs().max().clamp(min=torch.finfo(factors.dtype).tiny)
-    in_place = step and learn and takes_gradient_in_place(weight)
-    head = _Head(
-        _working_copy(weight, step),
-        rule,
-        learn,
-        gradient=gradient_so_far(weight) if in_place else None,
-        factor=step.factor * rule.scale * largest if step and in_place else 1.0,
-    )
+    if step and head.learn and takes_gradient_in_place(layer.weight):
+        head = replace(head, gradient=gradient_so_far(layer.weight), factor=step.factor * rule.scale * largest)
     shares = None if factors is None else factors / largest
-    loss = torch.as_tensor(_ChunkedCrossEntropy.apply(hidden, weight, bias, targets, shares, head))
+    leaves = hidden, layer.weight, layer.bias, rows and rows.values
+    loss = torch.as_tensor(_ChunkedCrossEntropy.apply(*leaves, targets, shares, head))
     return loss if factors is None else loss * largest
 
 
 @torch.no_grad()
 def cross_entropies(
-    hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, step: StepSoFar | None = None
+    hidden: Tensor,
+    projection: Any,
+    targets: Tensor,
+    rule: LogitRule,
+    step: StepSoFar | None = None,
+    fused: FusedSoftmax | None = None,
 ) -> Tensor:
     """[N] Each position's loss, with no gradient."""
-    weight, bias = _working_copy(projection.weight, step), getattr(projection, "bias", None)
-    states, ids = hidden.to(weight.dtype), targets[:, None]
-    losses = []
-    for chunk in _chunks(hidden, weight):
-        outputs = product(states[chunk], weight)
-        for part in _parts(outputs):
-            logits = _logits(outputs[part], bias, rule)
-            losses.append(-torch.log_softmax(logits, dim=-1, out=logits).gather(1, ids[chunk][part])[:, 0])
+    head = _Head.of(projection, rule, step, fused)
+    states = hidden.to(head.weight.dtype)
+    losses = [head.losses_(head.project(states[chunk]), targets[chunk], None) for chunk in head.chunks(hidden)]
     return torch.cat(losses)
 
 
@@ -103,11 +129,48 @@ def cross_entropies(
 class _Head:
     weight: Tensor
     """In the type that products run in."""
+    bias: Tensor | None
+    row_ids: Tensor | None
+    rows: Tensor | None
+    """They stand in for those rows of the weight."""
     rule: LogitRule
-    learn: bool
-    gradient: Tensor | None
+    fused: FusedSoftmax | None
+    learn: bool = False
+    gradient: Tensor | None = None
     """Where `factor` times the weight's gradient is added. None leaves it to autograd."""
-    factor: Tensor | float
+    factor: Tensor | float = 1.0
+
+    @classmethod
+    def of(cls, projection: Any, rule: LogitRule, step: StepSoFar | None, fused: FusedSoftmax | None) -> "_Head":
+        layer = plain_layer(projection)
+        weight = _working_copy(layer.weight, step)
+        bias = None if layer.bias is None else layer.bias.detach()
+        trained = TrainedRows.of(projection)
+        if trained is None:
+            return cls(weight, bias, None, None, rule, fused)
+        return cls(weight, bias, trained.ids, trained.values.detach().to(weight.dtype), rule, fused)
+
+    def chunks(self, hidden: Tensor) -> list[slice]:
+        most = _FUSED_CHUNK_LOGITS if self.fused else _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE)
+        return _runs(len(hidden), len(self.weight), most)
+
+    def project(self, states: Tensor) -> Tensor:
+        outputs = product(states, self.weight)
+        if self.rows is not None and self.row_ids is not None:
+            outputs.index_copy_(1, self.row_ids, product(states, self.rows))
+        return outputs
+
+    def losses_(self, outputs: Tensor, targets: Tensor, shares: Tensor | None) -> Tensor:
+        """[N] With `learn`, the projection's `outputs` become their gradient, but for the rule's scale."""
+        ids = targets[:, None]
+        share = None if shares is None else shares[:, None]
+        if self.fused:
+            return self.fused(outputs, self.bias, ids, share, self.rule, learn=self.learn)
+        losses = []
+        for part in parts_of(outputs):
+            own_share = None if share is None else share[part]
+            losses.append(_loss_and_error_(outputs[part], self.bias, ids[part], own_share, self.rule, learn=self.learn))
+        return torch.cat(losses) if len(losses) > 1 else losses[0]
 
 
 def _working_copy(weight: Tensor, step: StepSoFar | None) -> Tensor:
@@ -120,11 +183,7 @@ def _runs(rows: int, width: int, most: int) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows or 1, size)]
 
 
-def _chunks(hidden: Tensor, weight: Tensor) -> list[slice]:
-    return _runs(len(hidden), len(weight), _CHUNK_LOGITS.get(hidden.device.type, _CHUNK_LOGITS_ELSEWHERE))
-
-
-def _parts(matrix: Tensor, least_width: int = 0) -> list[slice]:
+def parts_of(matrix: Tensor, least_width: int = 0) -> list[slice]:
     return _runs(len(matrix), max(matrix.shape[1], least_width), _CPU_PART) if matrix.is_cpu else [slice(None)]
 
 
@@ -139,53 +198,75 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         _weight: Tensor,
-        bias: Tensor | None,
+        _bias: Tensor | None,
+        _rows: Tensor | None,
         targets: Tensor,
         shares: Tensor | None,
         head: _Head,
     ) -> Tensor:
-        weight, exact = head.weight, torch.promote_types(head.weight.dtype, torch.float32)
-        wanted = [head.learn and needed for needed in ctx.needs_input_grad[:3]]
-        states, ids = hidden.to(weight.dtype), targets[:, None]
+        exact = torch.promote_types(head.weight.dtype, torch.float32)
+        wanted = [head.learn and needed for needed in ctx.needs_input_grad[:4]]
+        head = replace(head, learn=any(wanted))
+        states = hidden.to(head.weight.dtype)
+
+        def zeros(like: Tensor | None, is_wanted: bool) -> Tensor | None:
+            return torch.zeros_like(like, dtype=exact) if is_wanted and like is not None else None
+
         loss = hidden.new_zeros((), dtype=exact)
-        for_hidden: list[Tensor] = []
-        for_weight = torch.zeros_like(weight, dtype=exact) if wanted[1] and head.gradient is None else None
-        for_bias = torch.zeros_like(bias, dtype=exact) if wanted[2] and bias is not None else None
-        for chunk in _chunks(hidden, weight):
-            error = product(states[chunk], weight)
-            for part in _parts(error):
-                share = None if shares is None else shares[chunk][part, None]
-                loss += _loss_and_error_(error[part], bias, ids[chunk][part], share, head.rule, learn=any(wanted))
+        grad_hidden: list[Tensor] = []
+        grad_weight = zeros(head.weight, wanted[1] and head.gradient is None)
+        grad_bias = zeros(head.bias, wanted[2])
+        grad_rows = zeros(head.rows, wanted[3])
+        for chunk in head.chunks(hidden):
+            error = head.project(states[chunk])
+            loss += head.losses_(error, targets[chunk], None if shares is None else shares[chunk]).sum()
+            if grad_bias is not None:
+                grad_bias += error.sum(0, dtype=exact)
+            through_rows = None
+            if head.learn and head.rows is not None and head.row_ids is not None:
+                row_error = error.index_select(1, head.row_ids)
+                error.index_fill_(1, head.row_ids, 0)
+                through_rows = product(row_error, head.rows.T)
+                if grad_rows is not None:
+                    _add_summed_over_rows(grad_rows, row_error, states[chunk], 1.0)
             if wanted[0]:
-                for_hidden.append(product(error, weight.T))
-            if (total := for_weight if head.gradient is None else head.gradient) is not None:
+                through_weight = product(error, head.weight.T)
+                grad_hidden.append(through_weight if through_rows is None else through_weight + through_rows)
+            total = grad_weight if head.gradient is None else head.gradient
+            if total is not None:
                 _add_summed_over_rows(total, error, states[chunk], head.factor)
-            if for_bias is not None:
-                for_bias += error.sum(0, dtype=exact)
             del error
         ctx.scale = head.rule.scale
-        ctx.save_for_backward(torch.cat(for_hidden).to(exact) if wanted[0] else None, for_weight, for_bias)
+        joined = torch.cat(grad_hidden).to(exact) if wanted[0] else None
+        ctx.save_for_backward(joined, grad_weight, grad_bias, grad_rows)
         return loss
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        factor = upstream * ctx.scale
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
+        factor = grad_output * ctx.scale
         return *(None if gradient is None else gradient * factor for gradient in ctx.saved_tensors), *[None] * 3
 
 
 def _loss_and_error_(
     outputs: Tensor, bias: Tensor | None, ids: Tensor, share: Tensor | None, rule: LogitRule, *, learn: bool
 ) -> Tensor:
-    """The summed loss. With `learn`, the projection's `outputs` become their gradient, but for the rule's scale."""
     logits = _logits(outputs, bias, rule)
     slope = None if rule.cap is None or not learn else 1 - (logits / rule.cap).square_()
-    log_probabilities = torch.log_softmax(logits, dim=-1, out=logits)
-    chosen = log_probabilities.gather(1, ids)
+    if torch.compiler.is_compiling():
+        # A gather and a scatter would each end the kernel, and have it write the logits out in fp32.
+        is_target = torch.arange(logits.shape[1], device=logits.device) == ids
+        normalizer = logits.logsumexp(-1, keepdim=True)
+        chosen = torch.where(is_target, logits, 0).sum(-1, keepdim=True) - normalizer
+        error = (logits - normalizer).exp() - is_target.float()
+    else:
+        error = torch.log_softmax(logits, dim=-1, out=logits)
+        chosen = error.gather(1, ids)
+        if learn:
+            error.exp_().scatter_add_(1, ids, logits.new_full(ids.shape, -1))
     if learn:
-        error = log_probabilities.exp_().scatter_add_(1, ids, logits.new_full(ids.shape, -1))
         error = error if share is None else error.mul_(share)
         outputs.copy_(error if slope is None else error.mul_(slope))
-    return -(chosen if share is None else chosen * share).sum()
+    return -(chosen if share is None else chosen * share)[:, 0]
 
 
 def _add_summed_over_rows(total: Tensor, error: Tensor, states: Tensor, factor: Tensor | float) -> None:
@@ -194,7 +275,7 @@ def _add_summed_over_rows(total: Tensor, error: Tensor, states: Tensor, factor: 
         bound = states.abs().sum(0, dtype=total.dtype).max()  # no error is larger than 1
         shrink = (bound / _FP16_ROOM).log2().ceil().clamp(min=0).exp2()
         states, factor = states / shrink, factor * shrink
-    for part in _parts(total, len(error)):
+    for part in parts_of(total, len(error)):
         summed = product(error[:, part].contiguous().T, states.T)
         if isinstance(factor, Tensor):
             total[part].addcmul_(summed, factor)

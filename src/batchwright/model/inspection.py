@@ -60,9 +60,12 @@ def jittered(model: Any, size: float, seed: int) -> Patches:
 def _jitter(
     size: float, generator: torch.Generator, plain: Callable[..., Tensor], /, *args: Any, **kwargs: Any
 ) -> Tensor:
-    embedded = plain(*args, **kwargs)
-    noise = torch.randn(embedded.shape, generator=generator, device="cpu").to(embedded.device)
-    return (embedded * (1 + size * noise)).to(embedded.dtype)
+    return jitter(plain(*args, **kwargs), size, generator)
+
+
+def jitter(values: Tensor, size: float, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(values.shape, generator=generator, device="cpu").to(values.device)
+    return (values * (1 + size * noise)).to(values.dtype)
 
 
 def _wrap_embeddings(patches: Patches, model: Any, wrapper: Callable[..., Tensor]) -> None:

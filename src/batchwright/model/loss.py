@@ -1,7 +1,8 @@
 """The model and its loss as one module, which is what every engine wraps."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,18 @@ from torch.nn import functional
 from batchwright.batching.layouts import MicroBatch
 from batchwright.batching.stream import Indices
 from batchwright.example import IGNORE
+from batchwright.model.acceleration import AcceleratedStack, Acceleration
 from batchwright.model.accumulation import StepSoFar, embed_in_place
-from batchwright.model.anatomy import on_device, stacks, without_adapter
+from batchwright.model.anatomy import embeddings, on_device, stacks, without_adapter
 from batchwright.model.backend import Backend, default_backend
+from batchwright.model.balancing import ROUTER_LOGITS, Balancing, holders
 from batchwright.model.cpu.dispatch import use_cpu_kernels
-from batchwright.model.head import LogitRule, chunked_cross_entropy, cross_entropies
+from batchwright.model.head import FusedSoftmax, LogitRule, chunked_cross_entropy, cross_entropies, plain_layer
 from batchwright.model.inspection import EmbeddingGradient, Inspection
-from batchwright.model.patching import Patches
-from batchwright.model.stack import StackPass, named_arguments, run_stack
+from batchwright.model.patching import Patches, swapped
+from batchwright.model.stack import Stack, StackPass, named_arguments
 from batchwright.model.state import keep_state, stateful_layers
+from batchwright.model.trained_rows import TrainedRows
 from batchwright.objectives.base import Objective
 
 
@@ -35,6 +39,8 @@ class Shortcuts:
     chunk: bool = False
     """The vocabulary projection runs in chunks. Needs `select`."""
     skip_last_mlp: bool = False
+    trained_rows: bool = False
+    """Rows of the embedding that train alone are looked up alone."""
 
 
 class ModelWithLoss(nn.Module):
@@ -45,7 +51,52 @@ class ModelWithLoss(nn.Module):
         self.shortcuts = Shortcuts()
         self.backend: Backend | None = None
         """The probe chooses one for the weights' device, unless one was put here."""
+        self.balancing: Balancing | None = None
+        """Training sets it where the model asks for it."""
+        self.acceleration: Acceleration | None = None
+        self._fused: FusedSoftmax | None = None
         self._stateful = stateful_layers(model)
+
+    @cached_property
+    def stacks(self) -> list[Stack]:
+        """The one that reads the input, and for seq2seq the decoder."""
+        return [Stack(stack) for stack in stacks(self.model) if stack is not None]
+
+    @cached_property
+    def _trained_rows(self) -> list[TrainedRows]:
+        return [rows for layer in embeddings(self.model) if (rows := TrainedRows.of(layer))]
+
+    def accelerate(self, acceleration: Acceleration | None) -> None:
+        """From now on, rounded streams take these ways."""
+        self.acceleration = acceleration
+        self._fused = FusedSoftmax(acceleration.compiler) if acceleration and acceleration.compiler else None
+        for stack in self.stacks:
+            stack.accelerated = AcceleratedStack(stack.core, acceleration) if acceleration else None
+
+    def stop_replaying(self, reason: str) -> bool:
+        """False if it did not."""
+        if self.acceleration is None or self.acceleration.recorder is None:
+            return False
+        assert self.backend is not None
+        self.acceleration.recorder = None
+        self.drop_graphs()
+        self.backend.notify(f"Passes are not replayed as graphs: {reason}.")
+        return True
+
+    def drop_graphs(self) -> None:
+        """It frees their memory. They are recorded again as they are needed."""
+        for stack in self.stacks:
+            if stack.accelerated:
+                stack.accelerated.graphs.clear()
+
+    def give_way(self, reason: str) -> bool:
+        """Give up the fastest way that is still in use, after a pass has failed. False if none is left."""
+        if self.stop_replaying(reason):
+            return True
+        if self.acceleration and self.acceleration.compiler and self.acceleration.compiles:
+            self.acceleration.compiler.give_up(reason)
+            return True
+        return self.backend is not None and self.backend.drop_faster_kernels(reason)
 
     def forward(
         self,
@@ -54,12 +105,16 @@ class ModelWithLoss(nn.Module):
         gradient: bool = False,
         by_example: bool = False,
         step: StepSoFar | None = None,
+        choices: bool = False,
     ) -> Any:
         """The loss summed over the batch's supervised items, or an `Inspection`, with its gradient if asked.
 
-        `by_example` gives each example's own sum, with no weight. It is for passes with no gradient.
+        `by_example` gives each example's own sum, with no weight. It is for passes with no gradient, as is `choices`,
+        which gives how often each expert was chosen.
         """
         patches = Patches(self.model)
+        if choices or batch.totals:
+            return self._run_with_experts(batch, patches, step)
         if not inspect:
             return self._run(batch, patches, by_example=by_example, step=step)[0]
         if not gradient:
@@ -68,6 +123,28 @@ class ModelWithLoss(nn.Module):
             watched = EmbeddingGradient(patches, self.model)
             loss, logits = self._run(batch, patches)
             return Inspection(loss.detach(), logits.detach(), watched.of(loss))
+
+    def _run_with_experts(self, batch: MicroBatch, patches: Patches, step: StepSoFar | None) -> Tensor:
+        """The loss with its part of the balancing loss. Without the step's totals, the experts' choices."""
+        assert self.balancing is not None
+        router_logits: list[Tensor] = []
+
+        def keep_router_logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            output = forward(*args, **kwargs | {ROUTER_LOGITS: True})
+            router_logits.extend(output.router_logits)
+            output.router_logits = None  # the model would take them for a padded batch's
+            return output
+
+        patches.wrap(self.stacks[0].module, "forward", keep_router_logits)
+        with swapped(self, "shortcuts", replace(self.shortcuts, skip_last_mlp=False)):
+            loss, _ = self._run(batch, patches, step=step)
+        choices, probabilities = self.balancing.usage(router_logits, holders(batch, loss.device))
+        totals = batch.totals
+        if totals is None:
+            return choices
+        if totals.choices is not None:
+            choices = on_device(totals.choices, loss.device)
+        return loss + totals.items * self.balancing.loss(choices, probabilities, totals.tokens)
 
     def _run(
         self,
@@ -82,19 +159,23 @@ class ModelWithLoss(nn.Module):
         read, labels = self.objective.supervised(batch.labels)
         targets, total = on_device(labels, device), _Total(batch, read, device, by_example, step)
         select = read is not None and self.shortcuts.select
+        is_accelerated = self.acceleration is not None and batch.stream is not None and batch.stream.is_rounded
         chunked: list[Tensor] = []
 
         keep_state(patches, self._stateful)
         patches.enter((self.backend or default_backend(device)).running)
         self._patch_stacks(patches, batch, read, poison=poison)
         if select and self.shortcuts.chunk:
-            self._patch_projection(patches, targets, total, chunked.append)
-        if self.shortcuts.kernels:
+            self._patch_projection(patches, targets, total, chunked.append, fuses=is_accelerated)
+        if self.shortcuts.kernels and not is_accelerated:
             use_cpu_kernels(patches, self.model, device)
-        if step:
+        if step and not is_accelerated:
             embed_in_place(patches, self.model)
+        for rows in self._trained_rows if self.shortcuts.trained_rows else ():
+            patches.set(rows.layer, "forward", rows.forward)
         inputs = self._inputs(batch, device)
-        with patches.applied():
+        is_checkpointed = any(stack.accelerated and stack.accelerated.is_checkpointed for stack in self.stacks)
+        with patches.in_force() if is_accelerated and not is_checkpointed else patches.applied():
             logits = self.objective.read(self.model(**inputs), inputs["attention_mask"])
 
         if read is not None:
@@ -109,7 +190,7 @@ class ModelWithLoss(nn.Module):
         inputs: dict[str, Any] = {name: on_device(array, device) for name, array in batch.inputs.items()}
         if self.objective.has_decoder:
             inputs["decoder_input_ids"] = _decoder_inputs(model, on_device(batch.labels, device))
-        for setting in ("use_cache", "output_router_logits", "output_hidden_states", "output_attentions"):
+        for setting in ("use_cache", ROUTER_LOGITS, "output_hidden_states", "output_attentions"):
             if getattr(model.config.get_text_config(), setting, False):
                 inputs[setting] = False
         return inputs
@@ -124,29 +205,30 @@ class ModelWithLoss(nn.Module):
         if batch.stream is None and read is None and needed is None:
             return
 
-        def patch(stack: Any, **how: Any) -> None:
+        def patch(stack: Stack, **how: Any) -> None:
             each = StackPass(backend=self.backend, **how)
+            module = stack.module
             patches.wrap(
-                stack, "forward", lambda run, *args, **kw: run_stack(stack, run, named_arguments(stack, args, kw), each)
+                module, "forward", lambda run, *args, **kw: stack.run(run, named_arguments(module, args, kw), each)
             )
 
-        encoder, decoder = stacks(self.model)
-        if decoder is None:
-            patch(encoder, stream=batch.stream, read=read, needed=needed, poison=poison)
+        if len(self.stacks) == 1:
+            patch(self.stacks[0], stream=batch.stream, read=read, needed=needed, poison=poison)
         else:
-            patch(encoder, stream=batch.stream)
-            patch(decoder, stream=batch.target_stream, memory=batch.stream, read=read)
+            patch(self.stacks[0], stream=batch.stream)
+            patch(self.stacks[1], stream=batch.target_stream, memory=batch.stream, read=read)
 
     def _patch_projection(
-        self, patches: Patches, targets: Tensor, total: "_Total", keep: Callable[[Tensor], None]
+        self, patches: Patches, targets: Tensor, total: "_Total", keep: Callable[[Tensor], None], *, fuses: bool
     ) -> None:
         model = without_adapter(self.model)
         projection = model.get_output_embeddings()
+        fused = self._fused if fuses and self.acceleration and self.acceleration.compiles else None
 
         # Inside the projection's own forward, an engine that shards its weight has gathered it.
         def project(hidden: Tensor) -> Tensor:
-            keep(total.in_chunks(hidden.squeeze(0), projection, targets, LogitRule.of(model)))
-            return ramp(len(projection.weight), hidden.device)[None]
+            keep(total.in_chunks(hidden.squeeze(0), projection, targets, LogitRule.of(model), fused))
+            return ramp(len(plain_layer(projection).weight), hidden.device)[None]
 
         patches.set(projection, "forward", project)
 
@@ -169,18 +251,20 @@ class _Total:
         # A vector has no loss of its own. Its plain sum would be constant after a norm, and give the probe no gradient.
         return losses.sum() if losses.ndim == 1 else (losses * ramp(losses.shape[1], losses.device).cos()).sum()
 
-    def in_chunks(self, hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule) -> Tensor:
+    def in_chunks(
+        self, hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, fused: FusedSoftmax | None
+    ) -> Tensor:
         """A chunk's gradient is taken with its logits, so weights that follow from the values need the head twice."""
         head = hidden, projection, targets, rule
         if not (self._by_example or self._batch.loss_of_values):
-            return chunked_cross_entropy(*head, self._weights(), self._step)
-        values = self._values(cross_entropies(*head, self._step))
+            return chunked_cross_entropy(*head, self._weights(), self._step, fused)
+        values = self._values(cross_entropies(*head, self._step, fused))
         if self._by_example or not self._batch.loss_of_values:
             return values
         with torch.enable_grad():
             loss = self._batch.loss_of_values(values.requires_grad_())
             (slopes,) = torch.autograd.grad(loss, values)
-        weighed = chunked_cross_entropy(*head, slopes[on_device(self._owners(), self._device)], self._step)
+        weighed = chunked_cross_entropy(*head, slopes[on_device(self._owners(), self._device)], self._step, fused)
         return torch.as_tensor(loss.detach() + (weighed - weighed.detach()))
 
     def _owners(self) -> Indices:

@@ -5,7 +5,7 @@ in its example. A model that treats it as a tensor fails at once, and the probe 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -17,10 +17,11 @@ from transformers.masking_utils import bidirectional_mask_function, causal_mask_
 
 from batchwright.batching.stream import Indices, Stream
 from batchwright.model.anatomy import on_device
+from batchwright.model.offsets import Offsets
 
 if TYPE_CHECKING:
     from batchwright.model.backend import Backend
-    from batchwright.model.kernels.base import AttentionKernel
+    from batchwright.model.kernels.base import AttentionKernel, CallKind
 
 MaskRule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 """transformers' mask function: (batch, head, query place, key place) to whether the key is seen."""
@@ -35,28 +36,62 @@ class Reach(NamedTuple):
     after: int | None
 
 
-@dataclass(frozen=True)
+@dataclass(kw_only=True)
 class Scope:
     """What one pass through one stack attends over."""
 
     stream: Stream
     memory: Stream | None
     """The encoder's stream, when the stack is a decoder."""
+    offsets: Offsets
+    memory_offsets: Offsets | None
     eager: bool
     backend: "Backend"
+    longest_in_run: int | None = None
+    """Where it is known, all passes treat a window alike, whatever their own lengths."""
+    kernels: "dict[CallKind, AttentionKernel] | None" = None
+    """Where they are fixed beforehand. Otherwise the back end chooses at each call, and notes it in `kinds`."""
+    kinds: "set[CallKind]" = field(default_factory=set)
+
+    @classmethod
+    def of(
+        cls, stream: Stream, memory: Stream | None, device: torch.device, *, eager: bool, backend: "Backend"
+    ) -> "Scope":
+        return cls(
+            stream=stream,
+            memory=memory,
+            offsets=Offsets.of(stream, device),
+            memory_offsets=None if memory is None else Offsets.of(memory, device),
+            eager=eager,
+            backend=backend,
+        )
+
+    def key_offsets(self, *, cross: bool) -> Offsets:
+        return self.memory_offsets if cross and self.memory_offsets is not None else self.offsets
 
 
 class StreamMask:
     def __init__(self, scope: Scope, rule: MaskRule, window: int | None, device: torch.device) -> None:
-        self.scope, self.rule, self.device = scope, rule, device
+        self.scope = scope
+        self.rule = rule
+        self.device = device
         self.cross = scope.memory is not None and rule is bidirectional_mask_function
         self.queries = scope.stream
         self.keys = scope.memory if self.cross and scope.memory is not None else scope.stream
-        self.longest = int(self.queries.depth.max()) + 1
-        self.plain = rule in (causal_mask_function, bidirectional_mask_function) or self.longest <= (window or 0)
+        self.is_rounded = scope.stream.is_rounded
+        longest = scope.longest_in_run or scope.offsets.longest
+        self.plain = rule in (causal_mask_function, bidirectional_mask_function) or longest <= (window or 0)
         self.window = _sliding_reach(rule, window) if window else None
-        self.kernel_of_layer: dict[int, AttentionKernel] = {}
         self._made: dict[Any, Any] = {}
+
+    @property
+    def longest(self) -> int:
+        """No example is longer."""
+        return self.scope.offsets.longest
+
+    @property
+    def key_offsets(self) -> Offsets:
+        return self.scope.key_offsets(cross=self.cross)
 
     def __getitem__(self, index: Any) -> "StreamMask":
         """Gemma 4 slices its masks to the queries whose logits are kept, which here are all of them."""

@@ -4,13 +4,16 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from batchwright.model import upstream
+
+Result = TypeVar("Result")
 
 _ABSENT = object()
 _IN_FORCE: ContextVar[tuple["Patches", ...]] = ContextVar("patches", default=())
@@ -63,11 +66,23 @@ class Patches:
             yield
 
 
-def recomputed(function: Callable[..., Tensor], *arguments: Tensor) -> Tensor:
-    """`function(*arguments)`, keeping nothing for backward, which runs it again under the same patches."""
+def recomputed(function: Callable[..., Result], *arguments: object, draws: bool = True) -> Result:
+    """`function(*arguments)`, keeping nothing for backward, which runs it again under the same patches.
+
+    Unless it `draws` random numbers, the generator's state is not read, which a graph could not record.
+    """
     if not torch.is_grad_enabled():
         return function(*arguments)
-    return torch.as_tensor(_replayed(_IN_FORCE.get(), partial(checkpoint, use_reentrant=False), function, *arguments))
+    run = partial(checkpoint, use_reentrant=False, preserve_rng_state=draws)
+    result: Result = _replayed(_IN_FORCE.get(), run, function, *arguments)
+    return result
+
+
+@contextmanager
+def apart_from_the_pass() -> Iterator[None]:
+    """For a trial with gradients in the middle of any pass. Gradient checkpointing must not count what it saves."""
+    with torch.inference_mode(False), torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        yield
 
 
 def _replayed(
@@ -109,13 +124,24 @@ def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
             attributes[name] = previous
 
 
+def dropout_rates(model: nn.Module) -> list[tuple[nn.Module, str]]:
+    """The attributes that hold a rate above 0, each with its module."""
+
+    def is_a_rate(module: nn.Module, name: str) -> bool:
+        return name == "p" if isinstance(module, nn.Dropout) else name.endswith(("dropout", "layerdrop"))
+
+    return [
+        (module, name)
+        for module in model.modules()
+        for name, value in vars(module).items()
+        if isinstance(value, float) and value > 0 and is_a_rate(module, name)
+    ]
+
+
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """In training mode too, which gradient checkpointing needs. The config, and so the saved model, keeps its rates."""
     with ExitStack() as undo:
-        for module in model.modules():
-            for name, value in list(vars(module).items()):
-                is_a_rate = name == "p" if isinstance(module, nn.Dropout) else name.endswith(("dropout", "layerdrop"))
-                if is_a_rate and isinstance(value, float):
-                    undo.enter_context(swapped(module, name, 0.0))
+        for module, name in dropout_rates(model):
+            undo.enter_context(swapped(module, name, 0.0))
         yield

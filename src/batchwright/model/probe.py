@@ -20,17 +20,19 @@ import torch
 from torch import nn
 
 from batchwright.batching.grouping import LAYOUTS, Layout, LayoutPlan, computed_tokens_by_layout
-from batchwright.batching.layouts import micro_batch
+from batchwright.batching.layouts import made_up, micro_batch
 from batchwright.example import Example
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, pad_id, stacks, without_adapter
-from batchwright.model.backend import Backend, brief, choose_backend
-from batchwright.model.comparison import Comparison, rounding
+from batchwright.model.backend import Backend, choose_backend
+from batchwright.model.comparison import GRADIENT_IN_FP32, NOISE_DRAWS, Comparison, rounding
 from batchwright.model.device_memory import is_out_of_memory
+from batchwright.model.failures import brief
 from batchwright.model.hardware import cpu_has_bf16
 from batchwright.model.head import LogitRule, is_linear
 from batchwright.model.inspection import Inspection, jittered
 from batchwright.model.loss import ModelWithLoss, Shortcuts, ramp
+from batchwright.model.multimodal import language_model
 from batchwright.model.patching import evaluating, swapped
 from batchwright.model.state import batch_limit, restoring, stateful_layers
 from batchwright.objectives.base import Family, Objective
@@ -39,9 +41,7 @@ from batchwright.objectives.base import Family, Objective
 _PROBE_TILE_TOKENS = 12
 # Beyond this, a padded batch's mask or scores may outweigh the rest of a layer.
 _LONGEST_PADDED_BY_CHOICE = 2048
-# One ReLU that rounding tips over changes a gradient by far more than it does the logits.
-_GRADIENT_IN_FP32 = 1e-2
-_LEAST_ROUNDINGS, _NOISE_DRAWS = 2, 3
+_LEAST_ROUNDINGS = 2
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,6 @@ def choose_layout(
     limit = batch_limit(module.model, training=training)
     if limit is not None and (longest > limit.length or not limit.length):
         notices.append(limit.notice("Examples"))
-    if has_balancing_loss(module.model):
-        notices.append("The experts' balancing loss is left out, because it would depend on the micro-batch.")
     backend = module.backend = module.backend or choose_backend(next(module.parameters()).device)
     plan = LayoutPlan(
         layout="padded",
@@ -82,6 +80,7 @@ def choose_layout(
         pad_id=pad_id(module.model),
         alone_above=None if limit is None else limit.length,
         pass_cost=backend.pass_cost,
+        keeps_every_token=module.balancing is not None,
     )
     with restoring(module.model, keep_additions=sharded), evaluating(module), torch.random.fork_rng(devices=[]):
         samples, candidates = _samples(examples, module.objective), _candidates(module, examples, requested, longest)
@@ -144,7 +143,7 @@ def _first_exact_layout(
 
 
 def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, among: Shortcuts | None, notices: list[str]) -> Shortcuts:
-    wanted = ["kernels", "skip_last_mlp"]
+    wanted = ["kernels", "skip_last_mlp", "trained_rows"]
     if plan.objective.per_token:
         wanted.append("select")
     wanted = [name for name in wanted if among is None or getattr(among, name)]
@@ -184,8 +183,8 @@ class _Trial:
         self._gradients = self._expected.gradient is not None
         self._strict = Comparison(_LEAST_ROUNDINGS * rounding) if rounding else Comparison.in_training(module)
         self._of_logits = self._strict
-        self._of_gradient = Comparison(max(_GRADIENT_IN_FP32, self._of_logits.allowed))
-        self._seeds: Iterator[int] = iter(range(_NOISE_DRAWS if rounding else 0))
+        self._of_gradient = Comparison(max(GRADIENT_IN_FP32, self._of_logits.allowed))
+        self._seeds: Iterator[int] = iter(range(NOISE_DRAWS if rounding else 0))
 
     def mismatch(self, plan: LayoutPlan, shortcuts: Shortcuts) -> str | None:
         """Why this way of running differs from the plain model, or None."""
@@ -216,8 +215,7 @@ class _Trial:
         with swapped(self, "_backend", replace(backend, kernels=(backend.safe_kernel,))):
             if self.mismatch(plan, Shortcuts()) is not None:
                 return reason
-        for kernel in reversed(backend.kernels[:-1]):
-            backend.give_up(kernel, reason)
+        backend.drop_faster_kernels(reason)
         return None
 
     def _reference(self, gradients: bool) -> Inspection:
@@ -285,22 +283,10 @@ def _joined(logits: Sequence[torch.Tensor]) -> torch.Tensor:
 
 
 def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]:
-    first = examples[0]
     # The ends of examples differ more than their starts do.
     pool = list(islice(cycle(chain.from_iterable(example.input_ids[-17:-1] or [0] for example in examples)), 32))
-    start, end = first.input_ids[:1], first.input_ids[-1:]  # some heads look for these
     bodies = [pool[:14], pool[:6] + pool[16:19], pool[:6] + pool[20:22], pool[26:29], pool[26:29]]
-    samples = []
-    for index, body in enumerate(bodies):
-        ids = start + body + end
-        labels = objective.made_up_labels(first.labels)
-        if objective.has_decoder:
-            labels = pool[index : 3 * index + 2] + end
-        elif objective.per_token:
-            labels = ids if objective.over_vocabulary else [0] * len(ids)
-        types = None if first.token_type_ids is None else [0] * (len(ids) - 2) + first.token_type_ids[-1:] * 2
-        samples.append(Example(ids, labels, types))
-    return samples
+    return [made_up(examples[0], body, pool[index : 3 * index + 2], objective) for index, body in enumerate(bodies)]
 
 
 def objection(model: Any, objective: Objective, layout: Layout) -> str | None:
@@ -317,14 +303,9 @@ def objection(model: Any, objective: Objective, layout: Layout) -> str | None:
         return "the model does not use the transformers attention interface"
     if stateful_layers(model):
         return "its layers depend on the shape of the batch"
-    text_stacks = (getattr(stack, "language_model", stack) for stack in stacks(model) if stack is not None)
+    text_stacks = (language_model(stack) for stack in stacks(model) if stack is not None)
     if any(isinstance(module, nn.Conv1d) for stack in text_stacks for module in stack.modules()):
         return "its convolutional or recurrent layers would carry state from one example into the next"
     if getattr(config, "attn_temperature_tuning", False):
         return "it scales attention by the place in the batch, not by the position ids"
     return None
-
-
-def has_balancing_loss(model: Any) -> bool:
-    config = model.config.get_text_config()
-    return bool(getattr(config, "router_aux_loss_coef", 0))

@@ -18,11 +18,15 @@ from torch import Tensor
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from batchwright.batching.grouping import LayoutPlan
+from batchwright.batching.rounding import SIZES_FOR_THE_COMPILER, rounded
 from batchwright.batching.stream import Stream, build_stream
 from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example, token_identity
 from batchwright.model import upstream
+from batchwright.model.acceleration import AcceleratedStack, Acceleration, objection
 from batchwright.model.anatomy import on_device, position_limit, stacks, without_adapter
+from batchwright.model.backend import default_backend
+from batchwright.model.compiler import Compiler
 from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.head import LogitRule, chunked_cross_entropy, is_linear
 from batchwright.model.hooks import (
@@ -37,7 +41,7 @@ from batchwright.model.loss import ModelWithLoss, Shortcuts
 from batchwright.model.padding import PaddingHabits, on_gradient_at_padding
 from batchwright.model.patching import Patches
 from batchwright.model.probe import choose_layout
-from batchwright.model.stack import PER_TOKEN, StackPass, named_arguments, padded_states, run_stack, takes_position_ids
+from batchwright.model.stack import PER_TOKEN, Stack, StackPass, named_arguments, padded_states, takes_position_ids
 from batchwright.objectives import OBJECTIVES
 from batchwright.objectives.base import Objective
 
@@ -113,6 +117,7 @@ def _warn(reason: str) -> None:
 class _FastForward:
     def __init__(self, model: Any, plan: LayoutPlan, shortcuts: Shortcuts, habits: PaddingHabits) -> None:
         self._model, self._plan, self._shortcuts, self._habits = model, plan, shortcuts, habits
+        self._stacks = {stack: Stack(stack) for stack in stacks(model) if stack is not None}
         self._seen_in_backward: str | None = None
         # These describe the model's call in progress to its stack, and back.
         self._labelled = self._reads_padding = False
@@ -153,23 +158,38 @@ class _FastForward:
         # A hook on the embedding may give equal tokens other vectors, as NEFTune's noise does.
         embedding = self._model.get_input_embeddings()
         hooked = bool(outside_hooks(embedding)) and inputs.get("input_ids") is not None
-        stream = self._stream = build_stream(real, None if hooked else self._identities(inputs))
+        stream = build_stream(real, None if hooked else self._identities(inputs))
         encoded = inputs.get("encoder_hidden_states")
         memory = None if encoded is None else build_stream(_real(inputs.get("encoder_attention_mask"), encoded))
+        compiles = self._compiles(self._stacks[stack], tokens.device)
+        if compiles:
+            stream = rounded(stream, SIZES_FOR_THE_COMPILER)
+            memory = memory and rounded(memory, SIZES_FOR_THE_COMPILER)
+        self._stream = stream
         wants_tuple = inputs.pop("return_dict", None) is False
         if getattr(stack.config.get_text_config(), "use_cache", False):
             inputs["use_cache"] = False
 
         how = StackPass(stream=stream, memory=memory)
-        patches = self._kernels(stack, tokens.device)
+        patches = Patches(stack) if compiles else self._kernels(stack, tokens.device)
         if hooked:
             embed_padded(patches, embedding, tokens, stream)
         with patches.applied():
-            output = run_stack(stack, forward, inputs, how)
+            output = self._stacks[stack].run(forward, inputs, how)
         output.last_hidden_state = self._watched_states(output.last_hidden_state, stream)
         if output.get("hidden_states") is not None:
             self._pad_hidden_states(output, stream)
         return output.to_tuple() if wants_tuple else output
+
+    def _compiles(self, stack: Stack, device: torch.device) -> bool:
+        """From the first training pass on a device that has a compiler. The length of the loop is not known."""
+        compiler = default_backend(device).compiler
+        if compiler is None or torch.compiler.is_compiling():
+            return False
+        if stack.accelerated is None and stack.module.training and objection(stack.core, replayed=False) is None:
+            notify = partial(warnings.warn, stacklevel=2)
+            stack.accelerated = AcceleratedStack(stack.core, Acceleration(compiler=Compiler(compiler, notify)))
+        return stack.accelerated is not None and stack.accelerated.acceleration.compiles
 
     def _pad_hidden_states(self, output: Any, stream: Stream) -> None:
         copies = {

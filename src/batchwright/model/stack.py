@@ -2,19 +2,23 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from batchwright.batching.stream import Indices, Stream
 from batchwright.model import upstream
-from batchwright.model.anatomy import blocks, first_position, on_device
+from batchwright.model.acceleration import AcceleratedStack
+from batchwright.model.anatomy import blocks, configs, first_position, on_device
 from batchwright.model.attention import attend_over
 from batchwright.model.backend import Backend, default_backend
 from batchwright.model.masks import Scope
+from batchwright.model.multimodal import language_model
 from batchwright.model.patching import Patches
 
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
@@ -37,12 +41,16 @@ class StackPass:
 
 
 def named_arguments(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = list(inspect.signature(type(stack).forward).parameters)[1:]
-    return dict(zip(names, args, strict=False)) | kwargs
+    return dict(zip(_argument_names(stack.__class__), args, strict=False)) | kwargs
 
 
 def takes_position_ids(stack: Any) -> bool:
-    return "position_ids" in inspect.signature(type(stack).forward).parameters
+    return "position_ids" in _argument_names(stack.__class__)
+
+
+@cache
+def _argument_names(module_class: type[nn.Module]) -> list[str]:
+    return list(inspect.signature(module_class.forward).parameters)[1:]
 
 
 def default_positions(stack: Any, tokens: Tensor) -> Tensor:
@@ -53,36 +61,94 @@ def default_positions(stack: Any, tokens: Tensor) -> Tensor:
     return (torch.arange(tokens.shape[1], device=tokens.device) + first_position(stack.config)).expand(tokens.shape[:2])
 
 
-def run_stack(stack: Any, forward: Callable[..., Any], inputs: dict[str, Any], how: StackPass) -> Any:
-    tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
-    device, stream = tokens.device, how.stream
-    patches = Patches(stack)
-    if stream is not None:
-        inputs = _packed_inputs(stack, inputs, tokens, stream, how.memory)
-        eager = getattr(stack.config, upstream.ATTENTION) == "eager"
-        attend_over(patches, stack, Scope(stream, how.memory, eager, how.backend or default_backend(device)))
-        _number_positions_by_example(patches, stack, stream, device)
+class Stack:
+    """The module that turns ids into hidden states, with what is known of it once and for all."""
 
-    def computed_at(positions: Indices) -> Indices:
-        return positions if stream is None else stream.slots.ravel()[positions]
+    def __init__(self, module: Any) -> None:
+        self.module = module
+        # A pooler sits inside the stack and takes each example's first token, so it needs the padded form.
+        self._is_pooled = getattr(module, "pooler", None) is not None and hasattr(module, "encoder")
+        self.core: Any = module.encoder if self._is_pooled else language_model(module)
+        """The part that sees nothing but the stream."""
+        self.accelerated: AcceleratedStack | None = None
+        self.scope: Scope | None = None
+        """Of the pass in progress."""
 
-    if how.needed is not None:
-        _skip_last_mlp(patches, stack, on_device(np.unique(computed_at(how.needed)), device), how.poison)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy of a model compiles for itself."""
+        return vars(self) | {"accelerated": None}
 
-    def unpack(output: Any) -> Any:
-        if how.read is not None:
-            output.last_hidden_state = _rows(output.last_hidden_state, on_device(computed_at(how.read), device))
-        elif stream is not None:
-            output.last_hidden_state = padded_states(output.last_hidden_state, stream)
-        return output
+    def run(self, forward: Callable[..., Any], inputs: dict[str, Any], how: StackPass) -> Any:
+        tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
+        device = tokens.device
+        stream = how.stream
+        patches = Patches(self.module)
+        scope = None
+        if stream is not None:
+            inputs = _packed_inputs(self.module, inputs, tokens, stream, how.memory)
+            scope = self._enter_scope(patches, stream, how, device)
+        accelerated = self.accelerated if scope else None
 
-    # A pooler sits inside the stack and takes each example's first token, so it needs the padded form.
-    pooled = getattr(stack, "pooler", None) is not None and hasattr(stack, "encoder")
-    if pooled:
-        patches.wrap(stack.encoder, "forward", lambda encode, *args, **kwargs: unpack(encode(*args, **kwargs)))
-    with patches.applied():
-        output = forward(**inputs)
-    return output if pooled else unpack(output)
+        def computed_at(positions: Indices) -> Indices:
+            return positions if stream is None else stream.slots.ravel()[positions]
+
+        def unpack(output: Any) -> Any:
+            if how.read is not None:
+                output.last_hidden_state = _rows(output.last_hidden_state, on_device(computed_at(how.read), device))
+            elif stream is not None:
+                output.last_hidden_state = padded_states(output.last_hidden_state, stream)
+            return output
+
+        is_fixed = False
+        if accelerated and scope and accelerated.fix_kernels(scope):
+            is_fixed = True
+            if self.core is self.module:
+                forward = partial(accelerated.run, scope, forward)
+            else:
+                patches.wrap(self.core, "forward", partial(accelerated.run, scope))
+        elif how.needed is not None:
+            _skip_last_mlp(patches, self.module, on_device(np.unique(computed_at(how.needed)), device), how.poison)
+        if self._is_pooled:
+            patches.wrap(self.core, "forward", lambda encode, *args, **kwargs: unpack(encode(*args, **kwargs)))
+        watching = accelerated.watching(scope) if accelerated and scope else nullcontext()
+        with patches.in_force() if is_fixed else patches.applied(), watching:
+            output = forward(**inputs)
+        return output if self._is_pooled else unpack(output)
+
+    def _enter_scope(self, patches: Patches, stream: Stream, how: StackPass, device: torch.device) -> Scope:
+        eager = getattr(self.module.config, upstream.ATTENTION) == "eager"
+        scope = Scope.of(stream, how.memory, device, eager=eager, backend=how.backend or default_backend(device))
+        if self.accelerated and stream.is_rounded:
+            foreseen = self.accelerated.acceleration.longest
+            scope.longest_in_run = foreseen if stream.depth.max() < foreseen else scope.offsets.longest
+        patches.set(self, "scope", scope)
+        attend_over(patches, self._configs, scope)
+        # For stacks that take no position ids: BART's kin embed positions themselves, and T5's bias attention.
+        if hasattr(self.module, "embed_positions") and not takes_position_ids(self.module):
+            patches.wrap(self.module.embed_positions, "forward", self._embed_depth)
+        for module, compute_bias in self._biases:
+            patches.set(module, "compute_bias", compute_bias)
+        return scope
+
+    @cached_property
+    def _configs(self) -> list[Any]:
+        return configs(self.module)
+
+    @cached_property
+    def _biases(self) -> list[tuple[nn.Module, Callable[..., Tensor]]]:
+        """Made once, since a compiled block would take each new function for a new program."""
+        biased = (each for each in self.module.modules() if vars(each).get("has_relative_attention_bias"))
+        return [(module, partial(_bias_by_distance, self, module)) for module in biased]
+
+    def _embed_depth(self, embed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        assert self.scope is not None
+        return embed(*args, **kwargs | {"position_ids": self.scope.offsets.depth})
+
+
+def _bias_by_distance(stack: Stack, attention: Any, *_: Any, **__: Any) -> Any:
+    assert stack.scope is not None
+    longest = stack.scope.offsets.longest
+    return type(attention).compute_bias(attention, 1, 2 * longest - 1, past_seen_tokens=longest - 1)
 
 
 def padded_states(states: Tensor, stream: Stream) -> Tensor:
@@ -112,23 +178,6 @@ def _packed_inputs(
         packed["encoder_hidden_states"] = _rows(encoded, on_device(memory.source, encoded.device))
         packed["encoder_attention_mask"] = None
     return packed
-
-
-def _number_positions_by_example(patches: Patches, stack: Any, stream: Stream, device: torch.device) -> None:
-    """For stacks that take no position ids: BART's kin embed positions themselves, and T5's bias attention."""
-    longest = int(stream.depth.max()) + 1
-
-    def embed_depth(embed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        return embed(*args, **kwargs | {"position_ids": on_device(stream.depth, device)})
-
-    def bias_by_distance(compute: Callable[..., Tensor], *_: Any, **__: Any) -> Tensor:
-        return compute(1, 2 * longest - 1, past_seen_tokens=longest - 1)
-
-    if hasattr(stack, "embed_positions") and not takes_position_ids(stack):
-        patches.wrap(stack.embed_positions, "forward", embed_depth)
-    for module in upstream.all_modules(stack):
-        if vars(module).get("has_relative_attention_bias"):
-            patches.wrap(module, "compute_bias", bias_by_distance)
 
 
 def _skip_last_mlp(patches: Patches, stack: Any, needed: Tensor, poison: bool) -> None:

@@ -6,9 +6,10 @@ they are. Of each kind of block only the first two run, and what the second keep
 
 import logging
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,12 +18,10 @@ from torch import Tensor, nn
 from batchwright.batching.grouping import Layout, LayoutPlan
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
-from batchwright.model import upstream
+from batchwright.model import head, upstream
 from batchwright.model.accumulation import StepSoFar
-from batchwright.model.backend import Backend, KernelHistory
+from batchwright.model.backend import Backend
 from batchwright.model.head import is_linear
-from batchwright.model.kernels import sdpa
-from batchwright.model.kernels.block_sparse import BlockSparse
 from batchwright.model.loading import Loaded, enable_gradient_checkpointing, quietly
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.loss import ModelWithLoss, Shortcuts
@@ -30,7 +29,7 @@ from batchwright.model.multimodal import towers
 from batchwright.model.patching import swapped
 from batchwright.model.size import Blueprint, text_blocks
 
-_SDPA = nn.functional.scaled_dot_product_attention
+_MOST_PARTS = 8
 MOST_TENSORS = 20_000
 """A recurrent layer that loops over the tokens would take minutes to trace."""
 
@@ -54,13 +53,10 @@ def peak_of_pass(blueprint: Blueprint, setup: PassSetup, backend: Backend, examp
     objective, meter = blueprint.objective, _Meter()
     with quietly(logging.ERROR), torch.random.fork_rng(devices=[]), torch.enable_grad():
         module = _thinned_model(blueprint, setup, meter)
-        kernels = tuple(kernel for kernel in backend.kernels if not isinstance(kernel, BlockSparse))  # it compiles
-        module.backend = replace(
-            backend, kernels=kernels, history=KernelHistory(passed=_EveryTrial()), notify=lambda _: None
-        )
+        module.backend = backend
         module.shortcuts = replace(module.shortcuts, kernels=backend.device == "cpu")
         batch = micro_batch(examples, LayoutPlan(layout=setup.layout, objective=objective)).to("cpu")
-        with upstream.fake_tensors(), swapped(sdpa, "stock_attention", _as_fused):
+        with upstream.fake_tensors(), swapped(head, "parts_of", partial(_few_parts, backend.device, head.parts_of)):
             _give_fake_tensors(module, with_gradients=setup.accumulates)
             with meter:
                 with torch.autocast("cpu", setup.autocast) if setup.autocast else nullcontext():
@@ -121,23 +117,14 @@ def _result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         left, right, offsets, *_ = args
         groups = (len(offsets),) if left.ndim == right.ndim == 2 else ()
         return left.new_empty((*groups, left.shape[-2], right.shape[-1]))
-    if operator is upstream.efficient_attention()[1].default:
-        return *map(torch.empty_like, args[1:4]), None
     return operator(*args, **kwargs)
 
 
-def _as_fused(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, _: float, *more: Any, **how: Any
-) -> Tensor:
-    """For dropout or a learned bias the CPU's kernel keeps every score, and CUDA's none."""
-    return _SDPA(query, key, value, None if mask is None else mask.detach(), 0.0, *more, **how)
-
-
-class _EveryTrial(set[tuple[Any, ...]]):
-    """A kernel's trial compares values, so here it counts as passed."""
-
-    def __contains__(self, trial: object) -> bool:
-        return True
+def _few_parts(device: str, parts_of: Callable[..., list[slice]], matrix: Tensor, least_width: int = 0) -> list[slice]:
+    """A CPU takes the head in thousands of small parts, which a few larger ones stand for. Other devices take none."""
+    count = min(len(parts_of(matrix, least_width)), _MOST_PARTS) if device == "cpu" else 1
+    size = -(-len(matrix) // count) or 1
+    return [slice(start, start + size) for start in range(0, len(matrix) or 1, size)]
 
 
 class _ThinnedStack:
@@ -208,7 +195,7 @@ def _thinned_model(blueprint: Blueprint, setup: PassSetup, meter: _Meter) -> Mod
                 Loaded(model, [], ()), objective, LoraChoices(setup.lora), token_ids=tokens, left_alone=idle
             ).model
     module = ModelWithLoss(model, objective).train()
-    module.shortcuts = Shortcuts(select=objective.per_token, chunk=chunk)
+    module.shortcuts = Shortcuts(select=objective.per_token, chunk=chunk, trained_rows=True)
     return module
 
 

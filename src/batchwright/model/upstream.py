@@ -4,8 +4,8 @@ Any of them may go in a new release of its library. tests/model/test_upstream.py
 no other module uses one. A library is imported where it is used, since `check` also runs on older ones.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 # transformers: attributes of a config
@@ -55,6 +55,11 @@ def has_hooks(tensor: Any) -> bool:
 
 def uses_attention_interface(model: Any) -> bool:
     return bool(model._can_set_attn_implementation())
+
+
+def takes_a_static_cache(model: Any) -> bool:
+    """transformers' own condition for compiling `generate`."""
+    return bool(model._can_compile_fullgraph)
 
 
 def model_class(auto_class: Any, config: Any) -> Any:
@@ -202,10 +207,48 @@ def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, function, tree)
 
 
+def tensors_in(tree: Any) -> list[Any]:
+    """In the order in which `map_tensors` meets them."""
+    import torch
+    from torch.utils._pytree import tree_leaves
+
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
 def multiply_all_(tensors: list[Any], factor: float) -> None:
     import torch
 
     torch._foreach_mul_(tensors, factor)
+
+
+def leave_open(tensor: Any, dimensions: Iterable[int]) -> None:
+    """Have the compiler treat these sizes as unknown, unless the code fixes them. Sizes of 1 stay as they are."""
+    from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, [dimension for dimension in dimensions if tensor.shape[dimension] > 1])
+
+
+def compiler_settings(most_variants: int) -> AbstractContextManager[object]:
+    """A context for compiling. DDP's splitting of graphs is for whole models, and would cut a block apart."""
+    from torch._dynamo import config
+
+    settings: AbstractContextManager[object] = config.patch(recompile_limit=most_variants, optimize_ddp=False)
+    return settings
+
+
+def repeatable_kernels() -> dict[str, Any]:
+    """Inductor's options under which no choice that changes a result's last bits is made by timing."""
+    from torch._inductor import list_options
+
+    wanted = {"deterministic": True, "dynamic_scale_rblock": False, "shape_padding": False}
+    return {name: value for name, value in wanted.items() if name in list_options()}
+
+
+def is_compiler_error(error: Exception) -> bool:
+    """Such an error comes before the compiled function has run."""
+    from torch._dynamo import exc
+
+    return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit)
 
 
 def softmax_backward(upstream: Any, weights: Any) -> Any:

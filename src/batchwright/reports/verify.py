@@ -75,11 +75,12 @@ def _speed_rows(checks: Sequence[SpeedCheck]) -> Iterator[list[str]]:
     for check in checks:
         rates = [f"{rate:,.0f}" if (rate := check.tokens_per_second.get(name)) else _NOTHING for name in names]
         ratio = _NOTHING if check.speed_up is None else f"{check.speed_up:.2f}x"
-        yield [_rows(check), check.layout or "FAILED", *rates, ratio]
+        yield [_rows(check), ", ".join([check.layout or "FAILED", *check.ways]), *rates, ratio]
 
 
 def _mode(check: GradientCheck | MemoryCheck) -> str:
-    return ("LoRA" if check.lora else "full") + ", checkpointing" * check.checkpointing
+    checkpointing = ["checkpointing"] if check.checkpointing else []
+    return ", ".join(["LoRA" if check.lora else "full", *checkpointing, *getattr(check, "ways", ())])
 
 
 def _rows(check: SpeedCheck) -> str:

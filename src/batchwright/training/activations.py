@@ -8,7 +8,7 @@ import torch
 
 from batchwright.batching.grouping import LayoutPlan, computed_tokens, group_examples
 from batchwright.example import Example
-from batchwright.model.backend import Backend, choose_backend, cuda_backend
+from batchwright.model.backend import choose_backend
 from batchwright.model.hardware import DTYPES, Hardware
 from batchwright.model.probe import objection
 from batchwright.model.size import Blueprint, ModelSize
@@ -64,7 +64,8 @@ class Activations:
         return 6 * (widths * kept * shape.tokens + head) + casts
 
     def _largest_peak(self, settings: Settings, setup: PassSetup, shape: PassShape) -> int:
-        blueprint, backend = self.size.blueprint, self._backend()
+        blueprint = self.size.blueprint
+        backend = choose_backend(torch.device(self.hardware.device))
         passes = [(setup, _longest_examples(blueprint, shape, uneven=setup.layout != "padded"))]
         if setup.layout != "padded" and settings.layout in ("auto", "shared") and (group := self._most_shared(shape)):
             passes.append((replace(setup, layout="shared"), group))
@@ -103,13 +104,6 @@ class Activations:
     def _packs(self) -> bool:
         blueprint = self.size.blueprint
         return objection(blueprint.skeleton(), blueprint.objective, "packed") is None
-
-    def _backend(self) -> Backend:
-        """From what is known of the card, since asking it would open a context there."""
-        if self.hardware.device != "cuda":
-            return choose_backend(torch.device(self.hardware.device))
-        capability = (8, 6) if self.hardware.native_bf16 else (7, 5)
-        return cuda_backend(capability, built_with_flash=self.hardware.built_with_flash)
 
 
 def _longest_examples(blueprint: Blueprint, shape: PassShape, *, uneven: bool) -> list[Example]:

@@ -8,7 +8,7 @@ on the host, and the usual backward pass takes those slopes as weights. Both pas
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any
 
@@ -18,6 +18,7 @@ from batchwright.batching.grouping import whole_rows
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.example import Example
+from batchwright.model.patching import dropout_rates
 from batchwright.objectives.base import Coupled
 from batchwright.objectives.metrics import Metrics
 from batchwright.run.record import SOURCE_LOSS
@@ -35,6 +36,26 @@ class CoupledPasses(Passes):
         assert isinstance(self.plan.objective, Coupled)
         self.objective = self.plan.objective
         self._figures: Callable[[], Metrics] = dict
+
+    @property
+    def evaluates(self) -> bool:
+        return super().evaluates or self.objective.needs_reference
+
+    @property
+    def can_compile(self) -> bool:
+        return super().can_compile and (self._values_need_gradients or not self._has_dropout)
+
+    @cached_property
+    def _has_dropout(self) -> bool:
+        return bool(dropout_rates(self.engine.module))
+
+    @property
+    def _values_need_gradients(self) -> bool:
+        """On a GPU the first pass is then the very program of the second, which alone assures the same dropout.
+
+        Apple's GPU also has no attention dropout without them. Sharded weights would wait for a backward pass.
+        """
+        return self._has_dropout and self.engine.backend.is_asynchronous and self.engine.holds_weights_whole
 
     def score_as_reference(self, steps: StepSource) -> ReferenceScores:
         """With the model as it is now: the rows that the run will draw, and the held-out ones."""
@@ -72,32 +93,32 @@ class CoupledPasses(Passes):
 
     def _evaluated(self, examples: list[Example]) -> torch.Tensor:
         with self.engine.evaluating():
-            return self._within_memory(self._values, super()._work(examples))
+            return self._with_fallbacks(self._values, super().lay_out(examples))
 
     def _with_references(self, examples: list[Example]) -> list[Example]:
         return self.references.given_to(examples) if self.references else examples
 
-    def _work(self, examples: list[Example]) -> Share:
+    def lay_out(self, examples: list[Example]) -> Share:
         examples = self._with_references(examples)
         if self.objective.stays_within_rows:
             starts = [index for index, example in enumerate(examples) if self.objective.terms(example)]
             rows = [examples[start:end] for start, end in pairwise([*starts, len(examples)])]
             if shares := whole_rows(rows, self.plan, self.max_tokens, self.ranks.count):
                 return replace(self._in_groups(examples, shares[self.ranks.rank]), parts_no_row=True)
-        return super()._work(examples)
+        return super().lay_out(examples)
 
     def _backward(self, step: int, work: Share, weight: float, scale: float) -> tuple[list[torch.Tensor], int]:
         if work.parts_no_row:
             return self._in_one_pass(step, work, weight, scale)
         self._seed_dropout(step)
-        with self.engine.without_gradients():
+        with self.engine.not_syncing() if self._values_need_gradients else self.engine.without_gradients():
             values = self._values(work).requires_grad_()
         loss = self.objective.summed_loss(values, work.examples, work.examples)
         slopes = torch.autograd.grad(loss, values)[0].float().numpy()
         self._figures = partial(self.objective.figures, values.detach(), work.examples)
 
         learned = [example for example in work.examples if example.side not in self.objective.constant_sides]
-        second = work if len(learned) == len(work.examples) else super()._work(learned)
+        second = work if len(learned) == len(work.examples) else super().lay_out(learned)
         places = _places(work.examples, second.groups)
         batches = [replace(batch, weights=slopes[own]) for batch, own in zip(second.batches, places, strict=True)]
         _, computed = super()._backward(step, replace(second, batches=batches), weight, scale)

@@ -102,7 +102,9 @@ def model_bytes(size: ModelSize, settings: Settings) -> int:
 
 
 def checkpoint_bytes(size: ModelSize, settings: Settings) -> float:
-    return trained_parameters(size, settings) * (4 + _MOMENT_BYTES[settings.optimizer])
+    """An adapter is there twice: as PEFT saves it, and under the names by which the run resumes."""
+    copies = 2 if settings.lora else 1
+    return trained_parameters(size, settings) * (4 * copies + _MOMENT_BYTES[settings.optimizer])
 
 
 def disk_bytes(size: ModelSize, settings: Settings, *, by_the_clock: bool) -> float:

@@ -11,19 +11,17 @@ from typing import Any
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
-from batchwright.model.backend import choose_backend
+from batchwright.model.acceleration import Ways
 from batchwright.model.device_memory import is_out_of_memory, release_memory
-from batchwright.model.probe import choose_layout
-from batchwright.objectives.base import Coupled
 from batchwright.objectives.metrics import finite
 from batchwright.run.checkpoints import TrainingState
 from batchwright.run.record import BEFORE
 from batchwright.training.coupled_passes import CoupledPasses
 from batchwright.training.engines.base import Engine
-from batchwright.training.engines.start import running_engine
 from batchwright.training.journal import Journal, restore
 from batchwright.training.optimizer import LossScale
 from batchwright.training.passes import Passes
+from batchwright.training.preparing import ready_passes
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Observer, Run, Settings, Stopped
 from batchwright.training.signals import StopRequest
@@ -36,11 +34,11 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
     settings = run.settings
     with _out_of_memory_explained(settings):
         references = _scores_of_another_model(run, steps, ranks, observer)
-    with _out_of_memory_explained(settings), running_engine(run, ranks, observer) as engine:
-        passes = probed_passes(engine, steps, observer)
+    with _out_of_memory_explained(settings), ready_passes(run, steps, ranks, observer) as passes:
+        engine = passes.engine
         state = _starting_point(passes, steps, references)
         with Journal(passes, state) as journal, stop.listening(announce=ranks.is_main):
-            observer.began(state.step, passes.plan.layout, engine.describe())
+            observer.began(state.step, passes.plan.layout, _describe(engine))
             saved_at = time.monotonic()
             done = _is_done(state, settings)
             while not done:
@@ -59,7 +57,11 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
                 done = ended or _is_done(state, settings)
                 stopping = stopping and not done
                 if stopping or _save_is_due(state, settings, overdue=overdue and not done):
-                    journal.save_checkpoint()
+                    if settings.memory_for_passes:
+                        state.micro_batch_tokens = passes.max_tokens
+                        state.gradient_checkpointing = engine.settings.gradient_checkpointing
+                    by_the_clock = not stopping and settings.save_every is None and state.best_step != state.step
+                    journal.save_checkpoint(optional=by_the_clock)
                     saved_at = time.monotonic()
                 if stopping:
                     return Stopped(state.step, stop.signal)
@@ -70,39 +72,21 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
     return None
 
 
-def probed_passes(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
-    settings, data = engine.settings, engine.run.dataset
-    backend = choose_backend(engine.device)
-    # Nobody hears the other ranks' observers, so a kernel that fails on one of those stays a warning.
-    engine.module.backend = replace(backend, notify=observer.notice) if engine.ranks.is_main else backend
-    with engine.evaluating():
-        verdict = choose_layout(
-            engine.module,
-            steps.examples(1),
-            settings.layout,
-            longest=max(data.train.longest, data.eval.longest if data.eval else 0),
-            call=engine.forward,
-            call_in_fp32=engine.forward_in_fp32 if engine.device.type == "cpu" and engine.holds_weights_whole else None,
-            agree=engine.ranks.all,
-            precision=settings.precision,
-            sharded=settings.shards_weights,
-        )
-    for notice in verdict.notices:
-        observer.notice(notice)
-    scale = LossScale() if settings.precision == "fp16" else None
-    kind = CoupledPasses if isinstance(verdict.plan.objective, Coupled) else Passes
-    return kind(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
+def _describe(engine: Engine) -> str:
+    ways = engine.module.acceleration.names if engine.module.acceleration else ()
+    return f"{engine.describe()}, with {' and '.join(ways)}" if ways else engine.describe()
 
 
 def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer: Observer) -> ReferenceScores | None:
     """It goes through the same engine, and is gone before the model to be trained is loaded."""
     if run.reference is None or run.checkpoint:
         return None
-    with running_engine(replace(run, source=run.reference), ranks, observer) as engine:
-        passes = probed_passes(engine, steps, observer)
+    only_scored = replace(run, source=run.reference, settings=replace(run.settings, memory_for_passes=None))
+    with ready_passes(only_scored, steps, ranks, observer, Ways()) as passes:
         assert isinstance(passes, CoupledPasses)
-        scores, device = passes.score_as_reference(steps), engine.device.type
-    del engine, passes
+        scores = passes.score_as_reference(steps)
+        device = passes.engine.device.type
+    del passes
     gc.collect()
     release_memory(device)
     return scores
@@ -111,7 +95,7 @@ def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer
 def _starting_point(passes: Passes, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
     run = passes.engine.run
     if run.checkpoint:
-        passes.create_optimizer_state()
+        passes.create_optimizer_state(steps.examples(1)[0])
         state = restore(passes.engine, run.checkpoint)
         passes.scale = passes.scale and LossScale.from_json(state.loss_scale)
     else:

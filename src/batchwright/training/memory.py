@@ -1,4 +1,8 @@
-"""Set a run's memory and disk against what the machine has: choose a micro-batch that fits, or say what would."""
+"""Set a run's memory and disk against what the machine has: choose a micro-batch that fits, or say what would.
+
+A pass on a CPU or on Apple's GPU is traced, since running out of memory there can end the process. On a card it is
+measured once the model is loaded (measuring.py). Before that, only what is sure not to fit is refused.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -50,6 +54,18 @@ class MemoryBudget:
     free_disk: float = float("inf")
     notices: tuple[str, ...] = ()
 
+    @property
+    def is_measured(self) -> bool:
+        return self.hardware.device == "cuda"
+
+    def describe_micro_batch(self, settings: Settings) -> str:
+        return f"{'up to ' if settings.memory_for_passes else ''}{settings.micro_batch_tokens:,} tokens a micro-batch"
+
+    def describe_memory(self, settings: Settings) -> str:
+        needed = self._floor(settings) if self.is_measured else self.estimate(settings)
+        share = f"about {needed / 2**30:,.1f} of {gibibytes(self.hardware.device_memory)}"
+        return f"{share} before any pass" if self.is_measured else share
+
     def tensor_bytes(self, settings: Settings) -> float:
         """The peak of one process's tensors on its device, in a step that has the largest pass."""
         return self._in_a_step(settings, self._largest(settings), 1.0, always_trace=True)
@@ -63,14 +79,16 @@ class MemoryBudget:
 
     def micro_batch_tokens(self, settings: Settings, most: int | None = None) -> int:
         """The largest power of two that leaves a margin, so that small changes in free memory change nothing."""
-        tokens, per_token = most or MOST_MICRO_BATCH_TOKENS[self.hardware.device], 0.0
-        sharers = 1 if self.hardware.device == "cuda" else self.local_processes
+        tokens = most or MOST_MICRO_BATCH_TOKENS[self.hardware.device]
+        if self.is_measured:
+            return tokens
+        per_token = 0.0
         held = footprint(self.size, settings).device
         # Below the longest example's length, a smaller micro-batch saves nothing.
         while tokens > max(_SHORTEST_USEFUL, self.longest):
             shape = self._largest(replace(settings, micro_batch_tokens=tokens))
             # A smaller pass takes no less for each token, which rules most sizes out without a trace.
-            if (held + per_token * shape.tokens) * sharers <= self._available:
+            if (held + per_token * shape.tokens) * self.local_processes <= self._available:
                 if self._fits(settings, shape, _MARGIN):
                     break
                 per_token = (self._in_a_step(settings, shape, _MARGIN) - held) / shape.tokens
@@ -82,10 +100,10 @@ class MemoryBudget:
 
     def needs_checkpointing(self, settings: Settings) -> bool:
         """Whether the longest example fits only with gradient checkpointing."""
-        alone = replace(settings, micro_batch_tokens=1)
-        if settings.gradient_checkpointing or self.fits(settings) or self.fits(alone) or not self.size.can_checkpoint:
+        if self.is_measured or settings.gradient_checkpointing or not self.size.can_checkpoint:
             return False
-        return self.fits(replace(alone, gradient_checkpointing=True))
+        alone = replace(settings, micro_batch_tokens=1)
+        return not (self.fits(settings) or self.fits(alone)) and self.fits(replace(alone, gradient_checkpointing=True))
 
     def host_bytes(self, settings: Settings) -> float:
         """Beside a GPU: what offload keeps there, and the more of loading and saving."""
@@ -109,7 +127,7 @@ class MemoryBudget:
         return remarks
 
     def refuse_unless_it_fits(self, settings: Settings) -> None:
-        if not self.fits(settings):
+        if not self.fits(settings) and not (self._is_a_guess and self._fits(settings, self._largest(settings), 0.0)):
             raise self._too_little_memory(settings)
         if (needed := disk_bytes(self.size, settings, by_the_clock=False)) > self.free_disk:
             raise BatchwrightError(
@@ -120,6 +138,15 @@ class MemoryBudget:
     @cached_property
     def _activations(self) -> Activations:
         return Activations(self.size, self.hardware, self.first_step, self.trains_tokens)
+
+    @property
+    def _is_a_guess(self) -> bool:
+        """Whether the memory of a pass is. No run is refused for that."""
+        return self.is_measured or self._activations.failure is not None
+
+    def _floor(self, settings: Settings) -> float:
+        """What the run is sure to need."""
+        return self._needed(settings, self._largest(settings), 0.0)
 
     @property
     def _available(self) -> float:
@@ -135,7 +162,7 @@ class MemoryBudget:
         held, rough = footprint(self.size, settings), self._activations.roughly(settings, shape)
         # Tracing takes a second, which is wasted on a pass that is lost in the reserve, attention scores and all.
         is_tiny = rough * (1 + shape.longest / 64) < RESERVE["cpu"] / 2
-        if not always_trace and (is_tiny or held.device > self._available):
+        if self.is_measured or not margin or (not always_trace and (is_tiny or held.device > self._available)):
             in_a_pass = margin * rough
         else:
             traced, with_gradients = self._activations.traced(settings, shape)
@@ -155,13 +182,16 @@ class MemoryBudget:
         return on_host <= self.hardware.host_memory and self._needed(settings, shape, margin) <= self._available
 
     def _too_little_memory(self, settings: Settings) -> BatchwrightError:
-        needed, available, where = self.estimate(settings), self._available, f"on the {self.hardware.name}"
+        needed = self._floor(settings) if self._is_a_guess else self.estimate(settings)
+        available = self._available
+        where = f"on the {self.hardware.name}"
+        passes = "before any pass" if self._is_a_guess else f"{self.largest_pass(settings):,} tokens at a time"
         if needed <= available:
             needed, available, where = self.host_bytes(settings), self.hardware.host_memory, "in host memory"
         cures = "".join(f"\n  {cure}" for cure in self._cures(settings))
         return BatchwrightError(
             f"This run needs about {gibibytes(needed)} {where}, where {gibibytes(available)} are free "
-            f"({self.size.parameters:,} parameters, {self.largest_pass(settings):,} tokens at a time).",
+            f"({self.size.parameters:,} parameters, {passes}).",
             (f"It would fit with:{cures}\n" if cures else "Choose a smaller model, or a machine with more memory. ")
             + "--no-memory-check tries it anyway.",
         )
@@ -185,6 +215,9 @@ class MemoryBudget:
     def _completed(self, flags: str, settings: Settings, *, may_checkpoint: bool) -> str | None:
         """The flags, and what else they need in order to fit. None if nothing would do."""
         alone = replace(settings, micro_batch_tokens=1)
+        if self.is_measured:  # such a run lowers its micro-batch and turns checkpointing on by itself
+            least = replace(alone, gradient_checkpointing=self.size.can_checkpoint)
+            return flags if self.fits(least) else None
         if not self.fits(alone):
             if not may_checkpoint or settings.gradient_checkpointing or not self.size.can_checkpoint:
                 return None

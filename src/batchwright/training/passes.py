@@ -2,31 +2,34 @@
 
 Every rank reads the step's examples, so each knows the number of supervised items without asking. It lays out its own
 share, and weighs every micro-batch's summed loss by ranks / items, because engines average over ranks. A rank with
-too few micro-batches makes up the number with fillers of weight 0. The host waits for the device once, at the update.
-Before that, while a GPU works through its queue, the host lays out the next step.
+too few micro-batches makes up the number with fillers of weight 0. The host reads a step's figures
+once it has queued the update. Before that, while a GPU works through its queue, the host lays out the next step.
 """
 
 import hashlib
 import math
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
 from batchwright.batching.grouping import LayoutPlan, group_examples, share_among_ranks
-from batchwright.batching.layouts import MicroBatch, filler, micro_batch
+from batchwright.batching.layouts import MicroBatch, StepTotals, filler, micro_batch
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
-from batchwright.model.device_memory import bound_reserve, is_out_of_memory, release_memory
+from batchwright.model.anatomy import HostCopy
+from batchwright.model.device_memory import PassMemory, bound_reserve, is_out_of_memory, release_memory
+from batchwright.model.failures import brief
 from batchwright.objectives.metrics import Metrics
 from batchwright.run.record import SOURCE_LOSS
 from batchwright.training.engines.base import Engine
 from batchwright.training.optimizer import LossScale, rate_factor
-from batchwright.training.run import Observer
+from batchwright.training.run import Observer, Settings
 
 if TYPE_CHECKING:
     from batchwright.encoding.store import ExampleStore
@@ -56,15 +59,42 @@ class Passes:
     observer: Observer
     max_tokens: int
     scale: LossScale | None
+    memory: PassMemory | None = None
+    """Where it was measured."""
 
     def __post_init__(self) -> None:
-        self.ranks, self.settings, self.data = self.engine.ranks, self.engine.settings, self.engine.run.dataset
+        self.ranks = self.engine.ranks
+        self.data = self.engine.run.dataset
         self._laid_out: dict[int, Share] = {}
+
+    @property
+    def settings(self) -> Settings:
+        return self.engine.settings
+
+    @cached_property
+    def longest_target(self) -> int:
+        """Tokens in the longest answer of a decoder; 0 without one."""
+        return int(self.data.train.supervised().max()) if self.plan.objective.has_decoder else 0
+
+    @cached_property
+    def longest(self) -> int:
+        """No training example has more tokens, a decoder's included."""
+        return self.data.train.longest + self.longest_target
+
+    @property
+    def evaluates(self) -> bool:
+        """Whether the run makes passes in evaluation mode."""
+        return bool(self.data.eval)
+
+    @property
+    def can_compile(self) -> bool:
+        """ZeRO-3 gathers weights by hooks inside a block, and no stage of it shows the gradients for a proof."""
+        return self.settings.engine != "deepspeed"
 
     def train(self, step: int, steps: StepSource) -> dict[str, Any]:
         """Learn from one step, and give its line of metrics."""
         began = time.perf_counter()
-        work = self._laid_out.pop(step, None) or self._work(steps.examples(step))
+        work = self._laid_out.pop(step, None) or self.lay_out(steps.examples(step))
         examples, factor = work.examples, rate_factor(step, self.settings)
         loss, norm, computed = self._attempt(step, work, factor, steps)
         while self.scale and math.isfinite(loss) and not math.isfinite(norm) and self.scale.lower():
@@ -94,7 +124,7 @@ class Passes:
         total, items = 0.0, 0
         with self.engine.evaluating():
             for examples in self._in_chunks(store.examples([row]) for row in range(len(store))):
-                total += self._within_memory(self._eval_loss, self._work(examples))
+                total += self._with_fallbacks(self._eval_loss, self.lay_out(examples))
                 items += self._items(examples)
         return self.ranks.sum([total])[0], max(1, items)
 
@@ -102,27 +132,45 @@ class Passes:
         while chunk := [example for row in islice(rows, _EVAL_ROWS_PER_RANK * self.ranks.count) for example in row]:
             yield chunk
 
-    def create_optimizer_state(self) -> None:
+    def create_optimizer_state(self, example: Example) -> None:
         """An update of size 0, which leaves the engine with moments that a checkpoint can fill."""
         with self.engine.accumulating(1):
-            self.engine.accumulate(filler(self.data.train.examples([0])[0], self.plan), 0.0, 1.0, last=True)
+            self.engine.accumulate(filler(example, self.plan), 0.0, 1.0, last=True)
         self.engine.update(0.0, 1.0)
 
+    def rehearse(self, batches: list[MicroBatch]) -> None:
+        """Passes that add nothing to the gradient, over each batch, and in evaluation mode over the first and last."""
+
+        def run(_: Share) -> None:
+            with self.engine.accumulating(len(batches)):
+                for batch in batches:
+                    self.engine.accumulate(batch, 0.0, 1.0, last=False)
+            self.engine.clear_gradients()
+            with self.engine.evaluating():
+                for batch in (batches[0], batches[1], batches[-1]) if self.evaluates else ():
+                    self.engine.forward(batch)
+
+        self._with_fallbacks(run, Share([], self.max_tokens, [], [], []))
+
     def _attempt(self, step: int, work: Share, factor: float, steps: StepSource) -> tuple[float, float, int]:
-        items, scale = max(1, self._items(work.examples)), self.scale.value if self.scale else 1.0
-        losses, computed = self._within_memory(
+        items = max(1, self._items(work.examples))
+        scale = self.scale.value if self.scale else 1.0
+        losses, computed = self._with_fallbacks(
             lambda share: self._backward(step, share, self.ranks.count / items, scale), work
         )
-        backend = self.engine.module.backend
-        if backend and backend.is_asynchronous and step < self.settings.max_steps and not self._laid_out:
-            self._laid_out[step + 1] = self._work(steps.examples(step + 1))
-        total = _total(losses)  # before the update, which the device can then make while the next step starts
-        norm = self.engine.update(factor, scale)
-        loss, all_computed = self.ranks.sum([total, computed])
+        own_losses = HostCopy(torch.stack(losses) if losses else torch.zeros(0))
+        norm = self.engine.update(factor, scale, partial(self._lay_out_ahead, step + 1, steps))
+        loss, all_computed = self.ranks.sum([sum(own_losses.read().tolist()), computed])
         return loss / items, norm, int(all_computed)
+
+    def _lay_out_ahead(self, step: int, steps: StepSource) -> None:
+        if self.engine.backend.is_asynchronous and step <= self.settings.max_steps and not self._laid_out:
+            self._laid_out[step] = self.lay_out(steps.examples(step))
 
     def _backward(self, step: int, work: Share, weight: float, scale: float) -> tuple[list[torch.Tensor], int]:
         """Gives this rank's losses, and the tokens that it computed."""
+        if self.engine.module.balancing:
+            work = self._with_totals(step, work)
         self._seed_dropout(step)
         weighted = [(batch, weight) for batch in work.batches] + [(batch, 0.0) for batch in work.fillers]
         losses = []
@@ -132,23 +180,39 @@ class Passes:
                 bound_reserve(self.engine.device.type)
         return losses[: len(work.batches)], sum(batch.computed_tokens for batch in work.batches)
 
+    def _with_totals(self, step: int, work: Share) -> Share:
+        """Unless the step is one pass, the experts' choices are counted first, in passes with no gradient."""
+        totals = StepTotals(self._items(work.examples), sum(len(example.input_ids) for example in work.examples))
+        if self.ranks.count > 1 or len(work.batches) > 1:
+            self._seed_dropout(step)
+            counting = replace(work, batches=[replace(batch, loss_of_values=None) for batch in work.batches])
+            with self.engine.without_gradients():
+                own = torch.stack(self._forward(counting, choices=True))[: len(work.batches)].sum(0)
+            totals = replace(totals, choices=self.ranks.summed(own.cpu().double()).float().numpy())
+        return replace(
+            work,
+            batches=[replace(batch, totals=totals) for batch in work.batches],
+            fillers=[replace(batch, totals=totals) for batch in work.fillers],
+        )
+
     def _seed_dropout(self, step: int) -> None:
         torch.manual_seed(_dropout_seed(self.settings.seed, step, self.ranks.rank))
 
     def _eval_loss(self, work: Share) -> float:
-        return _total(self._forward(work)[: len(work.batches)])
+        losses = self._forward(work)[: len(work.batches)]
+        return sum(torch.stack(losses).tolist()) if losses else 0.0
 
     def _forward(self, work: Share, **options: bool) -> list[torch.Tensor]:
         results = []
         for batch in work.batches + work.fillers:
-            results.append(self.engine.forward(batch, **options))
+            results.append(self.engine.forward(batch, **options).detach())
             bound_reserve(self.engine.device.type)
         return results
 
     def _items(self, examples: list[Example]) -> int:
         return sum(self.plan.objective.terms(example) for example in examples)
 
-    def _work(self, examples: list[Example]) -> Share:
+    def lay_out(self, examples: list[Example]) -> Share:
         own = share_among_ranks(examples, self.plan, self.ranks.count)[self.ranks.rank]
         return self._in_groups(examples, group_examples(own, self.plan, self.max_tokens))
 
@@ -157,23 +221,33 @@ class Passes:
         fillers = [filler(examples[0], self.plan) for _ in range(needed - len(groups))]
         return Share(examples, self.max_tokens, groups, [micro_batch(group, self.plan) for group in groups], fillers)
 
-    def _within_memory(self, run: Callable[[Share], Result], work: Share) -> Result:
-        """A lone process that runs out of memory starts over with micro-batches of half the size."""
+    def _with_fallbacks(self, run: Callable[[Share], Result], work: Share) -> Result:
+        """A lone process starts over: out of memory with smaller micro-batches, else without its fastest way."""
+        module = self.engine.module
         while True:
             if work.max_tokens != self.max_tokens:
-                work = self._work(work.examples)
-            examples, batches = work.examples, work.batches
+                work = self.lay_out(work.examples)
             try:
                 return run(work)
-            except (RuntimeError, MemoryError) as error:
-                at_the_floor = len(batches) == len(examples) or self.max_tokens == 1
-                if not is_out_of_memory(error) or self.settings.engine or at_the_floor:
+            except Exception as error:  # a compiler, a driver or a card that nobody foresaw can fail in any way
+                if self.settings.engine:
+                    raise
+                can_halve = len(work.batches) < len(work.examples) and self.max_tokens > 1
+                halves = is_out_of_memory(error) and can_halve
+                if is_out_of_memory(error):
+                    goes_on = halves or module.stop_replaying("there is too little memory")
+                else:
+                    goes_on = module.give_way(f"a pass failed ({brief(error)})")
+                if not goes_on:
                     raise
             # Outside the handler, where the traceback no longer holds the failed pass's tensors.
             self.engine.clear_gradients()
+            module.drop_graphs()
             release_memory(self.engine.device.type)
-            self.max_tokens = max(1, min(self.max_tokens, max(batch.computed_tokens for batch in batches)) // 2)
-            self.observer.notice(f"Out of memory: going on with micro-batches of {self.max_tokens:,} tokens.")
+            if halves:
+                largest = max(batch.computed_tokens for batch in work.batches)
+                self.max_tokens = max(1, min(self.max_tokens, largest) // 2)
+                self.observer.notice(f"Out of memory: going on with micro-batches of {self.max_tokens:,} tokens.")
 
     def _not_finite(self, step: int, steps: StepSource, loss: float) -> BatchwrightError:
         what = f"The gradient of step {step} is not finite" if math.isfinite(loss) else f"Step {step}'s loss is {loss}"
@@ -183,10 +257,6 @@ class Passes:
             f"{what}, so the run stopped and saved no model. The step's rows are:{places}",
             f"Look at those rows{precision}, or lower --learning-rate from {self.settings.learning_rate:g}.",
         )
-
-
-def _total(losses: list[torch.Tensor]) -> float:
-    return sum(torch.stack(losses).tolist()) if losses else 0.0
 
 
 def _dropout_seed(seed: int, step: int, rank: int) -> int:

@@ -59,7 +59,10 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
         save_every=output.save_every,
         keep_checkpoints=output.keep_checkpoints,
         report_to=output.report_to,
+        memory_for_passes=math.inf if machine.device == "cuda" and scale.memory_check else None,
+        may_checkpoint=scale.gradient_checkpointing is None,
     )
+    objective.refuse_small_step(min(settings.batch_size, len(dataset.train)), dataset.train.most_examples_in_a_row)
     refuse_what_cannot_run(settings, size, machine)
     longest_target = int(dataset.train.supervised().max()) if objective.has_decoder else 0
     budget = MemoryBudget(

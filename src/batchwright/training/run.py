@@ -61,6 +61,12 @@ class Settings:
     keep_checkpoints: int
     report_to: tuple[str, ...]
 
+    # These follow from this machine, and are not stored.
+    memory_for_passes: float | None = None
+    """Where passes are sized by measuring, up to `micro_batch_tokens`: the most bytes that one may take."""
+    may_checkpoint: bool = False
+    """Whether that measuring may turn gradient checkpointing on."""
+
     @property
     def shards_weights(self) -> bool:
         return self.engine == "fsdp" or self.zero_stage == 3

@@ -11,26 +11,24 @@ from dataclasses import asdict, replace
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batchwright.batching.grouping import LAYOUTS, Layout
 from batchwright.example import Example
-from batchwright.model.backend import brief
-from batchwright.model.comparison import Comparison
+from batchwright.model.acceleration import Ways
+from batchwright.model.comparison import Comparison, Gradient, worst_error
 from batchwright.model.cpu.products import prefers_onednn
+from batchwright.model.failures import brief
 from batchwright.model.hardware import DTYPES
 from batchwright.model.probe import objection
 from batchwright.objectives.base import Objective
 from batchwright.options import Precision
 from batchwright.training.optimizer import LossScale
-from batchwright.training.run import Settings
+from batchwright.training.warm_up import NEEDS_TILES
 from batchwright.verification.rehearsal import Rehearsal, rehearsal, usual_settings
 from batchwright.verification.results import GradientCheck
 from batchwright.verification.specimens import Specimen
 from batchwright.verification.stock import at_precision, summed_loss
-
-Gradient = dict[str, Tensor]
 
 # The error of a right result lies near the noise, so no tolerance can be much closer to it than this.
 _FEWEST_NOISES = 2
@@ -45,10 +43,11 @@ def check_gradients(
     lora: bool,
     known: bool,
     both_ways: bool = True,
+    faster: Ways | None = None,
 ) -> Iterator[GradientCheck]:
     """Each layout, without checkpointing and then with. Unless `both_ways`, LoRA alone has checkpointing.
 
-    A `known` architecture must also pass the probe in full.
+    The best layout is then checked again in the `faster` ways. A `known` architecture must also pass the probe in full.
     """
     case = GradientCheck(model=specimen.name, precision=precision, lora=lora, checkpointing=False, layout="padded")
     try:
@@ -60,8 +59,8 @@ def check_gradients(
     if allowed < _FEWEST_NOISES * noise and not known:
         rough = f"In {precision} the plain model itself strays so far from fp32 that only a gross fault would show."
         case, allowed = replace(case, notices=(rough,)), _FEWEST_NOISES * noise
-    ways = (False, True) if both_ways else (lora,)
-    for checkpointing in ways if model.supports_gradient_checkpointing else (False,):
+    choices = (False, True) if both_ways else (lora,)
+    for checkpointing in choices if model.supports_gradient_checkpointing else (False,):
         settings = replace(
             usual_settings(precision, rows=len(examples), steps=1, lora=lora, checkpointing=checkpointing),
             optimizer="sgd",
@@ -70,12 +69,20 @@ def check_gradients(
             # The longest example has company in its pass, and the step takes more than one.
             micro_batch_tokens=max(map(specimen.objective.tokens, examples)) + 48,
         )
-        for layout in _layouts(model, specimen.objective, known=known):
-            check = replace(case, checkpointing=checkpointing, layout=layout, noise=noise, allowed=allowed)
+        layouts = _layouts(model, specimen.objective, known=known)
+        runs = [(layout, Ways()) for layout in layouts]
+        if faster and faster.names and layouts[0] != "padded":
+            runs.append((layouts[0], faster))
+        for layout, own in runs:
+            check = replace(
+                case, checkpointing=checkpointing, layout=layout, ways=own.names, noise=noise, allowed=allowed
+            )
             try:
-                yield _stepped(check, specimen, model, replace(settings, layout=layout), examples, truth, known=known)
+                with rehearsal(specimen, model, replace(settings, layout=layout), [examples], own) as run:
+                    check = _stepped(check, run, model, truth, known=known)
             except Exception as error:  # a kernel or a driver can fail in any way, and that is a result
-                yield replace(check, failure=f"The step failed ({brief(error)}).")
+                check = replace(check, failure=f"The step failed ({brief(error)}).")
+            yield check
 
 
 def _layouts(model: Any, objective: Objective, *, known: bool) -> Sequence[Layout]:
@@ -135,32 +142,14 @@ def _gradient_of(model: Any) -> Gradient:
     }
 
 
-def worst_error(found: Gradient, truth: Gradient) -> float:
-    """A tensor whose gradient is far below the usual, as a key's bias is, is measured against a tenth of the usual."""
-    lengths = torch.stack([tensor.norm() for tensor in truth.values()])
-    roots = lengths.new_tensor([tensor.numel() ** 0.5 for tensor in truth.values()])
-    usual = (lengths / roots)[lengths > 0].median()
-    errors = torch.stack([(found[name] - tensor).norm() for name, tensor in truth.items()])
-    return float((errors / lengths.maximum(0.1 * usual * roots)).max())
-
-
-def _stepped(
-    check: GradientCheck,
-    specimen: Specimen,
-    model: Any,
-    settings: Settings,
-    examples: list[Example],
-    truth: Gradient,
-    *,
-    known: bool,
-) -> GradientCheck:
+def _stepped(check: GradientCheck, run: Rehearsal, model: Any, truth: Gradient, *, known: bool) -> GradientCheck:
     errors: list[float] = []
-    with rehearsal(specimen, model, settings, [examples]) as run:
-        engine = run.passes.engine
-        engine.optimizer.register_step_pre_hook(lambda *_: errors.append(worst_error(_gradient_of(model), truth)))
-        run.step(1)
-    (error,), backend = errors, engine.module.backend
-    assert backend is not None and check.allowed is not None
+    engine = run.passes.engine
+    engine.optimizer.register_step_pre_hook(lambda *_: errors.append(worst_error(_gradient_of(model), truth)))
+    run.step(1)
+    (error,) = errors
+    backend = engine.backend
+    assert check.allowed is not None
     failure = None
     if not (math.isfinite(check.allowed) and error <= check.allowed):
         failure = f"The gradient differs from the plain model's by {error:.1e}, and {check.allowed:.1e} is allowed."
@@ -170,6 +159,8 @@ def _stepped(
         failure = " ".join(["The probe refused a layout that is exact for this model.", *run.notices])
     elif known and (refused := _refused_shortcuts(run)):
         failure = f"The probe refused these shortcuts, which are exact for this model: {', '.join(refused)}."
+    elif known and run.ways != check.ways and not any(NEEDS_TILES in notice for notice in run.notices):
+        failure = " ".join(["The probe refused a faster way that is exact for this model.", *run.notices])
     notices = (*check.notices, *run.notices)
     return replace(check, layout_used=run.layout, kernels=_kernels(run), error=error, notices=notices, failure=failure)
 
@@ -182,8 +173,7 @@ def _refused_shortcuts(run: Rehearsal) -> list[str]:
 
 def _kernels(run: Rehearsal) -> tuple[str, ...]:
     engine = run.passes.engine
-    assert engine.module.backend is not None
-    names = list(engine.module.backend.kernels_in_use)
+    names = [*engine.backend.kernels_in_use, *run.ways]
     if engine.module.shortcuts.kernels and engine.device.type == "cpu":
         is_routed = engine.settings.precision == "fp32" and prefers_onednn()
         names.append("fused CPU layers" + " with oneDNN products" * is_routed)

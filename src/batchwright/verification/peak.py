@@ -12,8 +12,8 @@ from itertools import accumulate
 
 import torch
 
-from batchwright.model.backend import brief
-from batchwright.model.device_memory import release_memory
+from batchwright.model.device_memory import held_and_free_on_the_card, peak_on_the_card, release_memory
+from batchwright.model.failures import brief
 from batchwright.model.hardware import Hardware
 from batchwright.options import Precision
 from batchwright.verification.rehearsal import memory_budget, rehearsal, usual_settings
@@ -24,6 +24,8 @@ from batchwright.verification.specimens import Specimen
 PASSES, STEPS = 2, 2
 _LOWEST, _HIGHEST = 0.95, 1.15
 """The estimate, as a share of the peak."""
+_ROOM_ON_A_CARD = 6 * 2**30
+"""For a pass. It is little enough that the measuring, and no fixed limit, decides the size."""
 _SECONDS_BETWEEN_READINGS = 0.002
 
 
@@ -37,24 +39,42 @@ def check_memory(
     budget = memory_budget(specimen, hardware, shape)
     settings = usual_settings(precision, rows=2**20, steps=STEPS, lora=lora, checkpointing=checkpointing)
     per_pass = max(1, budget.micro_batch_tokens(settings) // shape.longest)
-    settings = replace(settings, batch_size=PASSES * per_pass, micro_batch_tokens=per_pass * shape.longest)
+    settings = replace(
+        settings,
+        batch_size=PASSES * per_pass,
+        micro_batch_tokens=per_pass * shape.longest,
+        memory_for_passes=_ROOM_ON_A_CARD if budget.is_measured else None,
+    )
     steps = random_steps(specimen, replace(shape, rows=settings.batch_size), STEPS)
-    estimate, tokens = int(budget.tensor_bytes(settings)), settings.micro_batch_tokens
-    check = MemoryCheck(lora=lora, checkpointing=checkpointing, micro_batch_tokens=tokens, estimated_bytes=estimate)
+    check = MemoryCheck(
+        lora=lora,
+        checkpointing=checkpointing,
+        micro_batch_tokens=settings.micro_batch_tokens,
+        estimated_bytes=int(budget.tensor_bytes(settings)),
+    )
+    tokens = 0
 
     def train() -> None:
-        nonlocal tokens
+        nonlocal check, tokens
         with rehearsal(specimen, specimen.build(hardware.device, settings.weight_dtype(None)), settings, steps) as run:
+            if memory := run.passes.memory:
+                largest = max(batch.computed_tokens for batch in run.passes.lay_out(steps[0]).batches)
+                foreseen = int(memory.held - held_before + memory.peak_at(largest))
+                check = replace(check, micro_batch_tokens=run.passes.max_tokens, estimated_bytes=foreseen)
+                torch.cuda.reset_peak_memory_stats()  # the measuring itself is no step
             for number in range(STEPS):
                 run.step(number + 1)
         tokens = run.passes.max_tokens
 
+    release_memory(hardware.device)
+    held_before = held_and_free_on_the_card()[0] if budget.is_measured else 0
     try:
         peak = peak_bytes(hardware.device, train)
     except Exception as error:  # a kernel or a driver can fail in any way, and that is a result
         return replace(check, failure=f"A step failed ({brief(error)}).")
-    failure, share = None, estimate / max(1, peak)
-    if tokens < settings.micro_batch_tokens:
+    failure = None
+    share = check.estimated_bytes / max(1, peak)
+    if tokens < check.micro_batch_tokens:
         failure = "The device ran out of memory in a pass that the estimate said would fit."
     elif share < _LOWEST:
         failure = f"The estimate is {1 - share:.0%} below the peak."
@@ -66,14 +86,7 @@ def check_memory(
 def peak_bytes(device: str, work: Callable[[], object]) -> int:
     """The most that torch's allocator held for `work` at once."""
     release_memory(device)
-    return {"cuda": _on_a_card, "mps": _by_readings, "cpu": _on_the_host}[device](work)
-
-
-def _on_a_card(work: Callable[[], object]) -> int:
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    work()
-    return torch.cuda.max_memory_allocated() - before
+    return {"cuda": peak_on_the_card, "mps": _by_readings, "cpu": _on_the_host}[device](work)
 
 
 def _on_the_host(work: Callable[[], object]) -> int:

@@ -6,17 +6,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from batchwright.data.meaning import Columns
 from batchwright.example import Example
+from batchwright.model.acceleration import Ways
 from batchwright.model.hardware import Hardware
 from batchwright.model.size import measure
 from batchwright.options import Precision
 from batchwright.recipe import Recipe
 from batchwright.run.folder import RunFolder
-from batchwright.training.engines.start import running_engine
-from batchwright.training.loop import probed_passes
 from batchwright.training.memory import MemoryBudget
 from batchwright.training.passes import Passes
+from batchwright.training.preparing import ready_passes
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run, Settings, Unobserved
 from batchwright.verification.rows import RowShape
@@ -76,6 +79,9 @@ class _StepsInMemory:
     def examples(self, step: int) -> list[Example]:
         return self.steps[step - 1]
 
+    def supervised(self) -> NDArray[np.int64]:
+        return np.array([self.recipe.objective.items(example) for step in self.steps for example in step])
+
     def drawn(self, steps: int) -> Iterator[list[Example]]:
         return (self.examples(step + 1) for step in range(steps))
 
@@ -88,7 +94,7 @@ class _StepsInMemory:
 
     @property
     def longest(self) -> int:
-        return max(self.recipe.objective.tokens(example) for step in self.steps for example in step)
+        return max(len(example.input_ids) for step in self.steps for example in step)
 
 
 @dataclass
@@ -110,16 +116,24 @@ class Rehearsal:
         self.passes.train(number, self.source)
 
     @property
+    def ways(self) -> tuple[str, ...]:
+        """The faster ones that are in use."""
+        acceleration = self.passes.engine.module.acceleration
+        return acceleration.names if acceleration else ()
+
+    @property
     def layout(self) -> str:
         return "one at a time" if self.passes.plan.alone_above == 0 else self.passes.plan.layout
 
 
 @contextmanager
-def rehearsal(specimen: Specimen, model: Any, settings: Settings, steps: Steps) -> Iterator[Rehearsal]:
-    """`model` is trained in place."""
+def rehearsal(
+    specimen: Specimen, model: Any, settings: Settings, steps: Steps, ways: Ways | None = None
+) -> Iterator[Rehearsal]:
+    """`model` is trained in place. It takes only the faster `ways` that are asked for."""
     columns = Columns(task=next(iter(specimen.objective.tasks)), inputs=())
     source = _StepsInMemory(steps, Recipe(columns=columns, objective=specimen.objective, labels=specimen.labels))
     unwritten: dict[str, Any] = {"dataset": source, "record": None, "folder": RunFolder(Path("unwritten"))}
     run, listener = Run(source=specimen.source(model), settings=settings, **unwritten), _Listener()
-    with running_engine(run, Ranks(), listener) as engine:
-        yield Rehearsal(probed_passes(engine, source, listener), source, listener.notices)
+    with ready_passes(run, source, Ranks(), listener, ways or Ways()) as passes:
+        yield Rehearsal(passes, source, listener.notices)

@@ -13,6 +13,8 @@ class GradientCheck:
     layout: str
     """The one that was asked for."""
     layout_used: str | None = None
+    ways: tuple[str, ...] = ()
+    """The faster ones that were asked for: compiled blocks, and replayed graphs."""
     kernels: tuple[str, ...] = ()
     error: float | None = None
     """Of the worst weight's gradient, against the plain model's in fp32 and as a share of it."""
@@ -41,6 +43,7 @@ class SpeedCheck:
     rows: int
     mean_tokens: int
     layout: str | None = None
+    ways: tuple[str, ...] = ()
     tokens_per_second: dict[str, float] = field(default_factory=dict)
     """Under "batchwright", and under the name of each stock step that could run."""
     speed_up: float | None = None

@@ -81,7 +81,7 @@ class Sizing:
     def steps_fit(self, specimen: Specimen, precision: Precision) -> bool:
         longest = max(shape.longest for shape in self.effort.shapes)
         in_time = self.timed_steps(specimen, precision) >= _FEWEST_TIMED_STEPS
-        return in_time and self._has_room(specimen, precision, longest, 1)
+        return in_time and self._has_room(specimen, precision, longest, 1, may_checkpoint=True)
 
     def timed_steps(self, specimen: Specimen, precision: Precision) -> int:
         """As many as there is time for. Half of it is enough for a model that is quick."""
@@ -96,12 +96,15 @@ class Sizing:
         rate = _SHARE_OF_THE_RATE * product_rate(self.hardware.device, precision)
         return 6 * specimen.parameters * tokens / rate + passes * specimen.layers * _HOST_SECONDS_A_LAYER
 
-    def _has_room(self, specimen: Specimen, precision: Precision, longest: int, rows: int) -> bool:
-        """For passes of that many rows."""
+    def _has_room(
+        self, specimen: Specimen, precision: Precision, longest: int, rows: int, *, may_checkpoint: bool = False
+    ) -> bool:
+        """For passes of that many rows. Where they are measured, checkpointing can be turned on as it is needed."""
         half = (longest // 2, longest // 2)
         shape = RowShape(rows=rows, prompt=half, answer=half).within(specimen)
         settings = replace(usual_settings(precision, rows=2 * rows, steps=1), micro_batch_tokens=rows * shape.longest)
-        needed = memory_budget(specimen, self.hardware, shape).estimate(settings)
+        budget = memory_budget(specimen, self.hardware, shape)
+        needed = budget.estimate(replace(settings, gradient_checkpointing=may_checkpoint and budget.is_measured))
         return needed <= _SHARE_OF_MEMORY * self.hardware.device_memory
 
 

@@ -4,6 +4,7 @@ The first steps are not timed. The clock starts and stops with the device idle, 
 once, so that work which the host has queued is counted and no step is made to wait.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from time import perf_counter
@@ -12,8 +13,9 @@ from typing import Any
 import torch
 from transformers.utils import is_flash_attn_2_available
 
-from batchwright.model.backend import brief
+from batchwright.model.acceleration import Ways
 from batchwright.model.device_memory import is_out_of_memory, release_memory
+from batchwright.model.failures import brief
 from batchwright.model.hardware import Hardware
 from batchwright.options import Precision
 from batchwright.training.run import Settings
@@ -35,10 +37,16 @@ def check_speed(
     check = SpeedCheck(common_prefix=shape.prefix, rows=shape.rows, mean_tokens=shape.mean)
     steps = random_steps(specimen, shape, warm_up + timed)
     settings = usual_settings(precision, rows=shape.rows, steps=len(steps))
-    tokens = memory_budget(specimen, hardware, shape).micro_batch_tokens(settings)
-    race = _Race(specimen, steps, replace(settings, micro_batch_tokens=tokens), hardware.device, warm_up)
+    budget = memory_budget(specimen, hardware, shape)
+    settings = replace(
+        settings,
+        micro_batch_tokens=budget.micro_batch_tokens(settings),
+        memory_for_passes=math.inf if budget.is_measured else None,
+        may_checkpoint=True,
+    )
+    race = _Race(specimen, steps, settings, hardware.device, warm_up)
     try:
-        layout, ours = race.ours()
+        layout, ways, ours = race.ours()
         others = {"stock padded": race.theirs(stock.padded)}
         # Where the probe finds that packing changes the result, a padding-free step is no rival.
         if specimen.objective.predicts_next and layout in ("shared", "packed"):
@@ -47,7 +55,7 @@ def check_speed(
         return replace(check, failure=f"A step failed ({brief(error)}).")
     rates = {name: rate for name, rate in others.items() if rate}
     speed_up = ours / max(rates.values()) if rates else None
-    return replace(check, layout=layout, tokens_per_second={OURS: ours, **rates}, speed_up=speed_up)
+    return replace(check, layout=layout, ways=ways, tokens_per_second={OURS: ours, **rates}, speed_up=speed_up)
 
 
 def synchronize(device: str) -> None:
@@ -59,9 +67,12 @@ class _Race:
         self._specimen, self._steps, self._settings, self._device = specimen, steps, settings, device
         self._warm_up = warm_up
 
-    def ours(self) -> tuple[str, float]:
-        with rehearsal(self._specimen, self._new_model(), self._settings, self._steps) as run:
-            return run.layout, self._rate(lambda index: run.step(index + 1))
+    def ours(self) -> tuple[str, tuple[str, ...], float]:
+        """The layout, the faster ways and the rate, as in a long run."""
+        ways = Ways(compiled=True, replayed=True)
+        with rehearsal(self._specimen, self._new_model(), self._settings, self._steps, ways) as run:
+            rate = self._rate(lambda index: run.step(index + 1))
+            return run.layout, run.ways, rate
 
     def theirs(self, collate: stock.Collate) -> float | None:
         """The faster of the most rows at a time that fit and a quarter of that. None where not even one row fits."""

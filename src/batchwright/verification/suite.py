@@ -7,8 +7,12 @@ from functools import partial
 from itertools import product
 from typing import get_args
 
+import torch
+
 from batchwright.errors import BatchwrightError
 from batchwright.model import hardware
+from batchwright.model.acceleration import Ways
+from batchwright.model.backend import default_backend
 from batchwright.model.loading import quietly
 from batchwright.options import Precision
 from batchwright.reports.progress import ProgressDisplay
@@ -81,7 +85,10 @@ def _gradients(
     for done, (specimen, precision) in enumerate(cases):
         display.update("gradients", done, len(cases), f"{specimen.name} in {precision}", due=not done)
         examples = awkward_step(specimen, sizing.effort.longest)
-        check = partial(check_gradients, specimen, examples, sizing.hardware.device, precision, known=known)
+        device = sizing.hardware.device
+        is_usual = precision == hardware.choose_precision("auto", sizing.hardware, specimen.config)
+        faster = Ways.of(default_backend(torch.device(device))) if is_usual else None
+        check = partial(check_gradients, specimen, examples, device, precision, known=known, faster=faster)
         both_ways = specimen.name == cases[0][0].name
         checks += [*check(lora=False, both_ways=both_ways), *check(lora=True, both_ways=both_ways)]
     return checks

@@ -13,7 +13,7 @@ from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
 from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
-from support.cards import CARDS, operators_of
+from support.cards import CARDS, STATISTIC, operators_of
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 FLASH, EFFICIENT = varlen.FlashVarlen.name, varlen.EfficientVarlen.name
@@ -90,9 +90,10 @@ def test_a_layer_keeps_no_copies_of_a_prefix_and_too_many_go_to_tiles(monkeypatc
         plan = choose_layout(module, examples, "auto", longest=203).plan
         module.shortcuts = replace(module.shortcuts, select=True, chunk=True)
         batch = micro_batch([Example(ids, [-100] * 201 + ids[-2:]) for ids in rows], plan)
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.numel()), print):
+        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor), print):
             module(batch)
-        assert max(saved) <= len(batch.stream) * module.model.config.intermediate_size
+        sizes = [tensor.numel() for tensor in saved if not (tensor == STATISTIC).all()]
+        assert max(sizes) <= len(batch.stream) * module.model.config.intermediate_size
         monkeypatch.setattr(varlen, "_MOST_GATHERED_NUMBERS", 1)
         calls.clear()
         module(batch)

@@ -1,24 +1,45 @@
-"""What an attention kernel is asked, and how one whose backward fails gives way.
+"""What an attention kernel is asked.
 
 Shapes: H query heads, T tokens, D head size. Keys and values may have fewer heads than queries.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from batchwright.model.anatomy import compute_dtype
-from batchwright.model.masks import Reach, StreamMask
+from batchwright.model.masks import Reach, Scope, StreamMask
+
+
+class CallKind(NamedTuple):
+    """All that decides which kernels can take a call. It is the same in every pass of a run."""
+
+    dtype: torch.dtype
+    heads: int
+    key_heads: int
+    head_size: int
+    value_size: int
+    causal: bool
+    cross: bool
+    plain: bool
+    """Whether a query sees all of its example, or all before it."""
+    banded: bool
+    """Whether it is plain, or a sliding window."""
+    has_dropout: bool
+    has_bias: bool
+    changes_scores: bool
+    """By a soft cap, a sink, or whatever the model's eager attention does."""
+    fixed_rows: bool
+    """Whether the stream is rounded and shares no prefix, so that its examples fill a batch of a round shape."""
 
 
 @dataclass(frozen=True)
 class AttentionCall:
     """All that one layer gives its attention, but for the queries, keys and values."""
 
-    module: Any
+    module: nn.Module
     mask: StreamMask
     causal: bool
     by_distance: Tensor | None
@@ -35,55 +56,43 @@ class AttentionCall:
         """None where the model's rule is no band around the query."""
         return Reach(None, 0 if self.causal else None) if self.mask.plain else self.mask.window
 
-    def scale(self, query: Tensor) -> float:
+    def scale(self, head_size: int) -> float:
         scaling = self.options.get("scaling")
-        return float(query.shape[-1] ** -0.5 if scaling is None else scaling)
+        return float(head_size**-0.5 if scaling is None else scaling)
+
+    def kind(self, query: Tensor, key: Tensor, value: Tensor) -> CallKind:
+        mask = self.mask
+        capped = self.options.get("softcap") is not None or self.options.get("s_aux") is not None
+        return CallKind(
+            dtype=compute_dtype(value),
+            heads=int(query.shape[1]),
+            key_heads=int(key.shape[1]),
+            head_size=int(query.shape[3]),
+            value_size=int(value.shape[3]),
+            causal=self.causal,
+            cross=mask.cross,
+            plain=mask.plain,
+            banded=mask.plain or mask.window is not None,
+            has_dropout=self.dropout > 0,
+            has_bias=self.by_distance is not None,
+            changes_scores=capped or mask.scope.eager,
+            fixed_rows=mask.is_rounded and mask.key_offsets.key_index is None,
+        )
 
 
 class AttentionKernel:
     name: str
+    takes_tensors = False
+    """Whether it reads the stream from its `Offsets` alone. Only then can it be compiled and recorded."""
 
-    def serves(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        """Whether the call meets the kernel's conditions. If not, it goes to the back end's next kernel."""
+    def serves(self, kind: CallKind) -> bool:
+        """Whether such calls meet the kernel's conditions. If not, they go to the back end's next kernel."""
+        return True
+
+    def has_room(self, kind: CallKind, scope: Scope) -> bool:
+        """Whether its working memory stays small in this pass. If not, the pass goes to the safe kernel."""
         return True
 
     def attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """[1, H, T, D] each, to [1, T, H, D]."""
         raise NotImplementedError
-
-
-class GuardedKernel(AttentionKernel):
-    """Has a backward of its own. If that fails, the safe kernel gives the gradient, and no rank repeats its step."""
-
-    def attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return torch.as_tensor(_Guarded.apply(self, call, query, key, value))
-
-    def forward(self, call: AttentionCall, states: Sequence[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
-        """The result, and what to keep for `backward` beside `states`, which are the query, key and value."""
-        raise NotImplementedError
-
-    def backward(
-        self, call: AttentionCall, states: Sequence[Tensor], kept: Sequence[Tensor], for_output: Tensor
-    ) -> Sequence[Tensor]:
-        raise NotImplementedError
-
-
-class _Guarded(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, kernel: GuardedKernel, call: AttentionCall, *states: Tensor) -> Tensor:
-        dtype = compute_dtype(states[2])  # under autocast, RoPE leaves queries and keys in fp32
-        states = tuple(tensor.to(dtype) for tensor in states)
-        output, kept = kernel.forward(call, states)
-        ctx.kernel, ctx.call = kernel, call
-        ctx.save_for_backward(*states, *kept)
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, backend = ctx.saved_tensors, ctx.call.mask.scope.backend
-        if backend.trusts(ctx.kernel):
-            with backend.giving_up_on_failure(ctx.kernel, "backward"):
-                return None, None, *ctx.kernel.backward(ctx.call, saved[:3], saved[3:], upstream)
-        leaves = [tensor.detach().requires_grad_() for tensor in saved[:3]]
-        with torch.enable_grad(), backend.running():
-            return None, None, *torch.autograd.grad(backend.safe_kernel.attend(ctx.call, *leaves), leaves, upstream)

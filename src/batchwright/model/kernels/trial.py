@@ -5,67 +5,71 @@ blocks, with prefixes, a duplicate and a lone token. No weight takes part, so no
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from batchwright.batching.rounding import rounded
 from batchwright.batching.stream import build_stream
-from batchwright.model.anatomy import compute_dtype, without_autocast
-from batchwright.model.kernels.base import AttentionCall, AttentionKernel
-from batchwright.model.masks import StreamMask, window_rule
+from batchwright.model.anatomy import without_autocast
+from batchwright.model.kernels.base import AttentionCall, AttentionKernel, CallKind
+from batchwright.model.masks import Scope, StreamMask, window_rule
+from batchwright.model.patching import apart_from_the_pass
 
-_LENGTHS, _SHARED = (300, 150, 300, 141, 37), (300, 140, 300, 140, 0)
+_LENGTHS = (300, 150, 300, 141, 37)
+_SHARED = (300, 140, 300, 140, 0)
 _WINDOW = 45
-_LEAST_ALLOWED, _ROUNDINGS = 2e-3, 4
+_LEAST_ALLOWED = 2e-3
+_ROUNDINGS = 4
 
 
-def kind_of(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> tuple[Any, ...]:
-    heads = query.shape[1], key.shape[1], query.shape[3], value.shape[3]
-    return compute_dtype(value), heads, call.causal, call.mask.plain, call.mask.cross
-
-
-def disagreement(kernel: AttentionKernel, call: AttentionCall, states: tuple[Tensor, ...]) -> str | None:
+def disagreement(kernel: AttentionKernel, call: AttentionCall, kind: CallKind) -> str | None:
     """How `kernel` differs from the back end's safe kernel in fp32, or None."""
-    dtype, device = compute_dtype(states[2]), states[2].device
-    # Gradient checkpointing must not count what is saved here.
-    unobserved = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach)
-    with torch.inference_mode(False), torch.enable_grad(), without_autocast(device), unobserved:
-        made_up = replace(call, mask=_made_up_mask(call), options=call.options | {"dropout": 0.0})
-        generator = torch.Generator().manual_seed(0)
+    device = call.mask.device
+    generator = torch.Generator().manual_seed(0)
 
-        def draw(like: Tensor, tokens: int, size: float = 1.0) -> Tensor:
-            drawn = torch.randn(1, tokens, like.shape[1], like.shape[3], generator=generator, device="cpu")
-            return (drawn * size).to(device, dtype)
+    def draw(*shape: int, size: float = 1.0) -> Tensor:
+        return (torch.randn(1, *shape, generator=generator, device="cpu") * size).to(device, kind.dtype)
 
-        queries, keys = len(made_up.mask.queries), len(made_up.mask.keys)
-        query = draw(states[0], queries, states[0].shape[3] ** -0.5 / call.scale(states[0]))
-        drawn = [each.transpose(1, 2) for each in (query, draw(states[1], keys), draw(states[2], keys))]
-        for_output = draw(states[0][..., :1].expand(-1, -1, -1, states[2].shape[3]), queries)
+    with apart_from_the_pass(), without_autocast(device):
+        mask = _made_up_mask(call, kind)
+        drawn = [
+            draw(len(mask.queries), kind.heads, kind.head_size, size=kind.head_size**-0.5 / call.scale(kind.head_size)),
+            draw(len(mask.keys), kind.key_heads, kind.head_size),
+            draw(len(mask.keys), kind.key_heads, kind.value_size),
+        ]
+        if kind.has_bias:
+            drawn.append(draw(kind.heads, 1, 2 * mask.longest - 1))
+        grad_output = draw(len(mask.queries), kind.heads, kind.value_size)
+        # Nothing reads the sequences that round a stream up.
+        grad_output[:, mask.queries.starts[len(_LENGTHS)] :] = 0
+        options = call.options | {"dropout": 0.0}
 
         def results(kernel: AttentionKernel, dtype: torch.dtype) -> list[Tensor]:
             leaves = [each.to(dtype).detach().requires_grad_() for each in drawn]
-            output = kernel.attend(made_up, *leaves)
-            return [output.detach(), *torch.autograd.grad(output, leaves, for_output.to(dtype))]
+            made_up = replace(call, mask=mask, by_distance=leaves[3] if kind.has_bias else None, options=options)
+            output = kernel.attend(made_up, *(each.transpose(1, 2) for each in leaves[:3]))
+            read = output.detach()[:, : mask.queries.starts[len(_LENGTHS)]]
+            return [read, *torch.autograd.grad(output, leaves, grad_output.to(dtype))]
 
-        pairs = zip(results(kernel, dtype), results(call.mask.scope.backend.safe_kernel, torch.float32), strict=True)
+        pairs = zip(results(kernel, kind.dtype), results(mask.scope.backend.safe_kernel, torch.float32), strict=True)
         errors = [float((found - expected).norm() / expected.norm()) for found, expected in pairs]
-    allowed = max(_LEAST_ALLOWED, _ROUNDINGS * torch.finfo(dtype).eps)
-    for part, error in zip(("result", "gradient", "gradient", "gradient"), errors, strict=True):
+    allowed = max(_LEAST_ALLOWED, _ROUNDINGS * torch.finfo(kind.dtype).eps)
+    for number, error in enumerate(errors):
         if not error <= allowed:
-            return f"its {part} is off by {error:.1e} (allowed: {allowed:.0e})"
+            return f"its {'gradient' if number else 'result'} is off by {error:.1e} (allowed: {allowed:.0e})"
     return None
 
 
-def _made_up_mask(call: AttentionCall) -> StreamMask:
-    mask, places = call.mask, np.arange(max(_LENGTHS))
+def _made_up_mask(call: AttentionCall, kind: CallKind) -> StreamMask:
+    """Its stream is rounded, so that spare keys and sequences are tried too."""
+    own = call.mask.scope
+    places = np.arange(max(_LENGTHS))
     real = places < np.array(_LENGTHS)[:, None]
     identities = np.where(places < np.array(_SHARED)[:, None], 0, np.arange(1, len(_LENGTHS) + 1)[:, None])
-    scope = replace(
-        mask.scope,
-        stream=build_stream(real, identities if call.causal else None),
-        memory=build_stream(real[::-1]) if mask.cross else None,
-    )
-    window = None if mask.plain else _WINDOW
-    return StreamMask(scope, window_rule(window, causal=call.causal), window, mask.device)
+    stream = rounded(build_stream(real, identities if kind.causal and not kind.fixed_rows else None), 8)
+    memory = rounded(build_stream(real[::-1]), 8) if kind.cross else None
+    scope = Scope.of(stream, memory, call.mask.device, eager=own.eager, backend=own.backend)
+    window = None if kind.plain else _WINDOW
+    return StreamMask(scope, window_rule(window, causal=kind.causal), window, call.mask.device)

@@ -1,8 +1,8 @@
 """Engines in which every rank holds everything: one device, whose interface the others keep, and DDP."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from math import isfinite
+from math import inf, isfinite
 from typing import Any
 
 import torch
@@ -11,12 +11,17 @@ from torch.nn.parallel import DistributedDataParallel
 from batchwright.batching.layouts import MicroBatch
 from batchwright.model import upstream
 from batchwright.model.accumulation import StepSoFar
+from batchwright.model.anatomy import HostCopy
+from batchwright.model.backend import Backend
 from batchwright.model.hardware import DTYPES
 from batchwright.model.loss import ModelWithLoss
+from batchwright.model.patching import swapped
 from batchwright.training.engines.shares import WeightShares
 from batchwright.training.optimizer import build_optimizer
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run
+
+_LEAST_NORM = 1e-6
 
 
 class Engine:
@@ -39,6 +44,7 @@ class Engine:
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._reuses_gradients = False
+        self._fixes_gradients = False
         self.wrapped: Any = self._wrap()
         self.parameters: dict[str, torch.nn.Parameter] = dict(module.model.named_parameters())
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
@@ -46,6 +52,11 @@ class Engine:
 
     def _wrap(self) -> Any:
         return self.accelerator.prepare_model(self.module)
+
+    @property
+    def backend(self) -> Backend:
+        assert self.module.backend is not None
+        return self.module.backend
 
     def describe(self) -> str:
         """Read from the running objects, never from the settings."""
@@ -90,28 +101,53 @@ class Engine:
         finally:
             self._copies.clear()
 
-    def update(self, rate_factor: float, scale: float) -> float:
-        """Clip, step and clear the gradients; give their norm. Where that is not finite, no weight changes."""
-        gradients = self._gradients()
+    def update(self, rate_factor: float, scale: float, meanwhile: Callable[[], None] = lambda: None) -> float:
+        """Clip, step and clear the gradients; give their norm. Where that is not finite, no weight changes.
+
+        `meanwhile` is called before the host first waits for the device.
+        """
+        self._set_rates(rate_factor)
+        if self.backend.device == "cuda" and self.settings.optimizer == "adamw" and self.holds_weights_whole:
+            return self._update_on_the_device(scale, meanwhile)
+        meanwhile()
+        gradients = self.gradients()
         norm = self._norm(gradients) / scale
         if isfinite(norm):
             limit = self.settings.max_grad_norm
-            factor = (min(1.0, limit / (norm + 1e-6)) if limit else 1.0) / scale
+            factor = (min(1.0, limit / (norm + _LEAST_NORM)) if limit else 1.0) / scale
             if factor != 1:
                 upstream.multiply_all_(gradients, factor)
-            self._set_rates(rate_factor)
             self.optimizer.step()
         self.clear_gradients()
         return norm
 
+    def _update_on_the_device(self, scale: float, meanwhile: Callable[[], None]) -> float:
+        """Fused AdamW divides by `grad_scale` and obeys `found_inf`, so the host need not know the norm first."""
+        norm = torch.nn.utils.get_total_norm(self.gradients()).float() / scale
+        on_its_way = HostCopy(norm)  # ahead of the update in the queue, which runs on while the next step starts
+        limit = self.settings.max_grad_norm or inf
+        with (
+            swapped(self.optimizer, "grad_scale", scale * ((norm + _LEAST_NORM) / limit).clamp(min=1.0)),
+            swapped(self.optimizer, "found_inf", (~norm.isfinite()).float()),
+        ):
+            self.optimizer.step()
+        self.clear_gradients()
+        meanwhile()
+        return float(on_its_way.read())
+
+    def fix_gradients(self) -> None:
+        """From now on each `grad` stays where it is, as a graph needs."""
+        self._fixes_gradients = True
+        self.gradients()
+
     def clear_gradients(self) -> None:
-        self.optimizer.zero_grad(set_to_none=not self._reuses_gradients)
+        self.optimizer.zero_grad(set_to_none=not (self._reuses_gradients or self._fixes_gradients))
 
     def _set_rates(self, rate_factor: float) -> None:
         for group in self.optimizer.param_groups:
             group["lr"] = group["peak"] * rate_factor
 
-    def _gradients(self) -> list[torch.Tensor]:
+    def gradients(self) -> list[torch.Tensor]:
         """An unused parameter gets zeros, as it does under ZeRO, so that every engine treats it alike."""
         gradients = []
         for parameter in self.trained.values():
@@ -160,7 +196,12 @@ class Engine:
             if "step" in state:
                 state["step"] = state["step"] * 0 + steps  # keeps a tensor's type and device
 
+    def not_syncing(self) -> AbstractContextManager[None]:
+        """To surround passes whose gradients need not be summed over the ranks yet."""
+        return nullcontext()
+
     def close(self) -> None:
+        self.module.accelerate(None)
         self.optimizer.zero_grad()
 
 
@@ -183,8 +224,12 @@ class DdpEngine(Engine):
         return f"DDP on {self.wrapped.process_group.size()} processes"
 
     def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:
-        with nullcontext() if last else self.accelerator.no_sync(self.wrapped):
+        with nullcontext() if last else self.not_syncing():
             return super().accumulate(batch, weight, scale, last=last)
+
+    def not_syncing(self) -> AbstractContextManager[None]:
+        context: AbstractContextManager[None] = self.accelerator.no_sync(self.wrapped)
+        return context
 
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad(set_to_none=False)  # they are views of DDP's buckets; new ones would double them

@@ -36,8 +36,8 @@ class FsdpEngine(Engine):
         units = sum(isinstance(module, FSDPModule) for module in self.module.modules())
         return f"FSDP2 in {units} units on {torch.distributed.get_world_size()} processes"
 
-    def _gradients(self) -> list[torch.Tensor]:
-        return [_local(gradient) for gradient in super()._gradients()]
+    def gradients(self) -> list[torch.Tensor]:
+        return [_local(gradient) for gradient in super().gradients()]
 
     def _norm(self, gradients: list[torch.Tensor]) -> float:
         return float(self.ranks.sum([super()._norm(gradients) ** 2])[0] ** 0.5)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from batchwright.model import upstream
+from batchwright.model.balancing import Balancing
 from batchwright.model.cpu.allocator import keep_freed_memory
 from batchwright.model.hardware import device_kind
 from batchwright.model.loading import quietly
@@ -30,7 +31,14 @@ def running_engine(run: Run, ranks: Ranks, observer: Observer) -> Iterator[Engin
             observer.notice(notice)
         new_ids = set(map(id, loaded.new_parameters))
         new = {name for name, parameter in loaded.model.named_parameters() if id(parameter) in new_ids}
+        if run.settings.lora and run.settings.precision != "fp32" and run.settings.engine != "deepspeed":
+            from peft.helpers import disable_input_dtype_casting
+
+            # PEFT would widen each adapter's input, and autocast would then keep a narrow copy for each adapter.
+            undo.enter_context(disable_input_dtype_casting(loaded.model))
         module = ModelWithLoss(loaded.model, run.recipe.objective).train()
+        if run.recipe.objective.over_vocabulary:  # transformers adds it under no other head
+            module.balancing = Balancing.of(loaded.model)
         engine = _engine_class(run.settings.engine)(module, new, run, accelerator, ranks, shares)
         try:
             with keep_freed_memory() if engine.device.type == "cpu" else nullcontext():
@@ -66,8 +74,6 @@ def _accelerator(run: Run) -> Iterator[Any]:
     try:
         yield Accelerator(
             cpu=on_cpu,
-            log_with=list(run.settings.report_to) or None,
-            project_dir=run.folder.path / "logs",
             kwargs_handlers=[DistributedDataParallelKwargs(**DDP_OPTIONS)],
         )
     finally:

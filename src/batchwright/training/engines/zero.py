@@ -5,6 +5,7 @@ changes how every later `from_pretrained` in the process behaves.
 """
 
 import logging
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from math import inf
 from typing import Any
@@ -69,7 +70,8 @@ class ZeroEngine(Engine):
         self.wrapped.backward(loss * weight)
         return loss.detach()
 
-    def update(self, rate_factor: float, scale: float) -> float:
+    def update(self, rate_factor: float, scale: float, meanwhile: Callable[[], None] = lambda: None) -> float:
+        meanwhile()
         self._set_rates(rate_factor)
         self.wrapped.step()
         if not self.wrapped.was_step_applied():

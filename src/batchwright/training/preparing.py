@@ -1,0 +1,86 @@
+"""From a run to its passes: load the model, probe it, size the passes, and grant the faster ways. Each happens once."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+
+from batchwright.batching.steps import StepSource
+from batchwright.model.acceleration import Ways
+from batchwright.model.backend import choose_backend
+from batchwright.model.patching import swapped
+from batchwright.model.probe import choose_layout
+from batchwright.objectives.base import Coupled
+from batchwright.run.checkpoints import Checkpoint, TrainingState
+from batchwright.training.coupled_passes import CoupledPasses
+from batchwright.training.engines.base import Engine
+from batchwright.training.engines.start import running_engine
+from batchwright.training.measuring import size_passes
+from batchwright.training.optimizer import LossScale
+from batchwright.training.passes import Passes
+from batchwright.training.ranks import Ranks
+from batchwright.training.run import Observer, Run
+from batchwright.training.warm_up import accelerate, warm_up
+
+# A resumed run keeps its micro-batches while they are within the margin that measuring leaves.
+_KEPT_WITHIN = 1.2
+
+
+@contextmanager
+def ready_passes(
+    run: Run, steps: StepSource, ranks: Ranks, observer: Observer, ways: Ways | None = None
+) -> Iterator[Passes]:
+    """Without `ways`, the run's length chooses them."""
+    with running_engine(run, ranks, observer) as engine:
+        backend = choose_backend(engine.device)
+        # Nobody hears the other ranks' observers, so a kernel that fails on one of those stays a warning.
+        engine.module.backend = replace(backend, notify=observer.notice) if ranks.is_main else backend
+        with backend.recorder.queue() if backend.recorder and not run.settings.engine else nullcontext():
+            passes = _probed(engine, steps, observer)
+            if run.settings.memory_for_passes:
+                _size_and_accelerate(passes, steps, ways)
+            else:
+                accelerate(passes, steps, ways)
+            warm_up(passes, steps)
+            yield passes
+
+
+def _probed(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
+    settings = engine.settings
+    data = engine.run.dataset
+    with engine.evaluating():
+        verdict = choose_layout(
+            engine.module,
+            steps.examples(1),
+            settings.layout,
+            longest=max(data.train.longest, data.eval.longest if data.eval else 0),
+            call=engine.forward,
+            call_in_fp32=engine.forward_in_fp32 if engine.device.type == "cpu" and engine.holds_weights_whole else None,
+            agree=engine.ranks.all,
+            precision=settings.precision,
+            sharded=settings.shards_weights,
+        )
+    for notice in verdict.notices:
+        observer.notice(notice)
+    scale = LossScale() if settings.precision == "fp16" else None
+    kind = CoupledPasses if isinstance(verdict.plan.objective, Coupled) else Passes
+    return kind(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
+
+
+def _size_and_accelerate(passes: Passes, steps: StepSource, ways: Ways | None) -> None:
+    module = passes.engine.module
+    ceiling = passes.settings.micro_batch_tokens
+    stored = passes.ranks.from_main(lambda: _stored_state(passes.engine.run))
+    passes.memory = size_passes(passes, steps.examples(1), checkpointed=bool(stored.gradient_checkpointing))
+    accelerate(passes, steps, ways)
+    if passes.max_tokens < ceiling and module.acceleration and passes.ranks.all(module.acceleration.compiles):
+        with swapped(module.acceleration, "recorder", None):
+            passes.memory = size_passes(passes, steps.examples(1))  # compiled blocks keep about half as much
+    if stored.micro_batch_tokens and stored.micro_batch_tokens <= min(ceiling, _KEPT_WITHIN * passes.max_tokens):
+        passes.max_tokens = stored.micro_batch_tokens
+    if passes.max_tokens < ceiling:
+        passes.observer.notice(f"The free memory holds micro-batches of {passes.max_tokens:,} tokens.")
+
+
+def _stored_state(run: Run) -> TrainingState:
+    checkpoint = Checkpoint.open(run.checkpoint) if run.checkpoint else None
+    return checkpoint.state if checkpoint else TrainingState()

@@ -1,0 +1,207 @@
+"""Before the first step: choose the faster ways, prove each on a real pass, and pay for all that they need just once.
+
+The proof compares the parameters' gradients with those of the way that the layout's probe has granted. All that is
+decided here follows from the run's first steps, also in a resumed run.
+"""
+
+import math
+from collections.abc import Hashable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from batchwright.batching.grouping import group_examples
+from batchwright.batching.layouts import MicroBatch, micro_batch
+from batchwright.batching.rounding import SIZES_FOR_GRAPHS, SIZES_FOR_THE_COMPILER
+from batchwright.batching.steps import StepSource
+from batchwright.example import Example
+from batchwright.model.acceleration import NO_SECOND_DRAW, Acceleration, Ways, objection
+from batchwright.model.anatomy import blocks
+from batchwright.model.comparison import Gradient, gradient_mismatch, rounding
+from batchwright.model.compiler import Compiler
+from batchwright.model.device_memory import is_out_of_memory
+from batchwright.model.failures import brief
+from batchwright.model.inspection import jittered
+from batchwright.model.offsets import Offsets
+from batchwright.model.patching import dropout_rates, without_dropout
+from batchwright.training.optimizer import LossScale
+from batchwright.training.passes import Passes
+from batchwright.training.payoff import RunCost
+
+NEEDS_TILES = "its attention needs tiles"
+_PASSES_AHEAD = 128
+_MOST_PROVEN_TOKENS = 2048
+_SKETCH = 1021
+"""A prime, so that it lines up with no matrix's rows."""
+
+
+def accelerate(passes: Passes, steps: StepSource, wanted: Ways | None = None) -> None:
+    """Grant the `wanted` ways, or those that the run will earn back, as far as they prove right."""
+    engine = passes.engine
+    backend = engine.backend
+    possible = Ways(
+        compiled=passes.ranks.all(backend.compiler is not None) and passes.can_compile,
+        replayed=backend.recorder is not None and not engine.settings.engine,
+    )
+    if possible == Ways() or passes.plan.layout == "padded":
+        return
+    if wanted is None:
+        wanted = _cost(passes, steps).worthwhile(possible)
+    compiled = wanted.compiled and possible.compiled
+    if compiled and (reason := _objection(passes, replayed=False)):
+        passes.observer.notice(f"The model's blocks run uncompiled: {reason}.")
+        compiled = False
+    replayed = wanted.replayed and possible.replayed
+    if replayed and (reason := _objection(passes, replayed=True)):
+        passes.observer.notice(f"Passes are not replayed as graphs: {reason}.")
+        replayed = False
+    compiled = passes.ranks.all(compiled)  # each proof is a collective
+    if compiled:
+        passes.observer.notice("Compiling the model's blocks, which a run of this length earns back.")
+    if compiled or replayed:
+        _grant(passes, _proven_group(passes, steps), Ways(compiled, replayed))
+
+
+def warm_up(passes: Passes, steps: StepSource) -> None:
+    """Compile every variant and record the sizes of the first steps, so that the steps themselves need not."""
+    acceleration = passes.engine.module.acceleration
+    if acceleration is None:
+        return
+    by_size = {_size(batch): batch for batch in _batches_ahead(passes, steps, passes.plan.sizes_per_doubling)[0]}
+    batches = sorted(by_size.values(), key=lambda batch: len(batch.stream or ()), reverse=True)
+    # The first pass of a mode runs as usual. The largest graph goes first, since the others then fit into its memory.
+    passes.rehearse([batches[-1], *batches] if acceleration.recorder else [batches[-1], batches[0], batches[-1]])
+    if acceleration.compiler:
+        acceleration.compiler.is_sealed = True
+
+
+def _objection(passes: Passes, *, replayed: bool) -> str | None:
+    module = passes.engine.module
+    if module.balancing:
+        return "the balancing loss needs each layer's router logits"
+    if replayed and passes.settings.gradient_checkpointing and dropout_rates(module):
+        return NO_SECOND_DRAW
+    return next(filter(None, (objection(stack.core, replayed=replayed) for stack in module.stacks)), None)
+
+
+def _cost(passes: Passes, steps: StepSource) -> RunCost:
+    module = passes.engine.module
+    batches, steps_seen = _batches_ahead(passes, steps, SIZES_FOR_GRAPHS)
+    variants = 1 + bool(dropout_rates(module)) + passes.evaluates
+    return RunCost(
+        passes=len(batches) * passes.settings.max_steps / steps_seen,
+        tokens=sum(batch.computed_tokens for batch in batches) / len(batches),
+        sizes=len(set(map(_size, batches))),
+        parameters=sum(parameter.numel() for parameter in module.parameters()),
+        layers=sum(len(blocks(stack.core)) for stack in module.stacks),
+        compilations=variants * len(module.stacks),
+        rate=passes.engine.backend.rate,
+    )
+
+
+def _batches_ahead(passes: Passes, steps: StepSource, sizes_per_doubling: int) -> tuple[list[MicroBatch], int]:
+    """This rank's passes in the first steps, rounded, and the number of those steps."""
+    rounding_passes = replace(passes, plan=replace(passes.plan, sizes_per_doubling=sizes_per_doubling))
+    batches: list[MicroBatch] = []
+    step = 0
+    while step < passes.settings.max_steps and passes.ranks.max(len(batches)) < _PASSES_AHEAD:
+        step += 1
+        share = rounding_passes.lay_out(steps.examples(step))
+        batches += share.batches + share.fillers
+    return batches, step
+
+
+def _size(batch: MicroBatch) -> Hashable:
+    streams = (Offsets.of(stream, torch.device("cpu")) for stream in (batch.stream, batch.target_stream) if stream)
+    return tuple((each.tokens, each.sequences, each.keys, each.longest) for each in streams)
+
+
+def _proven_group(passes: Passes, steps: StepSource) -> list[Example]:
+    """The same on every rank."""
+    tokens = min(_MOST_PROVEN_TOKENS, 2 ** int(math.log2(passes.max_tokens)))
+    return max(group_examples(steps.examples(1), passes.plan, tokens), key=len)
+
+
+def _grant(passes: Passes, group: list[Example], ways: Ways) -> None:
+    engine = passes.engine
+    backend = engine.backend
+    plan = replace(passes.plan, sizes_per_doubling=SIZES_FOR_GRAPHS if ways.replayed else SIZES_FOR_THE_COMPILER)
+    compiler = Compiler(backend.compiler, backend.notify) if ways.compiled and backend.compiler else None
+    acceleration = Acceleration(longest=passes.longest, compiler=compiler)
+    engine.module.accelerate(acceleration)
+    with without_dropout(engine.module):
+        proof = _GradientProof(passes, micro_batch(group, passes.plan), micro_batch(group, plan))
+        if compiler and (reason := proof.mismatch()):
+            compiler.give_up(reason)
+        if ways.replayed:
+            acceleration.recorder = backend.recorder
+            engine.fix_gradients()
+            if reason := proof.mismatch():
+                engine.module.stop_replaying(reason)
+    for stack in engine.module.stacks:
+        assert stack.accelerated is not None
+        stack.accelerated.forget()
+    if passes.ranks.max(len(acceleration.names)):
+        passes.plan = replace(
+            plan, sizes_per_doubling=SIZES_FOR_GRAPHS if acceleration.recorder else SIZES_FOR_THE_COMPILER
+        )
+    else:
+        engine.module.accelerate(None)
+
+
+class _GradientProof:
+    def __init__(self, passes: Passes, plain: MicroBatch, rounded: MicroBatch) -> None:
+        self._engine = passes.engine
+        self._ranks = passes.ranks
+        self._plain = plain
+        self._rounded = rounded
+        self._step = rounding(self._engine.module, passes.settings.precision)
+        self._seeds = iter(range(2**31))
+        self._scale = LossScale() if passes.scale else LossScale(1.0)
+        self._weight = 1 / plain.computed_tokens
+        self._expected = self._gradient(plain)
+        while passes.scale and not self._ranks.all(_is_finite(self._expected)) and self._scale.lower():
+            self._expected = self._gradient(plain)
+
+    def mismatch(self) -> str | None:
+        """Why the ways that are on give another gradient, or None."""
+        stacks = [stack.accelerated for stack in self._engine.module.stacks if stack.accelerated]
+        found: Gradient = {}
+        failure = None
+        try:
+            if not all(stack.is_fixed for stack in stacks):
+                self._gradient(self._rounded)  # the first rounded pass runs as usual
+            found = self._gradient(self._rounded)
+            if not all(stack.is_fixed for stack in stacks):
+                failure = NEEDS_TILES
+        except Exception as error:  # a compiler, a driver or an architecture that nobody foresaw can fail in any way
+            failure = "there is too little memory" if is_out_of_memory(error) else f"a pass failed ({brief(error)})"
+        self._engine.clear_gradients()
+        if not self._ranks.all(failure is None):
+            return failure or "a pass failed on another process"
+        return gradient_mismatch(found, self._expected, self._noisy, self._step, self._ranks.all)
+
+    def _noisy(self) -> Gradient:
+        with jittered(self._engine.module.model, self._step / 2, next(self._seeds)).applied():
+            return self._gradient(self._plain)
+
+    def _gradient(self, batch: MicroBatch) -> Gradient:
+        engine = self._engine
+        with engine.accumulating(1):
+            engine.accumulate(batch, self._weight, self._scale.value, last=False)
+        sketches = dict(zip(engine.trained, map(_sketch, engine.gradients()), strict=True))
+        engine.clear_gradients()
+        return sketches
+
+
+def _sketch(gradient: Tensor) -> Tensor:
+    """The gradient folded into a few sums, whose relative error is about its own. A copy might not fit."""
+    flat = gradient.flatten()
+    whole = len(flat) - len(flat) % _SKETCH
+    return flat[:whole].view(-1, _SKETCH).sum(0) + functional.pad(flat[whole:], (0, whole + _SKETCH - len(flat)))
+
+
+def _is_finite(gradient: Gradient) -> bool:
+    return bool(torch.stack(list(gradient.values())).isfinite().all())
