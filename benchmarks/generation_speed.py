@@ -28,14 +28,18 @@ def ours(model, tokenizer, prompts, tokens):
     return [row["prediction"].strip() for row in answered]
 
 
-def generate(model, tokenizer, prompts, tokens, batch_size):
+def generate(model, tokenizer, prompts, tokens, batch_size, cache=None):
     ids, answers = tokenizer(prompts)["input_ids"], {}
     order = sorted(range(len(ids)), key=lambda row: len(ids[row]))
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]
         batch = tokenizer.pad({"input_ids": [ids[row] for row in rows]}, padding_side="left", return_tensors="pt")
         written = model.generate(
-            **batch.to(model.device), do_sample=False, max_new_tokens=tokens, pad_token_id=tokenizer.pad_token_id
+            **batch.to(model.device),
+            do_sample=False,
+            max_new_tokens=tokens,
+            pad_token_id=tokenizer.pad_token_id,
+            cache_implementation=cache,
         )
         texts = tokenizer.batch_decode(written[:, batch["input_ids"].shape[1] :], skip_special_tokens=True)
         answers.update(zip(rows, texts, strict=True))
@@ -46,7 +50,7 @@ def timed(label, answer, prompts, tokens):
     start = time.perf_counter()
     answers = answer(prompts, tokens)
     seconds = time.perf_counter() - start
-    print(f"  {label:<28}{seconds:7.1f} s", flush=True)
+    print(f"  {label:<28}{seconds:7.2f} s", flush=True)
     return seconds, answers
 
 
@@ -62,6 +66,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=48, help="the most in an answer")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32")
     parser.add_argument("--batch-size", type=int, action="append", help="for generate; default: 8, 16 and 32")
+    parser.add_argument("--static", action="store_true", help="give generate a static cache, which it compiles")
     arguments = parser.parse_args()
     with arguments.file.open(encoding="utf-8") as file:
         prompts = [json.loads(line)["prompt"] for line in islice(file, arguments.rows)]
@@ -76,10 +81,14 @@ def main():
     ours(model, tokenizer, prompts[:2], 2)
     generate(model, tokenizer, prompts[:2], 2, 2)
     seconds, answers = timed("batchwright", partial(ours, model, tokenizer), prompts, arguments.tokens)
-    (best, theirs), *others = sorted(
-        timed(f"generate, {size} rows", partial(generate, model, tokenizer, batch_size=size), prompts, arguments.tokens)
-        for size in arguments.batch_size or (8, 16, 32)
-    )
+    cache = "static" if arguments.static else None
+    results = []
+    for size in arguments.batch_size or (8, 16, 32):
+        answer = partial(generate, model, tokenizer, batch_size=size, cache=cache)
+        if cache:
+            answer(prompts, arguments.tokens)  # its compilation is not timed
+        results.append(timed(f"generate, {size} rows", answer, prompts, arguments.tokens))
+    (best, theirs), *others = sorted(results)
     print(f"  {best / seconds:.1f} times as fast as generate at its best; {equal(answers, theirs)} answers are equal")
     for _, other in others:
         print(f"  generate agrees with itself at another batch size on {equal(theirs, other)}")

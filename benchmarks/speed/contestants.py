@@ -57,7 +57,7 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
 
     import batchwright
 
-    model, tokenizer = _model(job), transformers.AutoTokenizer.from_pretrained(job["model"])
+    model, tokenizer = load_model(job), transformers.AutoTokenizer.from_pretrained(job["model"])
     size = job["batch_size"]
     micro = {"single": 1, "packing": 1, "grouped": max(2, size // 4), "grouped-whole": size}.get(setting, size)
     accumulation = size // micro
@@ -104,16 +104,16 @@ def _preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, An
         rows.append(dict(zip(("prompt", "chosen", "rejected"), map(tokenizer.decode, parts), strict=True)))
     config = trl.DPOConfig(**arguments | {"train_sampling_strategy": "sequential"})
     pairs = datasets.Dataset.from_list(rows)
-    return trl.DPOTrainer(model, _model(job), config, train_dataset=pairs, processing_class=tokenizer)
+    return trl.DPOTrainer(model, load_model(job), config, train_dataset=pairs, processing_class=tokenizer)
 
 
-def _model(job: dict[str, Any]) -> Any:
+def load_model(job: dict[str, Any], dtype: Any = None) -> Any:
     import torch
 
     from batchwright.model.loading import auto_class
 
     head = {"num_labels": 1 + max(e["labels"] for e in job["examples"])} if job["objective"] == "classify" else {}
-    options = {"dtype": torch.float32, "attn_implementation": job["attention"] or None, **head}
+    options = {"dtype": dtype or torch.float32, "attn_implementation": job["attention"] or None, **head}
     model = auto_class(OBJECTIVES[job["objective"]]).from_pretrained(job["model"], **options)
     if not job["lora"]:
         return model

@@ -65,7 +65,9 @@ def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str,
     per_row = 2 if workload.objective == "prefer" else 1
     assert len(examples) == per_row * count, "the peer's steps are counted in examples, so rows must give as many"
     targets = sum(len(example["labels"]) for example in examples) if workload.objective == "seq2seq" else 0
-    job = {name: getattr(workload, name) for name in ("batch_size", "steps", "objective", "options", "lora")}
+    job = {
+        name: getattr(workload, name) for name in ("batch_size", "steps", "objective", "options", "lora", "peer_rows")
+    }
     job |= {"model": model, "rows": str(rows), "examples": examples}
     job["tokens"] = targets + sum(len(example["input_ids"]) for example in examples)
     (scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")

@@ -4,12 +4,23 @@ import csv
 import json
 import random
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-RANDOM_QWEN = "tokenizers/qwen2.5-0.5b"
+QWEN = "tokenizers/qwen2.5-0.5b"
+"""A config and a tokenizer in the data folder."""
+QWEN_7B = {
+    "hidden_size": 3584,
+    "intermediate_size": 18944,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "tie_word_embeddings": False,
+}
 
 Row = dict[str, Any]
 
@@ -27,6 +38,10 @@ class Workload:
     keep: Callable[[Row], bool] = bool
     lent: bool = False
     """Compare a stock Trainer with and without `speed_up`, not `train` with its peer."""
+    shape: dict[str, Any] | None = None
+    """Random weights, with these changes to the model's config. None reads the model's own weights."""
+    peer_rows: int | None = None
+    """In one pass of a peer, where a whole step would not fit on the card."""
 
 
 WORKLOADS = {
@@ -52,11 +67,27 @@ WORKLOADS = {
     ),
     "sql": Workload(SMOL, "sql/train.jsonl", 8),
     "geoquery-lora": Workload(SMOL, "geoquery/train.jsonl", 16, lora=16),
-    "geoquery-qwen": Workload(RANDOM_QWEN, "geoquery/train.jsonl", 4),
+    "geoquery-qwen": Workload(QWEN, "geoquery/train.jsonl", 4, shape={}),
     "geoquery-speed-up": Workload(SMOL, "geoquery/train.jsonl", 32, lent=True),
     "polite": Workload(f"{SMOL}-Instruct", "preference/polite/train.jsonl", 16, objective="prefer"),
     "generated": Workload(SMOL, None, 16),
 }
+
+_LONG = {"max_length": 2048}
+_HALF_BILLION = partial(Workload, QWEN, options=_LONG, shape={})
+_SEVEN_BILLION = partial(Workload, QWEN, options=_LONG, shape=QWEN_7B, lora=16)
+GPU_WORKLOADS = {
+    "0.5b-alpaca": _HALF_BILLION("instruct/alpaca_train.json", 16, 30),
+    "0.5b-spider": _HALF_BILLION("sql/train.jsonl", 16, 30),
+    "0.5b-news": _HALF_BILLION("cnn_dailymail/train.csv", 16, 15, options=_LONG | WORKLOADS["cnn_dailymail"].options),
+    "0.5b-geoquery": _HALF_BILLION("geoquery/train.jsonl", 32, 13),
+    "0.5b-lora-chat": _HALF_BILLION("chat/train.jsonl", 16, 25, lora=16),
+    "7b-lora-alpaca": _SEVEN_BILLION("instruct/alpaca_train.json", 16, 10),
+    "7b-lora-geoquery": _SEVEN_BILLION("geoquery/train.jsonl", 32, 6, peer_rows=16),
+    "t5-xsum": replace(WORKLOADS["xsum"], batch_size=16, steps=30, shape={}),
+    "bert-banking77": replace(WORKLOADS["banking77"], steps=60, shape={}),
+}
+"""Their `steps` are the timed ones."""
 
 
 def write_rows(workload: Workload, data: Path | None, count: int, destination: Path) -> None:
@@ -65,21 +96,38 @@ def write_rows(workload: Workload, data: Path | None, count: int, destination: P
         rows = _generated(count)
     else:
         with (data / workload.file).open(encoding="utf-8", newline="") as file:
-            every = csv.DictReader(file) if workload.file.endswith(".csv") else map(json.loads, file)
+            readers = {".csv": csv.DictReader, ".json": json.load, ".jsonl": partial(map, json.loads)}
+            every = readers[Path(workload.file).suffix](file)
             rows = random.Random(0).sample([row for row in every if workload.keep(row)], count)
     destination.write_text("".join(json.dumps(row) + "\n" for row in rows), encoding="utf-8")
 
 
 def model_folder(workload: Workload, data: Path | None, scratch: Path) -> str:
-    """The model's name, or for Qwen a folder of random weights made from its config."""
-    if workload.model != RANDOM_QWEN or data is None:
+    """The model's name, or a folder of random weights made from its config."""
+    if workload.shape is None or data is None:
         return workload.model
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+    import torch
+    import transformers
 
-    source, folder = data / workload.model, scratch / "qwen"
-    AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(source)).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(source).save_pretrained(folder)
-    return str(folder)
+    from batchwright.model.loading import auto_class
+    from batchwright.objectives import OBJECTIVES
+
+    is_qwen = workload.model == QWEN
+    source = data / QWEN if is_qwen else workload.model
+    config = transformers.AutoConfig.from_pretrained(source)
+    config.update(workload.shape)
+    # Qwen ends as its Instruct models do. On a base one, LoRA would train the template's tokens too, and no peer would.
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source, **{"eos_token": "<|im_end|>"} if is_qwen else {})
+    if is_qwen:
+        config.eos_token_id = tokenizer.eos_token_id
+        config.layer_types = config.layer_types[:1] * config.num_hidden_layers
+    kind = transformers.AutoModel if workload.objective == "classify" else auto_class(OBJECTIVES[workload.objective])
+    torch.manual_seed(0)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
+        kind.from_config(config, dtype=torch.bfloat16 if is_qwen else torch.float32).save_pretrained(scratch / "model")
+    torch.cuda.empty_cache()
+    tokenizer.save_pretrained(scratch / "model")
+    return str(scratch / "model")
 
 
 def _generated(count: int) -> list[Row]:
