@@ -30,8 +30,8 @@ def print_plan(
         "Model": f"{source.name}, {budget.size.parameters:,} parameters, {_trained_part(source, budget, settings)}",
         "Steps": f"{steps}{_evaluations(settings)}",
         "Updates": _optimizer(settings, has_head=budget.size.new_head),
-        "Device": f"{budget.hardware.name}, {settings.precision}, {settings.micro_batch_tokens:,} tokens a micro-batch",
-        "Memory": f"about {budget.estimate(settings) / 2**30:,.1f} of {budget.hardware.device_memory / 2**30:,.1f} GiB",
+        "Device": f"{budget.hardware.name}, {settings.precision}, {budget.describe_micro_batch(settings)}",
+        "Memory": budget.describe_memory(settings),
         "Disk": f"up to {budget.disk_bytes(settings) / 2**30:,.1f} of {budget.free_disk / 2**30:,.1f} GiB",
     }
     out.print()

@@ -39,12 +39,8 @@ class TrainingState:
     """The rest of an evaluation, as the run's metrics will have it: before training, and for the weights to be kept."""
     references: dict[int, float] = field(default_factory=dict)
     """The reference model's scores. They are stored among the tensors."""
-    micro_batch_tokens: int | None = None
-    gradient_checkpointing: bool | None = None
-    """These two are as the passes were sized on the card, so that a resumed run lays its steps out alike."""
 
     def to_json(self) -> dict[str, Any]:
-        sizing = {"micro_batch_tokens": self.micro_batch_tokens, "gradient_checkpointing": self.gradient_checkpointing}
         return {
             "step": self.step,
             "eval_loss_before": self.eval_loss_before,
@@ -54,7 +50,6 @@ class TrainingState:
             "evals_since_best": self.evals_since_best,
             "loss_scale": self.loss_scale,
             **({"figures": self.figures} if self.figures else {}),
-            **{name: value for name, value in sizing.items() if value is not None},
         }
 
     @classmethod
@@ -68,8 +63,6 @@ class TrainingState:
             evals_since_best=stored["evals_since_best"],
             loss_scale=stored["loss_scale"],
             figures=stored.get("figures", {}),
-            micro_batch_tokens=stored.get("micro_batch_tokens"),
-            gradient_checkpointing=stored.get("gradient_checkpointing"),
         )
 
 

@@ -196,7 +196,11 @@ class Journal:
     def _record(self) -> RunRecord:
         """With the choices that were made once the model ran."""
         record = self.engine.run.record
-        chosen = {"layout": self.passes.plan.layout, "micro_batch_tokens": self.passes.max_tokens}
+        chosen = {
+            "layout": self.passes.plan.layout,
+            "micro_batch_tokens": self.passes.max_tokens,
+            "gradient_checkpointing": self.engine.settings.gradient_checkpointing,
+        }
         return dataclasses.replace(record, settings=record.settings | chosen)
 
     def _checkpoint_metrics(self) -> dict[str, Any]:

@@ -57,9 +57,6 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
                 done = ended or _is_done(state, settings)
                 stopping = stopping and not done
                 if stopping or _save_is_due(state, settings, overdue=overdue and not done):
-                    if settings.memory_for_passes:
-                        state.micro_batch_tokens = passes.max_tokens
-                        state.gradient_checkpointing = engine.settings.gradient_checkpointing
                     by_the_clock = not stopping and settings.save_every is None and state.best_step != state.step
                     journal.save_checkpoint(optional=by_the_clock)
                     saved_at = time.monotonic()

@@ -22,19 +22,19 @@ _USABLE_SHARE = 0.8
 _SIZES_PER_DOUBLING = 4
 
 
-def size_passes(passes: Passes, examples: list[Example], *, checkpointed: bool = False) -> PassMemory:
+def size_passes(passes: Passes, examples: list[Example]) -> PassMemory:
     """Lower the size of a micro-batch to what fits. Where the longest example does not, checkpoint the blocks.
 
-    `examples` are a step's. `checkpointed` says that the run was so before it was resumed.
+    `examples` are a step's.
     """
     engine = passes.engine
     if not engine.optimizer.state:
         passes.create_optimizer_state(examples[0])
         engine.set_step_count(0)
-    may_checkpoint = (engine.settings.may_checkpoint or checkpointed) and not engine.settings.gradient_checkpointing
+    may_checkpoint = engine.settings.may_checkpoint and not engine.settings.gradient_checkpointing
     may_checkpoint &= without_adapter(engine.module.model).supports_gradient_checkpointing
-    memory = None if checkpointed and may_checkpoint else _measure(passes, examples)
-    if memory is None or (may_checkpoint and not passes.ranks.all(memory.most_tokens >= passes.longest)):
+    memory = _measure(passes, examples)
+    if may_checkpoint and not passes.ranks.all(memory.most_tokens >= passes.longest):
         enable_gradient_checkpointing(engine.module.model)
         engine.settings = replace(engine.settings, gradient_checkpointing=True)
         passes.observer.notice(

@@ -10,7 +10,6 @@ from batchwright.model.backend import choose_backend
 from batchwright.model.patching import swapped
 from batchwright.model.probe import choose_layout
 from batchwright.objectives.base import Coupled
-from batchwright.run.checkpoints import Checkpoint, TrainingState
 from batchwright.training.coupled_passes import CoupledPasses
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.start import running_engine
@@ -69,18 +68,14 @@ def _probed(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
 def _size_and_accelerate(passes: Passes, steps: StepSource, ways: Ways | None) -> None:
     module = passes.engine.module
     ceiling = passes.settings.micro_batch_tokens
-    stored = passes.ranks.from_main(lambda: _stored_state(passes.engine.run))
-    passes.memory = size_passes(passes, steps.examples(1), checkpointed=bool(stored.gradient_checkpointing))
+    run = passes.engine.run
+    earlier = run.previous.record.settings["micro_batch_tokens"] if run.previous and run.checkpoint else None
+    passes.memory = size_passes(passes, steps.examples(1))
     accelerate(passes, steps, ways)
     if passes.max_tokens < ceiling and module.acceleration and passes.ranks.all(module.acceleration.compiles):
         with swapped(module.acceleration, "recorder", None):
             passes.memory = size_passes(passes, steps.examples(1))  # compiled blocks keep about half as much
-    if stored.micro_batch_tokens and stored.micro_batch_tokens <= min(ceiling, _KEPT_WITHIN * passes.max_tokens):
-        passes.max_tokens = stored.micro_batch_tokens
+    if earlier and earlier <= min(ceiling, _KEPT_WITHIN * passes.max_tokens):
+        passes.max_tokens = earlier
     if passes.max_tokens < ceiling:
         passes.observer.notice(f"The free memory holds micro-batches of {passes.max_tokens:,} tokens.")
-
-
-def _stored_state(run: Run) -> TrainingState:
-    checkpoint = Checkpoint.open(run.checkpoint) if run.checkpoint else None
-    return checkpoint.state if checkpoint else TrainingState()
