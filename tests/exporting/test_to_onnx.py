@@ -131,9 +131,11 @@ def test_a_tokenizer_that_gives_other_ids_is_refused(export_again, monkeypatch):
 
 def test_an_earlier_export_needs_overwrite_and_the_users_files_stay(export_again, tmp_path):
     (out := tmp_path / "out").mkdir()
-    for name in ("model.onnx", "model.onnx.data", "notes.txt"):
+    for name in ("model.onnx", "predict.py", "notes.txt"):
         (out / name).write_text("old", encoding="utf-8")
     with pytest.raises(BatchwrightError, match=r"already holds model\.onnx"):
         export_again("pair_lora")
     export_again("pair_lora", overwrite=True)
-    assert [path.name for path in out.iterdir() if path.read_bytes() == b"old"] == ["notes.txt"]
+    export_again("pair_lora", overwrite=True)
+    kept = {path.name for path in out.iterdir() if path.read_bytes() == b"old"}
+    assert kept == {"model.old-1.onnx", "predict.old-1.py", "notes.txt"} and not list(out.glob("*.old-2*"))

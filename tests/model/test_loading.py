@@ -102,6 +102,15 @@ def test_every_layer_of_a_classifiers_head_trains_over_four_bits(model_type, tmp
         assert batchwright.evaluate(tmp_path / folder, data)["loss"] == pytest.approx(run.metrics["eval_loss"], 1e-4)
 
 
+@pytest.mark.parametrize("objective", ["embed", "masked"])
+def test_a_layer_that_the_checkpoint_lacks_is_not_packed(objective, tmp_path):
+    pytest.importorskip("bitsandbytes")
+    tiny.model("bert").base_model.save_pretrained(tmp_path)
+    tiny.tokenizer("bert").save_pretrained(tmp_path)
+    model = load(tmp_path, objective, four_bit=True).model
+    assert model(torch.tensor([[2, 9, 3]]))[0].isfinite().all()
+
+
 def test_truncated_adapter_weights_are_a_mistake_with_a_cure(model, tmp_path):
     shutil.copytree(model("llama", lora=True), tmp_path, dirs_exist_ok=True)
     weights = tmp_path / "adapter_model.safetensors"

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from batchwright.commands.flags import with_options
+from batchwright.commands.memory import lack_of_memory_explained
 from batchwright.options import ExportOptions, HubOptions, build, refuse_unknown
 from batchwright.reports.export import ExportReport, print_export, warnings_of
 from batchwright.reports.terminal import console, print_notice, printable
@@ -34,6 +35,7 @@ class ExportResult:
 
 
 @needs_current_libraries
+@lack_of_memory_explained("export")
 def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportResult:
     """Write the model in `run` to `output_dir`: as a folder that needs only transformers, or in another `format`.
 

@@ -12,6 +12,7 @@ from itertools import cycle
 from batchwright.data import conversations
 from batchwright.data.records import Conversation, Piece, Record, joined
 from batchwright.data.templates import Template
+from batchwright.encoding.chat.encoder import ChatEncoder
 from batchwright.encoding.chat.template import QUESTION, ChatTemplate, Message
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
@@ -80,6 +81,10 @@ class Prompting:
         return "".join([*parts, self._own_template])
 
     @cached_property
+    def _chat_encoder(self) -> ChatEncoder:
+        return ChatEncoder(self._source, self.recipe)
+
+    @cached_property
     def _own_template(self) -> str:
         """Training leaves enable_thinking unset, and runtimes turn it on. Where that shows, it gets another name."""
         own: str = self.recipe.chat_template or self.tokenizer.chat_template["default"]
@@ -132,11 +137,14 @@ class Prompting:
         return [token for token, number in added if tokenizer.vocab_size <= number < size and token not in roles]
 
     def _sample(self, messages: Sequence[Message], name: str, *, is_built_in: bool = True) -> ChatSample | None:
-        """None where the run would refuse the prompt, or cut it."""
+        """None where the run would refuse the prompt, cut it, or keep as text a control token that is typed in it."""
         if self.is_chat:
             shared = [_message("system", self.system)] if self.system and messages[0]["role"] != "system" else []
             turns = (conversations.turn(message["role"], message["content"]) for message in (*shared, *messages))
-            record = Record(BUILT_IN, conversation=Conversation(tuple(turns)))
+            conversation = Conversation(tuple(turns))
+            if self._chat_encoder.escapes(conversation):
+                return None
+            record = Record(BUILT_IN, conversation=conversation)
         else:
             text = self._before + messages[-1]["content"] + self._after
             record = Record(BUILT_IN, ((Piece(text, "text"),),))

@@ -36,15 +36,12 @@ class Conversion(Protocol):
 
 @dataclass(frozen=True)
 class ConvertedFolder(RunFolder):
-    """No record lists a converted model's files, so they are known by their names."""
+    """No record lists a converted model's files, so one of such a name needs --overwrite."""
 
     names: tuple[str, ...]
 
     def occupants(self) -> list[str]:
         return [*(path.name for path in self._matching(self.names)), *super().occupants()]
-
-    def _old_model(self) -> list[Path]:
-        return [*self._matching(self.names), *super()._old_model()]
 
 
 def refuse_idle_options(options: ExportOptions, sharing: HubOptions) -> None:
@@ -71,6 +68,7 @@ class Export:
             kind = OnnxExport if options.format == "onnx" else GgufExport
             self._conversion = kind(source, self._plain, options, notify)
         self.folder = ConvertedFolder(path, self._conversion.files) if self._conversion else RunFolder(path)
+        self.folder.refuse_own_checkpoints(source.homes)
         self.folder.claim(overwrite=options.overwrite)
         self.difference = 0.0
         """Between the logits of the merged model and of the run's."""

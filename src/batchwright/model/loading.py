@@ -18,11 +18,12 @@ from batchwright import shell
 from batchwright.errors import BatchwrightError, require
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
+from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.multimodal import is_multimodal
 from batchwright.model.new_head import draw_on_the_host, head_fits, head_modules, known_labels, resize_output_layer
 from batchwright.model.new_tokens import add_rows
 from batchwright.model.quantization import USE_THE_ORIGINAL, Quantization, four_bit_config, gguf_refusal
-from batchwright.objectives.base import Objective
+from batchwright.objectives.base import Family, Objective
 
 if TYPE_CHECKING:
     from batchwright.model.source import ModelSource
@@ -105,10 +106,15 @@ def skeleton(source: ModelSource, objective: Objective, labels: Sequence[str], d
 
 
 def _head_layers(source: ModelSource, objective: Objective, labels: Sequence[str]) -> list[str] | None:
-    """Those that train in full beside an adapter, so that they cannot be packed. transformers spares only the last."""
-    if objective.over_vocabulary or not objective.has_head:
-        return None
-    return head_modules(skeleton(source, objective, labels, torch.float32))
+    """Those that cannot be packed: they train in full, or the checkpoint may lack them.
+
+    None leaves it to transformers, which spares only the output layer.
+    """
+    model = skeleton(source, objective, labels, torch.float32)
+    if not objective.has_head:
+        return ["pooler"] if getattr(model, "pooler", None) else None
+    has_its_head = source.family != Family.ENCODER or type(model).__name__ in (source.config.architectures or ())
+    return None if objective.over_vocabulary and has_its_head else head_modules(model)
 
 
 def _with_known_rows(
@@ -215,7 +221,7 @@ def _from_pretrained(name: str, config: Any, objective: Objective, options: dict
                 name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
-        if isinstance(error, MemoryError | torch.OutOfMemoryError):
+        if is_out_of_memory(error):
             raise
         raise gguf_refusal(name) or _unreadable(name, config, objective, error) from error
     fresh = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
