@@ -106,6 +106,10 @@ def _adapted(loaded: Loaded, run: Run, idle: list[str], resumed: Shapes, undo: E
     for parameter in loaded.model.parameters():
         if parameter.requires_grad:
             parameter.data = parameter.data.float()
+    for layer in loaded.model.modules():
+        if hasattr(layer, "trainable_tokens_delta"):
+            # PEFT's disable_input_dtype_casting reads this of every adapter layer, and its token layers lack it.
+            vars(layer).setdefault("cast_input_dtype_enabled", True)
     if not unlearned:
         return loaded
     tokens = f"The model seems never to have learned {', '.join(run.source.tokenizer.convert_ids_to_tokens(unlearned))}"
