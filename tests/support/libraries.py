@@ -6,6 +6,8 @@ import peft
 import torch
 import transformers
 
+ANSWER_TOKENS = 6
+
 
 def _load(folder, auto_class, **more):
     """An adapter's folder opens with PEFT, as the docs say."""
@@ -28,7 +30,7 @@ def generated(auto_class):
                 batch = tokenizer(prompt, truncation=model.config.is_encoder_decoder, return_tensors="pt")
             else:
                 batch = tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_tensors="pt")
-            ids = model.generate(**batch)[0].tolist()
+            ids = model.generate(**batch, max_new_tokens=ANSWER_TOKENS)[0].tolist()
             ids = ids[1:] if model.config.is_encoder_decoder else ids[batch["input_ids"].shape[1] :]
             stops = torch.tensor(model.generation_config.eos_token_id).flatten().tolist()
             yield tokenizer.decode(ids[:-1] if ids[-1] in stops else ids).strip()

@@ -18,8 +18,8 @@ from support import libraries, tiny, training
 from support.exporting import CHATML
 from support.runs import sentence, write_lines
 
-ROWS = 30
-SHORT_LIMIT = 48
+ROWS = 24
+SHORT_LIMIT = 80
 NEW_TOKEN = "<new>"
 SYSTEM = 'you are "good"'
 ROWS_SYSTEM = "my money is in the river"
@@ -32,7 +32,7 @@ def is_long(number):
 
 
 def text_of(number):
-    return f"zq{number}qz {NEW_TOKEN} {sentence(number, 50 if is_long(number) else 3)}"
+    return f"zq{number}qz {NEW_TOKEN} {sentence(number, 84 if is_long(number) else 3)}"
 
 
 def number_of(row):
@@ -83,7 +83,7 @@ def _written(row, _):
 
 _CHATS = ("template", "system", "rows_system", "converted")
 _ANSWERED = _with_target(lambda number: f"{_mood(number)} {NEW_TOKEN}")
-_GENERATING = {"target": "target", "max_target_length": 6}
+_GENERATING = {"target": "target", "max_target_length": libraries.ANSWER_TOKENS}
 _LABELLING = ("template", "converted")
 
 # By (objective, task), as in the registry.
@@ -93,7 +93,7 @@ TASKS = {
         "llama", lambda n: {"text": text_of(n)}, libraries.generated("CausalLM"), _written, ("converted",), {}
     ),
     ("seq2seq", "generate"): Task(
-        "t5", _ANSWERED, libraries.generated("Seq2SeqLM"), _written, ("template",), _GENERATING
+        "t5", _with_target(_mood), libraries.generated("Seq2SeqLM"), _written, ("template",), _GENERATING
     ),
     ("masked", "text"): Task(
         "bert", lambda n: {"text": text_of(n)}, libraries.filled_gaps, switches=("converted",), options={}
@@ -162,7 +162,12 @@ SWITCHES = {
     "converted": {},
 }
 _OF_EVERY_TASK = list(SWITCHES)[: list(SWITCHES).index("template")]
-_CONFLICTS = [{"four_bit", "loaded"}, {"rows_system", "system"}, {"rows_system", "template"}]
+_CONFLICTS = [
+    {"four_bit", "loaded"},  # refused: 4 bits are chosen while loading
+    {"lora", "loaded", "trained_on"},  # refused: no folder holds the base of that adapter
+    {"rows_system", "system"},
+    {"rows_system", "template"},
+]
 IN_EVERY_RUN = {"max_steps": 3, "batch_size": 4, "learning_rate": 1e-2, "eval_fraction": 0.25, "metric_rows": ROWS}
 
 
@@ -226,7 +231,7 @@ class Job:
         rows = [self._row(number) for number in range(ROWS)]
         if "rows_system" in switches:
             del self.options["input"], self.options["target"]
-        parts = [rows[:20], rows[12:]] if "several" in switches else [rows]
+        parts = [rows[:16], rows[10:]] if "several" in switches else [rows]
         self.data = [write_lines(root / "patients" / f"ward{n}.jsonl", part) for n, part in enumerate(parts)]
         self.trained_rows = set()
         """The numbers of the rows that any of its runs could draw."""

@@ -1,0 +1,215 @@
+"""What was measured is what is shipped, and nothing is lost: for every task, with every pair of options that applies.
+
+A new task needs an entry in `support.shipping.TASKS`. A new option needs a switch there, or a place in `NO_BEARING`.
+"""
+
+import dataclasses
+import hashlib
+import json
+import runpy
+import shutil
+import sys
+
+import pytest
+import torch
+
+import batchwright
+from batchwright import options
+from batchwright.objectives import OBJECTIVES
+from support import shipping
+from support.covering import covering_array, pairs_in
+from support.exporting import convert_in_this_process
+from support.hub import mock_hub
+from support.libraries import ANSWER_TOKENS
+from support.shipping import SWITCHES, TASKS, Job, is_long, is_possible, number_of, switches_of
+
+NO_BEARING = {
+    "they choose which rows are read, and the contract starts from those": (
+        "records", "bad_rows", "encoding", "first_row", "subset", "data_revision", "split", "max_rows", "eval_data",
+        "reasoning",
+    ),
+    "they choose which model, template or options are read": (
+        "revision", "trust_remote_code", "chat_template", "reference", "config",
+    ),
+    "they change the values of the trained weights, and nothing else": (
+        "epochs", "optimizer", "head_learning_rate", "schedule", "warmup", "weight_decay", "max_grad_norm",
+        "lora_targets",
+    ),
+    "they never change the result, which the gradient's oracle checks": tuple(
+        field.name for field in dataclasses.fields(options.ScaleOptions)
+    ),
+    "they say where things go, or what else is reported": (
+        "overwrite", "save_every", "keep_checkpoints", "report_to", "metric", "public",
+    ),
+}  # fmt: skip
+
+USUAL = covering_array({key: switches_of(key) for key in TASKS}, is_possible, seed=1)
+FOR_EACH_TASK = [case for key in TASKS for case in covering_array({key: switches_of(key)}, is_possible)]
+
+
+KNOWN_FAULTS = {
+    "evaluate loads the reference whole, where training held it in 4 bits": (
+        "prefer-lora-four_bit-add_tokens-max_length-weight-several-keep_best-bf16-system",
+        "prefer-lora-four_bit-add_tokens-max_length-weight-several-bf16-resumed-system-kto",
+    ),
+    "evaluate takes for the reference the folder of a model that had changed in memory": (
+        "prefer-loaded-trained_on-resumed-template-converted",
+    ),
+    "KTO's eval loss borrows answers from other rows than evaluate does": (
+        "prefer-loaded-kto",
+        "prefer-system-kto",
+        "prefer-weight-kto",
+    ),
+    "llama.cpp stops at any <|im_end|>, where a run on plain text goes on; the export says that it is not verified": (
+        "causal-text-several-converted",
+    ),
+}
+
+
+class RowsPromptShipped(AssertionError):
+    pass
+
+
+def as_parameter(case, *marks):
+    (objective, task), switches = case
+    if "rows_system" in switches and "converted" in switches and has_llama_cpp():
+        reason = "a GGUF file's template gives the system prompt that every row had, since it has no other way to"
+        marks = (*marks, pytest.mark.xfail(raises=RowsPromptShipped, strict=True, reason=reason))
+    name = "-".join(dict.fromkeys([objective, task, *switches]))
+    for reason, names in KNOWN_FAULTS.items():
+        if name in names:
+            marks = (*marks, pytest.mark.xfail(raises=AssertionError, strict=True, reason=reason))
+    return pytest.param(*case, marks=marks, id=name)
+
+
+def has_llama_cpp():
+    return all(map(shutil.which, ("convert_hf_to_gguf.py", "llama-server")))
+
+
+def test_every_registered_task_is_enrolled():
+    assert set(TASKS) == {(name, task) for name, objective in OBJECTIVES.items() for task in objective.tasks}
+
+
+def test_every_option_of_train_is_enrolled_or_has_no_bearing():
+    groups = [group for name, group in vars(options).items() if name.endswith("Options")]
+    not_of_train = (options.InferenceOptions, options.SamplingOptions, options.ExportOptions)
+    registered = {field.name for group in groups if group not in not_of_train for field in dataclasses.fields(group)}
+    given = [*SWITCHES.values(), *(task.options for task in TASKS.values()), shipping.IN_EVERY_RUN]
+    enrolled = {"task", "output_dir", "push_to_hub"}.union(*given)
+    assert registered - enrolled == set().union(*NO_BEARING.values())
+
+
+def test_the_usual_cases_hold_every_pair_that_can_occur():
+    covered = set().union(*(pairs_in(key, switches, switches_of(key)) for key, switches in USUAL))
+    possible = set().union(*(pairs_in(key, switches, switches_of(key)) for key, switches in FOR_EACH_TASK))
+    assert covered == possible and (("lora", True), ("four_bit", True)) in covered
+
+
+@pytest.fixture(scope="module")
+def bases(tmp_path_factory):
+    root = tmp_path_factory.mktemp("bases")
+    return {kind: shipping.save_base(kind, root / kind) for kind in ("llama", "t5", "bert")}
+
+
+@pytest.mark.parametrize(
+    ("key", "switches"),
+    [
+        *map(as_parameter, USUAL),
+        *(as_parameter(case, pytest.mark.slow, pytest.mark.exhaustive) for case in FOR_EACH_TASK if case not in USUAL),
+    ],
+)
+def test_what_was_measured_is_what_is_shipped(key, switches, bases, tmp_path, monkeypatch):
+    job = Job(key, switches, bases[TASKS[key].model], tmp_path)
+    run, merged, converted = (tmp_path / name for name in ("run", "merged", "converted"))
+    for folder in (run, merged, converted):
+        (folder / "logs").mkdir(parents=True)
+        for name in ("notes.txt", "logs/mine.txt"):
+            (folder / name).write_text("mine", encoding="utf-8")
+    before = digests(job.base, tmp_path)
+
+    model, more = job.model()
+    before |= digests(tmp_path / "earlier")
+    if "resumed" in switches:
+        job.train(model, run, stop_after=1, **more)
+        if "loaded" in switches:  # as a new process would
+            shutil.rmtree(tmp_path / "earlier", ignore_errors=True)
+            model, more = job.model()
+            before |= digests(tmp_path / "earlier")
+    with mock_hub(monkeypatch) as hub:
+        result = job.train(model, run, push_to_hub="me/model", **more)
+    before |= digests(run)
+
+    assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result)
+    batchwright.export(run, merged)
+    is_converted = "converted" in switches and (has_llama_cpp() or not job.objective.generates)
+    if is_converted:
+        convert_in_this_process(monkeypatch)
+        monkeypatch.setattr("batchwright.exporting.to_gguf.MOST_TOKENS", ANSWER_TOKENS)
+        exported = batchwright.export(run, converted, format="gguf" if job.objective.generates else "onnx")
+        assert exported.report.problems == []
+        assert exported.verified and "held-out row" in exported.report.compared_on
+    assert_the_answers_agree(job, run, merged, converted, monkeypatch)
+    assert {path: digest for path, digest in digests(job.base, tmp_path).items() if path in before} == before
+    for shipped in (hub.files, contents(merged), contents(converted)):
+        assert_nothing_private(shipped, [tmp_path.parent, sys.prefix, batchwright.__path__[0]])
+
+
+def assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result):
+    numbers = set(map(number_of, job.held_out))
+    assert job.trained_rows and any(map(is_long, numbers)) and not numbers & job.trained_rows
+    scores = batchwright.evaluate(result.output_dir, job.held_out)
+    reported = result.metrics | {"loss": result.metrics["eval_loss"]}
+    names = [name for name in reported if isinstance(scores.get(name), float)]
+    assert "loss" in names and (names[1:] or job.options["task"] == "text")
+    for name in names:
+        # A row that two DATA share ties with itself, and rounding alone decides whether it is ranked as a tie.
+        allowed = 0.02 if name == "spearman" and "several" in job.switches else 1e-5
+        assert scores[name] == pytest.approx(reported[name], rel=1e-4, abs=allowed, nan_ok=True), name
+
+
+def assert_the_answers_agree(job, run, merged, converted, monkeypatch):
+    questions = list(map(job.question, job.held_out))
+    labels = json.loads((run / "batchwright.json").read_bytes())["recipe"]["settings"]["labels"]
+    limit = {"max_target_length": ANSWER_TOKENS} if job.objective.generates else {}
+    predicted = batchwright.predict(run, questions, **limit)
+    expected = [job.task.answer(row, labels) for row in predicted]
+    assert_same([job.task.answer(row, labels) for row in batchwright.predict(merged, questions, **limit)], expected)
+
+    is_read_whole = job.task.library_cuts or "max_length" not in job.switches
+    kept = [index for index, row in enumerate(questions) if is_read_whole or not is_long(number_of(row))]
+    inputs = [job.library_input(questions[index]) for index in kept]
+    # An adapter over 4 bits is used through its export, as its card says.
+    for folder in (merged,) if "four_bit" in job.switches else (run, merged):
+        with torch.no_grad():
+            assert_same(list(job.task.library(folder, inputs, labels)), [expected[index] for index in kept])
+
+    if (converted / "model.onnx").exists():
+        monkeypatch.setattr(sys, "dont_write_bytecode", True)
+        monkeypatch.syspath_prepend(converted)
+        model = runpy.run_path(str(converted / "predict.py"))["OnnxModel"]()
+        found = [model.predict(*question.values()) for question in questions]
+        if job.objective.name == "tag":
+            assert [[word["label"] for word in words] for words in found] == expected
+        else:
+            assert_same(found, [row["prediction"] for row in predicted])
+
+
+def assert_same(found, expected):
+    assert expected and found == [pytest.approx(answer, abs=1e-4) for answer in expected]
+
+
+def assert_nothing_private(files, paths):
+    for name, content in files.items():
+        assert not shipping.MARK.search(content.decode("latin-1")), f"{name} holds a row"
+        assert [text for text in ("patients", "ward0", *map(str, paths)) if text.encode() in content] == [], name
+    if holders := [name for name, content in files.items() if shipping.ROWS_SYSTEM.encode() in content]:
+        raise (RowsPromptShipped if holders == ["model.gguf"] else AssertionError)(holders)
+
+
+def contents(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def digests(*folders):
+    files = (path for folder in folders for path in folder.rglob("*") if path.is_file())
+    return {path: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
