@@ -118,7 +118,9 @@ class Prompting:
         """Each shape of prompt that the run's template takes, and the tokens that were added to the vocabulary."""
         question = _message("user", TEXTS[0])
         shapes = {}
-        if tokens := self.new_tokens()[-_NEW_TOKENS_TRIED:]:
+        latest = self.new_tokens()[-_NEW_TOKENS_TRIED:]
+        # A control token that is typed in a chat stays text here, so only the others can be compared.
+        if tokens := [token for token in latest if self._sample([_message("user", f"a{token}")], token)]:
             text = " ".join(f"a{token}b, {token} c" for token in tokens)
             shapes["a message with added tokens"] = [_message("user", text)]
         if self.is_chat:
