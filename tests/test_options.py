@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+import batchwright
 from batchwright import BatchwrightError
 from batchwright.options import DataOptions, OutputOptions, build, refuse_unknown
 
@@ -69,3 +70,12 @@ def test_a_byte_that_is_not_utf_8_is_refused_in_text_and_kept_in_a_path():
 
 def test_a_path_may_start_at_the_home_folder():
     assert build(OutputOptions, {"output_dir": "~/run"}).output_dir == str(Path.home()) + "/run"
+
+
+def test_a_config_file_alone_cannot_trust_a_models_code(model, data, tmp_path, out):
+    (tmp_path / "run.yaml").write_text("trust_remote_code: true\nmax_steps: 1\nmetric_rows: 0\n")
+    with pytest.raises(BatchwrightError, match="add --trust-remote-code"):
+        batchwright.train(model("llama"), data("llama"), config=tmp_path / "run.yaml", output_dir=out)
+    batchwright.train(
+        model("llama"), data("llama"), config=tmp_path / "run.yaml", output_dir=out, trust_remote_code=True
+    )

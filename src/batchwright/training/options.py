@@ -147,6 +147,11 @@ def _refuse_code_of_a_config(given: Mapping[str, Any], of_the_call: Mapping[str,
             f"{of_the_call['config']} names Python code to run as its metric: {given['metric']}",
             f"Read that code. To run it, add {shell.option('--metric', given['metric'])} to the command.",
         )
+    if given.get("trust_remote_code") and not of_the_call.get("trust_remote_code"):
+        raise BatchwrightError(
+            f"{of_the_call['config']} would let the model run Python code of its own.",
+            "Read that code. To run it, add --trust-remote-code to the command.",
+        )
 
 
 def absolute_name(model: str | None) -> Any:
