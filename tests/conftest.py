@@ -1,10 +1,11 @@
 import functools
 import logging
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from support.material import SHARED
 
 # Tiny models gain nothing from threads, and pytest-xdist already fills the cores.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -39,10 +40,9 @@ def _private_cache(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def shared():
-    folder = Path(os.environ.get("BATCHWRIGHT_SHARED", Path(__file__).parents[2] / "shared"))
-    if not (folder / "data").is_dir():
-        pytest.skip(f"no shared material at {folder}; set BATCHWRIGHT_SHARED")
-    return folder
+    if not (SHARED / "data").is_dir():
+        pytest.skip(f"no shared material at {SHARED}; set BATCHWRIGHT_SHARED")
+    return SHARED
 
 
 @pytest.fixture(scope="session")
