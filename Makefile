@@ -36,7 +36,7 @@ test-floor: .venv/.installed-dev .venv-floor/.installed
 	PYTHONPATH=$(CURDIR)/.venv-floor $(PYTEST) -p no:huggingface_hub tests/test_versions.py tests/model/test_upstream.py \
 		tests/model/test_loading.py tests/model/test_loss.py::test_every_objective_gets_the_one_at_a_time_gradient \
 		tests/training/test_estimate.py tests/training/test_model_files.py tests/training/test_multimodal.py \
-		tests/run/test_stored_runs.py
+		tests/run/test_stored_runs.py tests/test_cli.py tests/exporting/test_merging.py
 
 # The checker, prepare and Collator must also work on the stack that they are asked to check.
 test-old: .venv-old/.installed

@@ -48,17 +48,8 @@ FOR_EACH_TASK = [case for key in TASKS for case in covering_array({key: switches
 
 
 KNOWN_FAULTS = {
-    "evaluate loads the reference whole, where training held it in 4 bits": (
-        "prefer-lora-four_bit-add_tokens-max_length-weight-several-keep_best-bf16-system",
-        "prefer-lora-four_bit-add_tokens-max_length-weight-several-bf16-resumed-system-kto",
-    ),
-    "evaluate takes for the reference the folder of a model that had changed in memory": (
-        "prefer-loaded-trained_on-resumed-template-converted",
-    ),
-    "KTO's eval loss borrows answers from other rows than evaluate does": (
-        "prefer-loaded-kto",
-        "prefer-system-kto",
-        "prefer-weight-kto",
+    "a resumed run has no reference left where only memory held it; it says that its figures are those of 16 bits": (
+        "prefer-several-bf16-loaded-trained_on-resumed-template-system-kto-converted",
     ),
     "llama.cpp stops at any <|im_end|>, where a run on plain text goes on; the export says that it is not verified": (
         "causal-text-several-converted",
@@ -157,7 +148,12 @@ def test_what_was_measured_is_what_is_shipped(key, switches, bases, tmp_path, mo
 def assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result):
     numbers = set(map(number_of, job.held_out))
     assert job.trained_rows and any(map(is_long, numbers)) and not numbers & job.trained_rows
-    scores = batchwright.evaluate(result.output_dir, job.held_out)
+    reference = {}
+    if job.objective.name == "prefer" and {"loaded", "trained_on"} <= set(job.switches):
+        with pytest.raises(batchwright.BatchwrightError, match="Name its folder with --reference"):
+            batchwright.evaluate(result.output_dir, job.held_out)
+        reference = {"reference": job.root / "earlier"}
+    scores = batchwright.evaluate(result.output_dir, job.held_out, **reference)
     reported = result.metrics | {"loss": result.metrics["eval_loss"]}
     names = [name for name in reported if isinstance(scores.get(name), float)]
     assert "loss" in names and (names[1:] or job.options["task"] == "text")

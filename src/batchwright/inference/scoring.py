@@ -94,6 +94,8 @@ def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> R
         rows.notify(f"{source.name} is its own reference, so every margin is 0. Name another with --reference.")
         return None
     rows.notify(f"Rewards are measured against {other.name}.")
+    if speed.four_bit is None and source.record:  # training held the reference as it held the model
+        speed = replace(speed, four_bit=source.record.settings["four_bit"] or None)
     loss = HeldOutLoss(replace(rows, source=other).predictor(speed), None)
     with ProgressDisplay() as display:
         on_rows = display.rows("Scoring the reference's", count)

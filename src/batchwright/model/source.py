@@ -180,6 +180,11 @@ class ModelSource:
     def began_with(self) -> "ModelSource | None":
         """The model that its run began with, or that an adapter with no run lies on. None where that is not known."""
         record, trust = self.record, self.trust_remote_code
+        if record and record.began_changed:
+            raise BatchwrightError(
+                f"The run began with a loaded model whose weights are not those of {record.model}.",
+                "Save that model with save_pretrained(), and use its folder.",
+            )
         if record is None or not record.command:  # an uploaded record keeps only the end of a path
             name, revision = (self.adapter.base, self.adapter.base_revision) if self.adapter else (None, None)
         else:

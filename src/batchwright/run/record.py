@@ -58,6 +58,8 @@ class RunRecord:
     """Of a hub model, with or without --revision. None for a folder, and in a run of an earlier release."""
     reference_fingerprint: str | None = None
     """Of the model that --reference named."""
+    began_changed: bool = False
+    """It is measured against the loaded model that it began with, whose weights were not those of `model`."""
     follows_tokenizer_file: bool = False
     """False in a run of the first release, which keeps the tokens that `AutoTokenizer` gave it."""
     tracker_runs: dict[str, str] = field(default_factory=dict)
@@ -116,6 +118,7 @@ class RunRecord:
             "model_revision": self.model_revision,
             "model_commit": self.model_commit,
             "reference_fingerprint": self.reference_fingerprint,
+            "began_changed": self.began_changed or None,
             "follows_tokenizer_file": self.follows_tokenizer_file or None,
             "tracker_runs": self.tracker_runs or None,
         }
@@ -162,6 +165,7 @@ class RunRecord:
             reference_fingerprint=content.get("reference_fingerprint"),
             model_revision=content.get("model_revision"),
             model_commit=content.get("model_commit"),
+            began_changed=content.get("began_changed", False),
             follows_tokenizer_file=content.get("follows_tokenizer_file", False),
             tracker_runs=content.get("tracker_runs", {}),
         )

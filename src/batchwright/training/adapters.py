@@ -55,6 +55,19 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
     return []
 
 
+def has_no_stored_twin(source: ModelSource) -> bool:
+    """Whether the model is a loaded one that cannot be opened again by its name."""
+    model = source.loaded
+    if model is None:
+        return False
+    if source.adapter or not model.config.name_or_path:
+        return True
+    try:
+        return bool(changed_weights(model, model.config.name_or_path, source.base_commit(), ()))
+    except (OSError, SafetensorError):
+        return True
+
+
 def _refuse_changed_base(source: ModelSource, base: str, recipe: Recipe, settings: Settings) -> None:
     """The adapter will be opened on the stored base, so the loaded one must be that."""
     plain = without_adapter(source.loaded)

@@ -21,7 +21,7 @@ from batchwright.run import hub
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.training import resuming
-from batchwright.training.adapters import judge_adapter
+from batchwright.training.adapters import has_no_stored_twin, judge_adapter
 from batchwright.training.callbacks import Callbacks, WithCallbacks
 from batchwright.training.engines import zero_config
 from batchwright.training.launch import launch
@@ -32,6 +32,7 @@ from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.results import HeldOutScoring, score_and_report
 from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
 from batchwright.training.signals import StopRequest, exit_for
+from batchwright.training.stored_loss import needs_reference
 from batchwright.training.trackers import Trackers, WithTrackers
 from batchwright.versions import library_versions
 
@@ -115,6 +116,7 @@ def _plan(
     settings, budget = plan_run(request, source, dataset, ranks)
     begun = previous.record if previous else None
     of_reference = begun.reference_fingerprint if begun else None
+    is_own_reference = reference is None and needs_reference(dataset.recipe.objective)
     record = RunRecord(
         model=absolute_name(source.name),
         data=request.data_name,
@@ -128,6 +130,7 @@ def _plan(
         model_revision=source.revision,
         model_commit=source.commit(),
         reference_fingerprint=reference.fingerprint(of_reference) if reference else None,
+        began_changed=begun.began_changed if begun else is_own_reference and has_no_stored_twin(source),
         versions=library_versions(),
         base_fingerprint=source.base_fingerprint() if settings.lora else None,
         base_commit=source.base_commit() if settings.lora else None,
