@@ -196,7 +196,13 @@ class Passes:
         )
 
     def _seed_dropout(self, step: int) -> None:
-        torch.manual_seed(_dropout_seed(self.settings.seed, step, self.ranks.rank))
+        seed = _dropout_seed(self.settings.seed, step, self.ranks.rank)
+        if self.engine.device.type == "cuda":
+            # torch.manual_seed also takes a stack trace for each kind of device that is not in use, which is slow.
+            torch.default_generator.manual_seed(seed)
+            torch.cuda.manual_seed_all(seed)
+        else:
+            torch.manual_seed(seed)
 
     def _eval_loss(self, work: Share) -> float:
         losses = self._forward(work)[: len(work.batches)]
