@@ -57,15 +57,8 @@ KNOWN_FAULTS = {
 }
 
 
-class RowsPromptShipped(AssertionError):
-    pass
-
-
 def as_parameter(case, *marks):
     (objective, task), switches = case
-    if "rows_system" in switches and "converted" in switches and has_llama_cpp():
-        reason = "a GGUF file's template gives the system prompt that every row had, since it has no other way to"
-        marks = (*marks, pytest.mark.xfail(raises=RowsPromptShipped, strict=True, reason=reason))
     name = "-".join(dict.fromkeys([objective, task, *switches]))
     for reason, names in KNOWN_FAULTS.items():
         if name in names:
@@ -197,9 +190,8 @@ def assert_same(found, expected):
 def assert_nothing_private(files, paths):
     for name, content in files.items():
         assert not shipping.MARK.search(content.decode("latin-1")), f"{name} holds a row"
-        assert [text for text in ("patients", "ward0", *map(str, paths)) if text.encode() in content] == [], name
-    if holders := [name for name, content in files.items() if shipping.ROWS_SYSTEM.encode() in content]:
-        raise (RowsPromptShipped if holders == ["model.gguf"] else AssertionError)(holders)
+        private = ("patients", "ward0", shipping.ROWS_SYSTEM, *map(str, paths))
+        assert [text for text in private if text.encode() in content] == [], name
 
 
 def contents(folder):

@@ -317,6 +317,7 @@ class ExportOptions:
     llama_cpp: tuple[str, ...] = option(
         (), "A folder that holds llama.cpp's programs or its converter. Default: PATH.", metavar="DIR"
     )
+    keep_system: bool = option(False, "Put the system prompt that every training row had into the GGUF file.")
     overwrite: bool = option(False, "Replace the model that OUT holds.")
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "Of the saved weights. Default: fp32; for GGUF, fp16."

@@ -47,7 +47,7 @@ def root(shared, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def exported(root):
-    return batchwright.export(root / "run", root / "out", format="ollama", quantize="q8_0")
+    return batchwright.export(root / "run", root / "out", format="ollama", quantize="q8_0", keep_system=True)
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def warm_converter(monkeypatch):
 def run(root):
     source = ModelSource.open(root / "run")
     model = transformers.AutoModelForCausalLM.from_pretrained(root / "run")
-    return model, source.tokenizer, Prompting(source, source.record.recipe)
+    return model, source.tokenizer, Prompting(source, source.record.recipe, keep_system=True)
 
 
 def test_a_chat_run_gets_the_same_ids_and_answers_in_every_runtime(exported):
@@ -87,6 +87,14 @@ def test_the_chat_endpoint_has_the_system_prompt_and_prints_the_added_tokens(lla
     ids = run[1].apply_chat_template([{"role": "system", "content": SYSTEM}, *QUESTION], add_generation_prompt=True)
     assert reply["usage"]["prompt_tokens"] == len(ids["input_ids"]) and llama.prompt_ids(QUESTION) == ids["input_ids"]
     assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (ANSWER, "stop")
+
+
+def test_the_system_prompt_of_the_rows_is_left_out_unless_it_is_asked_for(root):
+    source = ModelSource.open(root / "run")
+    prompting = Prompting(source, source.record.recipe)
+    assert "care" not in prompting.jinja(space_first=False) and "--keep-system" in prompting.notes()[0]
+    with pytest.raises(BatchwrightError, match="--keep-system does not apply to --format hf"):
+        batchwright.export(root / "run", root / "plain", keep_system=True)
 
 
 def test_other_ids_refuse_the_export_for_a_built_in_text_and_are_reported_for_a_row(llama, run):

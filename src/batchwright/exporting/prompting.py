@@ -37,10 +37,12 @@ class ChatSample:
 
 
 class Prompting:
-    def __init__(self, source: ModelSource, recipe: Recipe) -> None:
+    def __init__(self, source: ModelSource, recipe: Recipe, *, keep_system: bool = False) -> None:
         self.tokenizer, self.recipe, self._source = source.tokenizer, recipe, source
         self.is_chat = recipe.columns.conversational
-        self.system: str | None = source.record.shared_context.get("system") if source.record else None
+        self._shared_system: str | None = source.record.shared_context.get("system") if source.record else None
+        self.system = self._shared_system if keep_system else recipe.columns.system
+        """The one that the export holds. One that came from the rows is as private as they are."""
         self._encoder = encoder_for(source, recipe)
         self._before, self._between, self._after = _parted(recipe)
         self.start = "".join(self.tokenizer.convert_ids_to_tokens(Frame.around_text(Codec(self.tokenizer)).head))
@@ -51,7 +53,12 @@ class Prompting:
         inputs, record = self.recipe.columns.inputs, self._source.record
         context = record.shared_context if record else {}
         notes = []
-        if "system" in context and self.system is None:
+        if self._shared_system and not self.system:
+            notes.append(
+                "Every training row had the same system prompt, which this export does not hold. "
+                "Send it with each chat, or export with --keep-system."
+            )
+        elif "system" in context and self.system is None:
             notes.append("Every training row had a system prompt, but the run holds no single one. Send your own.")
         if self.system is not None and not self.recipe.columns.system:
             notes.append("The file holds the system prompt that every training row had.")

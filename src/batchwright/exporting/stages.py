@@ -20,6 +20,7 @@ from batchwright.writing import staging_folder
 _FORMATS_OF_OPTION = {
     "quantize": ("gguf", "ollama", "onnx"),
     "llama_cpp": ("gguf", "ollama"),
+    "keep_system": ("gguf", "ollama"),
     "push_to_hub": ("hf",),
 }
 
@@ -47,7 +48,7 @@ class ConvertedFolder(RunFolder):
 def refuse_idle_options(options: ExportOptions, sharing: HubOptions) -> None:
     given = vars(options) | vars(sharing)
     for name, formats in _FORMATS_OF_OPTION.items():
-        if given[name] not in (None, ()) and options.format not in formats:
+        if given[name] not in (None, (), False) and options.format not in formats:
             upload = " `hf upload USER/NAME OUT` uploads any folder." if name in vars(sharing) else ""
             raise BatchwrightError(
                 f"{flag(name)} does not apply to --format {options.format}.",

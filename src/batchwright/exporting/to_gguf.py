@@ -52,7 +52,8 @@ class GgufExport:
         self.files: tuple[str, ...] = (GGUF, MODELFILE) if options.format == "ollama" else (GGUF,)
         recipe = recipe_of(source, plain.objective, plain.labels)
         # A runtime cuts no prompt, so the run's is compared uncut.
-        self._prompting = Prompting(source, replace(recipe, max_length=source.hard_limit or recipe.max_length))
+        uncut = replace(recipe, max_length=source.hard_limit or recipe.max_length)
+        self._prompting = Prompting(source, uncut, keep_system=options.keep_system)
         self._most_tokens = min(MOST_TOKENS, recipe.answer_limit())
         built_in = self._prompting.built_in()
         if not built_in:
