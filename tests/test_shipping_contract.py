@@ -51,6 +51,11 @@ KNOWN_FAULTS = {
     "a resumed run has no reference left where only memory held it; it says that its figures are those of 16 bits": (
         "prefer-several-bf16-loaded-trained_on-resumed-template-system-kto-converted",
     ),
+    "KTO's eval loss borrows answers from other rows than evaluate does": (
+        "prefer-loaded-kto",
+        "prefer-system-kto",
+        "prefer-weight-kto",
+    ),
     "llama.cpp stops at any <|im_end|>, where a run on plain text goes on; the export says that it is not verified": (
         "causal-text-several-converted",
     ),

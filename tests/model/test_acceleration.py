@@ -100,7 +100,7 @@ def test_lora_with_trained_tokens_and_checkpointing_is_exact(model_type, compile
 
 
 @pytest.mark.parametrize(
-    ("model_type", "graphs"), [("gemma3_text", 3), ("bert", 1), pytest.param("t5", 5, marks=pytest.mark.slow)]
+    ("model_type", "graphs"), [("gemma3_text", 3), ("bert", 1), pytest.param("t5", 5, marks=EXHAUSTIVE)]
 )
 def test_each_kind_of_block_and_the_head_compile_once_for_all_layers_and_sizes(model_type, graphs):
     objective = ARCHITECTURES[model_type][0]

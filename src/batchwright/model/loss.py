@@ -132,8 +132,8 @@ class ModelWithLoss(nn.Module):
         def keep_router_logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             output = forward(*args, **kwargs | {ROUTER_LOGITS: True})
             router_logits.extend(output.router_logits)
-            output.router_logits = None  # the model would take them for a padded batch's
-            return output
+            # The model would take them for a padded batch's. ZeRO-3 brings back one that is only set to None.
+            return type(output)(**{name: value for name, value in output.items() if name != "router_logits"})
 
         patches.wrap(self.stacks[0].module, "forward", keep_router_logits)
         with swapped(self, "shortcuts", replace(self.shortcuts, skip_last_mlp=False)):

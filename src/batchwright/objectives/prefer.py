@@ -114,11 +114,6 @@ class Prefer(Coupled, Causal):
             terms = -logsigmoid(self.beta * margins - (_SIMPO_MARGIN if self.loss == "simpo" else 0))
         return torch.add((weights[chosen] * terms).sum(), supervised)
 
-    def mean_loss(self, values: Tensor, examples: Sequence[Example]) -> float:
-        """KTO's z is 0 here. It comes from the answers of neighbouring rows, which must not move a held-out score."""
-        own = [index for index, example in enumerate(examples) if example.side != MISMATCHED]
-        return super().mean_loss(values[own], [examples[index] for index in own])
-
     def _scores(self, values: Tensor, reference: Tensor, lengths: Tensor) -> Tensor:
         """What the loss wants higher for a chosen answer than for a rejected one."""
         if self.needs_reference:

@@ -36,7 +36,7 @@ class Tag(Objective):
     auto_class = "AutoModelForTokenClassification"
     peft_task = "TOKEN_CLS"
     pipeline = "token-classification"
-    pipeline_options = ', aggregation_strategy="first"'
+    pipeline_options = ', aggregation_strategy="first", stride={overlap}'
     named_labels = True
     added_fields = ("prediction_tags",)
 

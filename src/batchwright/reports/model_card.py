@@ -15,6 +15,7 @@ from batchwright.run.record import RunRecord
 
 _SETTINGS = ("batch_size", "learning_rate", "optimizer", "schedule", "warmup", "precision", "lora", "seed")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_USUAL_LIMIT = 512
 
 
 def model_card(record: RunRecord, name: str) -> str:
@@ -45,6 +46,7 @@ def model_card(record: RunRecord, name: str) -> str:
         base=base or PureWindowsPath(record.model).name,
         loadable=repr("merged" if is_adapter else name),
         example=repr(example),
+        overlap=min(recipe.max_length or _USUAL_LIMIT, _USUAL_LIMIT) // 4,  # of a long text's windows
         scores=[(_plain(metric), *values) for metric, *values in before_and_after(record.shareable().metrics)],
         settings=[row for row in settings if row[1] is not None],
         code=_code,
