@@ -81,7 +81,8 @@ class HostCopy:
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which a matrix product of `tensor` would run here."""
     device = tensor.device.type
-    autocast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    # The compiler of torch 2.11 cannot trace is_autocast_available, and the meta device alone has no autocast.
+    autocast = device != "meta" and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if autocast else tensor.dtype
 
 
