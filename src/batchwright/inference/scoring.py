@@ -17,7 +17,7 @@ from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.source import ModelSource
 from batchwright.objectives import metrics
-from batchwright.objectives.base import Coupled
+from batchwright.objectives.base import needs_reference
 from batchwright.objectives.metrics import Metrics
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
@@ -80,7 +80,7 @@ def evaluate_model(
 def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> ReferenceScores | None:
     """The reference is gone before the model itself is loaded. None where the model is its own reference."""
     objective, source, options = rows.recipe.objective, rows.source, rows.options
-    if not (isinstance(objective, Coupled) and objective.needs_reference):
+    if not needs_reference(objective):
         return None
     named = options.reference or (source.record.data_options.get("reference") if source.record else None)
     try:

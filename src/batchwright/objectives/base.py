@@ -365,6 +365,10 @@ class Coupled(Objective):
         return []
 
 
+def needs_reference(objective: Objective) -> bool:
+    return isinstance(objective, Coupled) and objective.needs_reference
+
+
 def positions_of(examples: Sequence[Example], *sides: str) -> list[int]:
     return [index for index, example in enumerate(examples) if example.side in sides]
 

@@ -22,9 +22,10 @@ from batchwright.inference.predictor import Predictor
 from batchwright.inference.scoring import Scores, score
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.device_memory import is_out_of_memory
+from batchwright.model.failures import brief
 from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Coupled, Objective
+from batchwright.objectives.base import Coupled, Objective, needs_reference
 from batchwright.options import InferenceOptions
 from batchwright.reports.model_card import model_card
 from batchwright.reports.progress import ProgressDisplay
@@ -36,7 +37,7 @@ from batchwright.run_files import CARD, REPORT
 from batchwright.training.run import Run
 from batchwright.training.scored_rows import choose_sample, is_scored
 from batchwright.training.signals import ending_by_exception
-from batchwright.training.stored_loss import StoredLoss, needs_reference, stored_loss
+from batchwright.training.stored_loss import StoredLoss, stored_loss
 
 _SAMPLED_STEPS = 20
 
@@ -218,8 +219,7 @@ class HeldOutScoring:
         except Exception as error:
             if self._metric is not None and not is_out_of_memory(error):
                 raise
-            reason = next(iter(str(error).splitlines()), "")
-            self.say(f"{doing} failed ({type(error).__name__}: {reason}). Try `batchwright evaluate`.")
+            self.say(f"{doing} failed ({brief(error)}). Try `batchwright evaluate`.")
 
     def say(self, sentence: str) -> None:
         self.notices.append(sentence)

@@ -14,6 +14,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.new_tokens import add_rows, add_to_tokenizer, rows_restored
 from batchwright.model.source import ModelSource
+from batchwright.objectives.base import needs_reference
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
 from batchwright.reports.run import print_plan, rising_loss
 from batchwright.reports.terminal import print_notice, when_notices_are_lost
@@ -32,7 +33,6 @@ from batchwright.training.ranks import Ranks, join, launched_from_outside
 from batchwright.training.results import HeldOutScoring, score_and_report
 from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
 from batchwright.training.signals import StopRequest, exit_for
-from batchwright.training.stored_loss import needs_reference
 from batchwright.training.trackers import Trackers, WithTrackers
 from batchwright.versions import library_versions
 

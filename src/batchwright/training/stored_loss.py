@@ -6,7 +6,7 @@ from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.encoding.dataset import Dataset
 from batchwright.inference.held_out_loss import HeldOutLoss
 from batchwright.inference.predictor import Predictor
-from batchwright.objectives.base import Coupled, Objective
+from batchwright.objectives.base import needs_reference
 from batchwright.reports.progress import OnRows
 from batchwright.run.record import SOURCE_LOSS
 
@@ -18,10 +18,6 @@ class StoredLoss(NamedTuple):
     """Those that are defined."""
     as_reference: ReferenceScores | None
     """Each example's own loss, where the objective measures one model against another."""
-
-
-def needs_reference(objective: Objective) -> bool:
-    return isinstance(objective, Coupled) and objective.needs_reference
 
 
 def stored_loss(
