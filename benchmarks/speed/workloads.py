@@ -73,6 +73,12 @@ WORKLOADS = {
     "generated": Workload(SMOL, None, 16),
 }
 
+
+def _is_one_example(row: Row) -> bool:
+    """White space before a reply merges with the template's in later turns, so such a chat is learned in two parts."""
+    return not any(message["content"][:1].isspace() for message in row["messages"])
+
+
 _LONG = {"max_length": 2048}
 _HALF_BILLION = partial(Workload, QWEN, options=_LONG, shape={})
 _SEVEN_BILLION = partial(Workload, QWEN, options=_LONG, shape=QWEN_7B, lora=16)
@@ -81,7 +87,7 @@ GPU_WORKLOADS = {
     "0.5b-spider": _HALF_BILLION("sql/train.jsonl", 16, 30),
     "0.5b-news": _HALF_BILLION("cnn_dailymail/train.csv", 16, 15, options=_LONG | WORKLOADS["cnn_dailymail"].options),
     "0.5b-geoquery": _HALF_BILLION("geoquery/train.jsonl", 32, 13),
-    "0.5b-lora-chat": _HALF_BILLION("chat/train.jsonl", 16, 25, lora=16),
+    "0.5b-lora-chat": _HALF_BILLION("chat/train.jsonl", 16, 25, lora=16, keep=_is_one_example),
     "7b-lora-alpaca": _SEVEN_BILLION("instruct/alpaca_train.json", 16, 10),
     "7b-lora-geoquery": _SEVEN_BILLION("geoquery/train.jsonl", 32, 6, peer_rows=16),
     "t5-xsum": replace(WORKLOADS["xsum"], batch_size=16, steps=30, shape={}),
