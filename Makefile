@@ -52,7 +52,7 @@ lint: .venv/.installed-dev
 # docs/rules.md and docs/schemas.md are made from the rules and the schemas themselves.
 docs: .venv/.installed
 	$(BIN)/python -m batchwright.checks.rules docs/rules.md
-	$(BIN)/python -m batchwright.data docs/schemas.md
+	$(BIN)/python -m batchwright.detection docs/schemas.md
 
 # make bench DATA=folder ARGS="--only geoquery"
 bench: .venv/.installed-dev

@@ -14,12 +14,13 @@ from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
 
-from batchwright.data.columns import choose_columns
 from batchwright.data.formats import json_scanner
 from batchwright.data.reading import read_rows
-from batchwright.data.sources import open_splits
+from batchwright.detection.choosing import choose_columns
 from batchwright.errors import BatchwrightError
 from batchwright.options import DataOptions
+from batchwright.tasks import reader_for
+from support.reading import splits
 
 _CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Yes.", "tool_calls": [{"name": "f"}]}]
 _ROWS = [
@@ -111,10 +112,10 @@ def _try(parser: str, chance: random.Random, folder: Path) -> str | None:
         options |= {"encoding": "utf-8"} if chance.random() < 0.9 else {}
     usual_chunk, json_scanner._CHUNK = json_scanner._CHUNK, chance.choice((1, 7, 1000))
     try:
-        table = open_splits(data, DataOptions(**options)).main
+        table = splits(data, **options).main
         list(table)
         columns = choose_columns(table, DataOptions(**options), chance.choice(("causal", "seq2seq", "encoder")))
-        list(read_rows(table, columns, need_target=chance.random() < 0.8))
+        list(read_rows(table, reader_for(columns), need_target=chance.random() < 0.8))
     except BatchwrightError:
         pass
     except Exception:

@@ -15,7 +15,7 @@ import torch
 
 import batchwright
 from batchwright import options
-from batchwright.objectives import OBJECTIVES
+from batchwright.tasks import all_variants
 from support import shipping
 from support.covering import covering_array, pairs_in
 from support.exporting import convert_in_this_process
@@ -76,7 +76,7 @@ def has_llama_cpp():
 
 
 def test_every_registered_task_is_enrolled():
-    assert set(TASKS) == {(name, task) for name, objective in OBJECTIVES.items() for task in objective.tasks}
+    assert set(TASKS) == {(task.head.name, task.name) for task in all_variants()}
 
 
 def test_every_option_of_train_is_enrolled_or_has_no_bearing():
@@ -130,11 +130,11 @@ def test_what_was_measured_is_what_is_shipped(key, switches, bases, tmp_path, mo
 
     assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result)
     batchwright.export(run, merged)
-    is_converted = "converted" in switches and (has_llama_cpp() or not job.objective.generates)
+    is_converted = "converted" in switches and (has_llama_cpp() or not job.head.generates)
     if is_converted:
         convert_in_this_process(monkeypatch)
         monkeypatch.setattr("batchwright.exporting.to_gguf.MOST_TOKENS", ANSWER_TOKENS)
-        exported = batchwright.export(run, converted, format="gguf" if job.objective.generates else "onnx")
+        exported = batchwright.export(run, converted, format="gguf" if job.head.generates else "onnx")
         assert exported.report.problems == []
         assert exported.verified and "held-out row" in exported.report.compared_on
     assert_the_answers_agree(job, run, merged, converted, monkeypatch)
@@ -147,7 +147,7 @@ def assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result):
     numbers = set(map(number_of, job.held_out))
     assert job.trained_rows and any(map(is_long, numbers)) and not numbers & job.trained_rows
     reference = {}
-    if job.objective.name == "prefer" and {"loaded", "trained_on"} <= set(job.switches):
+    if job.head.name == "prefer" and {"loaded", "trained_on"} <= set(job.switches):
         with pytest.raises(batchwright.BatchwrightError, match="Name its folder with --reference"):
             batchwright.evaluate(result.output_dir, job.held_out)
         reference = {"reference": job.root / "earlier"}
@@ -164,7 +164,7 @@ def assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result):
 def assert_the_answers_agree(job, run, merged, converted, monkeypatch):
     questions = list(map(job.question, job.held_out))
     labels = json.loads((run / "batchwright.json").read_bytes())["recipe"]["settings"]["labels"]
-    limit = {"max_target_length": ANSWER_TOKENS} if job.objective.generates else {}
+    limit = {"max_target_length": ANSWER_TOKENS} if job.head.generates else {}
     predicted = batchwright.predict(run, questions, **limit)
     expected = [job.task.answer(row, labels) for row in predicted]
     assert_same([job.task.answer(row, labels) for row in batchwright.predict(merged, questions, **limit)], expected)
@@ -182,7 +182,7 @@ def assert_the_answers_agree(job, run, merged, converted, monkeypatch):
         monkeypatch.syspath_prepend(converted)
         model = runpy.run_path(str(converted / "predict.py"))["OnnxModel"]()
         found = [model.predict(*question.values()) for question in questions]
-        if job.objective.name == "tag":
+        if job.head.name == "tag":
             assert [[word["label"] for word in words] for words in found] == expected
         else:
             assert_same(found, [row["prediction"] for row in predicted])

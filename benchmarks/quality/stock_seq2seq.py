@@ -21,10 +21,10 @@ import numpy as np
 import transformers
 
 import batchwright
+from batchwright import metrics
 from batchwright.model.cpu.allocator import keep_freed_memory
 from batchwright.model.cpu.dispatch import use_cpu_kernels
 from batchwright.model.patching import Patches
-from batchwright.objectives import metrics
 from batchwright.run.folder import RunFolder
 
 PROMPT = "summarize: {document}"

@@ -20,7 +20,7 @@ from unittest import mock
 import execution_accuracy
 
 import batchwright
-from batchwright.encoding.store import ExampleStore
+from batchwright.dataset.store import ExampleStore
 from batchwright.example import IGNORE
 from batchwright.model.source import ModelSource
 from batchwright.run.folder import RunFolder

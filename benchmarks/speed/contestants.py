@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import psutil
-
-from batchwright.objectives import OBJECTIVES
+from workloads import head_named
 
 PACK_LENGTH = 1024
 
@@ -114,7 +113,7 @@ def load_model(job: dict[str, Any], dtype: Any = None) -> Any:
 
     head = {"num_labels": 1 + max(e["labels"] for e in job["examples"])} if job["objective"] == "classify" else {}
     options = {"dtype": dtype or torch.float32, "attn_implementation": job["attention"] or None, **head}
-    model = auto_class(OBJECTIVES[job["objective"]]).from_pretrained(job["model"], **options)
+    model = auto_class(head_named(job["objective"])).from_pretrained(job["model"], **options)
     if not job["lora"]:
         return model
     import peft

@@ -18,8 +18,8 @@ from typing import Any
 
 from workloads import WORKLOADS, Workload, model_folder, write_rows
 
+from batchwright.heads import CausalHead
 from batchwright.model.hardware import DTYPES, cpu_has_bf16
-from batchwright.objectives import OBJECTIVES
 
 PEER_SETTINGS = ("padded", "single", "grouped", "grouped-whole", "packing")
 ARITHMETIC = ("fp32", "bf16", "bf16-eager")  # on a CPU, eager attention can be the faster one in bf16
@@ -51,7 +51,7 @@ def main() -> None:
 
 
 def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str, Any]:
-    from batchwright.encoding.dataset import prepare_dataset
+    from batchwright.dataset.dataset import prepare_dataset
     from batchwright.model.source import ModelSource
     from batchwright.options import DataOptions, build
 
@@ -126,7 +126,7 @@ def useful_flops(job: dict[str, Any], computed: int) -> float:
     from batchwright.model.source import ModelSource
 
     info = ModelSource.open(job["model"])
-    size = measure(info, OBJECTIVES["causal"])
+    size = measure(info, CausalHead())
     head = size.hidden * info.config.vocab_size
     blocks = size.parameters - head * (1 if info.config.tie_word_embeddings else 2)
     supervised = sum(label != -100 for example in job["examples"] for label in example["labels"][1:])

@@ -7,7 +7,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from batchwright.heads import Head
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 QWEN = "tokenizers/qwen2.5-0.5b"
@@ -116,7 +119,6 @@ def model_folder(workload: Workload, data: Path | None, scratch: Path) -> str:
     import transformers
 
     from batchwright.model.loading import auto_class
-    from batchwright.objectives import OBJECTIVES
 
     is_qwen = workload.model == QWEN
     source = data / QWEN if is_qwen else workload.model
@@ -127,7 +129,7 @@ def model_folder(workload: Workload, data: Path | None, scratch: Path) -> str:
     if is_qwen:
         config.eos_token_id = tokenizer.eos_token_id
         config.layer_types = config.layer_types[:1] * config.num_hidden_layers
-    kind = transformers.AutoModel if workload.objective == "classify" else auto_class(OBJECTIVES[workload.objective])
+    kind = transformers.AutoModel if workload.objective == "classify" else auto_class(head_named(workload.objective))
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         kind.from_config(config, dtype=torch.bfloat16 if is_qwen else torch.float32).save_pretrained(scratch / "model")
@@ -150,3 +152,9 @@ def _generated(count: int) -> list[Row]:
         answer = f"SELECT {shown} FROM {table} WHERE {tested} = {value};"
         rows.append({"prompt": f"{schema}\nQuestion: {question}\n", "completion": answer})
     return rows
+
+
+def head_named(name: str) -> "Head":
+    from batchwright.tasks import all_variants
+
+    return next(task.head for task in all_variants() if task.head.name == name)

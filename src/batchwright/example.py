@@ -15,7 +15,7 @@ Labels = list[int] | int | list[float] | float
 
 @dataclass(frozen=True, slots=True)
 class Example:
-    """One unpadded sequence, with `labels` as transformers expects them. Each objective says what they hold."""
+    """One unpadded sequence, with `labels` as transformers expects them. Each head says what they hold."""
 
     input_ids: list[int]
     labels: Labels
@@ -25,7 +25,7 @@ class Example:
     side: str | None = None
     """Its part in a loss over several examples, such as "chosen"."""
     reference: float = 0.0
-    """Its summed loss under the reference model, where the objective has one."""
+    """Its summed loss under the reference model, where the head has one."""
 
     @property
     def identities(self) -> list[int]:

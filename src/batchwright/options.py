@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from batchwright.errors import BatchwrightError
-from batchwright.objectives import tasks
+from batchwright.task_names import TASK_NAMES
 from batchwright.writing import expand_home
 
 Group = TypeVar("Group")
@@ -138,7 +138,7 @@ def _number(kind: type, value: Any) -> float | None:
 class DataOptions:
     """Data"""
 
-    task: str | None = option(None, "What to learn. Detected when left out.", choices=tasks)
+    task: str | None = option(None, "What to learn. Detected when left out.", choices=lambda: TASK_NAMES)
     input: tuple[str, ...] = option(
         (), 'A column, or a template such as "{article}\\nSummary: ". Twice for a sentence pair.', metavar="COLUMN"
     )

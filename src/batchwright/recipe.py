@@ -1,12 +1,11 @@
 """Everything that decides a row's tokens. It is settled before encoding starts, and stored with the run."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from batchwright.data.meaning import Columns
+from batchwright.data.columns import Columns
 from batchwright.errors import BatchwrightError
-from batchwright.objectives import OBJECTIVES
-from batchwright.objectives.base import Objective, TargetKind
 
 Newline = Literal["prompt", "answer"]
 _UNTRAINED_ANSWER_TOKENS, LEAST_ANSWER_TOKENS = 256, 64
@@ -17,7 +16,10 @@ class Recipe:
     """With the tokenizer, it gives prediction the very tokens that training saw."""
 
     columns: Columns
-    objective: Objective
+    head: str = ""
+    """The name of the task's head."""
+    task_settings: Mapping[str, object] = field(default_factory=dict)
+    """`tasks.task_of` makes the task from these two and the columns."""
     max_length: int | None = None
     """None: the model has no limit and the user set none."""
     max_target_length: int | None = None
@@ -39,18 +41,6 @@ class Recipe:
     sources: tuple["Recipe", ...] = ()
     """In a run on several DATA, the recipe of each, in order."""
 
-    @property
-    def learns_answers(self) -> bool:
-        return self.columns.target_kind is TargetKind.ANSWER
-
-    @property
-    def learns_whole_text(self) -> bool:
-        return self.columns.target_kind is TargetKind.WHOLE_TEXT
-
-    @property
-    def scores_predictions(self) -> bool:
-        return self.objective.scores_predictions and not self.learns_whole_text
-
     def answer_limit(self) -> int:
         """Twice the longest answer in training, so that a model which rambles does not cost a whole context."""
         longest = self.longest_answer
@@ -62,7 +52,7 @@ class Recipe:
             "format": 1,
             "columns": self.columns.to_json(),
             "settings": {
-                "objective": self.objective.name,
+                "objective": self.head,
                 "max_length": self.max_length,
                 "max_target_length": self.max_target_length,
                 "labels": list(self.labels),
@@ -71,7 +61,7 @@ class Recipe:
                 "chat_date": self.chat_date,
                 "longest_answer": self.longest_answer,
                 "seed": self.seed,
-                **({"of_objective": own} if (own := self.objective.to_json()) else {}),
+                **({"of_objective": dict(self.task_settings)} if self.task_settings else {}),
             },
             "stop_token_ids": list(self.stop_token_ids),
             "template_token_ids": list(self.template_token_ids),
@@ -80,14 +70,15 @@ class Recipe:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Recipe":
-        if stored.get("format") != 1 or stored["settings"]["objective"] not in OBJECTIVES:
+        if stored.get("format") != 1:
             raise BatchwrightError(
                 "The run's recipe was written by a newer Batchwright.", "Run: pip install --upgrade batchwright"
             )
         settings = stored["settings"]
         return cls(
             columns=Columns.from_json(stored["columns"]),
-            objective=replace(OBJECTIVES[settings["objective"]], **_frozen(settings.get("of_objective", {}))),
+            head=settings["objective"],
+            task_settings={name: _frozen(value) for name, value in settings.get("of_objective", {}).items()},
             max_length=settings["max_length"],
             max_target_length=settings["max_target_length"],
             labels=tuple(settings["labels"]),
@@ -102,8 +93,6 @@ class Recipe:
         )
 
 
-def _frozen(value: Any) -> Any:
-    """JSON gives lists for an objective's tuples."""
-    if isinstance(value, dict):
-        return {name: _frozen(each) for name, each in value.items()}
+def _frozen(value: object) -> object:
+    """Turn JSON's lists back into tuples."""
     return tuple(map(_frozen, value)) if isinstance(value, list) else value

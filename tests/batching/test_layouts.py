@@ -4,13 +4,13 @@ from hypothesis import strategies as st
 
 from batchwright.batching.grouping import LAYOUTS, LayoutPlan, computed_tokens_by_layout, economical_micro_batch
 from batchwright.example import IGNORE, Example
-from batchwright.objectives import OBJECTIVES
+from support.heads import HEADS
 from support.oracle import lay_out
 from support.strategies import causal_steps
 
 
 def plan(layout, **settings):
-    return LayoutPlan(layout=layout, objective=OBJECTIVES["causal"], **settings)
+    return LayoutPlan(layout=layout, head=HEADS["causal"], **settings)
 
 
 def examples_in(batch):
@@ -44,7 +44,7 @@ def test_examples_past_a_length_limit_get_a_micro_batch_each():
 
 def test_one_long_example_does_not_make_short_ones_pay_for_padding():
     examples = [Example([1] * n, [1] * n) for n in (900, 10, 10, 12)]
-    assert computed_tokens_by_layout(examples, OBJECTIVES["causal"], 10_000) == {
+    assert computed_tokens_by_layout(examples, HEADS["causal"], 10_000) == {
         "padded": 936,
         "packed": 932,
         "shared": 899,
@@ -55,5 +55,5 @@ def test_micro_batches_are_halved_unless_a_long_prefix_would_be_computed_again()
     def step(prefix, own):
         return [Example(ids := [1] * prefix + [2 + row] * own, ids) for row in range(16)]
 
-    assert economical_micro_batch(step(1, 250), OBJECTIVES["causal"], 2048) == 1024
-    assert economical_micro_batch(step(600, 60), OBJECTIVES["causal"], 2048) == 2048
+    assert economical_micro_batch(step(1, 250), HEADS["causal"], 2048) == 1024
+    assert economical_micro_batch(step(600, 60), HEADS["causal"], 2048) == 2048

@@ -5,13 +5,13 @@ from hypothesis import strategies as st
 from batchwright.batching.grouping import LayoutPlan
 from batchwright.batching.layouts import micro_batch
 from batchwright.batching.stream import build_stream, cover
-from batchwright.objectives import OBJECTIVES
+from support.heads import HEADS
 from support.strategies import causal_steps
 
 
 @given(causal_steps, st.sampled_from(["packed", "shared"]), st.integers(1, 30), st.sampled_from([0.0, 0.5]))
 def test_in_its_tile_every_token_sees_its_own_past_and_nothing_else(examples, layout, tile_tokens, waste):
-    stream = micro_batch(examples, LayoutPlan(layout=layout, objective=OBJECTIVES["causal"])).stream
+    stream = micro_batch(examples, LayoutPlan(layout=layout, head=HEADS["causal"])).stream
     past = {token: row[: place + 1].tolist() for row in stream.slots for place, token in enumerate(row) if token >= 0}
     covered = set()
     for stack in cover(stream, stream, tile_tokens=tile_tokens, waste=waste):

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 from transformers import TrainingArguments
 
+from batchwright.checks.report import rules_page
 from batchwright.checks.rules import RULES, rules_for_error
-from batchwright.reports.check import rules_page
 
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)

@@ -9,6 +9,7 @@ import pyarrow
 import pytest
 
 from batchwright.errors import BatchwrightError
+from batchwright.tasks import reader_for
 from support.reading import brief, columns, examples, records, splits, table, values, write
 
 PAIRS = [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": "d"}]
@@ -90,7 +91,7 @@ def test_a_column_of_split_names_divides_a_table():
 @pytest.mark.parametrize("held_out", ["Completion,Prompt\nIt is me.,Who is it?\n", "Who is it?,It is me.\n"])
 def test_the_eval_file_is_read_with_the_training_files_meaning(tmp_path, held_out):
     both = splits(PAIRS, eval_data=write(tmp_path / "a.csv", held_out))
-    assert [brief(columns(PAIRS).record(row)) for row in both.eval] == [("Who is it?", "It is me.")]
+    assert [brief(reader_for(columns(PAIRS)).record(row)) for row in both.eval] == [("Who is it?", "It is me.")]
 
 
 def test_a_folders_labels_file_names_the_ids(tmp_path):
@@ -137,7 +138,7 @@ def test_python_objects_give_the_same_examples(make):
     data = make(PAIRS)
     opened = table(data)
     meaning = columns([row.values for row in opened]) if iter(data) is data else columns(data)
-    assert [brief(meaning.record(row)) for row in opened] == [("a", "b"), ("c", "d")]
+    assert [brief(reader_for(meaning).record(row)) for row in opened] == [("a", "b"), ("c", "d")]
 
 
 def test_a_gap_in_a_dataframe_is_a_missing_value_and_not_the_word_nan():
@@ -217,8 +218,8 @@ def test_a_mistyped_path_gets_near_names_and_never_reaches_the_hub(hub, typed, m
 
 def test_reading_a_text_file_imports_no_heavy_library(tmp_path):
     script = (
-        "import sys; from batchwright.data import columns, sources; from batchwright.options import DataOptions\n"
-        "columns.choose_columns(sources.open_splits(sys.argv[1], DataOptions()).main, DataOptions(), 'causal')\n"
+        "import sys; from batchwright.data import sources; from batchwright.options import DataOptions\n"
+        "list(sources.open_splits(sys.argv[1], DataOptions(), sources.reading_of(DataOptions(), None)).main)\n"
         "print({'datasets', 'pandas', 'pyarrow', 'numpy', 'torch'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", script, folder(tmp_path, "train.jsonl")]

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 
 from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE
-from batchwright.objectives import OBJECTIVES
 from support.encoding import encode, encoder_of, texts, tiny_source
+from support.heads import HEADS
 
 LONG = " ".join(f"the river {number % 10} is in the city" for number in range(400))
 
@@ -22,7 +22,7 @@ def test_causal_blocks_hold_every_token_once_and_each_teaches_something(kind, te
     learned = [label for example in encoded.examples for label in example.labels if label != IGNORE]
     assert learned == [*tokenizer(text, add_special_tokens=False).input_ids, tokenizer.eos_token_id]
     for example in encoded.examples:
-        assert len(example.input_ids) <= limit and OBJECTIVES["causal"].items(example) >= 1
+        assert len(example.input_ids) <= limit and HEADS["causal"].items(example) >= 1
         assert example.input_ids.count(tokenizer.bos_token_id) == (kind != "no-bos")
 
 
@@ -32,7 +32,7 @@ def test_masked_blocks_hold_every_token_once_and_each_teaches_something(text, li
     tokens = [token for example in examples for token in unmasked(example)[1:-1]]
     assert tokens == tiny_source("bert").tokenizer(text, add_special_tokens=False).input_ids
     for example in examples:
-        assert len(example.input_ids) <= limit and OBJECTIVES["masked"].items(example) >= 1
+        assert len(example.input_ids) <= limit and HEADS["masked"].items(example) >= 1
         assert example.labels[0] == example.labels[-1] == IGNORE
 
 

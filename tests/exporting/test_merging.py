@@ -14,8 +14,8 @@ from batchwright.model import hardware
 from batchwright.model.loading import auto_class
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.source import ModelSource
-from batchwright.objectives import OBJECTIVES
 from support import architectures, tiny, training
+from support.heads import HEADS
 
 USUAL = ("qwen2", "gpt2", "t5", "bert")
 
@@ -28,7 +28,7 @@ def _small_host(monkeypatch):
 
 def save_adapter(folder, model_type, **more):
     """A small update to a base in bf16. Gives the model in fp32."""
-    objective = OBJECTIVES[architectures.ARCHITECTURES[model_type][0]]
+    objective = HEADS[architectures.ARCHITECTURES[model_type][0]]
     size = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), tiny.VOCABULARY_SIZE)
     architectures.build(model_type, **size).bfloat16().save_pretrained(folder / "base")
     tiny.tokenizer("llama" if objective.generates else "bert").save_pretrained(folder / "base")

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 
-from batchwright.data.meaning import Columns
+from batchwright.data.columns import Columns
 from batchwright.data.rows import Place, Row
 from batchwright.data.templates import Template
-from batchwright.encoding.settling import draft_recipe, encoder_for
-from batchwright.exporting.onnx_reading import fields_of, write_reader
+from batchwright.dataset.settling import draft_recipe, encoder_for
+from batchwright.exporting.onnx_reading import write_reader
 from batchwright.model.source import ModelSource
 from batchwright.options import DataOptions
+from batchwright.tasks import reader_for
 from support import tiny
 
 pytest.importorskip("onnxruntime")
@@ -42,8 +43,8 @@ def test_texts_are_cut_and_framed_as_in_the_run(kind, task, templates, tiny_fold
     write_reader(source, recipe, tmp_path)
     reader, encoder, rng = TextReader(tmp_path), encoder_for(source, recipe), random.Random(0)
     for _ in range(60):
-        row = {name: " ".join(rng.choices(WORDS, k=rng.choice((2, 12, 40)))) for name in fields_of(recipe)}
-        (prompt,) = encoder.prompts([columns.record(Row(row, Place("rows", 1, "row")), need_target=False)])
+        row = {name: " ".join(rng.choices(WORDS, k=rng.choice((2, 12, 40)))) for name in recipe.columns.fields}
+        (prompt,) = encoder.prompts([reader_for(columns).record(Row(row, Place("rows", 1, "row")), need_target=False)])
         found = reader.read(list(row.values())).windows
         assert [window.ids for window in found] == [each.input_ids for each in (prompt, *prompt.more_windows)]
         assert found[0].types == (prompt.token_type_ids or found[0].types)

@@ -8,14 +8,17 @@ from batchwright.data.records import Record
 from batchwright.data.rows import Place
 from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction
-from batchwright.objectives import OBJECTIVES
+from support.heads import TASKS
 from support.runs import rows, trained, write_lines
 
 
 def gathered(objective, answers):
     """`answers` are pairs of a reference and a prediction's fields. They are added in two parts."""
-    mistakes = Mistakes(OBJECTIVES[objective])
-    made = [Prediction(Record(Place("f", n)), fields, wanted) for n, (wanted, fields) in enumerate(answers, 1)]
+    mistakes = Mistakes(TASKS[objective])
+    made = [
+        Prediction(TASKS[objective], Record(Place("f", n)), fields, wanted)
+        for n, (wanted, fields) in enumerate(answers, 1)
+    ]
     mistakes.add(made[:2])
     mistakes.add(made[2:])
     return mistakes

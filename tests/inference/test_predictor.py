@@ -5,8 +5,8 @@ import transformers
 
 from batchwright.inference.predictor import in_training_precision
 from batchwright.model.hardware import Hardware
-from batchwright.objectives import OBJECTIVES
 from batchwright.options import InferenceOptions
+from support.heads import HEADS
 
 H100 = Hardware(device="cuda", name="H100", device_memory=1, host_memory=1, native_bf16=True, fast_fp16=True)
 T4 = Hardware(device="cuda", name="T4", device_memory=1, host_memory=1, fast_fp16=True)
@@ -30,5 +30,5 @@ CPU = Hardware(device="cpu", name="CPU", device_memory=1, host_memory=1, native_
 def test_on_a_card_a_run_writes_in_the_precision_of_its_training(machine, objective, trained, asked, expected):
     record = trained and SimpleNamespace(settings={"precision": trained})
     source = SimpleNamespace(record=record, config=transformers.LlamaConfig())
-    options = in_training_precision(InferenceOptions(precision=asked), source, OBJECTIVES[objective], machine)
+    options = in_training_precision(InferenceOptions(precision=asked), source, HEADS[objective], machine)
     assert options.precision == expected

@@ -10,9 +10,9 @@ from batchwright.inference.sampling import Sampling
 from batchwright.model.loading import Loaded
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.patching import evaluating
-from batchwright.objectives import OBJECTIVES
 from support.cards import an_h100
 from support.generating import STOPS, generate, lively, one_at_a_time, prompts
+from support.heads import HEADS
 
 
 @pytest.fixture(autouse=True)
@@ -45,7 +45,7 @@ def test_batches_of_one_size_share_a_graph_and_rows_that_finish_need_no_other():
 
 
 def test_an_adapter_with_trained_tokens_is_replayed():
-    model = add_lora(Loaded(lively("qwen2"), [], ()), OBJECTIVES["causal"], LoraChoices(4), token_ids=(17, 19)).model
+    model = add_lora(Loaded(lively("qwen2"), [], ()), HEADS["causal"], LoraChoices(4), token_ids=(17, 19)).model
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "tokens_delta" in name:
             torch.nn.init.normal_(parameter, std=0.4)

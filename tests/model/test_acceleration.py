@@ -15,17 +15,17 @@ from batchwright.model.loading import Loaded, enable_gradient_checkpointing
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
 from support.cards import an_h100
 from support.compiling import counting
+from support.heads import HEADS
 from support.oracle import gradient, lay_out, one_at_a_time_gradient, relative_error, step_examples
 
 EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
 def accelerated(model, objective, *, compiler=None, recorder=None):
-    module = ModelWithLoss(model, OBJECTIVES[objective])
+    module = ModelWithLoss(model, HEADS[objective])
     module.backend = replace(default_backend(torch.device("cpu")), notify=pytest.fail)
     plan = choose_layout(module, step_examples(objective), "auto", longest=200).plan
     compiler = compiler and Compiler(compiler, pytest.fail)
@@ -49,7 +49,7 @@ def assert_exact(module, plan, steps, budgets=(4096,)):
     for examples, expected in steps:
         for max_tokens in budgets:
             module.zero_grad(set_to_none=False)
-            items = sum(map(plan.objective.items, examples))
+            items = sum(map(plan.head.items, examples))
             for batch in lay_out(examples, plan, max_tokens):
                 (module(batch) / items).backward()
             assert relative_error(gradient(module.model), expected) < 1e-5
@@ -57,7 +57,7 @@ def assert_exact(module, plan, steps, budgets=(4096,)):
 
 
 def adapted(model, objective, token_ids=()):
-    model = add_lora(Loaded(model, [], ()), OBJECTIVES[objective], LoraChoices(4), token_ids=token_ids).model
+    model = add_lora(Loaded(model, [], ()), HEADS[objective], LoraChoices(4), token_ids=token_ids).model
     for name, parameter in model.named_parameters():
         if "lora_B" in name or "tokens_delta" in name:
             torch.nn.init.normal_(parameter, std=0.05)

@@ -1,19 +1,19 @@
 import pytest
 import torch
 
-from batchwright.model import head
+from batchwright.model import cross_entropy
 from batchwright.model.accumulation import StepSoFar
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import gradient, lay_out, one_at_a_time_gradient, relative_error, step_examples
 
 
 def in_place_gradient(model, examples, objective):
-    module = ModelWithLoss(model, OBJECTIVES[objective])
+    module = ModelWithLoss(model, HEADS[objective])
     plan = choose_layout(module, examples, "auto", longest=200).plan
-    step = StepSoFar(1 / sum(map(plan.objective.items, examples)))
+    step = StepSoFar(1 / sum(map(plan.head.items, examples)))
     module.zero_grad()
     for batch in lay_out(examples, plan, 60):
         (module(batch, step=step) * step.factor).backward()
@@ -23,7 +23,7 @@ def in_place_gradient(model, examples, objective):
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("model_type", ["llama", "granite", "gemma2", "t5", "bert"])
 def test_adding_in_place_gives_the_one_at_a_time_gradient(monkeypatch, model_type, tied):
-    monkeypatch.setattr(head, "_CPU_PART", 500)
+    monkeypatch.setattr(cross_entropy, "_CPU_PART", 500)
     objective = ARCHITECTURES[model_type][0]
     model, examples = build(model_type, tie_word_embeddings=tied), step_examples(objective)
     model.get_input_embeddings().padding_idx = examples[0].input_ids[0]  # its row learns nothing as an input

@@ -11,9 +11,9 @@ from batchwright.model.kernels.varlen import EfficientVarlen
 from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import build
 from support.cards import CARDS, operators_of
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 
@@ -38,7 +38,7 @@ def notices_of_an_exact_step(kernel, *, checkpointing=False, **options):
     expected = one_at_a_time_gradient(model, examples, "causal")
     if checkpointing:
         enable_gradient_checkpointing(model)
-    module = ModelWithLoss(model, OBJECTIVES["causal"])
+    module = ModelWithLoss(model, HEADS["causal"])
     module.backend = replace(CARDS["T4"].backend(notices), kernels=(kernel, Tiles()))
     with operators_of(CARDS["T4"]):
         plan = choose_layout(module, examples, "auto", longest=200, **options).plan

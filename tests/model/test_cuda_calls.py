@@ -23,9 +23,9 @@ from batchwright.model.kernels import varlen
 from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss, Shortcuts
 from batchwright.model.patching import evaluating
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
 from support.cards import CARDS, check_efficient, check_flash
+from support.heads import HEADS
 from support.oracle import lay_out, step_examples
 
 MICRO_BATCH = 16384
@@ -84,8 +84,8 @@ def _no_trial(monkeypatch):
 def on_meta(card, model_type, **overrides):
     with torch.device("meta"):
         model = build(model_type, **overrides).to(card.dtype)
-    module = ModelWithLoss(model, OBJECTIVES[ARCHITECTURES[model_type][0]])
-    selects = module.objective.over_vocabulary
+    module = ModelWithLoss(model, HEADS[ARCHITECTURES[model_type][0]])
+    selects = module.head.over_vocabulary
     module.backend, module.shortcuts = card.backend(), Shortcuts(select=selects, chunk=selects, skip_last_mlp=True)
     return module
 
@@ -98,7 +98,7 @@ def watch(card, losses):
 
 
 def plan_of(module, layout):
-    return LayoutPlan(layout=layout, objective=module.objective, pass_cost=module.backend.pass_cost)
+    return LayoutPlan(layout=layout, head=module.head, pass_cost=module.backend.pass_cost)
 
 
 @cache
@@ -143,14 +143,14 @@ def operators_of_a_stock_pass():
 @pytest.mark.parametrize("name", CARDS)
 def test_a_step_is_one_fused_call_a_layer_and_about_as_many_operators_as_a_stock_pass(name, steps):
     module = on_meta(CARDS[name], "qwen2", **QWEN)
-    largest = max(steps, key=lambda examples: sum(map(module.objective.items, examples)))
+    largest = max(steps, key=lambda examples: sum(map(module.head.items, examples)))
     operators, dense = watch(CARDS[name], map(module, lay_out(largest, plan_of(module, "shared"), MICRO_BATCH)))
     assert (operators.varlen, dense) == ({VARLEN[name]: QWEN["num_hidden_layers"]}, {})
     assert operators.count <= 1.2 * operators_of_a_stock_pass()
 
 
 def test_on_a_card_the_padded_layout_takes_one_pass_where_one_fits(steps):
-    plan = LayoutPlan(layout="padded", objective=OBJECTIVES["causal"], pass_cost=CARDS["T4"].backend().pass_cost)
+    plan = LayoutPlan(layout="padded", head=HEADS["causal"], pass_cost=CARDS["T4"].backend().pass_cost)
     for examples in steps:
         fits = len(examples) * max(len(example.input_ids) for example in examples) <= MICRO_BATCH
         assert (len(lay_out(examples, plan, MICRO_BATCH)) == 1) == fits
@@ -175,7 +175,7 @@ def test_windows_biases_dropout_and_odd_heads_stay_on_fused_kernels(name, model_
 @pytest.mark.parametrize("name", CARDS)
 def test_the_padded_layout_and_its_repeat_under_checkpointing_stay_on_fused_kernels(name):
     card, kernels = CARDS[name], []
-    module = ModelWithLoss(build("llama").to(card.dtype), OBJECTIVES["causal"])
+    module = ModelWithLoss(build("llama").to(card.dtype), HEADS["causal"])
     module.backend = card.backend()
     enable_gradient_checkpointing(module.model)
     module.model.model.layers[0].self_attn.register_forward_pre_hook(

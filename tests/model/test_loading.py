@@ -10,12 +10,12 @@ from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.new_head import draw_on_the_host
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
-from batchwright.objectives import OBJECTIVES
 from support import architectures, tiny, training
+from support.heads import HEADS
 
 
 def load(model, objective, tokenizer=None, **options):
-    return ModelSource.open(model, tokenizer).load(OBJECTIVES[objective], **options)
+    return ModelSource.open(model, tokenizer).load(HEADS[objective], **options)
 
 
 @pytest.fixture
@@ -151,9 +151,7 @@ def test_a_loaded_model_without_the_head_is_refused():
 
 
 def test_an_adapter_opens_with_its_trained_head(tiny_folder, tmp_path):
-    adapted = add_lora(
-        load(tiny_folder("bert"), "classify", labels=["a", "b", "c"]), OBJECTIVES["classify"], LoraChoices(2)
-    )
+    adapted = add_lora(load(tiny_folder("bert"), "classify", labels=["a", "b", "c"]), HEADS["classify"], LoraChoices(2))
     assert adapted.new_parameters and all(p.requires_grad for p in adapted.new_parameters)
     adapted.model.save_pretrained(tmp_path)
     opened = load(tmp_path, "classify", tiny.tokenizer("bert"), labels=["a", "b", "c"]).model
@@ -164,10 +162,10 @@ def test_an_adapter_opens_with_its_trained_head(tiny_folder, tmp_path):
 @pytest.mark.parametrize(("kind", "objective"), [("llama", "causal"), ("t5", "seq2seq"), ("bert", "masked")])
 def test_sizes_from_the_config_match_the_loaded_model(tiny_folder, kind, objective):
     size, loaded = (
-        measure(ModelSource.open(tiny_folder(kind)), OBJECTIVES[objective]),
+        measure(ModelSource.open(tiny_folder(kind)), HEADS[objective]),
         load(tiny_folder(kind), objective),
     )
     assert size.parameters == loaded.model.num_parameters()
-    assert 4 * size.lora_parameters_per_rank == add_lora(
-        loaded, OBJECTIVES[objective], LoraChoices(4)
-    ).model.num_parameters(only_trainable=True)
+    assert 4 * size.lora_parameters_per_rank == add_lora(loaded, HEADS[objective], LoraChoices(4)).model.num_parameters(
+        only_trainable=True
+    )

@@ -13,15 +13,15 @@ from batchwright.model.loading import Loaded, enable_gradient_checkpointing
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import gradient, laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 
 def assert_every_layout_is_exact(model, objective, best_layout, examples=None):
     examples = examples or step_examples(objective)
     expected = one_at_a_time_gradient(model, examples, objective)
-    module = ModelWithLoss(model, OBJECTIVES[objective])
+    module = ModelWithLoss(model, HEADS[objective])
     verdict = choose_layout(module, examples, "auto", longest=200)
     alone = hasattr(model.config, "expert_capacity")
     assert (verdict.plan.layout, verdict.plan.alone_above == 0) == (best_layout, alone), verdict.notices
@@ -74,9 +74,7 @@ def test_gradient_checkpointing_is_exact(model_type):
 )
 def test_lora_is_exact(model_type, token_ids):
     objective, layout, _ = ARCHITECTURES[model_type]
-    model = add_lora(
-        Loaded(build(model_type), [], ()), OBJECTIVES[objective], LoraChoices(4), token_ids=token_ids
-    ).model
+    model = add_lora(Loaded(build(model_type), [], ()), HEADS[objective], LoraChoices(4), token_ids=token_ids).model
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
@@ -100,7 +98,7 @@ def test_a_pad_token_inside_the_text_keeps_robertas_own_positions():
 @pytest.mark.parametrize("model_type", ["llama", "t5", "bert"])
 def test_a_filler_reaches_every_weight_and_adds_nothing(model_type):
     objective = ARCHITECTURES[model_type][0]
-    module, examples = ModelWithLoss(build(model_type), OBJECTIVES[objective]), step_examples(objective)
+    module, examples = ModelWithLoss(build(model_type), HEADS[objective]), step_examples(objective)
     module(filler(examples[0], choose_layout(module, examples, "auto", longest=200).plan)).backward()
     assert all(parameter.grad is not None for parameter in module.parameters())
     assert not gradient(module.model).any()

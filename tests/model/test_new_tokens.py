@@ -6,9 +6,9 @@ import transformers
 import batchwright
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
-from batchwright.objectives import OBJECTIVES
 from batchwright.options import DataOptions
 from support import tiny, training
+from support.heads import HEADS
 
 TOKEN = "<sign>"
 SHORT = {"add_tokens": TOKEN, "max_steps": 3, "batch_size": 4, "eval_fraction": 0, "learning_rate": 0.01}
@@ -25,7 +25,7 @@ def tight(tmp_path, kind, **config):
 
 
 def loaded(source, kind):
-    return source.load(OBJECTIVES[training.OBJECTIVE_OF[kind]], training.LABELS if kind == "bert" else ()).model
+    return source.load(HEADS[training.OBJECTIVE_OF[kind]], training.LABELS if kind == "bert" else ()).model
 
 
 def test_a_new_token_starts_from_its_pieces_and_a_known_word_stays_as_it_is(tmp_path):

@@ -18,9 +18,9 @@ from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support import generating
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 pytestmark = pytest.mark.gpu
@@ -36,7 +36,7 @@ def probed(model_type, precision, kernel=None, layout="auto", **overrides):
     if kernel == "flash" and (precision == "fp32" or not backend.has_flash):
         pytest.skip("no flash here")
     objective = ARCHITECTURES[model_type][0]
-    module = ModelWithLoss(build(model_type, **overrides).cuda(), OBJECTIVES[objective])
+    module = ModelWithLoss(build(model_type, **overrides).cuda(), HEADS[objective])
     module.backend = replace(backend, kernels=(KERNELS[kernel], Tiles())) if kernel else backend
     if precision != "fp32":
         module.forward = torch.autocast("cuda", DTYPES[precision])(module.forward)

@@ -7,14 +7,14 @@ from batchwright.model.backend import Backend
 from batchwright.model.kernels.tiles import Tiles
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import build
 from support.cards import CARDS, operators_of
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 
 def probe_and_check(model, objective="causal", requested="auto", **options):
-    module, examples = ModelWithLoss(model, OBJECTIVES[objective]), step_examples(objective)
+    module, examples = ModelWithLoss(model, HEADS[objective]), step_examples(objective)
     verdict = choose_layout(module, examples, requested, longest=200, **options)
     expected = one_at_a_time_gradient(model, examples, objective)
     assert relative_error(laid_out_gradient(module, examples, verdict.plan, 4096), expected) < 1e-5
@@ -54,7 +54,7 @@ def test_a_cap_that_the_config_does_not_name_turns_chunking_off():
 
     model = build("llama")
     model.register_forward_hook(cap)
-    module = ModelWithLoss(model, OBJECTIVES["causal"])
+    module = ModelWithLoss(model, HEADS["causal"])
     verdict = choose_layout(module, step_examples("causal"), "auto", longest=200)
     assert (verdict.plan.layout, module.shortcuts.select, module.shortcuts.chunk) == ("shared", True, False)
     assert "cannot run in chunks" in verdict.notices[0]
@@ -79,7 +79,7 @@ def test_one_rank_that_disagrees_decides_for_all():
 
 def test_examples_of_one_length_with_nothing_in_common_stay_padded():
     rows = [[5 + row + i % 7 for i in range(128)] for row in range(4)]
-    module = ModelWithLoss(build("llama"), OBJECTIVES["causal"])
+    module = ModelWithLoss(build("llama"), HEADS["causal"])
     assert choose_layout(module, [Example(r, r) for r in rows], "auto", longest=128).plan.layout == "padded"
 
 
@@ -89,9 +89,7 @@ def test_the_probe_ignores_dropout_and_leaves_the_model_and_the_generator_as_the
         if isinstance(layer, torch.nn.Dropout):
             layer.p = 0.5
     before = torch.get_rng_state(), model.config.to_dict(), [set(vars(layer)) for layer in model.modules()]
-    verdict = choose_layout(
-        ModelWithLoss(model, OBJECTIVES["classify"]), step_examples("classify"), "auto", longest=200
-    )
+    verdict = choose_layout(ModelWithLoss(model, HEADS["classify"]), step_examples("classify"), "auto", longest=200)
     assert verdict.plan.layout == "packed"
     assert torch.equal(before[0], torch.get_rng_state())
     assert before[1:] == (model.config.to_dict(), [set(vars(layer)) for layer in model.modules()])
@@ -100,7 +98,7 @@ def test_the_probe_ignores_dropout_and_leaves_the_model_and_the_generator_as_the
 
 @pytest.mark.parametrize(("model_type", "objective"), [("llama", "causal"), ("t5", "seq2seq"), ("bert", "classify")])
 def test_bf16_keeps_the_fast_layouts_and_the_gradient_up_to_its_rounding(model_type, objective):
-    module, examples = ModelWithLoss(build(model_type), OBJECTIVES[objective]), step_examples(objective)
+    module, examples = ModelWithLoss(build(model_type), HEADS[objective]), step_examples(objective)
     expected = one_at_a_time_gradient(module.model, examples, objective)
     module.forward = torch.autocast("cpu", torch.bfloat16)(module.forward)
     verdict = choose_layout(module, examples, "auto", longest=200, precision="bf16")
@@ -113,7 +111,7 @@ def test_a_layout_with_the_right_logits_and_a_wrong_gradient_is_refused():
         def attend(self, call, query, key, value):
             return super().attend(call, query, key, value.detach())
 
-    module = ModelWithLoss(build("llama"), OBJECTIVES["causal"])
+    module = ModelWithLoss(build("llama"), HEADS["causal"])
     module.backend = Backend(kernels=(Forgetful(),))
     verdict = choose_layout(module, step_examples("causal"), "auto", longest=200)
     assert verdict.plan.layout == "padded" and "gradient differs" in verdict.notices[0]
@@ -129,7 +127,7 @@ def test_a_shortcut_with_a_wrong_backward_is_left_off(monkeypatch):
 def test_sharded_weights_see_no_backward_pass():
     model, grad_modes = build("llama"), set()
     model.model.norm.register_forward_hook(lambda *_: grad_modes.add(torch.is_grad_enabled()))
-    choose_layout(ModelWithLoss(model, OBJECTIVES["causal"]), step_examples("causal"), "auto", longest=9, sharded=True)
+    choose_layout(ModelWithLoss(model, HEADS["causal"]), step_examples("causal"), "auto", longest=9, sharded=True)
     assert grad_modes == {False}
 
 
@@ -143,12 +141,12 @@ def test_whatever_a_pass_changes_in_the_model_is_put_back():
     norm.register_buffer("calls", torch.zeros(()))
     norm.register_buffer("table", table)
     norm.register_forward_hook(meddle)
-    choose_layout(ModelWithLoss(model, OBJECTIVES["causal"]), step_examples("causal"), "auto", longest=200)
+    choose_layout(ModelWithLoss(model, HEADS["causal"]), step_examples("causal"), "auto", longest=200)
     assert (norm.variance_epsilon, hasattr(norm, "added"), norm.calls, norm.table is table) == (1e-6, False, 0, True)
 
 
 def in_bf16_on_a_card(model):
-    module = ModelWithLoss(model.bfloat16(), OBJECTIVES["causal"])
+    module = ModelWithLoss(model.bfloat16(), HEADS["causal"])
     module.backend = CARDS["H100"].backend()
     with operators_of(CARDS["H100"]):
         return choose_layout(module, step_examples("causal"), "auto", longest=200)

@@ -10,8 +10,8 @@ from batchwright.inference.batches import BatchLimits, Labeller
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, lay_out, one_at_a_time_gradient, relative_error, step_examples
 
 
@@ -21,8 +21,8 @@ from support.oracle import laid_out_gradient, lay_out, one_at_a_time_gradient, r
 )
 def test_neither_the_probe_nor_an_evaluation_changes_what_is_trained(model_type, notice):
     model, objective = build(model_type), ARCHITECTURES[model_type][0]
-    examples, module = step_examples(objective), ModelWithLoss(model, OBJECTIVES[objective])
-    counts = [module.objective.items(example) for example in examples]
+    examples, module = step_examples(objective), ModelWithLoss(model, HEADS[objective])
+    counts = [module.head.items(example) for example in examples]
     expected = sum(
         one_at_a_time_gradient(copy.deepcopy(model), [example], objective) * count / sum(counts)
         for example, count in zip(examples, counts, strict=True)
@@ -39,7 +39,7 @@ def test_neither_the_probe_nor_an_evaluation_changes_what_is_trained(model_type,
 def test_bigbird_labels_each_row_as_a_fresh_model_would():
     model, notices = build("big_bird", initializer_range=0.3).eval(), []
     rows = [example.input_ids for example in step_examples("classify")]
-    labeller = Labeller(model, OBJECTIVES["classify"], BatchLimits(), notices.append)
+    labeller = Labeller(model, HEADS["classify"], BatchLimits(), notices.append)
     with torch.no_grad():
         expected = torch.cat([copy.deepcopy(model)(torch.tensor([ids])).logits for ids in rows])
         for _ in range(2):

@@ -4,7 +4,7 @@ import torch
 import transformers
 
 from batchwright.model.loading import auto_class
-from batchwright.objectives import OBJECTIVES
+from support.heads import HEADS
 
 _SIZE = {"vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _BERT = _SIZE | {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -108,7 +108,7 @@ def build(model_type, objective=None, *, attention=None, **overrides):
         if ("drop" in name or "jitter" in name) and isinstance(value, float):
             setattr(config, name, 0.0)
     torch.manual_seed(0)
-    model = auto_class(OBJECTIVES[objective]).from_config(config, attn_implementation=attention)
+    model = auto_class(HEADS[objective]).from_config(config, attn_implementation=attention)
     if hasattr(model, "final_logits_bias"):
         model.final_logits_bias.normal_()
     return model.train()

@@ -10,7 +10,7 @@ from unittest import mock
 
 _FAMILIES = ("auto", "bert", "distilbert", "gpt2", "llama", "qwen2", "roberta", "t5")
 _LIBRARIES = [
-    *("batchwright.cli", "batchwright.checks.script.run", "batchwright.encoding.dataset"),
+    *("batchwright.cli", "batchwright.checks.script.run", "batchwright.dataset.dataset"),
     *("datasets", "deepspeed", "peft", "transformers.trainer_seq2seq"),
     *(f"transformers.models.{family}.modeling_{family}" for family in _FAMILIES),
 ]

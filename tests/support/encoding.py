@@ -6,18 +6,20 @@ import transformers
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
 
-from batchwright.data.meaning import Columns
+from batchwright.data.columns import Columns
 from batchwright.data.records import Piece, Record
 from batchwright.data.rows import Place
 from batchwright.data.templates import Template
-from batchwright.encoding import workers
-from batchwright.encoding.dataset import prepare_dataset
-from batchwright.encoding.settling import encoder_for
+from batchwright.dataset import workers
+from batchwright.dataset.dataset import prepare_dataset
+from batchwright.dataset.settling import encoder_for
 from batchwright.example import IGNORE
 from batchwright.model.source import ModelSource
-from batchwright.objectives import objective_for
 from batchwright.options import DataOptions, build
 from batchwright.recipe import Recipe
+from batchwright.tasks import task_for
+from batchwright.tasks.regress import NumberRecord
+from batchwright.tasks.tag import WordsRecord
 from support import tiny
 
 CAUSAL_KINDS = ["llama", "no-bos", "sentencepiece", "old-sentencepiece", "python"]
@@ -70,9 +72,7 @@ def _sentencepiece(old):
 def encoder_of(model, task, *, conversational=False, **settings):
     source = tiny_source(model) if isinstance(model, str) else model
     columns = Columns(task=task, inputs=(Template.of("column"),), conversational=conversational)
-    return encoder_for(
-        source, Recipe(columns=columns, objective=objective_for(task, source.family, "tiny"), **settings)
-    )
+    return encoder_for(source, task_for(task, source).stored_in(Recipe(columns=columns, **settings)))
 
 
 def field(value):
@@ -87,7 +87,8 @@ def words(value):
 def record(*inputs, answer=None, **fields):
     """Each input is a column's value, or a list of pieces."""
     inputs = tuple((field(text),) if isinstance(text, str) else tuple(text) for text in inputs)
-    return Record(Place("rows", 1), inputs, answer and (Piece(answer, "answer"),), **fields)
+    kind = WordsRecord if "words" in fields else NumberRecord if "number" in fields else Record
+    return kind(Place("rows", 1), inputs, answer and (Piece(answer, "answer"),), **fields)
 
 
 def encode(task, *inputs, **fields):

@@ -66,7 +66,7 @@ def lay_out(examples, plan, max_tokens):
 
 def laid_out_gradient(module, examples, plan, max_tokens):
     module.zero_grad()
-    total = sum(plan.objective.items(example) for example in examples)
+    total = sum(plan.head.items(example) for example in examples)
     for batch in lay_out(examples, plan, max_tokens):
         (module(batch) / total).backward()
     return gradient(module.model)

@@ -1,10 +1,12 @@
 """Short ways to ask the data package what it read."""
 
-from batchwright.data.columns import choose_columns
 from batchwright.data.records import joined
 from batchwright.data.rows import BadRow
-from batchwright.data.sources import open_splits
+from batchwright.data.sources import open_splits, reading_of
+from batchwright.detection.choosing import choose_columns
 from batchwright.options import DataOptions, build
+from batchwright.tasks import asked_kind, reader_for
+from batchwright.tasks.tag import WordsRecord
 
 
 def write(path, content):
@@ -14,7 +16,8 @@ def write(path, content):
 
 
 def splits(data, **options):
-    return open_splits(data, build(DataOptions, options))
+    built = build(DataOptions, options)
+    return open_splits(data, built, reading_of(built, asked_kind(built)))
 
 
 def table(data, **options):
@@ -36,14 +39,16 @@ def records(data, family="causal", need_target=True, **options):
     for row in table(data, **options):
         if isinstance(row, BadRow):
             raise row
-        found.append(meaning.record(row, need_target=need_target))
+        found.append(reader_for(meaning).record(row, need_target=need_target))
     return found
 
 
 def brief(record):
     """(inputs…, target) as plain values."""
-    target = joined(record.answer) if record.answer else record.labels if record.number is None else record.number
-    return (*map(joined, record.inputs), target) if record.words is None else (record.words, target)
+    if isinstance(record, WordsRecord):
+        return record.words, record.labels
+    target = joined(record.answer) if record.answer else getattr(record, "number", record.labels)
+    return *map(joined, record.inputs), target
 
 
 def examples(data, family="causal", **options):

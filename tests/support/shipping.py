@@ -11,11 +11,11 @@ import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from batchwright.encoding.dataset import Dataset
+from batchwright.dataset.dataset import Dataset
 from batchwright.model.loading import auto_class
-from batchwright.objectives import OBJECTIVES
 from support import libraries, tiny, training
 from support.exporting import CHATML
+from support.heads import HEADS
 from support.runs import sentence, write_lines
 
 ROWS = 24
@@ -86,7 +86,7 @@ _ANSWERED = _with_target(lambda number: f"{_mood(number)} {NEW_TOKEN}")
 _GENERATING = {"target": "target", "max_target_length": libraries.ANSWER_TOKENS}
 _LABELLING = ("template", "converted")
 
-# By (objective, task), as in the registry.
+# By (head, task), as in the registry.
 TASKS = {
     ("causal", "generate"): Task("llama", _ANSWERED, libraries.generated("CausalLM"), _written, _CHATS, _GENERATING),
     ("causal", "text"): Task(
@@ -219,7 +219,7 @@ class Job:
     """One task with some switches on: its files, and the runs that lead to its model."""
 
     def __init__(self, key, switches, base, root):
-        self.objective = OBJECTIVES[key[0]]
+        self.head = HEADS[key[0]]
         self.task = TASKS[key]
         self.switches = switches
         self.base = base
@@ -240,7 +240,7 @@ class Job:
 
     def _row(self, number):
         row = self.task.row(number)
-        if not self.objective.generates and not self.objective.over_vocabulary:
+        if not self.head.generates and not self.head.over_vocabulary:
             return row | {"w": 1 + number % 3}
         if self.options["task"] == "text" and "max_length" in self.switches:
             # A longer text becomes blocks, and it is those that are held out.
@@ -267,8 +267,8 @@ class Job:
 
     def _loaded(self):
         torch.manual_seed(0)
-        labels = {"classify": 3, "multilabel": 4, "regress": 1}.get(self.objective.name, 2)
-        return auto_class(self.objective).from_pretrained(self.base, num_labels=labels)
+        labels = {"classify": 3, "multilabel": 4, "regress": 1}.get(self.head.name, 2)
+        return auto_class(self.head).from_pretrained(self.base, num_labels=labels)
 
     def train(self, model, output, **changes):
         steps = Dataset.steps
@@ -287,7 +287,7 @@ class Job:
         if "messages" in row:
             return {"messages": row["messages"][:-1]}
         text = row["text"] if isinstance(row["text"], str) else " ".join(row["text"])
-        if self.objective.name == "masked":
+        if self.head.name == "masked":
             text += " [MASK]"
         return {"text": text} | ({"context": row["context"]} if "context" in row else {})
 
@@ -296,9 +296,9 @@ class Job:
         if "messages" in question:
             return [question["messages"]]
         text, *more = question.values()
-        if "template" in self.switches and self.objective.has_head:
+        if "template" in self.switches and self.head.has_layers:
             text = self.options["input"].format(text=text)
         if "system" in self.switches:
             return [[{"role": "user", "content": text}]]
-        is_prompt = self.objective.predicts_next and self.options["task"] != "text"
+        is_prompt = self.head.predicts_next and self.options["task"] != "text"
         return [text + "\n" if is_prompt else text, *more]

@@ -17,8 +17,8 @@ import batchwright
 from batchwright.batching.steps import Steps
 from batchwright.example import Example
 from batchwright.model.source import ModelSource
-from batchwright.objectives import OBJECTIVES
 from support import oracle, tiny
+from support.heads import HEADS
 
 OBJECTIVE_OF = {"llama": "causal", "t5": "seq2seq", "bert": "classify"}
 LABELS = ("bad", "good", "odd")
@@ -62,7 +62,7 @@ def save_model(folder, kind, *, lora=False, **overrides):
         return str(base)
     from batchwright.model.lora import LoraChoices, add_lora
 
-    adapted = add_lora(_load(base, kind), OBJECTIVES[OBJECTIVE_OF[kind]], LoraChoices(4)).model
+    adapted = add_lora(_load(base, kind), HEADS[OBJECTIVE_OF[kind]], LoraChoices(4)).model
     for name, parameter in adapted.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(parameter, std=0.05)
@@ -72,7 +72,7 @@ def save_model(folder, kind, *, lora=False, **overrides):
 
 
 def _load(folder, kind):
-    return ModelSource.open(folder).load(OBJECTIVES[OBJECTIVE_OF[kind]], LABELS if kind == "bert" else ())
+    return ModelSource.open(folder).load(HEADS[OBJECTIVE_OF[kind]], LABELS if kind == "bert" else ())
 
 
 def trained_vector(folder, kind):
@@ -154,7 +154,7 @@ def train(model, data, output, *, stop_after=None, on_gpu=False, **options):
 
 
 def count_encodings(*arguments, **options):
-    from batchwright.encoding import data_source
+    from batchwright.dataset import data_source
 
     with mock.patch.object(data_source, "encode_table", side_effect=data_source.encode_table) as write:
         train(*arguments, **options)

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from batchwright import BatchwrightError
-from batchwright.objectives.base import GENERATING, LABELLING
 from batchwright.options import TrainingOptions
+from batchwright.tasks.base import GENERATING, LABELLING
 from batchwright.training.optimizer import rate_factor
 from batchwright.training.planning import EVAL_SHARE, Workload, derive
 

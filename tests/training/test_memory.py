@@ -12,12 +12,12 @@ from batchwright import BatchwrightError
 from batchwright.model import hardware, tracing
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
-from batchwright.objectives import OBJECTIVES
 from batchwright.run.checkpoints import Checkpoints
 from batchwright.training import activations, stages
 from batchwright.training.footprint import footprint, frozen_bytes
 from batchwright.training.memory import RESERVE, MemoryBudget, refuse_what_cannot_run
 from support import architectures, tiny, training
+from support.heads import HEADS
 
 GIB = 2**30
 LLAMA_70B = {
@@ -32,7 +32,7 @@ LLAMA_70B = {
 def size_of(kind=transformers.LlamaConfig, **config):
     """Llama 2's sizes; with no arguments, the 7B model's."""
     info = ModelSource(name="", config=kind(**config), tokenizer=None)
-    return measure(info, OBJECTIVES["causal"])
+    return measure(info, HEADS["causal"])
 
 
 @pytest.fixture(scope="module")
@@ -131,9 +131,9 @@ def test_packed_weights_take_what_was_counted(tmp_path, settings, packed_by):
         packed.save_pretrained(folder := tmp_path / "packed")
     source, adapted = ModelSource.open(folder, tiny.tokenizer("llama")), replace(settings, lora=4)
     adapted = replace(adapted, four_bit=packed_by == "--four-bit")
-    model = source.load(OBJECTIVES["causal"], dtype=torch.bfloat16, four_bit=adapted.four_bit).model
+    model = source.load(HEADS["causal"], dtype=torch.bfloat16, four_bit=adapted.four_bit).model
     real = sum(tensor.nbytes for tensor in model.state_dict().values())
-    assert frozen_bytes(measure(source, OBJECTIVES["causal"]), adapted) == pytest.approx(real, rel=0.02)
+    assert frozen_bytes(measure(source, HEADS["causal"]), adapted) == pytest.approx(real, rel=0.02)
 
 
 @pytest.fixture(scope="module")

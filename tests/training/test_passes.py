@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchwright.encoding.drawing import StoredSteps
+from batchwright.dataset.drawing import StoredSteps
 from batchwright.model import device_memory
 from batchwright.model.anatomy import HostCopy
 from batchwright.training import preparing

@@ -8,8 +8,8 @@ import pytest
 import yaml
 
 import batchwright
-from batchwright.reports.run import figure
 from batchwright.run.folder import RunFolder
+from batchwright.training.reports.terminal import figure
 from batchwright.training.scored_rows import choose_sample
 from support import browser, coupled, tiny, training
 from support.encoding import prepared
@@ -162,9 +162,7 @@ def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_thei
 
     run("calm", metric=lambda _, references: scored.append(references) or 0)
     monkeypatch.setattr(Passes, "train", lambda *args: write_lines(data, table[::-1]) and train(*args))
-    monkeypatch.setattr(
-        "batchwright.objectives.sequence._errors", lambda _, references: scored.append(references) or {}
-    )
+    monkeypatch.setattr("batchwright.tasks.sequence._errors", lambda _, references: scored.append(references) or {})
     run("disturbed")
     assert len(scored) == 4 and scored[-1] == scored[0]
 

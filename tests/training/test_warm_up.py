@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchwright.model import graphs
-from batchwright.training.coupled_passes import CoupledPasses
+from batchwright.training.coupled_passes import GroupLossPasses
 from batchwright.training.engines.base import Engine
 from batchwright.training.passes import Passes
 from support import coupled, oracle, tiny, training
@@ -228,11 +228,11 @@ def test_both_passes_of_an_embedding_step_are_one_program_with_the_same_dropout(
         outputs.append((recording, replay(own, recording, tensors)))
         return outputs[-1][1]
 
-    def step(passes, *arguments, plain=CoupledPasses.train):
+    def step(passes, *arguments, plain=GroupLossPasses.train):
         with mock.patch.object(graphs.Graphs, "replay_forward", noted):
             return plain(passes, *arguments)
 
-    with an_h100(graphs=True), mock.patch.object(CoupledPasses, "train", step):
+    with an_h100(graphs=True), mock.patch.object(GroupLossPasses, "train", step):
         training.train(model("bert", **DROPOUT), coupled.matches(), out, **options)
     half = len(outputs) // 2
     assert half > 1 and all(

@@ -18,8 +18,8 @@ def check(specimen=QWEN, precision="fp32"):
 @pytest.mark.parametrize("collate", [stock.padded, stock.padding_free])
 def test_a_stock_step_does_the_same_work_as_ours(collate):
     model, examples = QWEN.build("cpu"), awkward_step(QWEN, 40)
-    items = sum(map(QWEN.objective.items, examples))
-    (stock.summed_loss(model, QWEN.objective, examples, collate) / items).backward()
+    items = sum(map(QWEN.head.items, examples))
+    (stock.summed_loss(model, QWEN.head, examples, collate) / items).backward()
     assert relative_error(gradient(model), one_at_a_time_gradient(model, examples, "causal")) < 1e-5
 
 

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from batchwright.example import IGNORE, Example
-from batchwright.objectives.base import Objective
+from batchwright.heads import Head
 
 Layout = Literal["padded", "packed", "shared"]
 
@@ -26,7 +26,7 @@ CPU_PASS_COST = 64
 @dataclass(frozen=True, kw_only=True)
 class LayoutPlan:
     layout: Layout
-    objective: Objective
+    head: Head
     pad_id: int = 0
     alone_above: int | None = None
     """A longer example gets a micro-batch to itself, because its neighbours would change its result."""
@@ -51,16 +51,16 @@ def group_examples(examples: Sequence[Example], plan: LayoutPlan, max_tokens: in
 def computed_tokens(group: Sequence[Example], plan: LayoutPlan) -> int:
     """Tokens that one group sends through the model, padding included."""
     if plan.layout == "padded":
-        return len(group) * sum(map(max, zip(*(_lengths(example, plan.objective) for example in group), strict=True)))
+        return len(group) * sum(map(max, zip(*(_lengths(example, plan.head) for example in group), strict=True)))
     if plan.layout == "packed":
-        return sum(plan.objective.tokens(example) for example in group)
+        return sum(plan.head.tokens(example) for example in group)
     return sum(new for _, _, new in in_prefix_order(group, plan))
 
 
 def needed_length(example: Example, plan: LayoutPlan) -> int:
     """In the shared layout, tokens after the last one that predicts a label are left out: nothing reads them."""
     length = len(example.input_ids)
-    if plan.layout != "shared" or not plan.objective.predicts_next or plan.goes_alone(length) or plan.keeps_every_token:
+    if plan.layout != "shared" or not plan.head.predicts_next or plan.goes_alone(length) or plan.keeps_every_token:
         return length
     assert isinstance(example.labels, list)
     return next((index for index in range(length - 1, 0, -1) if example.labels[index] != IGNORE), 1)
@@ -81,16 +81,16 @@ def in_prefix_order(examples: Sequence[Example], plan: LayoutPlan) -> list[tuple
     return ordered
 
 
-def _lengths(example: Example, objective: Objective) -> tuple[int, int]:
+def _lengths(example: Example, head: Head) -> tuple[int, int]:
     source = len(example.input_ids)
-    return source, objective.tokens(example) - source
+    return source, head.tokens(example) - source
 
 
 def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[list[Example]]:
     groups: list[list[Example]] = []
     source_width = target_width = padding = 0
-    for example in sorted(examples, key=lambda example: _lengths(example, plan.objective), reverse=True):
-        source, target = _lengths(example, plan.objective)
+    for example in sorted(examples, key=lambda example: _lengths(example, plan.head), reverse=True):
+        source, target = _lengths(example, plan.head)
         target_width = max(target_width, target)
         padding += source_width - source
         has_room = groups and (len(groups[-1]) + 1) * (source_width + target_width) <= max_tokens
@@ -105,8 +105,8 @@ def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -
 def _first_fit(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -> list[list[Example]]:
     groups: list[list[Example]] = []
     room: list[int] = []
-    for example in sorted(examples, key=lambda example: plan.objective.tokens(example), reverse=True):
-        size = plan.objective.tokens(example)
+    for example in sorted(examples, key=lambda example: plan.head.tokens(example), reverse=True):
+        size = plan.head.tokens(example)
         index = next((index for index, free in enumerate(room) if size <= free), len(groups))
         if index == len(groups):
             groups.append([])
@@ -141,10 +141,10 @@ def share_among_ranks(examples: Sequence[Example], plan: LayoutPlan, ranks: int)
         return _keeping_prefixes_together(examples, plan, ranks)
     shares: list[list[Example]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for example in sorted(examples, key=lambda example: plan.objective.tokens(example), reverse=True):
+    for example in sorted(examples, key=lambda example: plan.head.tokens(example), reverse=True):
         lightest = loads.index(min(loads))
         shares[lightest].append(example)
-        loads[lightest] += plan.objective.tokens(example)
+        loads[lightest] += plan.head.tokens(example)
     return shares
 
 
@@ -156,12 +156,10 @@ def _keeping_prefixes_together(examples: Sequence[Example], plan: LayoutPlan, ra
     return shares + [[] for _ in range(ranks - len(shares))]
 
 
-def computed_tokens_by_layout(examples: Sequence[Example], objective: Objective, max_tokens: int) -> dict[Layout, int]:
+def computed_tokens_by_layout(examples: Sequence[Example], head: Head, max_tokens: int) -> dict[Layout, int]:
     """`shared` is listed only where each token predicts the next."""
     plans = [
-        LayoutPlan(layout=layout, objective=objective)
-        for layout in reversed(LAYOUTS)
-        if layout != "shared" or objective.predicts_next
+        LayoutPlan(layout=layout, head=head) for layout in reversed(LAYOUTS) if layout != "shared" or head.predicts_next
     ]
     return {
         plan.layout: sum(computed_tokens(group, plan) for group in group_examples(examples, plan, max_tokens))
@@ -169,12 +167,12 @@ def computed_tokens_by_layout(examples: Sequence[Example], objective: Objective,
     }
 
 
-def economical_micro_batch(examples: Sequence[Example], objective: Objective, most: int) -> int:
+def economical_micro_batch(examples: Sequence[Example], head: Head, most: int) -> int:
     """Half of `most`, and so half the activations, unless that adds over 6% to the step's work on a CPU.
 
     It does where a long common prefix would be computed again in each micro-batch.
     """
-    plan = LayoutPlan(layout="shared" if objective.predicts_next else "packed", objective=objective)
+    plan = LayoutPlan(layout="shared" if head.predicts_next else "packed", head=head)
 
     def cost(max_tokens: int) -> int:
         groups = group_examples(examples, plan, max_tokens)
@@ -206,7 +204,7 @@ def whole_rows(
 
 def _has_room(group: list[Example], row: list[Example], plan: LayoutPlan, max_tokens: int) -> bool:
     together = [*group, *row]
-    if sum(map(plan.objective.tokens, together)) <= max_tokens and plan.layout != "padded":
+    if sum(map(plan.head.tokens, together)) <= max_tokens and plan.layout != "padded":
         return True
     cost = computed_tokens(together, plan)
     return cost <= max_tokens and cost <= computed_tokens(group, plan) + computed_tokens(row, plan) + plan.pass_cost

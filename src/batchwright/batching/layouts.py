@@ -15,7 +15,7 @@ from batchwright.batching.grouping import LayoutPlan, computed_tokens, needed_le
 from batchwright.batching.rounding import rounded
 from batchwright.batching.stream import Indices, Stream, build_stream
 from batchwright.example import Example, padded_rows
-from batchwright.objectives.base import Objective
+from batchwright.heads import Head
 
 
 @dataclass(frozen=True)
@@ -55,13 +55,13 @@ def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
     inputs = {"input_ids": input_ids, "attention_mask": padded_rows([[1] * len(e.input_ids) for e in group], 0)}
     if any(example.token_type_ids is not None for example in group):
         inputs["token_type_ids"] = padded_rows([e.token_type_ids or [0] * len(e.input_ids) for e in group], 0)
-    labels = plan.objective.stacked([example.labels for example in group])
+    labels = plan.head.stacked([example.labels for example in group])
 
     stream = target_stream = None
     if plan.layout != "padded":
         identities = padded_rows([example.identities for example in group], 0) if plan.layout == "shared" else None
         stream = build_stream(_leading([needed_length(e, plan) for e in group], input_ids.shape[1]), identities)
-        if plan.objective.has_decoder:
+        if plan.head.has_decoder:
             target_stream = build_stream(_leading([np.size(e.labels) for e in group], labels.shape[1]))
     tokens = computed_tokens(group, plan)
     if stream is not None and plan.sizes_per_doubling:
@@ -75,22 +75,22 @@ def micro_batch(group: Sequence[Example], plan: LayoutPlan) -> MicroBatch:
 def filler(example: Example, plan: LayoutPlan) -> MicroBatch:
     """A real pass that adds nothing to the gradient, for a rank that must keep step with busier ones."""
     ids = example.input_ids[:3] + example.input_ids[3:][-1:]  # some heads look for the end token
-    labels = plan.objective.made_up_labels(example.labels)
-    if plan.objective.per_token:
+    labels = plan.head.made_up_labels(example.labels)
+    if plan.head.per_token:
         labels = [0] * len(ids)
     types = None if example.token_type_ids is None else [0] * len(ids)
     return replace(micro_batch([Example(ids, labels, types, weight=0.0)], plan), computed_tokens=0)
 
 
-def made_up(like: Example, body: list[int], answer: list[int], objective: Objective) -> Example:
+def made_up(like: Example, body: list[int], answer: list[int], head: Head) -> Example:
     """An example with these tokens, all of them learned. `answer` is for a decoder."""
     end = like.input_ids[-1:]
     ids = like.input_ids[:1] + body + end  # some heads look for these
-    labels = objective.made_up_labels(like.labels)
-    if objective.has_decoder:
+    labels = head.made_up_labels(like.labels)
+    if head.has_decoder:
         labels = answer + end
-    elif objective.per_token:
-        labels = ids if objective.over_vocabulary else [0] * len(ids)
+    elif head.per_token:
+        labels = ids if head.over_vocabulary else [0] * len(ids)
     types = None if like.token_type_ids is None else [0] * (len(ids) - 2) + like.token_type_ids[-1:] * 2
     return Example(ids, labels, types)
 

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 
 from batchwright.checks.facts import LossKind
 from batchwright.errors import BatchwrightError
+from batchwright.family import Family
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
-from batchwright.objectives.base import Family
 
 _HEADS: dict[str, LossKind] = {
     "ForSequenceClassification": LossKind.TEXT_CLASSES,

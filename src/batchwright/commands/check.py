@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from batchwright.checks.findings import Report
+from batchwright.checks.report import check_html, check_text
 from batchwright.errors import BatchwrightError
-from batchwright.reports.check import check_html, check_text
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.terminal import console
 from batchwright.writing import claim_file, output_file

@@ -19,8 +19,8 @@ def command(
 ) -> None:
     """Set runs side by side: the settings that differ, the metrics and the loss curves. Loads no weights."""
     from batchwright.reports.page import claim_page, save_page
-    from batchwright.reports.side_by_side import TITLE, SideBySide
     from batchwright.run.folder import RunFolder
+    from batchwright.training.reports.side_by_side import TITLE, SideBySide
 
     if len(runs) < 2:
         raise BatchwrightError("There is only one run to compare.", "Give two folders or more.")

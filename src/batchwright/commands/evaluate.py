@@ -7,7 +7,7 @@ import typer
 
 from batchwright.commands.flags import Data, Model, with_options
 from batchwright.commands.memory import lack_of_memory_explained
-from batchwright.objectives.metrics import Metrics
+from batchwright.metrics import Metrics
 from batchwright.options import METRIC_HELP, TRAINING_ONLY, DataOptions, InferenceOptions, inference_options
 from batchwright.versions import needs_current_libraries
 
@@ -45,9 +45,9 @@ def _scores(model: Any, data: Any, metric: Any, tokenizer: Any, options: dict[st
 @with_options(DataOptions, InferenceOptions, without=TRAINING_ONLY)
 def command(model: Model, data: Data, as_json: _Json = False, metric: _Metric = None, **options: Any) -> None:
     """Score a run, or any model, on rows that have targets."""
-    from batchwright.reports.answers import print_listings
-    from batchwright.reports.run import print_metrics
+    from batchwright.inference.answers_report import print_listings
     from batchwright.reports.terminal import console
+    from batchwright.training.reports.terminal import print_metrics
 
     scores = _scores(model, data, metric, None, options)
     if as_json:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
+from batchwright.checks.report import common_error_text, rule_list, rule_text
 from batchwright.errors import BatchwrightError
-from batchwright.reports.check import common_error_text, rule_list, rule_text
 from batchwright.reports.terminal import console
 
 

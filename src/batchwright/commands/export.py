@@ -8,8 +8,8 @@ import typer
 
 from batchwright.commands.flags import with_options
 from batchwright.commands.memory import lack_of_memory_explained
+from batchwright.exporting.report import ExportReport, print_export, warnings_of
 from batchwright.options import ExportOptions, HubOptions, build, refuse_unknown
-from batchwright.reports.export import ExportReport, print_export, warnings_of
 from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
 from batchwright.writing import expand_home

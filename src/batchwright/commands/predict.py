@@ -53,7 +53,7 @@ def predict(
     it). Returns the rows; with `output`, they are streamed to that file instead. The options are the command line's,
     with underscores.
     """
-    from batchwright.encoding.input_files import data_files, model_files
+    from batchwright.dataset.input_files import data_files, model_files
     from batchwright.inference.output import check_output, write_file
 
     if output is not None:

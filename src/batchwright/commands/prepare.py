@@ -17,7 +17,7 @@ def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> 
     Without `tokenizer`, the tokens are those of `AutoTokenizer`, which the loop will save with its model.
     What was cut or skipped is reported on standard error.
     """
-    from batchwright.encoding.dataset import prepare_for_others
+    from batchwright.dataset.dataset import prepare_for_others
     from batchwright.model.source import ModelSource
 
     refuse_unknown(options, [DataOptions], ("tokenizer",))

@@ -10,7 +10,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.options import DataOptions, build, refuse_unknown
 
 if TYPE_CHECKING:
-    from batchwright.reports.preview import Preview
+    from batchwright.dataset.preview_report import Preview
 
 
 def preview(
@@ -27,7 +27,7 @@ def preview(
     A notebook shows the result as a page, and `print` as the command does. The arguments are those of `train`, with
     its data options. `rows` is how many to show.
     """
-    from batchwright.encoding.preview import preview_of
+    from batchwright.dataset.preview import preview_of
 
     refuse_unknown(options, [DataOptions], ("tokenizer", "rows", "batch_size"))
     for name, value, least in (("rows", rows, 0), ("batch_size", batch_size, 1)):
@@ -56,7 +56,7 @@ def command(
     **options: Any,
 ) -> None:
     """Show what the model will see and learn. Loads no weights."""
-    from batchwright.encoding.preview import show_preview
+    from batchwright.dataset.preview import show_preview
 
     show_preview(
         model,

@@ -20,7 +20,7 @@ def command(
 ) -> None:
     """Test the gradients, the memory estimate and the speed on this machine, with random weights and no data."""
     from batchwright.reports.progress import ProgressDisplay
-    from batchwright.reports.verify import print_verification
+    from batchwright.verification.report import print_verification
     from batchwright.verification.suite import verify
 
     with ProgressDisplay() as display:

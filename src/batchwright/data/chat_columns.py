@@ -1,13 +1,11 @@
 """What is particular to the columns of conversations."""
 
 from batchwright.data import conversations, names, profiles
-from batchwright.data.by_values import Detection
-from batchwright.data.meaning import Columns
+from batchwright.data.columns import Columns
 from batchwright.data.profiles import ColumnProfile
 from batchwright.data.rows import Table
 from batchwright.data.templates import Template
 from batchwright.errors import BatchwrightError
-from batchwright.objectives.base import TargetKind
 from batchwright.shell import option
 
 
@@ -34,12 +32,3 @@ def cannot_read_conversations(task: str, path: str) -> BatchwrightError:
 
 def opens_with_a_prompt(table: Table, path: str) -> bool:
     return any(conversations.role_at(value, 0) in ("system", "user") for value in profiles.profile(table, path).values)
-
-
-def refuse_other_chats(rows: Detection) -> None:
-    if rows.target is not None or rows.asked is TargetKind.WHOLE_TEXT:
-        return
-    if conversations.is_a_message_a_row(rows.table):  # it would train a classifier of who is speaking
-        row = '{"messages": [{"role": "user", …}, …]}'
-        cure = f"Add a column conversation_id, or put each conversation in a row: {row}."
-        raise BatchwrightError(f"{rows.table.name} has one message in each row.", cure)

@@ -1,40 +1,145 @@
-"""Decide which columns mean what, and which task they call for.
+"""What a table's columns mean. It is stored with a run, and a task's `RowReader` reads rows by it."""
 
-A schema is matched, its sense is checked, and every other column is accounted for. Where no schema fits, or the one
-that does makes no sense, the user is shown the columns and options that were tried.
-"""
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from dataclasses import replace
+from batchwright.data import names, profiles
+from batchwright.data.rows import Row, Table
+from batchwright.data.target_kind import TargetKind
+from batchwright.data.templates import Template, reach
+from batchwright.data.values import is_blank
+from batchwright.data.word_rule import WordRule
 
-from batchwright.data import account, chat_columns, sense, suggestions
-from batchwright.data.matching import detection, read_columns
-from batchwright.data.meaning import Columns
-from batchwright.data.rows import Table
-from batchwright.data.templates import Template
-from batchwright.objectives.base import Family, TargetKind
-from batchwright.options import DataOptions
+Form = Literal["plain", "instruction", "messages", "spans", "implied"]
+_NOT_LEARNED = (*names.EXTRAS, "weight", "input")
 
 
-def choose_columns(
-    table: Table, options: DataOptions, family: Family, *, need_target: bool = True, inputs: tuple[Template, ...] = ()
-) -> Columns:
-    """`inputs` stand in for --input."""
-    rows = detection(table, options, family, need_target, inputs)
-    chat_columns.refuse_other_chats(rows)
-    if (columns := read_columns(rows)) is None:
-        known = rows.target or rows.asked is TargetKind.WHOLE_TEXT or not need_target
-        only_target = rows.inputs or len(rows.columns) == 1 or len(table.columns) == 1
-        side = "input" if known else "target" if only_target else "input, and which the target,"
-        raise suggestions.refusal(rows, f"It is not clear which column is the {side} in {table.name}.")
-    notices = []
-    for doubt in sense.doubts(rows, columns):
-        insisting: suggestions.Changes = {"task": columns.task}
-        if columns.target_kind is not TargetKind.WHOLE_TEXT:
-            insisting |= {"input": tuple(map(str, columns.inputs))}
-        meant = options.task is not None and (bool(rows.inputs) or "input" not in insisting)
-        if doubt.stops and not (meant or (rows.inputs and rows.target)):
-            sound = sense.first_records(rows, columns)[0]
-            cause = f"In {table.name}, {doubt.problem}."
-            raise suggestions.refusal(rows, cause, doubt.cure, insisting=insisting if sound else None)
-        notices.append(f"In {table.name}, {doubt.problem}. {doubt.cure}")
-    return replace(columns, notices=(*columns.notices, *notices, *account.unused_columns(rows, columns)))
+@dataclass(frozen=True, kw_only=True)
+class Columns:
+    task: str
+    inputs: tuple[Template, ...]
+    target: Template | None = None
+    form: Form = "plain"
+    """`messages`: the input, and the target if there is one, hold lists of messages. `spans`: the target holds
+    stretches of the input by their characters. `implied`: the input holds a prompt and its better answer."""
+    conversational: bool = False
+    extras: dict[str, str] = field(default_factory=dict)
+    """The columns, where a row has them, that give its "system", "tools", "history", "weight" or an instruction's
+    "input"; its "rejected" answer or the "verdict" on its answer; its "negative" texts; its answer's "start", or
+    that it is "unanswerable"."""
+    system: str | None = None
+    """The system prompt of a conversation that has none of its own."""
+    reasoning: Literal["inline", "drop"] | None = None
+    """What becomes of a turn's reasoning field. None: it is left to the chat template."""
+    label_names: tuple[str, ...] = ()
+    """By id, where the data names its label ids. Records carry the names."""
+    label_separator: str = ","
+    label_flags: bool = False
+    """Multilabel targets are a 0 or 1 for each label: in one list, or in a column each."""
+    first_label_id: int = 0
+    """The id of the first of `label_names`."""
+    normal_labels: bool = field(default=False, compare=False)
+    """Labels that are equal under Unicode normalization are one label."""
+    decimal_mark: str | None = None
+    word_rule: WordRule | None = field(default=None, compare=False)
+    """How a tagger divides raw text. None: at white space."""
+    as_in_first_release: bool = field(default=False, compare=False)
+    """A run of that release goes on with its examples: typed control tokens stay tokens, and no trace is refused."""
+    schema: str = field(default="", compare=False)
+    notices: tuple[str, ...] = field(default=(), compare=False)
+
+    @property
+    def fields(self) -> list[str]:
+        """The paths that the input is filled from."""
+        return fields_of(self.inputs)
+
+    @property
+    def ranks_answers(self) -> bool:
+        return "rejected" in self.extras or "verdict" in self.extras
+
+    @property
+    def beside_target(self) -> dict[str, str]:
+        """The extras that are a part of what is learned."""
+        return {role: name for role, name in self.extras.items() if role not in _NOT_LEARNED}
+
+    def describe(self, kind: TargetKind) -> str:
+        first = {"instruction": "instruction", "messages": "conversation"}.get(self.form, "input")
+        first = "text" if kind is TargetKind.WHOLE_TEXT else first
+        parts = [f"{first}: {' and '.join(map(_quoted, self.inputs))}"]
+        parts += [f"{role}: {column}" for role, column in self.extras.items()]
+        return "; ".join([*parts, f"target: {_quoted(self.target)}"] if self.target else parts)
+
+    def to_json(self) -> dict[str, Any]:
+        later = {
+            "system": self.system,
+            "reasoning": self.reasoning,
+            "as_in_first_release": self.as_in_first_release,
+            "first_label_id": self.first_label_id,
+            "normal_labels": self.normal_labels,
+            "word_rule": self.word_rule and self.word_rule.to_json(),
+        }
+        return {
+            "task": self.task,
+            "inputs": [template.to_json() for template in self.inputs],
+            "target": self.target and self.target.to_json(),
+            "form": self.form,
+            "conversational": self.conversational,
+            "extras": self.extras,
+            "label_names": list(self.label_names),
+            "label_separator": self.label_separator,
+            "label_flags": self.label_flags,
+            "decimal_mark": self.decimal_mark,
+            **{key: value for key, value in later.items() if value},
+        }
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "Columns":
+        return cls(
+            task=stored["task"],
+            inputs=tuple(map(Template.from_json, stored["inputs"])),
+            target=stored["target"] and Template.from_json(stored["target"]),
+            form=stored["form"],
+            conversational=stored["conversational"],
+            extras=stored["extras"],
+            system=stored.get("system"),
+            reasoning=stored.get("reasoning"),
+            as_in_first_release=stored.get("as_in_first_release", False),
+            label_names=tuple(stored["label_names"]),
+            label_separator=stored["label_separator"],
+            label_flags=stored["label_flags"],
+            first_label_id=stored.get("first_label_id", 0),
+            normal_labels=stored.get("normal_labels", False),
+            decimal_mark=stored["decimal_mark"],
+            word_rule=WordRule.from_json(stored["word_rule"]) if stored.get("word_rule") else None,
+        )
+
+    def for_table(self, table: Table, *, need_target: bool = False) -> "Columns":
+        """Give these columns back, or refuse a table that lacks some."""
+        for template in (*self.inputs, *([self.target] if need_target and self.target else [])):
+            profiles.require_fields(table, template)
+        is_the_target = self.ranks_answers or self.target is None  # otherwise a row may do without them
+        for column in self.beside_target.values() if need_target and is_the_target else ():
+            profiles.require_fields(table, Template.of(column))
+        return self
+
+    def weighed_by(self, column: str | None) -> "Columns":
+        extras = {role: name for role, name in self.extras.items() if role != "weight"}
+        return replace(self, extras=extras | ({"weight": column} if column else {}))
+
+    def finds_targets_in(self, table: Table, kind: TargetKind) -> bool:
+        """Whether the rows have targets. In a competition's test file the column is absent, empty, or all -1."""
+        if self.target is None or not table.sample:
+            return True
+        hidden = (-1, "-1") if kind is TargetKind.CLASS else ()
+        rows = (row.values for row in table if isinstance(row, Row))
+        cells = (reach(values, path) for values in rows for path in self.target.fields)
+        return any(not is_blank(cell) and cell not in hidden for cell in cells)
+
+
+def fields_of(templates: Iterable[Template]) -> list[str]:
+    return list(dict.fromkeys(path for template in templates for path in template.fields))
+
+
+def _quoted(template: Template) -> str:
+    return template.field or f'"{template}"'

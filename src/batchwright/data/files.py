@@ -19,8 +19,8 @@ import chardet
 
 from batchwright.data import archives
 from batchwright.data.rows import MOST_CHARACTERS, Place, Table, too_large
+from batchwright.data.target_kind import TargetKind
 from batchwright.errors import BatchwrightError
-from batchwright.objectives.base import TargetKind
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 _HEAD_CHARACTERS = 500_000

@@ -18,9 +18,8 @@ from batchwright.data.files import DataFile, Reading, suffix_of
 from batchwright.data.formats import conll, delimited, json_file
 from batchwright.data.formats.registry import read_file
 from batchwright.data.rows import ANY_COLUMN, UNSPLIT, Parts, Table
+from batchwright.data.target_kind import TargetKind
 from batchwright.errors import BatchwrightError
-from batchwright.objectives import usual_task
-from batchwright.objectives.base import TargetKind
 from batchwright.run_files import written_by_a_run
 from batchwright.shell import option
 
@@ -56,7 +55,7 @@ def read_folder(folder: Path, reading: Reading) -> Parts:
     label_file = _label_file(everything)
     parts = _read_splits(folder, by_split, [path for path in everything if path != label_file], reading)
     if reading.kind is None and _classes(folder, files):
-        notice = f"If each subfolder of {folder} is a class, pass --task {usual_task(TargetKind.CLASS)}."
+        notice = f"If each subfolder of {folder} is a class, pass --task classify."
         parts = {split: dataclasses.replace(table, notices=(*table.notices, notice)) for split, table in parts.items()}
     return parts if label_file is None else {split: _with_labels(table, label_file) for split, table in parts.items()}
 

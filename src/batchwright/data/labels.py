@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from batchwright.data import names
+from batchwright.data.target_kind import TargetKind
 from batchwright.data.values import BadValue, as_label, flag_of, is_missing, readings, shown, unpacked
-from batchwright.objectives.base import TargetKind
 
 _MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
 _SLIGHT = re.compile(r"(?<=\d)\.0+$|[\s\u0300-\u036f\u200b-\u200f\ufeff_'\"!]|(?<=\w)-(?=\w)|\.(?!\d)")

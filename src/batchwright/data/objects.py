@@ -15,9 +15,8 @@ from batchwright.data import names, nesting
 from batchwright.data.files import Reading
 from batchwright.data.formats import arrow, grid
 from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits
+from batchwright.data.target_kind import TargetKind
 from batchwright.errors import BatchwrightError
-from batchwright.objectives import usual_task
-from batchwright.objectives.base import TargetKind
 
 _BATCH_ROWS = 512
 _SCALARS = frozenset((str, int, float, bool, type(None)))
@@ -137,8 +136,7 @@ def _are_texts_by_label(data: Mapping[str, Any], reading: Reading) -> bool:
 def _by_label(data: Mapping[str, Any], name: str, reading: Reading) -> Table:
     """Lists of one length may as well be columns, so --task must say that they are not."""
     if len(set(map(len, data.values()))) == 1 and reading.kind is not TargetKind.CLASS:
-        task = usual_task(TargetKind.CLASS)
-        notice = f"The keys of {name} are read as columns. If each is a label with its texts, pass --task {task}."
+        notice = f"The keys of {name} are read as columns. If each is a label with its texts, pass --task classify."
         return dataclasses.replace(table_of(_mapping_rows(data, name), name, reading), notices=(notice,))
     rows = [{"text": text, "label": label} for label, texts in data.items() for text in texts]
     notice = f"Each key of {name} is read as a label, with its texts."

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple, TypeVar
 
-from batchwright.data.meaning import Columns
-from batchwright.data.records import Record
+from batchwright.data.readers import RowReader
+from batchwright.data.records import AnyRecord, Record
 from batchwright.data.rows import BadRow, Place, Row, Table, size_of
 from batchwright.errors import BatchwrightError
 
@@ -49,8 +49,8 @@ def skipped_rows(heading: str, listed: Sequence[str], count: int) -> str:
     return "\n  ".join([heading, *shown, *([f"and {count - len(shown):,} more"] if count > len(shown) else [])])
 
 
-def usable_records(table: Table, columns: Columns, bad_rows: BadRows) -> Iterator[Record]:
-    for _, record in read_rows(table, columns, need_target=True):
+def usable_records(table: Table, reader: RowReader[AnyRecord], bad_rows: BadRows) -> Iterator[AnyRecord]:
+    for _, record in read_rows(table, reader, need_target=True):
         if isinstance(record, BadRow):
             bad_rows.meet(record)
         else:
@@ -88,11 +88,11 @@ def read_chunks(table: Table) -> Iterator[Chunk]:
         yield chunk
 
 
-def read_batches(chunk: Chunk, columns: Columns) -> Iterator[Batch]:
+def read_batches(chunk: Chunk, reader: RowReader) -> Iterator[Batch]:
     """Usually one. A template or a system prompt can make records much larger than their rows."""
     batch: Batch = []
     characters = 0
-    for number, (_, record) in enumerate(read_rows(chunk.rows, columns, need_target=True), chunk.start):
+    for number, (_, record) in enumerate(read_rows(chunk.rows, reader, need_target=True), chunk.start):
         batch.append((number, record))
         characters += 0 if isinstance(record, BadRow) else _characters(record)
         if characters >= _BATCH_CHARACTERS:
@@ -105,8 +105,7 @@ def read_batches(chunk: Chunk, columns: Columns) -> Iterator[Batch]:
 def _characters(record: Record) -> int:
     if record.conversation is not None:
         return sum([len(turn.message.get("content") or "") for turn in record.conversation.turns])
-    pieces = [len(piece.text) for text in (*record.inputs, record.answer or ()) for piece in text]
-    return sum(pieces) + sum(map(len, record.words or ()))
+    return sum([len(piece.text) for text in (*record.inputs, record.answer or ()) for piece in text])
 
 
 Item = TypeVar("Item")
@@ -121,14 +120,14 @@ def windows(items: Iterable[Item]) -> Iterator[list[Item]]:
 
 
 def read_rows(
-    rows: Iterable[Row | BadRow], columns: Columns, *, need_target: bool
-) -> Iterator[tuple[Row | None, Record | BadRow]]:
+    rows: Iterable[Row | BadRow], reader: RowReader[AnyRecord], *, need_target: bool
+) -> Iterator[tuple[Row | None, AnyRecord | BadRow]]:
     """Each row, if it could be read at all, with its record."""
     for row in rows:
         if isinstance(row, BadRow):
             yield None, row
             continue
         try:
-            yield row, columns.record(row, need_target=need_target)
+            yield row, reader.record(row, need_target=need_target)
         except BadRow as bad:
             yield row, bad

@@ -3,7 +3,12 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from typing_extensions import TypeVar
+
 from batchwright.data.rows import Place
+
+Values = dict[str, Any]
+"""A row's cells, by column."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,41 +43,34 @@ class Conversation:
 
 @dataclass(frozen=True, slots=True)
 class Record:
-    """One row. The task decides which fields are filled; targets are None where `predict` reads a row without one."""
+    """One row. A task whose rows hold more has a subclass. Targets are None where a row is read without one."""
 
     place: Place
     inputs: tuple[Text, ...] = ()
     """One text, or two for a sentence pair."""
     answer: Text | None = None
-    """An answer to write."""
+    """A text that is learned."""
     conversation: Conversation | None = None
     """In place of inputs and answer."""
-    words: tuple[str, ...] | None = None
-    """Words to tag, in place of inputs."""
-    raw_text: str | None = None
-    """The text that the words were cut from, unless the row listed them."""
-    offsets: tuple[tuple[int, int], ...] = ()
-    """Of each word in `raw_text`."""
     labels: tuple[str, ...] | None = None
-    """One class, any number of classes, or a tag for each word."""
-    number: float | None = None
-    rejected: "Record | None" = None
-    """The same prompt with the worse answer."""
-    liked: bool | None = None
-    """Whether the answer got a thumbs up."""
-    negatives: tuple[str, ...] = ()
-    """Texts that do not belong with the input, as `answer` does."""
-    spans: tuple[tuple[str, int], ...] | None = None
-    """The right answers in the second input, each with its first character. Empty: it holds none."""
+    """The names of the labels that are learned."""
     weight: float = 1.0
-    warnings: tuple[str, ...] = field(default=())
-    row: dict[str, Any] | None = field(default=None, compare=False, repr=False)
+    warnings: tuple[str, ...] = ()
+    row: Values | None = field(default=None, compare=False, repr=False)
     """All the fields that it was read from. Only a record that is scored has them, for a user's metric."""
 
     @property
-    def passage(self) -> str:
-        return joined(self.inputs[1])
+    def question(self) -> tuple[Text, ...]:
+        """The part of the input that rows must not share across the hold-out."""
+        return self.inputs
 
+    @property
+    def conversations(self) -> list[Conversation]:
+        return [] if self.conversation is None else [self.conversation]
+
+
+AnyRecord = TypeVar("AnyRecord", bound=Record, default=Any)
+"""The class of a task's records. Code that serves every task leaves it open."""
 
 SharedContext = dict[str, Any]
 """Under "system" and "tools", only where every conversation has one: its value, or None if that varies."""

@@ -15,10 +15,10 @@ from typing import Any
 from batchwright.data import conversations, names, nesting
 from batchwright.data.files import Reading
 from batchwright.data.rows import BadRow, Row, Rows, Table, beyond_limits, too_large
+from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import reach
 from batchwright.data.values import is_blank
 from batchwright.data.words import SPAN_TAG
-from batchwright.objectives.base import TargetKind
 
 Read = Callable[[], Rows]
 _MOST_JOINED = 200_000

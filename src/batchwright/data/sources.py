@@ -19,17 +19,15 @@ from batchwright.data.formats import excel
 from batchwright.data.formats.registry import read_file
 from batchwright.data.regrouping import regrouped
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Rows, Splits, Table
+from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template
 from batchwright.errors import BatchwrightError
-from batchwright.objectives import tasks
-from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions
 from batchwright.shell import option
 from batchwright.writing import expand_home
 
 
-def open_splits(data: Any, options: DataOptions, reading: Reading | None = None) -> Splits:
-    reading = reading or reading_of(options)
+def open_splits(data: Any, options: DataOptions, reading: Reading) -> Splits:
     parts = _read(data, "the data", reading)
     split = _main_split(parts, options.split)
     main, held_out, following = regrouped(parts[split], reading), None, None
@@ -49,7 +47,8 @@ def open_splits(data: Any, options: DataOptions, reading: Reading | None = None)
     return Splits(_first_rows(main, options.max_rows), held_out, following or "")
 
 
-def reading_of(options: DataOptions) -> Reading:
+def reading_of(options: DataOptions, kind: TargetKind | None) -> Reading:
+    """`kind` is what the rows are asked to give, if that is known."""
     sources = [*options.input, *(name for name in (options.target, options.weight) if name is not None)]
     return Reading(
         records=options.records,
@@ -58,8 +57,8 @@ def reading_of(options: DataOptions) -> Reading:
         first_row=options.first_row,
         revision=options.data_revision,
         most_rows=options.max_rows,
-        kind=None if options.task is None else tasks()[options.task],
-        by_line=options.task is not None and tasks()[options.task] is not TargetKind.WHOLE_TEXT,
+        kind=kind,
+        by_line=kind not in (None, TargetKind.WHOLE_TEXT),
         expected=tuple(path for source in sources for path in Template.parse(source, ()).fields),
     )
 

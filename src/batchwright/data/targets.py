@@ -1,24 +1,21 @@
-"""A target's values over the whole table: which task they call for, and how its labels or numbers are spelled."""
+"""A target's values over the whole table: how its labels or numbers are spelled."""
 
 import unicodedata
 from collections import Counter
 from dataclasses import replace
 
 from batchwright.data import labels, names
-from batchwright.data.by_values import Detection
-from batchwright.data.meaning import Columns, target_value
-from batchwright.data.profiles import MESSAGES, ColumnProfile, named, profile
+from batchwright.data.columns import Columns
+from batchwright.data.detection import Detection
+from batchwright.data.profiles import ColumnProfile, named, profile
+from batchwright.data.readers import target_value
 from batchwright.data.rows import ANY_COLUMN, Row, Table
+from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template, column_of
-from batchwright.data.values import BadValue, as_label, is_blank, shown, unpacked
-from batchwright.data.word_rule import WordRule
-from batchwright.errors import BatchwrightError
-from batchwright.objectives import usual_task
-from batchwright.objectives.base import Family, TargetKind
-from batchwright.shell import option
+from batchwright.data.values import BadValue, as_label, is_blank, unpacked
+from batchwright.family import Family
 
 _MOST_SPELLINGS = 20_000  # keeps memory flat when a target column holds numbers
-_WORDS_TO_JUDGE = 200_000
 
 
 def likeliest_first(rows: Detection, wanted: tuple[str, ...]) -> tuple[str, ...]:
@@ -37,37 +34,6 @@ def first_answer(rows: Detection, column: ColumnProfile) -> Template:
                 rows.notices.extend([f"Of each row's answers the first is learned: {{{found.path}}}."] * ("0" in step))
                 return Template.of(found.path)
     return Template.of(column.path)
-
-
-def kind_of(rows: Detection, target: Template) -> TargetKind:
-    table, column = rows.table, profile(rows.table, target)
-    if rows.must_write or column.kind in MESSAGES:
-        return TargetKind.ANSWER
-    if target.field is None and _flag_names(table, target):
-        return TargetKind.CLASSES
-    if rows.can_write and (column.is_named(*names.WRITTEN_ANSWERS) or target.field is None):
-        return TargetKind.ANSWER
-    if column.kind == "list" or (column.kind == "passages" and (column.is_named(*names.LABELS) or not rows.can_write)):
-        if labels.are_fractions(spellings(rows, target)):
-            cure = f"One number is learned for each row. Choose it, as in {option('--target', f'{target}.0')}."
-            raise BatchwrightError(f"In {table.name}, column {str(target)!r} holds lists of numbers.", cure)
-        return TargetKind.CLASSES
-    encoder, repeats = rows.family == Family.ENCODER, len(set(map(str, column.values))) <= len(column.values) / 2
-    by_name = column.is_named(*names.LABELS, *names.SCORES) and (encoder or repeats or column.words_each < 4)
-    if not (by_name or column.kind in ("category", "number") or (encoder and (repeats or column.words_each < 3))):
-        return TargetKind.ANSWER
-    if any(isinstance(value, list) for value in column.values):
-        return TargetKind.CLASSES
-    if not (counts := spellings(rows, target)) or column_of(column.path, table.label_names):
-        return TargetKind.CLASS
-    kinds = labels.possible_kinds(column.name, counts, decimal_comma=table.decimal_comma)
-    if TargetKind.CLASSES in kinds and ANY_COLUMN in table.label_names:  # "8,20" beside a list of names is two ids
-        return TargetKind.CLASSES
-    if len(kinds) > 1:
-        examples = ", ".join(map(shown, sorted(counts, key=lambda text: "," not in text)[:4]))
-        cause = f"In {table.name}, the values of column {column.path!r} ({examples}) fit more than one task."
-        raise BatchwrightError(cause, f"Pass {' or '.join(f'--task {usual_task(kind)}' for kind in kinds)}.")
-    return kinds[0]
 
 
 def spellings(rows: Detection, target: Template) -> Counter[str]:
@@ -91,29 +57,25 @@ def _counted(table: Table, target: Template) -> Counter[str]:
     return counts
 
 
-def with_spelling(rows: Detection, columns: Columns) -> Columns:
-    if columns.form == "spans":
-        return replace(columns, word_rule=WordRule())
-    if columns.target is None or not columns.target_kind.is_label:
-        return columns
+def with_spelling(rows: Detection, columns: Columns, kind: TargetKind) -> Columns:
+    """Add how the table writes the labels or numbers of its target."""
+    assert columns.target is not None
     counts = spellings(rows, columns.target)
-    if columns.target_kind is TargetKind.TAGS:
-        words = profile(rows.table, columns.inputs[0]).items
-        columns = replace(columns, word_rule=WordRule.of(words[:_WORDS_TO_JUDGE]))
     normal = {unicodedata.normalize("NFC", text) for text in counts}
     # Labels that are all spelled in another form keep it, and so their order.
     columns = replace(columns, normal_labels=len(normal) < len(counts) or normal == set(counts))
-    return _spelled(columns, rows.table, counts)
+    return _spelled(columns, kind, rows.table, counts)
 
 
-def with_spelling_of(table: Table, columns: Columns) -> Columns:
-    """The same meaning, with this table's way of writing labels and numbers."""
-    assert columns.target is not None
+def with_spelling_of(table: Table, columns: Columns, kind: TargetKind) -> Columns:
+    """Give stored columns another table's way of writing labels and numbers."""
+    if columns.target is None or columns.form == "spans":
+        return columns
     bare = replace(columns, label_names=(), label_separator=",", label_flags=False, decimal_mark=None, notices=())
-    return columns if columns.form == "spans" else _spelled(bare, table, _counted(table, columns.target))
+    return _spelled(bare, kind, table, _counted(table, columns.target))
 
 
-def _flag_names(table: Table, target: Template) -> tuple[str, ...]:
+def flag_names(table: Table, target: Template) -> tuple[str, ...]:
     """The labels, where a row gives a 0 or a 1 for each of them."""
     columns = [profile(table, path) for path in target.fields]
     if len(columns) > 1:
@@ -123,11 +85,11 @@ def _flag_names(table: Table, target: Template) -> tuple[str, ...]:
     return given if len(given) == count else tuple(map(str, range(count)))
 
 
-def _spelled(columns: Columns, table: Table, counts: Counter[str]) -> Columns:
+def _spelled(columns: Columns, kind: TargetKind, table: Table, counts: Counter[str]) -> Columns:
     assert columns.target is not None
-    if columns.target_kind is TargetKind.CLASSES and (flags := _flag_names(table, columns.target)):
+    if kind is TargetKind.CLASSES and (flags := flag_names(table, columns.target)):
         return replace(columns, label_flags=True, label_names=flags)
-    if columns.target_kind is TargetKind.NUMBER:
+    if kind is TargetKind.NUMBER:
         mark = labels.decimal_mark_of(counts)
         if mark is None and table.decimal_comma and not any("." in text for text in counts):
             mark = ","
@@ -135,7 +97,7 @@ def _spelled(columns: Columns, table: Table, counts: Counter[str]) -> Columns:
         notice = f"Commas in column {str(columns.target)!r} are read as decimal marks."
         return replace(columns, decimal_mark=mark, notices=(*columns.notices, *[notice] * said))
     separator = labels.separator_of(counts)
-    found = [label for text in counts for label in labels.parts(text, columns.target_kind, separator)]
+    found = [label for text in counts for label in labels.parts(text, kind, separator)]
     declared = table.label_names.get(column_of(columns.target.fields[0], table.label_names) or "?", ())
     listed = table.label_names.get(ANY_COLUMN, ()) if all(label.strip(" -").isdecimal() for label in found) else ()
     first, doubts = (0, []) if declared else labels.first_id(found, listed, columns.first_label_id)

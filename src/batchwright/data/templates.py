@@ -161,6 +161,11 @@ class Template:
             for part in self.parts
         )
 
+    def with_placeholders(self) -> str:
+        """Its text with each field's name in its place. The columns of a file without a header are numbers."""
+        shown_as = {path: f"<text of column {path}>" if path.isdecimal() else f"<{path}>" for path in self.fields}
+        return "".join(shown_as[part] if isinstance(part, str) else part.text for part in self.parts)
+
     def to_json(self) -> list[dict[str, str]]:
         styles = {path: {"style": style} for path, style in self.styles}
         return [

@@ -9,6 +9,9 @@ import warnings
 from decimal import Decimal
 from typing import Any
 
+Cell = object
+"""What a file holds in one field: text, a number, a flag, a date, a list, an object or nothing."""
+
 
 class BadValue(Exception):
     """A value that cannot be used. Whoever knows the row's place turns it into a `BadRow`."""

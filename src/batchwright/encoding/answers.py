@@ -85,7 +85,7 @@ _NEWLINE_NOTICES = {
 _BOS_INSIDE = "The text holds the start token after its start. It is kept there."
 
 
-class CausalEncoder(Encoder):
+class CausalEncoder(Encoder[Record]):
     def __init__(self, source: ModelSource, recipe: Recipe) -> None:
         self.recipe = recipe
         self._hard_limit = source.hard_limit
@@ -205,7 +205,7 @@ def _whole_prompt(record: Record) -> Text:
 _LINES_LOST = "The answer holds a line break, which this tokenizer cannot write."
 
 
-class Seq2SeqEncoder(Encoder):
+class Seq2SeqEncoder(Encoder[Record]):
     def __init__(self, source: ModelSource, recipe: Recipe) -> None:
         self.recipe = recipe
         self._source_codec = Codec(source.tokenizer)

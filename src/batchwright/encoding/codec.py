@@ -6,17 +6,17 @@ the tracking of offsets. A tokenizer written in Python works too, more slowly an
 
 import json
 import unicodedata
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from batchwright.encoding.encoder import Part, Unknown
 from batchwright.encoding.long_texts import LONG_TEXT, in_slices
-from batchwright.encoding.word_memory import Encode, WordMemory
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
 
+Encode = Callable[[Sequence[str]], list[list[int]]]
 Offsets = Sequence[tuple[int, int]]
 
 _USUAL = b"\n" + bytes(range(ord(" "), ord("~") + 1))
@@ -92,7 +92,7 @@ class Codec:
 
     @cached_property
     def _encode(self) -> Encode:
-        return _remembering(self._backend)
+        return partial(_fast_ids, self._backend)
 
     @cached_property
     def _encode_continuation(self) -> Encode:
@@ -106,11 +106,7 @@ class Codec:
             description[stage] = _without_leading_space(description[stage])
         edited = Tokenizer.from_str(json.dumps(description))
         # A tokenizer that throws white space away marks every word's start itself, and must go on doing so.
-        return _remembering(edited) if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._encode
-
-
-def _remembering(backend: Any) -> Encode:
-    return WordMemory(backend, partial(_fast_ids, backend))
+        return partial(_fast_ids, edited) if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._encode
 
 
 def _fast_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:

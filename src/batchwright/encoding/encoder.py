@@ -3,9 +3,9 @@
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Generic, Literal, NamedTuple
 
-from batchwright.data.records import Record
+from batchwright.data.records import AnyRecord
 from batchwright.data.rows import BadRow
 from batchwright.example import Example
 from batchwright.recipe import Recipe
@@ -47,24 +47,21 @@ class Encoded:
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
-    """What prediction feeds the model for one row."""
+    """What prediction feeds the model for one row. A task that needs more to read the logits has a subclass."""
 
     input_ids: list[int]
     token_type_ids: list[int] | None = None
     reference: str | None = None
     """The row's own answer, uncut, if it has one."""
-    word_starts: list[int | None] | None = None
-    """For each word, the index of the token that carries its tag; None for a word that was cut."""
     cuts: Sequence[Cut] = ()
-    passage_at: int = 0
-    """In a window on a passage: the index of the passage's first token."""
-    offsets: Sequence[tuple[int, int]] = ()
-    """The characters of the whole passage that each of those tokens covers."""
+    unknown: Sequence[Unknown] = ()
+    """Only where the prompt is to become an example."""
     more_windows: Sequence["Prompt"] = ()
+    """Further sequences of the same row. The task reads the logits of all, one after another."""
 
 
-class Encoder(Protocol):
-    """Built as `SomeEncoder(source, recipe)`. Subclass it to inherit the defaults.
+class Encoder(Generic[AnyRecord]):
+    """Turns a task's records into examples for training, and into prompts for prediction.
 
     Both methods take a batch, so that the tokenizer is called once for all of it, and give one result per record, in
     order. A row that cannot be used is returned as a `BadRow`; a fault of all rows is raised as a `BatchwrightError`.
@@ -83,7 +80,7 @@ class Encoder(Protocol):
     examples_are_rows: bool = False
     """Whether a record's examples are independent (blocks of text), and need not share a step or a split."""
 
-    def settled(self, records: Iterable[Record]) -> Recipe:
+    def settled(self, records: Iterable[AnyRecord]) -> Recipe:
         """The recipe with what only the training rows can decide. They are read no further than that needs."""
         return self.recipe
 
@@ -95,6 +92,8 @@ class Encoder(Protocol):
         """Set `notices` and `remarks` by the sum of all the tallies."""
         return
 
-    def encode(self, records: Sequence[Record]) -> Sequence[Encoded | BadRow]: ...
+    def encode(self, records: Sequence[AnyRecord]) -> Sequence[Encoded | BadRow]:
+        raise NotImplementedError
 
-    def prompts(self, records: Sequence[Record]) -> Sequence[Prompt | BadRow]: ...
+    def prompts(self, records: Sequence[AnyRecord]) -> Sequence[Prompt | BadRow]:
+        raise NotImplementedError

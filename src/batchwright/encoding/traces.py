@@ -30,6 +30,5 @@ def spoilt_trace(record: Record, encoded: Encoded) -> BadRow | None:
 
 def _answers_after_reasoning(record: Record) -> list[str]:
     """Not every template ends reasoning with a tag that is known here."""
-    conversations = [each.conversation for each in (record, record.rejected) if each and each.conversation]
-    messages = [turn.message for each in conversations for turn in each.turns if turn.learned]
+    messages = [turn.message for each in record.conversations for turn in each.turns if turn.learned]
     return [each["content"].strip() for each in messages if reasoning_of(each) and each["content"].strip()]

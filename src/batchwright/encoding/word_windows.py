@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
-_OVERLAP = 128
+OVERLAP = 128
 
 
 class WordWindow(NamedTuple):
@@ -28,7 +28,7 @@ def word_windows(
     room = sum(map(len, words)) if max_length is None else max_length - len(head) - len(tail)
     kept = [(index, ids[:room]) for index, ids in enumerate(words) if ids]
     edges = list(accumulate((len(ids) for _, ids in kept), initial=0))
-    overlap = min(_OVERLAP, room // 2)
+    overlap = min(OVERLAP, room // 2)
     windows = []
     first = 0
     while first < len(kept):

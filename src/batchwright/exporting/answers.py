@@ -16,13 +16,13 @@ from batchwright.encoding.chat.template import Message
 from batchwright.encoding.codec import Codec
 from batchwright.errors import BatchwrightError
 from batchwright.exporting.prompting import ChatSample
+from batchwright.exporting.report import Agreement
 from batchwright.inference.batches import BatchLimits, Ids
 from batchwright.inference.generation import Generator
 from batchwright.inference.predictor import PROBE_TEXT
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.comparison import rounding
 from batchwright.model.patching import evaluating
-from batchwright.reports.export import Agreement
 
 MOST_TOKENS = 48
 # In log-probability. Measured on SmolLM2 in fp16: 0.01. A fault in the weights or positions gives several units.

@@ -13,12 +13,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, GenerationConfig
 
+from batchwright.data.target_kind import TargetKind
+from batchwright.dataset.settling import encoder_for
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
-from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
 from batchwright.exporting.samples import COUNT, OwnRows
 from batchwright.exporting.widening import Widening
+from batchwright.family import Family
+from batchwright.heads import Head
 from batchwright.inference.batches import Ids
 from batchwright.inference.predictor import PROBE_TEXT, load_for_use, no_trained_head
 from batchwright.model.anatomy import without_adapter
@@ -32,10 +35,10 @@ from batchwright.model.quantization import Quantization, keep_four_bit_layout
 from batchwright.model.saving import BYTES_PER_FILE, save_in_parts, save_tokenizer
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
-from batchwright.objectives import OBJECTIVES, language_objective
-from batchwright.objectives.base import Objective
 from batchwright.options import InferenceOptions
 from batchwright.reports.terminal import Notify
+from batchwright.tasks import all_tasks, saved_task, task_for, task_of, usual_task
+from batchwright.tasks.base import Task
 
 _LENGTHS = (48, 20, 7)
 _OPERATIONS_ON_ROWS = 1e13
@@ -59,7 +62,8 @@ class PlainModel:
         self._dtype = DTYPES.get(precision, torch.float32)
         self._notify = notify
         self._recipe = source.record.recipe if source.record else None
-        self.objective, self.labels = self._head()
+        self.task, self.labels = self._task_and_labels()
+        self.head = self.task.head
 
     def write(self, folder: Path) -> float:
         """Gives how far the saved model's logits are from the run's."""
@@ -71,37 +75,37 @@ class PlainModel:
 
     def unmerged(self) -> Any:
         """The run's model as `predict` loads it, which the other formats are compared with."""
-        return load_for_use(self._source, self.objective, self.labels, InferenceOptions(), self._notify).model
+        return load_for_use(self._source, self.head, self.labels, InferenceOptions(), self._notify).model
 
-    def _head(self) -> tuple[Objective, tuple[str, ...]]:
+    def _task_and_labels(self) -> tuple[Task, tuple[str, ...]]:
         source = self._source
         if self._recipe:
-            return self._recipe.objective, self._recipe.labels
-        if source.own_objective:
-            return source.own_objective.as_saved(source), ()
+            return task_of(self._recipe), self._recipe.labels
+        if saved := saved_task(source):
+            return saved.as_saved(source), ()
         peft_task = source.adapter and source.adapter.peft_task
-        heads = [o for o in OBJECTIVES.values() if not o.over_vocabulary and o.peft_task == peft_task]
-        if heads and not heads[0].sized_head:
-            return heads[0].as_saved(source), ()
-        if not heads:
-            return language_objective(source.family), ()
+        tasks = [task for task in all_tasks() if not task.head.over_vocabulary and task.head.peft_task == peft_task]
+        if not tasks:
+            return _language_task(source), ()
+        if not tasks[0].head.is_sized:
+            return tasks[0].as_saved(source), ()
         # PEFT saves a classifier's head, but neither its size nor its labels.
         count = _head_outputs(source.name) or len(source.config_labels)
-        objective = min(heads, key=lambda head: head.named_labels == (count == 1))
-        if not objective.named_labels:
-            return objective, ()
+        task = min(tasks, key=lambda task: task.head.named_labels == (count == 1))
+        if not task.head.named_labels:
+            return task, ()
         numbered = tuple(f"LABEL_{index}" for index in range(count))
         labels = source.config_labels if len(source.config_labels) == count else numbered
         if labels == numbered:
             self._notify(f"The adapter does not name its {count} labels. Set id2label in the new config.json.")
-        return objective, labels
+        return task, labels
 
     def _on_the_host(self) -> tuple[Any, Widening]:
         """The run's model, ready to compute in fp32. A card would add nothing but a limit on memory."""
         source = self._source
         four_bit = bool(source.record and source.record.settings.get("four_bit"))
         dtype = torch.float32 if four_bit else self._stored_dtype()
-        loaded = source.load(self.objective, self.labels, dtype=dtype, four_bit=four_bit, device=_HOST)
+        loaded = source.load(self.head, self.labels, dtype=dtype, four_bit=four_bit, device=_HOST)
         if loaded.new_parameters:
             raise no_trained_head(source)
         model = loaded.model if source.adapter else loaded.model.requires_grad_(False)
@@ -118,7 +122,7 @@ class PlainModel:
         source = self._source
         plain = without_adapter(model)
         with init_empty_weights(include_buffers=False):
-            fresh = auto_class(self.objective, plain.config).from_config(
+            fresh = auto_class(self.head, plain.config).from_config(
                 copy.deepcopy(plain.config), dtype=torch.float32, trust_remote_code=source.trust_remote_code
             )
         stored = fresh.state_dict().keys()
@@ -132,7 +136,7 @@ class PlainModel:
     def _stored_dtype(self) -> torch.dtype:
         """In that type the weights are mapped from their files, and take no memory of their own."""
         source = self._source
-        in_fp32 = 4 * measure(source, self.objective, self.labels).parameters
+        in_fp32 = 4 * measure(source, self.head, self.labels).parameters
         if in_fp32 <= _SHARE_OF_THE_HOST * host_memory():
             return torch.float32  # a config may name a narrower type than its weights have
         if Quantization.of(source.config) or (source.adapter and may_change_its_base(source)):
@@ -147,25 +151,25 @@ class PlainModel:
         inputs = _trial_inputs(source, recipe.template_token_ids + recipe.stop_token_ids if recipe else ())
         inputs += self._inputs_of_rows(model.num_parameters())
         with widening.running():
-            expected = _logits(model, self.objective, inputs)
+            expected = _logits(model, self.head, inputs)
         is_quantized = getattr(without_adapter(model), "is_quantized", False)
         kernels_noise = Comparison.in_use(without_adapter(model)).allowed if is_quantized else 0.0
         if source.adapter and is_quantized:
             model = self._over_unpacked_weights(model, widening)
         plain, tuners = _merged_outside_blocks(model, widening)
-        if self.objective.generates:
+        if self.head.generates:
             _set_generation(plain, Path(source.name), recipe.stop_token_ids if recipe else ())
         if is_quantized and not source.adapter:
             plain.save_pretrained(staging)
         else:
             save_in_parts(plain, _merged_parts(plain, tuners, widening, self._dtype), staging, self._dtype)
         if recipe:
-            save_tokenizer(source.tokenizer, recipe, plain.config, staging)
+            save_tokenizer(source.tokenizer, recipe, self.head, plain.config, staging)
         else:
             source.tokenizer.save_pretrained(staging)
         copy_processor_files(plain.config, source.homes, staging)
-        self.objective.write_files(plain.config, recipe.max_length if recipe else self.objective.usual_length, staging)
-        return partial(_verify, staging, self.objective, inputs, expected, kernels_noise, source.trust_remote_code)
+        self.task.write_files(plain.config, recipe.max_length if recipe else self.task.usual_length, staging)
+        return partial(_verify, staging, self.head, inputs, expected, kernels_noise, source.trust_remote_code)
 
     def _inputs_of_rows(self, parameters: int) -> list[Ids]:
         """The prompts of the run's own rows, longest first, as far as a host can compute them in about a minute."""
@@ -192,7 +196,7 @@ class PlainModel:
             raise BatchwrightError("The adapter cannot be merged into its quantized base.", _USE_IT_UNMERGED)
         base = model.unload()
         widening.unpack(base)
-        return with_adapter(base, source.name, source.revision, self.objective)
+        return with_adapter(base, source.name, source.revision, self.head)
 
 
 def _head_outputs(adapter: str) -> int | None:
@@ -214,15 +218,21 @@ def _trial_inputs(source: ModelSource, special_ids: Sequence[int]) -> list[Ids]:
     return [frame.head + body[:room] + frame.tail for body in bodies]
 
 
-def _logits(model: Any, objective: Objective, inputs: Sequence[Ids]) -> Tensor:
+def _language_task(source: ModelSource) -> Task:
+    """A model with a chat template answers, as in `chat`. Any other goes on with a text, if its family can."""
+    answers = source.family == Family.SEQ2SEQ or (source.family == Family.CAUSAL and source.tokenizer.chat_template)
+    return task_for(usual_task(TargetKind.ANSWER if answers else TargetKind.WHOLE_TEXT).name, source)
+
+
+def _logits(model: Any, head: Head, inputs: Sequence[Ids]) -> Tensor:
     """[N, V] Logits, at the last positions of each input that have any."""
     rows = []
     with evaluating(model):
         for ids in inputs:
             batch = {"input_ids": torch.tensor([ids])}
-            if objective.has_decoder:
+            if head.has_decoder:
                 batch["decoder_input_ids"] = batch["input_ids"][:, :_POSITIONS_COMPARED]
-            logits = objective.read(model(**batch), torch.ones_like(batch["input_ids"])).flatten(0, -2)
+            logits = head.read(model(**batch), torch.ones_like(batch["input_ids"])).flatten(0, -2)
             rows.append(logits[-_POSITIONS_COMPARED:].to(torch.float32, copy=True))
     return torch.cat(rows)
 
@@ -298,22 +308,22 @@ def _set_generation(model: Any, source: Path, stops: Sequence[int]) -> None:
 
 
 def _verify(
-    folder: Path, objective: Objective, inputs: Sequence[Ids], expected: Tensor, least_allowed: float, trust: bool
+    folder: Path, head: Head, inputs: Sequence[Ids], expected: Tensor, least_allowed: float, trust: bool
 ) -> float:
     """Load the folder as anyone would. Gives the relative difference of its logits.
 
     They are computed in fp32, as `expected` was: bf16 arithmetic alone can move a sound model's logits by a tenth.
     """
     config = AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-    model = auto_class(objective, config).from_pretrained(folder, device_map={"": _HOST}, trust_remote_code=trust)
+    model = auto_class(head, config).from_pretrained(folder, device_map={"": _HOST}, trust_remote_code=trust)
     keep_four_bit_layout(model)
-    if config.dtype == torch.float16 and not _logits(model, objective, inputs).isfinite().all():
+    if config.dtype == torch.float16 and not _logits(model, head, inputs).isfinite().all():
         raise BatchwrightError(
             "In fp16 the model's logits are not finite, so nothing was written.", "Try --precision bf16 or fp32."
         )
     comparison = Comparison.in_use(model)
     with Widening(model.requires_grad_(False)).running():
-        found = _logits(model, objective, inputs)
+        found = _logits(model, head, inputs)
     difference = comparison.error(found, expected)
     allowed = max(comparison.allowed, least_allowed)
     if not difference <= allowed:

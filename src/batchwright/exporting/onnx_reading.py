@@ -8,9 +8,8 @@ from typing import Any
 from batchwright.data.records import Piece
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import TargetKind
-from batchwright.objectives.embed import POSITIVE, QUERY
 from batchwright.recipe import Recipe
+from batchwright.tasks import task_of
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = {
@@ -32,17 +31,13 @@ def write_reader(source: ModelSource, recipe: Recipe, folder: Path) -> None:
     _limit_tokenizer(source, recipe, folder)
 
 
-def fields_of(recipe: Recipe) -> list[str]:
-    return list(dict.fromkeys(path for template in recipe.columns.inputs for path in template.fields))
-
-
 def _settings(source: ModelSource, recipe: Recipe) -> dict[str, Any]:
     columns = recipe.columns
-    codec = Codec(source.tokenizer)
-    frame = Frame.around(codec, [columns.inputs])
+    task = task_of(recipe)
+    frame = Frame.around(Codec(source.tokenizer), [columns.inputs])
     settings = {
-        "kind": columns.target_kind.name.lower(),
-        "fields": fields_of(recipe),
+        "kind": task.target_kind.name.lower(),
+        "fields": columns.fields,
         "templates": [
             [{"text": part.text} if isinstance(part, Piece) else {"field": part} for part in template.parts]
             for template in columns.inputs
@@ -54,24 +49,7 @@ def _settings(source: ModelSource, recipe: Recipe) -> dict[str, Any]:
         "tail": frame.tail,
         "types": frame.types,
     }
-    objective: Any = recipe.objective
-    match columns.target_kind:
-        case TargetKind.TAGS:
-            adds_its_own_space = codec.ids([" a"]) != codec.continuation_ids([" a"])
-            rule = columns.word_rule and columns.word_rule.to_json()
-            return settings | {"word_rule": rule, "before_a_word": "" if adds_its_own_space else " "}
-        case TargetKind.MATCH:
-            prompts = {"query": objective.prompt(QUERY), "document": objective.prompt(POSITIVE)}
-            return settings | {
-                "prompts": prompts,
-                "prompts_once": objective.prompts_once,
-                "lowers_case": objective.lowers_case,
-            }
-        case TargetKind.SPAN:
-            return settings | {"longest_answer": objective.longest_answer, "may_abstain": objective.may_abstain}
-        case TargetKind.WHOLE_TEXT:
-            return settings | {"mask_id": source.tokenizer.mask_token_id}
-    return settings
+    return settings | task.reading_settings(source, recipe)
 
 
 def _limit_tokenizer(source: ModelSource, recipe: Recipe, folder: Path) -> None:

@@ -12,15 +12,16 @@ from itertools import cycle
 from batchwright.data import conversations
 from batchwright.data.records import Conversation, Piece, Record, joined
 from batchwright.data.templates import Template
+from batchwright.dataset.settling import encoder_for
 from batchwright.encoding.chat.encoder import ChatEncoder
 from batchwright.encoding.chat.template import QUESTION, ChatTemplate, Message
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
-from batchwright.encoding.settling import encoder_for
 from batchwright.exporting.samples import BUILT_IN, TEXTS
 from batchwright.model.source import ModelSource
 from batchwright.model.tokenizer import default_system_prompt, jinja_literal
 from batchwright.recipe import Recipe
+from batchwright.tasks import task_of
 
 _START_OF_A_TEXT = 200
 _NEW_TOKENS_TRIED = 8
@@ -164,11 +165,11 @@ class Prompting:
 
     def _message_in(self, record: Record) -> str:
         text = "\n".join(map(joined, record.inputs)).removeprefix(self._before).removesuffix(self._after)
-        return (text[:_START_OF_A_TEXT] if self.recipe.learns_whole_text else text).strip()
+        return (text[:_START_OF_A_TEXT] if task_of(self.recipe).learns_whole_text else text).strip()
 
     def _ending(self) -> str:
         """A last space is the answer's. A prompt that brings no white space gets a newline, unless its answer does."""
-        if not self.recipe.learns_answers:
+        if not task_of(self.recipe).learns_answers:
             return self._after
         if self._after[-1:].isspace():
             return self._after.removesuffix(" ")

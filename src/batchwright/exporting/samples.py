@@ -5,20 +5,21 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import TypeVar
 
-from batchwright.data.meaning import Columns
+from batchwright.data.columns import Columns
 from batchwright.data.records import Record, joined
 from batchwright.data.rows import Place
+from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template
 from batchwright.data.word_rule import WordRule
-from batchwright.encoding.data_source import DataSource
-from batchwright.encoding.dataset import prepare_dataset
-from batchwright.encoding.settling import draft_recipe
+from batchwright.dataset.data_source import DataSource
+from batchwright.dataset.dataset import prepare_dataset
+from batchwright.dataset.settling import draft_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Objective, TargetKind
 from batchwright.options import DataOptions, build
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, counted
+from batchwright.tasks.base import Task
 
 Sample = TypeVar("Sample")
 
@@ -42,16 +43,15 @@ _MOST_ROWS_READ = 1000
 _LONG_ROWS = 3
 
 
-def recipe_of(source: ModelSource, objective: Objective, labels: Sequence[str]) -> Recipe:
+def recipe_of(source: ModelSource, task: Task, labels: Sequence[str]) -> Recipe:
     """A model that no run made is prompted as `chat` prompts it: through its template, or with the bare text."""
     if source.record:
         return source.record.recipe
-    is_chat_model = objective.generates and bool(source.tokenizer.chat_template)
-    task = list(objective.tasks)[0 if is_chat_model else -1]
-    kind = objective.tasks[task]
+    is_chat_model = task.head.generates and bool(source.tokenizer.chat_template)
+    kind = task.target_kind
     fields = ("question", "context") if kind is TargetKind.SPAN else ("text",)
     columns = Columns(
-        task=task,
+        task=task.name,
         inputs=tuple(map(Template.of, fields)),
         conversational=is_chat_model,
         word_rule=WordRule() if kind is TargetKind.TAGS else None,
@@ -94,7 +94,7 @@ class OwnRows:
 
 def _characters(record: Record) -> int:
     turns = record.conversation.turns if record.conversation else ()
-    texts = [*map(joined, record.inputs), *(record.words or ()), *(str(turn.message.get("content")) for turn in turns)]
+    texts = [*map(joined, record.inputs), *(str(turn.message.get("content")) for turn in turns)]
     return sum(map(len, texts))
 
 

@@ -6,15 +6,15 @@ from typing import Protocol
 
 from batchwright.errors import BatchwrightError
 from batchwright.exporting.merging import PlainModel
+from batchwright.exporting.report import ExportReport, export_card
 from batchwright.exporting.to_gguf import GgufExport
 from batchwright.exporting.to_onnx import OnnxExport
 from batchwright.model.loading import quietly
 from batchwright.model.source import ModelSource
 from batchwright.options import ExportOptions, HubOptions, flag
-from batchwright.reports.export import ExportReport, export_card
-from batchwright.reports.model_card import model_card
 from batchwright.reports.terminal import notices_once
 from batchwright.run.folder import RunFolder
+from batchwright.training.reports.model_card import model_card
 from batchwright.writing import staging_folder
 
 _FORMATS_OF_OPTION = {

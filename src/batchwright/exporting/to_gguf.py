@@ -15,13 +15,13 @@ from batchwright.exporting.merging import PlainModel
 from batchwright.exporting.modelfile import MODELFILE, modelfile
 from batchwright.exporting.ollama import OllamaRuntime, in_ollama
 from batchwright.exporting.prompting import Prompting
+from batchwright.exporting.report import Agreement, ExportReport
 from batchwright.exporting.samples import recipe_of
 from batchwright.exporting.server import RuntimeFailure
+from batchwright.family import Family
 from batchwright.model.device_memory import release_memory
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Family
 from batchwright.options import ExportOptions
-from batchwright.reports.export import Agreement, ExportReport
 from batchwright.reports.terminal import Notify
 from batchwright.run.record import short_name
 
@@ -31,8 +31,8 @@ _WEIGHTS = {"auto": "F16", "fp16": "F16", "bf16": "BF16", "fp32": "F32"}
 
 class GgufExport:
     def __init__(self, source: ModelSource, plain: PlainModel, options: ExportOptions, notify: Notify) -> None:
-        if not plain.objective.predicts_next:
-            other = "hf" if plain.objective.generates or source.family != Family.ENCODER else "onnx"
+        if not plain.head.predicts_next:
+            other = "hf" if plain.head.generates or source.family != Family.ENCODER else "onnx"
             raise BatchwrightError(
                 f"--format {options.format} is for causal models that write text, and {source.name} is not one.",
                 f"Use --format {other}.",
@@ -50,7 +50,7 @@ class GgufExport:
         asked = self._weights if options.quantize is None else options.quantize
         self._quantized = None if asked.upper() == self._weights else self._tools.quantization_type(asked)
         self.files: tuple[str, ...] = (GGUF, MODELFILE) if options.format == "ollama" else (GGUF,)
-        recipe = recipe_of(source, plain.objective, plain.labels)
+        recipe = recipe_of(source, plain.task, plain.labels)
         # A runtime cuts no prompt, so the run's is compared uncut.
         uncut = replace(recipe, max_length=source.hard_limit or recipe.max_length)
         self._prompting = Prompting(source, uncut, keep_system=options.keep_system)

@@ -14,28 +14,29 @@ import torch
 from torch import Tensor
 from transformers import AutoConfig
 
-from batchwright.data.records import Piece, Record
-from batchwright.data.rows import Place
-from batchwright.data.word_rule import divided
+from batchwright.data.records import Record
+from batchwright.data.rows import BadRow, Place, Row
+from batchwright.data.target_kind import TargetKind
 from batchwright.encoding.encoder import Prompt
-from batchwright.encoding.labelled import takes_token_types
-from batchwright.encoding.settling import encoder_for
+from batchwright.encoding.sequences import takes_token_types
 from batchwright.errors import BatchwrightError, require
 from batchwright.exporting.answers import other_ids
 from batchwright.exporting.merging import PlainModel
-from batchwright.exporting.onnx_reading import READER_FILES, fields_of, write_reader
+from batchwright.exporting.onnx_reading import READER_FILES, write_reader
+from batchwright.exporting.report import Agreement, ExportReport
 from batchwright.exporting.samples import BUILT_IN, COUNT, TEXTS, recipe_of
+from batchwright.family import Family
+from batchwright.heads import Head
 from batchwright.inference.batches import padded
-from batchwright.inference.predictor import Prediction
 from batchwright.model.anatomy import pad_id, without_adapter
 from batchwright.model.comparison import Comparison
 from batchwright.model.loading import auto_class
 from batchwright.model.patching import evaluating
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Family, ModelOutput, Objective, TargetKind
 from batchwright.options import ExportOptions
-from batchwright.reports.export import Agreement, ExportReport
 from batchwright.reports.terminal import Notify
+from batchwright.tasks import task_of
+from batchwright.tasks.base import RowOutput
 
 if TYPE_CHECKING:
     from batchwright.exporting.onnx_reader import TextReader
@@ -68,19 +69,19 @@ class TextSample:
 
 
 class _Logits(torch.nn.Module):
-    def __init__(self, model: Any, objective: Objective, names: Sequence[str]) -> None:
+    def __init__(self, model: Any, head: Head, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self._objective, self._names = model, objective, names
+        self.model, self._head, self._names = model, head, names
 
     def forward(self, inputs: list[Tensor]) -> Any:
-        return self._objective.read(self.model(**dict(zip(self._names, inputs, strict=True))), inputs[1])
+        return self._head.read(self.model(**dict(zip(self._names, inputs, strict=True))), inputs[1])
 
 
 class OnnxExport:
     files: tuple[str, ...] = (ONNX, f"{ONNX}.data", *READER_FILES)
 
     def __init__(self, source: ModelSource, plain: PlainModel, options: ExportOptions, notify: Notify) -> None:
-        if plain.objective.generates:
+        if plain.head.generates:
             raise BatchwrightError(
                 f"--format onnx is for models that label or score a text, and {source.name} writes text.",
                 f"Use --format {'gguf or hf' if source.family == Family.CAUSAL else 'hf'}.",
@@ -101,8 +102,11 @@ class OnnxExport:
         self._plain = plain
         self._notify = notify
         self._quantize = options.quantize is not None
-        self._recipe = recipe_of(source, plain.objective, plain.labels)
-        self._encoder = encoder_for(source, self._recipe)
+        self._recipe = recipe_of(source, plain.task, plain.labels)
+        self._task = task_of(self._recipe)
+        self._task.reading_settings(source, self._recipe)  # it refuses a task that has no reader
+        self._reader = self._task.reader(self._recipe.columns.weighed_by(None))
+        self._encoder = self._task.encoder(source, self._recipe)
         self._inputs = ["input_ids", "attention_mask", *(["token_type_ids"] if takes_token_types(source) else [])]
 
     def write(self, plain: Path, scratch: Path, folder: Path) -> ExportReport:
@@ -112,7 +116,7 @@ class OnnxExport:
         if not built_in:
             raise BatchwrightError(f"{self._source.name} can take none of the built-in texts.", "Use --format hf.")
         # A masked model's logits are as wide as its vocabulary.
-        most = COUNT if self._plain.objective.over_vocabulary else _MOST_ROWS
+        most = COUNT if self._plain.head.over_vocabulary else _MOST_ROWS
         rows, origin = self._plain.own_rows.samples(self._of_row, built_in, most)
         for file in plain.iterdir():
             if file.is_file() and ".safetensors" not in file.name:
@@ -142,42 +146,33 @@ class OnnxExport:
         )
 
     def _notes(self) -> Iterator[str]:
-        objective = self._plain.objective
-        width = "vocabulary" if objective.over_vocabulary else "labels" if objective.named_labels else "1"
-        shape = f"[batch, {'length, ' if objective.per_token else ''}{width}]"
-        shape = _OTHER_SHAPES.get(self._recipe.columns.target_kind, shape)
-        named = " config.json names the labels, under id2label." if objective.named_labels else ""
+        head = self._plain.head
+        width = "vocabulary" if head.over_vocabulary else "labels" if head.named_labels else "1"
+        shape = f"[batch, {'length, ' if head.per_token else ''}{width}]"
+        shape = _OTHER_SHAPES.get(self._task.target_kind, shape)
+        named = " config.json names the labels, under id2label." if head.named_labels else ""
         yield f"It takes {', '.join(self._inputs)} as int64 [batch, length], and gives {_OUTPUT} {shape}.{named}"
-        yield f"predict.py reads raw text as the run did: OnnxModel().predict({', '.join(fields_of(self._recipe))})."
+        fields = ", ".join(self._recipe.columns.fields)
+        yield f"predict.py reads raw text as the run did: OnnxModel().predict({fields})."
 
     def _made_up(self, number: int) -> TextSample | None:
-        texts = [TEXTS[(number - index) % len(TEXTS)] for index in range(len(fields_of(self._recipe)))]
+        texts = [TEXTS[(number - index) % len(TEXTS)] for index in range(len(self._recipe.columns.fields))]
         return self._sample(texts, BUILT_IN)
 
     def _of_row(self, record: Record) -> TextSample | None:
         """None for a row of another DATA, whose input has other fields than the model is prompted with."""
-        if record.words:
-            return self._sample([record.raw_text or " ".join(record.words)], record.place)
-        values = {piece.column: piece.text for text in record.inputs for piece in text if piece.column is not None}
-        fits = len(values) == len(fields_of(self._recipe))
-        return self._sample(list(values.values()), record.place) if fits else None
+        texts = self._task.given_texts(record)
+        return self._sample(texts, record.place) if len(texts) == len(self._recipe.columns.fields) else None
 
     def _sample(self, texts: list[str], place: Place) -> TextSample | None:
         """The texts as `predict --text` reads them. None where the run cannot."""
         columns = self._recipe.columns
-        if self._plain.objective.over_vocabulary and self._source.tokenizer.mask_token not in texts[0]:
+        if self._plain.head.over_vocabulary and self._source.tokenizer.mask_token not in texts[0]:
             texts = [f"{self._source.tokenizer.mask_token} {texts[0]}", *texts[1:]]
-        if columns.target_kind is TargetKind.TAGS:
-            offsets = tuple(divided(texts[0], columns.word_rule))
-            words = tuple(texts[0][start:end] for start, end in offsets)
-            record = Record(place, words=words, raw_text=texts[0], offsets=offsets)
-        else:
-            pieces = {path: Piece(text, path) for path, text in zip(fields_of(self._recipe), texts, strict=True)}
-            filled = (
-                tuple(part if isinstance(part, Piece) else pieces[part] for part in template.parts)
-                for template in columns.inputs
-            )
-            record = Record(place, tuple(filled))
+        try:
+            record = self._reader.record(Row(dict(zip(columns.fields, texts, strict=True)), place), need_target=False)
+        except BadRow:
+            return None
         (prompt,) = self._encoder.prompts([record])
         return TextSample(texts, record, prompt) if isinstance(prompt, Prompt) else None
 
@@ -199,7 +194,7 @@ class OnnxExport:
 
     def _write_graph(self, plain: Path, file: Path, examples: Sequence[Prompt]) -> None:
         loading = {"trust_remote_code": self._source.trust_remote_code}
-        loader = auto_class(self._plain.objective, AutoConfig.from_pretrained(plain, **loading))
+        loader = auto_class(self._plain.head, AutoConfig.from_pretrained(plain, **loading))
         model = loader.from_pretrained(plain, dtype=torch.float32, attn_implementation="eager", **loading)
         if hasattr(model.config, "use_cache"):
             model.config.use_cache = False
@@ -207,7 +202,7 @@ class OnnxExport:
         try:
             with _hushed():
                 program = torch.onnx.export(
-                    _Logits(model, self._plain.objective, self._inputs).eval(),
+                    _Logits(model, self._plain.head, self._inputs).eval(),
                     (list(inputs.values()),),
                     input_names=self._inputs,
                     output_names=[_OUTPUT],
@@ -244,7 +239,7 @@ class OnnxExport:
                     "Use --format hf.",
                 )
             agreement = replace(tokenized, weights=weights, difference=difference)
-            if self._recipe.columns.target_kind in _SCORES:
+            if self._task.target_kind in _SCORES:
                 yield replace(agreement, changes_results=weights == _QUANTIZED and not difference <= _QUANTIZED_ALLOWED)
                 continue
             same = sum(
@@ -259,16 +254,16 @@ class OnnxExport:
         if [window.ids for window in read.windows] != [window.input_ids for window in sample.windows]:
             return None
         decided = reader.decide(read, [self._of_one_input(each).numpy() for each in logits])
-        return [word["label"] for word in decided] if sample.record.words else decided
+        return [word["label"] for word in decided] if self._task.target_kind is TargetKind.TAGS else decided
 
     def _own_decision(self, sample: TextSample, logits: list[Tensor]) -> object:
         whole = self._of_one_input(torch.cat(logits))
-        output = ModelOutput(whole, sample.record, sample.prompt, self._recipe.labels, self._source.tokenizer)
-        return Prediction(sample.record, self._plain.objective.decode(output), None).value
+        output = RowOutput(whole, sample.record, sample.prompt, self._recipe.labels, self._source.tokenizer)
+        return self._task.value(self._task.decode(output))
 
     def _of_one_input(self, logits: Tensor) -> Tensor:
         """Without the dimension of tokens, where the model has one result for a whole input."""
-        by_token = self._plain.objective.per_token or self._recipe.columns.target_kind is TargetKind.SPAN
+        by_token = self._plain.head.per_token or self._task.target_kind is TargetKind.SPAN
         return logits if by_token else logits[0]
 
     def _lengthened(self, prompt: Prompt) -> Prompt:
@@ -279,7 +274,7 @@ class OnnxExport:
     def _run_alone(self, model: Any, prompt: Prompt) -> Tensor:
         """[N, V] at each token, or [1, V]."""
         inputs = {name: ids.to(model.device) for name, ids in self._batch([prompt], 0).items()}
-        logits = self._plain.objective.read(without_adapter(model)(**inputs), inputs["attention_mask"])
+        logits = self._plain.head.read(without_adapter(model)(**inputs), inputs["attention_mask"])
         return logits.flatten(0, -2).float().cpu()
 
     def _run_graph(self, file: Path, batches: Sequence[Sequence[Prompt]], filler: int) -> list[Tensor]:

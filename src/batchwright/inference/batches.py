@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from batchwright.encoding.encoder import Prompt
+from batchwright.heads import Head
 from batchwright.model.anatomy import pad_id
 from batchwright.model.backend import default_backend
 from batchwright.model.comparison import Comparison, rounding
@@ -20,7 +21,6 @@ from batchwright.model.device_memory import bound_reserve, is_out_of_memory, rel
 from batchwright.model.inspection import jittered
 from batchwright.model.patching import Patches
 from batchwright.model.state import batch_limit, keep_state, stateful_layers
-from batchwright.objectives.base import Objective
 from batchwright.reports.terminal import Notify
 
 Ids = list[int]
@@ -133,8 +133,8 @@ def longest_in_a_batch(model: Any, longest: int, notify: Notify) -> float:
 class Labeller:
     """Batches by length. The first padded row is run again alone, and if that differs, all rows go alone."""
 
-    def __init__(self, model: Any, objective: Objective, batch_limits: BatchLimits, notify: Notify) -> None:
-        self._objective = objective
+    def __init__(self, model: Any, head: Head, batch_limits: BatchLimits, notify: Notify) -> None:
+        self._head = head
         self._model, self._limits, self._notify = model, batch_limits, cache(notify)
         self._pads_safely: bool | None = None
         self._kernels: Patches | None = None
@@ -181,5 +181,5 @@ class Labeller:
         inputs = {"input_ids": ids, "attention_mask": mask}
         if prompts[0].token_type_ids is not None:
             inputs["token_type_ids"] = padded([prompt.token_type_ids or [] for prompt in prompts], 0, device)[0]
-        logits = self._objective.read(self._model(**inputs), mask).float().cpu()
+        logits = self._head.read(self._model(**inputs), mask).float().cpu()
         return [row[: len(p.input_ids)] if row.ndim == 2 else row for row, p in zip(logits, prompts, strict=True)]

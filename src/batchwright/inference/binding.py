@@ -3,33 +3,38 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast
 
+from batchwright.data.columns import fields_of
 from batchwright.data.prompt_frame import PromptFrame
-from batchwright.data.reading import BadRows, read_rows, usable_records
+from batchwright.data.reading import BadRows, read_rows
 from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.sources import open_splits, reading_of
+from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template
-from batchwright.encoding.inheriting import (
+from batchwright.dataset.inheriting import (
     bound_columns,
     changes_task,
     detected_columns,
     goes_on_from,
     inherited_columns,
     recipe_that_reads,
+    with_own_task,
 )
+from batchwright.dataset.settling import draft_recipe, refuse_options_of_others, settle_recipe
 from batchwright.encoding.labelled import listed_labels
-from batchwright.encoding.settling import draft_recipe, refuse_options_of_others, settle_recipe
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.sampling import GREEDY, Sampling
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, elided, notices_once
+from batchwright.tasks import asked_kind, describe, saved_task, task_named, task_of
+from batchwright.tasks.base import Task
 
 _START_SHOWN = 80
 
@@ -57,14 +62,19 @@ class BoundRows:
         else:
             recipe = _bound_recipe(source, stored, table, options, need_target)
         columns = recipe.columns
-        for sentence in (f"Task: {columns.task}; {columns.describe()}", *source.notices, *columns.notices):
+        for sentence in (f"Task: {columns.task}; {describe(columns)}", *source.notices, *columns.notices):
             notify(sentence)
-        if recipe.learns_answers and not columns.conversational and stored is None and source.tokenizer.chat_template:
+        writes_plainly = task_of(recipe).learns_answers and not columns.conversational
+        if writes_plainly and stored is None and source.tokenizer.chat_template:
             notify("The model's chat template is not used. If it was tuned for chat, pass --as-chat.")
         return cls(source, table, recipe, options, need_target, notify)
 
+    @cached_property
+    def task(self) -> Task:
+        return task_of(self.recipe)
+
     def __iter__(self) -> Iterator[tuple[Row | None, Record | BadRow]]:
-        return read_rows(self.table, self.recipe.columns, need_target=self.need_target)
+        return read_rows(self.table, self.task.reader(self.recipe.columns), need_target=self.need_target)
 
     def count(self) -> int:
         """Reads them all, so that a bad row stops the command before any weights load."""
@@ -77,7 +87,7 @@ class BoundRows:
 
     def predictor(self, speed: InferenceOptions, sampling: Sampling = GREEDY) -> Predictor:
         options = self.options
-        if sampling.temperature and not self.recipe.objective.generates:
+        if sampling.temperature and not self.task.head.generates:
             raise BatchwrightError(
                 f"The task {self.recipe.columns.task} writes no text, so there is nothing to sample.",
                 "Leave out --temperature and --top-p.",
@@ -101,7 +111,9 @@ def bind_texts(
         stored = source.record.recipe.columns
         if len(texts) == 1 and options.task in (None, stored.task):
             texts = [_in_frame(texts[0], source.record.summary.get("prompt_frame", ()), notify)]
-        row = _row_of_texts(texts, stored.inputs, as_messages=stored.form == "messages")
+        row = _row_of_texts(
+            texts, task_named(stored.task).given_templates(stored), as_messages=stored.form == "messages"
+        )
     else:
         options = replace(options, input=options.input or ("text", "text_pair")[: len(texts)])
         row = _row_of_texts(texts, [Template.parse(text, ()) for text in options.input], as_messages=False)
@@ -129,23 +141,20 @@ def _in_frame(text: str, stored: Sequence[str] | None, notify: Notify) -> str:
 def text_fields(source: ModelSource, options: DataOptions) -> list[str]:
     """Those that one input must fill."""
     if source.record is not None and not options.input:
-        return _fields_of(source.record.recipe.columns.inputs)
-    return _fields_of([Template.parse(text, ()) for text in options.input or ("text",)])
-
-
-def _fields_of(templates: Sequence[Template]) -> list[str]:
-    return list(dict.fromkeys(path for template in templates for path in template.fields))
+        stored = source.record.recipe.columns
+        return fields_of(task_named(stored.task).given_templates(stored))
+    return fields_of([Template.parse(text, ()) for text in options.input or ("text",)])
 
 
 def _row_of_texts(texts: Sequence[str], templates: Sequence[Template], *, as_messages: bool) -> dict[str, Any]:
     """Each text fills one of the templates' fields."""
-    fields = _fields_of(templates)
+    fields = fields_of(templates)
     if len(texts) != len(fields):
         raise BatchwrightError(
             f"The input has the fields {', '.join(fields)}, and --text is given {len(texts)} time(s).",
             "Give --text once for each field, in that order.",
         )
-    values: Sequence[Any] = [[{"role": "user", "content": texts[0]}]] if as_messages else texts
+    values: Sequence[object] = [[{"role": "user", "content": texts[0]}], *texts[1:]] if as_messages else texts
     return dict(zip(fields, values, strict=True))
 
 
@@ -160,8 +169,8 @@ def _shared_context(source: ModelSource, options: DataOptions) -> SharedContext:
 
 def _head_task(source: ModelSource, need_target: bool) -> str | None:
     """Rows with targets say for themselves whether they are for an embedding model or a reader, as for any body."""
-    objective = source.head_objective if need_target else source.own_objective
-    return next(iter(objective.tasks)) if objective else None
+    task = saved_task(source) if source.head_labels or not need_target else None
+    return None if task is None else task.name
 
 
 def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
@@ -171,7 +180,7 @@ def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: No
     """
     record = source.record
     task = options.task or (record.recipe.columns.task if record else _head_task(source, not by_line))
-    reading = reading_of(replace(options, task=task))
+    reading = reading_of(options, asked_kind(replace(options, task=task)))
     reading = replace(reading, by_line=reading.by_line or by_line)
     if record and not options.input:
         fields = (path for template in record.recipe.columns.inputs for path in template.fields)
@@ -198,16 +207,17 @@ def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: No
 
 
 def _recipe_from_rows(source: ModelSource, table: Table, options: DataOptions, need_target: bool) -> Recipe:
+    options = with_own_task(source, table, options, need_target=need_target)
     options = replace(options, task=options.task or _head_task(source, need_target))
     columns = detected_columns(source, table, options, need_target=need_target)
-    if options.task is not None and columns.target_kind is TargetKind.WHOLE_TEXT:
+    if options.task is not None and task_named(columns.task).target_kind is TargetKind.WHOLE_TEXT:
         options = replace(options, max_target_length=None)  # here it limits generation, which plain text has too
     recipe = draft_recipe(source, columns, options)
     if not need_target:
         return recipe
     if not recipe.labels:
         return settle_recipe(source, recipe, table)
-    names = {name for record in usable_records(table, columns, BadRows(skip=True)) for name in record.labels or ()}
+    names = {name for record in task_of(recipe).sound_records(table, columns) for name in record.labels or ()}
     if not names & set(recipe.labels) and names <= {str(index) for index in range(len(recipe.labels))}:
         notice = f"The rows' labels are read as ids of the model's own: {listed_labels(recipe.labels)}."
         return replace(recipe, columns=replace(columns, label_names=recipe.labels, notices=(*columns.notices, notice)))
@@ -223,11 +233,10 @@ def _bound_recipe(source: ModelSource, stored: Recipe, table: Table, options: Da
         columns = bound_columns(source, stored, table, options, need_target)
     recipe = replace(stored, columns=columns)
     if columns.task != stored.columns.task:
-        recipe = replace(recipe, objective=draft_recipe(source, columns, options).objective)
-    elif stored.objective.options:
-        recipe = replace(recipe, objective=stored.objective.configured(options, columns))
+        recipe = task_of(draft_recipe(source, columns, options)).stored_in(recipe)
     else:
-        refuse_options_of_others(columns, stored.objective, options)
+        refuse_options_of_others(task_of(stored), options)
+        recipe = task_of(stored).configured(options, columns).stored_in(recipe)
     if options.chat_template is not None or columns.conversational != stored.columns.conversational:
         draft = draft_recipe(source, columns, options)
         recipe = replace(recipe, stop_token_ids=draft.stop_token_ids, chat_template=draft.chat_template)

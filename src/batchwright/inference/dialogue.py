@@ -14,6 +14,7 @@ from batchwright.inference.sampling import GREEDY, Sampling
 from batchwright.model.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions, SamplingOptions
 from batchwright.reports.terminal import notices_once
+from batchwright.tasks import saved_task
 
 _USUAL_SAMPLING = SamplingOptions(temperature=0.7, top_p=0.9)
 
@@ -54,7 +55,7 @@ class Dialogue:
     ) -> None:
         """Reads the weights."""
         self._source, self._notify, self.fields = source, notices_once(), text_fields(source, options)
-        writes = source.own_objective is None
+        writes = saved_task(source) is None
         is_chat_model = source.record is None and options.task is None and writes and source.tokenizer.chat_template
         self._options = replace(options, as_chat=True) if is_chat_model else options
         bound = bind_texts(source, self.fields, self._options, self._notify)
@@ -67,7 +68,7 @@ class Dialogue:
         self.speakers = [Speaker("tuned", tuned)]
         if base is None:
             return
-        if not bound.recipe.objective.over_vocabulary or not (source.adapter and source.adapter.base == base.name):
+        if not bound.task.head.over_vocabulary or not (source.adapter and source.adapter.base == base.name):
             predictor = replace(bound, source=base).predictor(speed, chosen)
             if predictor.has_new_head:
                 raise BatchwrightError(no_trained_head(base).cause, "Leave out --compare.")

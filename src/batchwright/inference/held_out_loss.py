@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from batchwright import metrics
 from batchwright.batching.grouping import LayoutPlan, group_examples
 from batchwright.batching.layouts import micro_batch
 from batchwright.batching.reference_scores import ReferenceScores
@@ -14,13 +15,12 @@ from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.encoding.encoder import Encoded
 from batchwright.example import Example
+from batchwright.heads import GroupLoss
 from batchwright.inference.predictor import Predictor
+from batchwright.metrics import Metrics
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import metrics
-from batchwright.objectives.base import Coupled
-from batchwright.objectives.metrics import Metrics
 
 _LOSS_EXAMPLES = 128
 
@@ -36,8 +36,8 @@ class HeldOutLoss:
     def __init__(self, predictor: Predictor, references: ReferenceScores | None) -> None:
         self._references = references
         self.coupled: list[tuple[Example, torch.Tensor]] = []
-        self._predictor, self._objective = predictor, predictor.recipe.objective
-        self._module = ModelWithLoss(predictor.model, self._objective)
+        self._predictor, self._head = predictor, predictor.task.head
+        self._module = ModelWithLoss(predictor.model, self._head)
         self._plan: LayoutPlan | None = None
         self.total = 0.0
         self.items = 0
@@ -71,11 +71,11 @@ class HeldOutLoss:
             for group in group_examples(examples, self._plan, self._predictor.limits.pass_tokens):
                 found = self._module(micro_batch(group, self._plan), by_example=True).cpu().double()
                 values.update(zip(map(id, group), found, strict=True))
-        if isinstance(self._objective, Coupled):
+        if isinstance(self._head, GroupLoss):
             self.coupled += [(example, values[id(example)]) for example in examples]
         else:
             self.total += float(sum(values.values()))
-        self.items += sum(self._objective.items(example) for example in examples)
+        self.items += sum(self._head.items(example) for example in examples)
 
     def as_reference(self) -> ReferenceScores:
         scores = ReferenceScores()
@@ -85,17 +85,17 @@ class HeldOutLoss:
     def metrics(self) -> Metrics:
         if not self.items:
             return {}
-        if isinstance(objective := self._objective, Coupled):
+        if isinstance(head := self._head, GroupLoss):
             examples, values = [example for example, _ in self.coupled], torch.stack([v for _, v in self.coupled])
-            if objective.needs_reference:
+            if head.needs_reference:
                 examples = (self._references or self.as_reference()).given_to(examples)
             return {
-                "loss": metrics.finite(objective.mean_loss(values, examples)),
-                **objective.figures(values, examples),
+                "loss": metrics.finite(head.mean_loss(values, examples)),
+                **head.figures(values, examples),
             }
         loss = self.total / self.items
         found = {"loss": metrics.finite(loss)}
-        if self._objective.over_vocabulary:
+        if self._head.over_vocabulary:
             found["perplexity"] = math.exp(loss) if loss < 700 else None
         return found
 
@@ -104,5 +104,5 @@ class HeldOutLoss:
             "References that are cut for the loss, though not for the other metrics": self._cut_answers,
             "References with characters that the tokenizer cannot write": self._unknown,
         }
-        remarks = self._objective.remarks(found) if isinstance(self._objective, Coupled) else []
+        remarks = self._predictor.task.remarks(found)
         return [*(f"{sentence}: {count:,}." for sentence, count in sentences.items() if count), *remarks]

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from statistics import fmean, median
 
 from batchwright.inference.predictor import Prediction
-from batchwright.objectives.base import Objective
+from batchwright.tasks.base import Task
 
 _ROWS_LISTED, _CANDIDATES = 10, 200
 _TYPICAL_ROWS = 200
@@ -39,8 +39,8 @@ class Coverage:
 class Mistakes:
     """Gathers as the predictions come. Of most rows it keeps only a few numbers."""
 
-    def __init__(self, objective: Objective) -> None:
-        self._objective = objective
+    def __init__(self, task: Task) -> None:
+        self._task = task
         self._pairs = Counter[tuple[str | None, str | None]]()
         self._worst: list[tuple[float, Prediction]] = []
         self._verdicts: list[tuple[float, bool]] = []
@@ -51,12 +51,12 @@ class Mistakes:
     def add(self, predictions: Sequence[Prediction]) -> None:
         """Each has a reference."""
         references, values = [one.reference for one in predictions], [one.value for one in predictions]
-        self._pairs.update(self._objective.label_pairs(references, values))
-        misses = [(miss, one) for one in predictions if (miss := self._objective.miss(one.reference, one.fields))]
+        self._pairs.update(self._task.label_pairs(references, values))
+        misses = [(miss, one) for one in predictions if (miss := self._task.miss(one.reference, one.fields))]
         self._worst = heapq.nlargest(_CANDIDATES, [*self._worst, *misses], key=lambda pair: pair[0])
         for one in predictions:
             if "prediction_score" in one.fields:
-                is_right = not self._objective.miss(one.reference, one.fields)
+                is_right = not self._task.miss(one.reference, one.fields)
                 self._verdicts.append((one.fields["prediction_score"], is_right))
             if "prediction_score" in one.fields and "prediction_scores" in one.fields:
                 self._add_scores(one.reference, one.fields["prediction_scores"])

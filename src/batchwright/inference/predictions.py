@@ -33,11 +33,11 @@ class Predictions:
         else:
             self._rows = bind_texts(source, [text] if isinstance(text, str) else list(text), options)
         recipe, self._speed, self._sampling = self._rows.recipe, speed, sampling
-        if recipe.objective.named_labels and not recipe.labels:
+        if self._rows.task.head.named_labels and not recipe.labels:
             raise no_trained_head(source)
         self._bad_rows = BadRows(options.bad_rows == "skip", suggests_skipping=text is None)
         self._count = self._rows.count()
-        self._added = ("prediction", *recipe.objective.added_fields)
+        self._added = ("prediction", *self._rows.task.added_fields)
 
     def columns(self) -> list[str]:
         """Rows of a JSON file may bring new fields at any point, so all are read."""

@@ -15,8 +15,8 @@ from batchwright.data.records import CONTEXT_PARTS, Record, context_of
 from batchwright.data.rows import BadRow
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
-from batchwright.encoding.settling import encoder_for
 from batchwright.errors import BatchwrightError
+from batchwright.heads import GroupLoss, Head
 from batchwright.inference.batches import BatchLimits, Ids, Labeller
 from batchwright.inference.generation import Generator
 from batchwright.inference.sampling import GREEDY
@@ -27,11 +27,12 @@ from batchwright.model.patching import evaluating
 from batchwright.model.quantization import keep_four_bit_layout
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Coupled, Fields, ModelOutput, Objective
 from batchwright.options import InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
+from batchwright.tasks import task_of
+from batchwright.tasks.base import Answer, Fields, RowOutput, Task
 
 PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
 BATCH_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
@@ -44,20 +45,21 @@ _LEADING_SPACE = re.compile(r"\A(?:\s*\n)?(?: (?=\S))?")
 
 @dataclass(frozen=True)
 class Prediction:
+    task: Task
     record: Record
     fields: Fields
-    reference: Any
+    reference: Answer
     """The row's own answer, label, labels, number or tags; None if it has none."""
 
     @property
-    def value(self) -> Any:
+    def value(self) -> Answer:
         """In the form of `reference`."""
-        return self.fields.get("prediction_tags", self.fields["prediction"])
+        return self.task.value(self.fields)
 
 
 def load_for_use(
     source: ModelSource,
-    objective: Objective,
+    head: Head,
     labels: Sequence[str],
     options: InferenceOptions,
     notify: Notify,
@@ -65,7 +67,7 @@ def load_for_use(
 ) -> Loaded:
     """A loaded model is used as it is, on its own device and in its own precision."""
     if source.loaded is not None:
-        require_head(source.loaded, objective, "set task=")
+        require_head(source.loaded, head, "set task=")
         keep_four_bit_layout(source.loaded)
         return Loaded(source.loaded, [], ())
     machine, four_bit = hardware.detect(distributed=False), options.four_bit
@@ -73,7 +75,7 @@ def load_for_use(
         four_bit = bool(source.record and source.record.settings.get("four_bit"))
     precision = hardware.choose_precision(options.precision, machine, source.config)
     if options.precision == "auto":
-        if 4 * measure(source, objective, labels).parameters <= _WEIGHTS_SHARE * machine.device_memory:
+        if 4 * measure(source, head, labels).parameters <= _WEIGHTS_SHARE * machine.device_memory:
             precision = "fp32"
         else:
             precision = "fp16" if precision == "fp16" else "bf16"
@@ -81,11 +83,11 @@ def load_for_use(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)  # for a new head
         dtype, device = hardware.DTYPES[precision], torch.device(machine.device)
-        return source.load(objective, labels, dtype=dtype, four_bit=four_bit, device=device)
+        return source.load(head, labels, dtype=dtype, four_bit=four_bit, device=device)
 
 
 def in_training_precision(
-    options: InferenceOptions, source: ModelSource, objective: Objective, machine: hardware.Hardware
+    options: InferenceOptions, source: ModelSource, head: Head, machine: hardware.Hardware
 ) -> InferenceOptions:
     """On a CUDA card, let a run write its answers in the 16 bits that it was trained in, which is far faster.
 
@@ -93,7 +95,7 @@ def in_training_precision(
     """
     if options.precision != "auto" or machine.device != "cuda" or source.record is None:
         return options
-    if not objective.generates or isinstance(objective, Coupled):
+    if not head.generates or isinstance(head, GroupLoss):
         return options
     fast = hardware.choose_precision("auto", machine, source.config)
     return (
@@ -120,10 +122,11 @@ class Predictor:
     ) -> None:
         self.model, self.recipe, self.limits, self.notify = loaded.model, recipe, limits, notify
         self.has_new_head = bool(loaded.new_parameters)
-        self.encoder = encoder_for(source, recipe)
+        self.task = task_of(recipe)
+        self.encoder = self.task.encoder(source, recipe)
         self._inner, self._source, self._most_tokens = without_adapter(self.model), source, most_tokens
         self._stops = _stop_tokens(self._inner, recipe)
-        self._labeller = Labeller(self._inner, recipe.objective, limits, notify)
+        self._labeller = Labeller(self._inner, self.task.head, limits, notify)
         self._counts = Counter[str]()
         self.expected_context: Collection[str] = ()
         """The parts of a shared context that every training row had. Rows that lack one are counted."""
@@ -141,8 +144,9 @@ class Predictor:
         most_tokens: int | None = None,
     ) -> "Predictor":
         """Reads the weights. `most_tokens` limits an answer; `seed` draws a head that the model lacks."""
-        options = in_training_precision(options, source, recipe.objective, hardware.detect(distributed=False))
-        loaded = load_for_use(source, recipe.objective, recipe.labels, options, notify, seed)
+        head = task_of(recipe).head
+        options = in_training_precision(options, source, head, hardware.detect(distributed=False))
+        loaded = load_for_use(source, head, recipe.labels, options, notify, seed)
         machine = hardware.detect(distributed=False)  # with what the weights have left
         rows = options.batch_size or BATCH_ROWS.get(loaded.model.device.type, BatchLimits.rows)
         if loaded.model.device.type == "cuda":
@@ -163,13 +167,15 @@ class Predictor:
         for conversation in filter(None, (record.conversation for record, _ in usable)):
             self._counts.update(set(self.expected_context) - context_of(conversation).keys())
         return [
-            prompt if isinstance(prompt, BadRow) else Prediction(record, next(fields), self._reference(record, prompt))
+            prompt
+            if isinstance(prompt, BadRow)
+            else Prediction(self.task, record, next(fields), self._reference(record, prompt))
             for record, prompt in zip(records, results, strict=True)
         ]
 
     def stream(self, record: Record, on_text: Callable[[str], None]) -> Prediction | BadRow:
         """As `predict`, for one record. While a text is being written, `on_text` is given all of it so far."""
-        if not self.recipe.objective.generates:
+        if not self.task.head.generates:
             return self.predict([record], lambda _: None)[0]
         prompt, so_far = self._usable(record, self.encoder.prompts([record])[0]), []
         if isinstance(prompt, BadRow):
@@ -184,7 +190,7 @@ class Predictor:
         with evaluating(self.model):
             ids = self._generator.stream(prompt_ids, self._most_tokens, on_token)
         self._counts.update(rows=1, cut=bool(prompt.cuts))
-        return Prediction(record, self._answer(prompt_ids, ids), None)
+        return Prediction(self.task, record, self._answer(prompt_ids, ids), None)
 
     def forget_findings(self) -> None:
         self._counts.clear()
@@ -216,21 +222,21 @@ class Predictor:
         if size is not None and (token := max(max(each.input_ids) for each in (prompt, *prompt.more_windows))) >= size:
             problem = f"the model has no embedding for the token {tokenizer.convert_ids_to_tokens(token)!r}"
             return BadRow(record.place, problem, "Use the model's own tokenizer.")
-        if fault := self.recipe.objective.prompt_problem(prompt, tokenizer):
+        if fault := self.task.prompt_problem(prompt, tokenizer):
             return BadRow(record.place, *fault)
         return prompt
 
-    def _reference(self, record: Record, prompt: Prompt) -> Any:
+    def _reference(self, record: Record, prompt: Prompt) -> Answer:
         """Like a prediction, an answer goes without the end token that was typed after it."""
-        reference = self.recipe.objective.reference(record, prompt)
-        for token in self._stops if self.recipe.learns_answers and reference else ():
+        reference = self.task.reference(record, prompt)
+        for token in self._stops if self.task.learns_answers and reference else ():
             if (end := self._decode([token])) and reference.rstrip().endswith(end):
                 reference = reference.rstrip().removesuffix(end)
         return reference
 
     def _fields(self, rows: Sequence[tuple[Record, Prompt]], on_rows: OnRows) -> list[Fields]:
         prompts = [prompt for _, prompt in rows]
-        if not self.recipe.objective.generates:
+        if not self.task.head.generates:
             return self._labelled(rows, on_rows)
         answers = self._generator.answers([prompt.input_ids for prompt in prompts], self._most_tokens, on_rows)
         return [self._answer(prompt.input_ids, ids) for prompt, ids in zip(prompts, answers, strict=True)]
@@ -258,8 +264,8 @@ class Predictor:
             raise BatchwrightError(
                 f"{record.place}: the model's output is not finite.", "Try --precision fp32, or check its weights."
             )
-        output = ModelOutput(logits, record, prompt, self.recipe.labels, self._source.tokenizer)
-        return self.recipe.objective.decode(output)
+        output = RowOutput(logits, record, prompt, self.recipe.labels, self._source.tokenizer)
+        return self.task.decode(output)
 
     def _answer(self, prompt: Ids, ids: Ids) -> Fields:
         stopped = ids[-1] in self._stops
@@ -268,10 +274,10 @@ class Predictor:
 
     def _text(self, prompt: Ids, ids: Ids) -> str:
         # Decoded alone, a SentencePiece answer would lose its first space.
-        context = prompt[-_CONTEXT_TOKENS:] if self.recipe.objective.predicts_next else []
+        context = prompt[-_CONTEXT_TOKENS:] if self.task.head.predicts_next else []
         before, whole = self._decode(context), self._decode(context + ids)
         text = whole[len(before) :] if whole.startswith(before) else self._decode(ids)
-        return _LEADING_SPACE.sub("", text.rstrip()) if self.recipe.learns_answers else text
+        return _LEADING_SPACE.sub("", text.rstrip()) if self.task.learns_answers else text
 
     def _decode(self, ids: Ids) -> str:
         """Special tokens stay, since training may have taught them."""
@@ -281,7 +287,7 @@ class Predictor:
     @cached_property
     def _generator(self) -> Generator:
         probe_ids = list(islice(cycle(Codec(self._source.tokenizer).ids([PROBE_TEXT])[0]), 16))
-        start = self._decoder_start() if self.recipe.objective.has_decoder else None
+        start = self._decoder_start() if self.task.head.has_decoder else None
         return Generator(
             self._inner, self._stops, self.limits, self.notify, probe_ids=probe_ids, start=start, sampling=self.sampling
         )

@@ -4,24 +4,25 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from batchwright import metrics
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.data.reading import BadRows, windows
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow
 from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
+from batchwright.heads import needs_reference
 from batchwright.inference.binding import BoundRows
 from batchwright.inference.held_out_loss import HeldOutLoss, without_bad
 from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.user_metric import UserMetric
+from batchwright.metrics import Metrics
 from batchwright.model.source import ModelSource
-from batchwright.objectives import metrics
-from batchwright.objectives.base import needs_reference
-from batchwright.objectives.metrics import Metrics
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
 from batchwright.run.record import BEFORE, RUN_FIGURES
+from batchwright.tasks.base import Answer
 
 SAMPLES = 8
 _ADDED_LATER = ("loss", "perplexity", "rows", "eval_loss", *RUN_FIGURES)
@@ -54,7 +55,7 @@ def evaluate_model(
     source: ModelSource, data: Any, options: DataOptions, speed: InferenceOptions, metric: UserMetric | None
 ) -> Scores:
     rows = BoundRows.open(source, data, options, need_target=True)
-    if metric is not None and not rows.recipe.scores_predictions:
+    if metric is not None and not rows.task.scores_predictions:
         cause = f"The task {rows.recipe.columns.task} has no predictions to give a metric function."
         raise BatchwrightError(cause, "Leave the metric out.")
     count = rows.count()
@@ -79,8 +80,8 @@ def evaluate_model(
 
 def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> ReferenceScores | None:
     """The reference is gone before the model itself is loaded. None where the model is its own reference."""
-    objective, source, options = rows.recipe.objective, rows.source, rows.options
-    if not needs_reference(objective):
+    head, source, options = rows.task.head, rows.source, rows.options
+    if not needs_reference(head):
         return None
     named = options.reference or (source.record.data_options.get("reference") if source.record else None)
     try:
@@ -121,7 +122,7 @@ def score(
         good = without_bad(window, bad_rows)
         if with_loss and good:
             good = loss.add(good, bad_rows)
-        if not predictor.recipe.scores_predictions:
+        if not predictor.task.scores_predictions:
             tally.rows += len(good)
             on_rows(len(good))
         elif good:
@@ -137,11 +138,12 @@ def score(
 class _Tally:
     def __init__(self, predictor: Predictor, metric: UserMetric | None) -> None:
         self.rows, self._predictor, self._metric = 0, predictor, metric
-        self._mistakes = Mistakes(predictor.recipe.objective)
+        self._mistakes = Mistakes(predictor.task)
         self._samples: list[Prediction] = []
-        self._values: list[Any] = []
-        self._references: list[Any] = []
-        self._whole_rows: list[Any] = []
+        self._values: list[Answer] = []
+        self._references: list[Answer] = []
+        self._compared: list[tuple[Answer, Answer]] = []
+        self._whole_rows: list[Answer] = []
         self._stopped: list[bool] = []
 
     def add(self, predictions: Sequence[Prediction]) -> None:
@@ -150,6 +152,7 @@ class _Tally:
         compared = [prediction for prediction in predictions if prediction.reference is not None]
         self._values += [prediction.value for prediction in compared]
         self._references += [prediction.reference for prediction in compared]
+        self._compared += [each.task.compared(each.record, each.fields, each.reference) for each in compared]
         if self._metric and self._metric.wants_rows:
             self._whole_rows += [dict(prediction.record.row or {}) for prediction in compared]
         self._stopped += [p.fields["prediction_stopped"] for p in predictions if "prediction_stopped" in p.fields]
@@ -159,9 +162,8 @@ class _Tally:
         recipe = self._predictor.recipe
         scores = Scores(self._mistakes, rows=self.rows, samples=self._samples, new_head=self._predictor.has_new_head)
         if self._values:
-            scores.metrics, scores.notices = metrics.compute(
-                recipe.objective.scorers(recipe.labels), self._values, self._references
-            )
+            scorers = self._predictor.task.scorers(recipe.labels)
+            scores.metrics, scores.notices = metrics.compute(scorers, *zip(*self._compared, strict=True))
         if self._stopped:
             scores.metrics["stopped"] = sum(self._stopped) / len(self._stopped)
         if self._values and self._metric is not None:

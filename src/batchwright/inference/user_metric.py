@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from batchwright.errors import BatchwrightError
-from batchwright.objectives.metrics import Metrics, Values, finite
+from batchwright.metrics import Answers, Metrics, finite
 from batchwright.writing import expand_home
 
 _CURE = "Give a function of predictions and references, or name one as FILE.py:NAME."
@@ -46,7 +46,7 @@ class UserMetric:
             return "rows" in inspect.signature(self.function).parameters
         return False
 
-    def compute(self, predictions: Values, references: Values, rows: Sequence[Any]) -> Metrics:
+    def compute(self, predictions: Answers, references: Answers, rows: Sequence[Any]) -> Metrics:
         def call() -> Any:
             return self.function(list(predictions), list(references), **{"rows": list(rows)} if self.wants_rows else {})
 

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from batchwright.errors import BatchwrightError
+from batchwright.family import Family
 from batchwright.model import upstream
 from batchwright.model.multimodal import is_multimodal
-from batchwright.objectives.base import Family
 
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 

@@ -1,4 +1,4 @@
-"""Load a model with the head that its objective needs."""
+"""Load a model with the head that its task needs."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from torch import nn
 
 from batchwright import shell
 from batchwright.errors import BatchwrightError, require
+from batchwright.family import Family
+from batchwright.heads import Head
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.device_memory import is_out_of_memory
@@ -23,7 +25,6 @@ from batchwright.model.multimodal import is_multimodal
 from batchwright.model.new_head import draw_on_the_host, head_fits, head_modules, known_labels, resize_output_layer
 from batchwright.model.new_tokens import add_rows
 from batchwright.model.quantization import USE_THE_ORIGINAL, Quantization, four_bit_config, gguf_refusal
-from batchwright.objectives.base import Family, Objective
 
 if TYPE_CHECKING:
     from batchwright.model.source import ModelSource
@@ -37,30 +38,30 @@ class Loaded:
     notices: tuple[str, ...]
 
 
-def auto_class(objective: Objective, config: Any = None) -> Any:
+def auto_class(head: Head, config: Any = None) -> Any:
     """AutoModelForCausalLM would refuse some multimodal checkpoints, and drop the towers of others."""
-    if objective.predicts_next and is_multimodal(config):
+    if head.predicts_next and is_multimodal(config):
         return transformers.AutoModelForImageTextToText
-    return getattr(transformers, objective.auto_class)
+    return getattr(transformers, head.auto_class)
 
 
-def has_head(model: Any, objective: Objective) -> bool:
-    expected = upstream.model_class(auto_class(objective, model.config), model.config)
+def has_head(model: Any, head: Head) -> bool:
+    expected = upstream.model_class(auto_class(head, model.config), model.config)
     if expected is not None and isinstance(model, expected):
         return True
     # Remote code and text-only variants are in no mapping.
-    return type(model).__name__.endswith(objective.auto_class.removeprefix("AutoModel") or "Model")
+    return type(model).__name__.endswith(head.auto_class.removeprefix("AutoModel") or "Model")
 
 
-def config_for(source: ModelSource, objective: Objective, labels: Sequence[str]) -> Any:
+def config_for(source: ModelSource, head: Head, labels: Sequence[str]) -> Any:
     config = copy.deepcopy(source.config)
-    _name_labels(config, source, objective, labels)
+    _name_labels(config, source, head, labels)
     return config
 
 
 def read_weights(
     source: ModelSource,
-    objective: Objective,
+    head: Head,
     labels: Sequence[str],
     dtype: torch.dtype,
     four_bit: bool,
@@ -70,34 +71,34 @@ def read_weights(
     options = {"dtype": dtype, "device_map": {"": device or "cpu"}, "trust_remote_code": source.trust_remote_code}
     options["use_kernels"] = False  # on a GPU, transformers would fetch kernels from the hub and swap layers for them
     if four_bit and Quantization.of(source.config) is None:
-        options["quantization_config"] = four_bit_config(dtype, _head_layers(source, objective, labels))
+        options["quantization_config"] = four_bit_config(dtype, _head_layers(source, head, labels))
     if source.adapter:
         options["revision"] = source.adapter.base_revision
-        base, fresh = _from_pretrained(source.adapter.base, config_for(source, objective, labels), objective, options)
+        base, fresh = _from_pretrained(source.adapter.base, config_for(source, head, labels), head, options)
         if source.adapter.last_token >= len(base.get_input_embeddings().weight):
             add_rows(base, {source.adapter.last_token: ()})
         random = {name: parameter for name, parameter in base.named_parameters() if name in fresh}
-        model = with_adapter(base, source.name, source.revision, objective)
+        model = with_adapter(base, source.name, source.revision, head)
         _refuse_random_layers(model, random, source.name)
         return Loaded(model, [], ())
     options["revision"] = source.revision
-    if known_labels(source, objective, labels):
-        return _with_known_rows(source, objective, labels, options)
+    if known_labels(source, head, labels):
+        return _with_known_rows(source, head, labels, options)
     before = torch.get_rng_state()
-    model, fresh = _from_pretrained(source.name, config_for(source, objective, labels), objective, options)
+    model, fresh = _from_pretrained(source.name, config_for(source, head, labels), head, options)
     if fresh and model.device.type != "cpu":
         draw_on_the_host(model, fresh, before)
-    if not head_fits(source, objective, labels):
-        fresh |= resize_output_layer(model, len(objective.head_names(labels) or source.head_labels), kept={})
+    if not head_fits(source, head, labels):
+        fresh |= resize_output_layer(model, len(head.output_names(labels) or source.head_labels), kept={})
     return _with_new_parameters(model, fresh)
 
 
-def skeleton(source: ModelSource, objective: Objective, labels: Sequence[str], dtype: torch.dtype) -> Any:
+def skeleton(source: ModelSource, head: Head, labels: Sequence[str], dtype: torch.dtype) -> Any:
     """The model on the meta device, where it takes no memory."""
-    config = config_for(source, objective, labels)
+    config = config_for(source, head, labels)
     try:
         with torch.device("meta"):
-            kind = auto_class(objective, config)
+            kind = auto_class(head, config)
             return kind.from_config(config, dtype=dtype, trust_remote_code=source.trust_remote_code)
     except ValueError as error:
         raise BatchwrightError(
@@ -105,26 +106,24 @@ def skeleton(source: ModelSource, objective: Objective, labels: Sequence[str], d
         ) from error
 
 
-def _head_layers(source: ModelSource, objective: Objective, labels: Sequence[str]) -> list[str] | None:
+def _head_layers(source: ModelSource, head: Head, labels: Sequence[str]) -> list[str] | None:
     """Those that cannot be packed: they train in full, or the checkpoint may lack them.
 
     None leaves it to transformers, which spares only the output layer.
     """
-    model = skeleton(source, objective, labels, torch.float32)
-    if not objective.has_head:
+    model = skeleton(source, head, labels, torch.float32)
+    if not head.has_layers:
         return ["pooler"] if getattr(model, "pooler", None) else None
     has_its_head = source.family != Family.ENCODER or type(model).__name__ in (source.config.architectures or ())
-    return None if objective.over_vocabulary and has_its_head else head_modules(model)
+    return None if head.over_vocabulary and has_its_head else head_modules(model)
 
 
-def _with_known_rows(
-    source: ModelSource, objective: Objective, labels: Sequence[str], options: dict[str, Any]
-) -> Loaded:
+def _with_known_rows(source: ModelSource, head: Head, labels: Sequence[str], options: dict[str, Any]) -> Loaded:
     """For other labels than the head's, of which it knows some."""
-    old, known = source.head_labels, known_labels(source, objective, labels)
-    model, fresh = _from_pretrained(source.name, config_for(source, objective, old), objective, options)
+    old, known = source.head_labels, known_labels(source, head, labels)
+    model, fresh = _from_pretrained(source.name, config_for(source, head, old), head, options)
     fresh |= resize_output_layer(model, len(labels), kept={labels.index(name): old.index(name) for name in known})
-    _name_labels(model.config, source, objective, labels)
+    _name_labels(model.config, source, head, labels)
     changes = {"New, from random values": labels, "Dropped": old}
     notice = f"The head keeps what it learned of {len(known):,} of its {len(old):,} labels."
     for change, names in changes.items():
@@ -133,12 +132,12 @@ def _with_known_rows(
     return replace(_with_new_parameters(model, fresh), notices=(notice,))
 
 
-def require_head(model: Any, objective: Objective, other_cure: str) -> None:
+def require_head(model: Any, head: Head, other_cure: str) -> None:
     inner = without_adapter(model)
-    if not has_head(inner, objective):
+    if not has_head(inner, head):
         raise BatchwrightError(
             f"The loaded model is a {type(inner).__name__}, which has no head for this task.",
-            f"Load it with {objective.auto_class}, or {other_cure}.",
+            f"Load it with {head.auto_class}, or {other_cure}.",
         )
 
 
@@ -168,12 +167,12 @@ def merge_command(adapter: str) -> str:
     return shell.command(["batchwright", "export", shell.path_word(adapter), "--output-dir", "merged"])
 
 
-def with_adapter(base: Any, adapter: str, revision: str | None, objective: Objective) -> Any:
+def with_adapter(base: Any, adapter: str, revision: str | None, head: Head) -> Any:
     peft = require("peft", package="peft", purpose="Opening an adapter")
     cure = f"Merge it first, and use the result: {merge_command(adapter)}"
     config = peft.PeftConfig.from_pretrained(adapter, revision=revision)
-    brings_its_head = objective.over_vocabulary or not objective.has_head or getattr(config, "modules_to_save", None)
-    if config.task_type != objective.peft_task and not (config.task_type is None and brings_its_head):
+    brings_its_head = head.over_vocabulary or not head.has_layers or getattr(config, "modules_to_save", None)
+    if config.task_type != head.peft_task and not (config.task_type is None and brings_its_head):
         raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
     adapter_tensor_names(adapter, revision)  # refuses a damaged file
     try:
@@ -198,32 +197,31 @@ def _refuse_random_layers(adapted: Any, random: dict[str, nn.Parameter], adapter
         )
 
 
-def _name_labels(config: Any, source: ModelSource, objective: Objective, labels: Sequence[str]) -> None:
-    if not objective.sized_head:
-        if objective.has_head and not objective.over_vocabulary and source.head_labels:
+def _name_labels(config: Any, source: ModelSource, head: Head, labels: Sequence[str]) -> None:
+    if not head.is_sized:
+        if head.has_layers and not head.over_vocabulary and source.head_labels:
             config.num_labels = 2  # a classifier's count would size this head too
         return
-    names = objective.head_names(labels) or source.head_labels
+    names = head.output_names(labels) or source.head_labels
     config.id2label = dict(enumerate(names))
     config.label2id = {name: index for index, name in enumerate(names)}
-    if objective.problem_type:
-        config.problem_type = objective.problem_type
+    config.problem_type = head.problem_type
     # A causal classifier finds each example's last token by the pad id.
     text_config, tokenizer = config.get_text_config(), source.tokenizer
     if getattr(text_config, "pad_token_id", None) is None:
         text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
-def _from_pretrained(name: str, config: Any, objective: Objective, options: dict[str, Any]) -> tuple[Any, set[str]]:
+def _from_pretrained(name: str, config: Any, head: Head, options: dict[str, Any]) -> tuple[Any, set[str]]:
     try:
         with _without_load_report():
-            model, report = auto_class(objective, config).from_pretrained(
+            model, report = auto_class(head, config).from_pretrained(
                 name, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
             )
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
         if is_out_of_memory(error):
             raise
-        raise gguf_refusal(name) or _unreadable(name, config, objective, error) from error
+        raise gguf_refusal(name) or _unreadable(name, config, head, error) from error
     fresh = set(report["missing_keys"]) | {key for key, *_ in report["mismatched_keys"]}
     # ignore_mismatched_sizes is meant for the head; a random layer in the body would be a broken checkpoint.
     body = {id(p) for name, p in model.base_model.named_parameters() if not name.startswith(("pooler", "lm_head"))}
@@ -232,17 +230,17 @@ def _from_pretrained(name: str, config: Any, objective: Objective, options: dict
             f"The weights in {name!r} do not fit its config: {len(lost)} are missing or misshapen, such as {lost[0]}.",
             "Download or save the model again.",
         )
-    return model, fresh if objective.has_head else set()  # with no head, nothing reads a pooler
+    return model, fresh if head.has_layers else set()  # with no head, nothing reads a pooler
 
 
-def _unreadable(name: str, config: Any, objective: Objective, error: Exception) -> BatchwrightError:
+def _unreadable(name: str, config: Any, head: Head, error: Exception) -> BatchwrightError:
     if isinstance(error, ImportError) and (quantization := Quantization.of(config)):
         return BatchwrightError(
             f"{name} is quantized with {quantization.method}, which needs another package: {_first_line(error)}",
             f"Install that package, or do without it. {USE_THE_ORIGINAL}",
         )
     return BatchwrightError(
-        f"Cannot load {name!r} as {objective.auto_class}: {_first_line(error)}",
+        f"Cannot load {name!r} as {head.auto_class}: {_first_line(error)}",
         "Check that its weights are whole and that this architecture has a head for the task.",
     )
 
@@ -257,16 +255,16 @@ def _with_new_parameters(model: Any, names: set[str]) -> Loaded:
     return Loaded(model, list(new.values()), (f"New, from random values: {', '.join(layers)}.",) if new else ())
 
 
-def adopt(source: ModelSource, objective: Objective, labels: Sequence[str], dtype: torch.dtype, device: Any) -> Loaded:
+def adopt(source: ModelSource, head: Head, labels: Sequence[str], dtype: torch.dtype, device: Any) -> Loaded:
     model, inner = source.loaded, without_adapter(source.loaded)
-    require_head(model, objective, "pass its name instead")
-    outputs = len(objective.head_names(labels))
+    require_head(model, head, "pass its name instead")
+    outputs = len(head.output_names(labels))
     if outputs and inner.config.num_labels != outputs:
         raise BatchwrightError(
             f"The loaded model's head has {inner.config.num_labels} outputs, but the data needs {outputs}.",
             f"Load it with num_labels={outputs}, or pass its name instead.",
         )
-    _name_labels(inner.config, source, objective, labels)
+    _name_labels(inner.config, source, head, labels)
     if not getattr(inner, "is_quantized", False):
         # Parameters only: Module.to(dtype) would also round RoPE's frequencies.
         for parameter in model.parameters():

@@ -10,11 +10,11 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from batchwright.errors import BatchwrightError, require
+from batchwright.heads import Head
 from batchwright.model.anatomy import stacks
 from batchwright.model.loading import Loaded, adapter_tensor_names, quietly
 from batchwright.model.new_head import head_modules
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Objective
 
 _ROWS_AT_ONCE = 8192
 
@@ -31,7 +31,7 @@ class LoraChoices:
 
 def add_lora(
     loaded: Loaded,
-    objective: Objective,
+    head: Head,
     choices: LoraChoices,
     *,
     token_ids: Sequence[int] = (),
@@ -49,9 +49,7 @@ def add_lora(
 
     new = {id(parameter) for parameter in loaded.new_parameters}
     new_names = {name for name, parameter in model.named_parameters() if id(parameter) in new}
-    in_full = list(
-        dict.fromkeys([*saved_in_full(model, objective, new_names), *choices.more.get("modules_to_save", ())])
-    )
+    in_full = list(dict.fromkeys([*saved_in_full(model, head, new_names), *choices.more.get("modules_to_save", ())]))
     targets = target_layers(model, choices.targets, left_alone)
     alpha = 2 * choices.rank if choices.alpha is None else choices.alpha
     rows = _token_rows(model, sorted({*token_ids, *choices.more.get("trainable_token_indices", ())})) or {}
@@ -62,7 +60,7 @@ def add_lora(
         "target_modules": list(targets),
         **choices.more,
         # PEFT's wrapper for that task drops token_type_ids. Its plain one passes everything on.
-        "task_type": None if objective.peft_task == "QUESTION_ANS" else objective.peft_task,
+        "task_type": None if head.peft_task == "QUESTION_ANS" else head.peft_task,
         "fan_in_fan_out": any(isinstance(layer, Conv1D) for layer in targets.values()),
         "modules_to_save": in_full or None,
         # A layer that trains whole needs no rows of its own, and PEFT allows it none.
@@ -111,10 +109,10 @@ def _experts_notice(model: Any) -> list[str]:
     ]
 
 
-def saved_in_full(model: Any, objective: Objective, new_parameters: set[str]) -> list[str]:
-    if not objective.has_head:
+def saved_in_full(model: Any, head: Head, new_parameters: set[str]) -> list[str]:
+    if not head.has_layers:
         return []
-    return _outermost_holders(new_parameters) if objective.over_vocabulary else head_modules(model)
+    return _outermost_holders(new_parameters) if head.over_vocabulary else head_modules(model)
 
 
 def _outermost_holders(parameter_names: set[str]) -> list[str]:

@@ -13,19 +13,19 @@ from torch.nn import functional
 from batchwright.batching.layouts import MicroBatch
 from batchwright.batching.stream import Indices
 from batchwright.example import IGNORE
+from batchwright.heads import Head
 from batchwright.model.acceleration import AcceleratedStack, Acceleration
 from batchwright.model.accumulation import StepSoFar, embed_in_place
 from batchwright.model.anatomy import embeddings, on_device, stacks, without_adapter
 from batchwright.model.backend import Backend, default_backend
 from batchwright.model.balancing import ROUTER_LOGITS, Balancing, holders
 from batchwright.model.cpu.dispatch import use_cpu_kernels
-from batchwright.model.head import FusedSoftmax, LogitRule, chunked_cross_entropy, cross_entropies, plain_layer
+from batchwright.model.cross_entropy import FusedSoftmax, LogitRule, chunked_cross_entropy, cross_entropies, plain_layer
 from batchwright.model.inspection import EmbeddingGradient, Inspection
 from batchwright.model.patching import Patches, swapped
 from batchwright.model.stack import Stack, StackPass, named_arguments
 from batchwright.model.state import keep_state, stateful_layers
 from batchwright.model.trained_rows import TrainedRows
-from batchwright.objectives.base import Objective
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,10 +44,10 @@ class Shortcuts:
 
 
 class ModelWithLoss(nn.Module):
-    def __init__(self, model: Any, objective: Objective) -> None:
+    def __init__(self, model: Any, head: Head) -> None:
         super().__init__()
         self.model = model
-        self.objective = objective
+        self.head = head
         self.shortcuts = Shortcuts()
         self.backend: Backend | None = None
         """The probe chooses one for the weights' device, unless one was put here."""
@@ -156,7 +156,7 @@ class ModelWithLoss(nn.Module):
         step: StepSoFar | None = None,
     ) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
-        read, labels = self.objective.supervised(batch.labels)
+        read, labels = self.head.supervised(batch.labels)
         targets, total = on_device(labels, device), _Total(batch, read, device, by_example, step)
         select = read is not None and self.shortcuts.select
         is_accelerated = self.acceleration is not None and batch.stream is not None and batch.stream.is_rounded
@@ -176,19 +176,19 @@ class ModelWithLoss(nn.Module):
         inputs = self._inputs(batch, device)
         is_checkpointed = any(stack.accelerated and stack.accelerated.is_checkpointed for stack in self.stacks)
         with patches.in_force() if is_accelerated and not is_checkpointed else patches.applied():
-            logits = self.objective.read(self.model(**inputs), inputs["attention_mask"])
+            logits = self.head.read(self.model(**inputs), inputs["attention_mask"])
 
         if read is not None:
             logits = logits.flatten(0, 1) if select else logits.flatten(0, 1)[on_device(read, device)]
         if chunked:
             return chunked[0], logits
         exact = torch.promote_types(logits.dtype, torch.float32)
-        return total.of(self.objective.losses(logits.to(exact), targets)), logits
+        return total.of(self.head.losses(logits.to(exact), targets)), logits
 
     def _inputs(self, batch: MicroBatch, device: torch.device) -> dict[str, Any]:
         model = without_adapter(self.model)
         inputs: dict[str, Any] = {name: on_device(array, device) for name, array in batch.inputs.items()}
-        if self.objective.has_decoder:
+        if self.head.has_decoder:
             inputs["decoder_input_ids"] = _decoder_inputs(model, on_device(batch.labels, device))
         for setting in ("use_cache", ROUTER_LOGITS, "output_hidden_states", "output_attentions"):
             if getattr(model.config.get_text_config(), setting, False):
@@ -255,16 +255,16 @@ class _Total:
         self, hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, fused: FusedSoftmax | None
     ) -> Tensor:
         """A chunk's gradient is taken with its logits, so weights that follow from the values need the head twice."""
-        head = hidden, projection, targets, rule
+        arguments = hidden, projection, targets, rule
         if not (self._by_example or self._batch.loss_of_values):
-            return chunked_cross_entropy(*head, self._weights(), self._step, fused)
-        values = self._values(cross_entropies(*head, self._step, fused))
+            return chunked_cross_entropy(*arguments, self._weights(), self._step, fused)
+        values = self._values(cross_entropies(*arguments, self._step, fused))
         if self._by_example or not self._batch.loss_of_values:
             return values
         with torch.enable_grad():
             loss = self._batch.loss_of_values(values.requires_grad_())
             (slopes,) = torch.autograd.grad(loss, values)
-        weighed = chunked_cross_entropy(*head, slopes[on_device(self._owners(), self._device)], self._step, fused)
+        weighed = chunked_cross_entropy(*arguments, slopes[on_device(self._owners(), self._device)], self._step, fused)
         return torch.as_tensor(loss.detach() + (weighed - weighed.detach()))
 
     def _owners(self) -> Indices:

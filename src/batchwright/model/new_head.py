@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from batchwright.heads import REGRESSION, Head, TagHead, problem_type_of
 from batchwright.model import upstream
-from batchwright.objectives.base import Objective
 
 if TYPE_CHECKING:
     from batchwright.model.source import ModelSource
@@ -22,32 +22,36 @@ def head_modules(model: Any) -> list[str]:
     return [name for name, m in model.named_modules() if any(m is part for part in parts) and list(m.parameters())]
 
 
-def head_fits(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
-    """True too where the checkpoint has no head, since transformers then makes a new one."""
-    if not objective.sized_head or (own := source.head_objective) is None:
+def head_fits(source: ModelSource, head: Head, labels: Sequence[str]) -> bool:
+    """Whether the checkpoint's head serves as it is. So does none, since transformers then makes a new one."""
+    if not (head.is_sized and source.head_labels):
         return True
-    if own.per_token != objective.per_token:
+    if _tags_tokens(source) != head.per_token:
         return False
-    if objective.named_labels:
+    if head.named_labels:
         return tuple(labels) in (source.head_labels, ())
-    return len(source.head_labels) == len(objective.head_names(labels))
+    return len(source.head_labels) == len(head.output_names(labels))
 
 
-def gets_a_new_head(source: ModelSource, objective: Objective, labels: Sequence[str]) -> bool:
+def gets_a_new_head(source: ModelSource, head: Head, labels: Sequence[str]) -> bool:
     """Whether a head for labels or a number starts, at least in part, from random values."""
-    if objective.over_vocabulary or not objective.has_head or source.loaded is not None or source.adapter:
+    if head.over_vocabulary or not head.has_layers or source.loaded is not None or source.adapter:
         return False
-    if not objective.sized_head:
-        return not objective.is_saved_in(source.config, source)
-    return source.head_objective is None or not head_fits(source, objective, labels)
+    if not head.is_sized:
+        return not head.is_saved_in(source.config)
+    return not (source.head_labels and head_fits(source, head, labels))
 
 
-def known_labels(source: ModelSource, objective: Objective, labels: Sequence[str]) -> set[str]:
+def known_labels(source: ModelSource, head: Head, labels: Sequence[str]) -> set[str]:
     """Where the labels have changed, those whose rows in the head are worth keeping."""
-    own = source.head_objective
-    if own is None or not (own.named_labels and objective.sized_head) or own.per_token != objective.per_token:
+    if head_fits(source, head, labels) or _tags_tokens(source) != head.per_token:
         return set()
-    return set() if head_fits(source, objective, labels) else set(labels) & set(source.head_labels)
+    is_a_number = not head.per_token and problem_type_of(source.config) == REGRESSION
+    return set() if is_a_number else set(labels) & set(source.head_labels)
+
+
+def _tags_tokens(source: ModelSource) -> bool:
+    return TagHead().is_saved_in(source.config)
 
 
 def draw_on_the_host(model: Any, names: Collection[str], generator_state: torch.Tensor) -> None:

@@ -14,10 +14,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from batchwright.heads import Head
 from batchwright.model.anatomy import blocks, on_device, pad_id, position_limit, stacks
 from batchwright.model.patching import Patches, evaluating
 from batchwright.model.stack import named_arguments, takes_position_ids
-from batchwright.objectives.base import Objective
 
 
 class _PaddingKind(NamedTuple):
@@ -33,13 +33,13 @@ class PaddingHabits:
     """In a batch up to this long, moving an example changes nothing, because only RoPE sees its positions."""
 
     @classmethod
-    def of(cls, model: Any, objective: Objective, ids: list[int]) -> "PaddingHabits":
+    def of(cls, model: Any, head: Head, ids: list[int]) -> "PaddingHabits":
         """`ids` are an ordinary example's."""
-        kinds = () if objective.per_token else starmap(_PaddingKind, product((True, False), repeat=2))
+        kinds = () if head.per_token else starmap(_PaddingKind, product((True, False), repeat=2))
         with evaluating(model):
             return cls(
                 frozenset(kind for kind in kinds if _head_reads(model, ids, kind)),
-                0 if objective.has_decoder else _relative_up_to(model, ids),
+                0 if head.has_decoder else _relative_up_to(model, ids),
             )
 
     def head_reads_padding(self, model: Any, input_ids: Tensor | None, real: NDArray[np.bool_]) -> bool:

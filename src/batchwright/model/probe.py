@@ -22,20 +22,21 @@ from torch import nn
 from batchwright.batching.grouping import LAYOUTS, Layout, LayoutPlan, computed_tokens_by_layout
 from batchwright.batching.layouts import made_up, micro_batch
 from batchwright.example import Example
+from batchwright.family import Family
+from batchwright.heads import Head
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, pad_id, stacks, without_adapter
 from batchwright.model.backend import Backend, choose_backend
 from batchwright.model.comparison import GRADIENT_IN_FP32, NOISE_DRAWS, Comparison, rounding
+from batchwright.model.cross_entropy import LogitRule, is_linear
 from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.failures import brief
 from batchwright.model.hardware import cpu_has_bf16
-from batchwright.model.head import LogitRule, is_linear
 from batchwright.model.inspection import Inspection, jittered
 from batchwright.model.loss import ModelWithLoss, Shortcuts, ramp
 from batchwright.model.multimodal import language_model
 from batchwright.model.patching import evaluating, swapped
 from batchwright.model.state import batch_limit, restoring, stateful_layers
-from batchwright.objectives.base import Family, Objective
 
 # Small enough that the probe's examples fill every kind of tile.
 _PROBE_TILE_TOKENS = 12
@@ -76,14 +77,14 @@ def choose_layout(
     backend = module.backend = module.backend or choose_backend(next(module.parameters()).device)
     plan = LayoutPlan(
         layout="padded",
-        objective=module.objective,
+        head=module.head,
         pad_id=pad_id(module.model),
         alone_above=None if limit is None else limit.length,
         pass_cost=backend.pass_cost,
         keeps_every_token=module.balancing is not None,
     )
     with restoring(module.model, keep_additions=sharded), evaluating(module), torch.random.fork_rng(devices=[]):
-        samples, candidates = _samples(examples, module.objective), _candidates(module, examples, requested, longest)
+        samples, candidates = _samples(examples, module.head), _candidates(module, examples, requested, longest)
 
         def trial_of(call: Callable[..., Any], step: float) -> _Trial:
             # A 16-bit backward that the CPU must emulate would make the probe take minutes.
@@ -119,7 +120,7 @@ def _candidates(
     # Examples that all have the greatest length, such as blocks of text, have no padding to lose.
     alike = len(examples) > 1 and all(len(example.input_ids) == longest for example in examples)
     if alike and longest <= _LONGEST_PADDED_BY_CHOICE:
-        cost = computed_tokens_by_layout(examples, module.objective, max_tokens=2**31)
+        cost = computed_tokens_by_layout(examples, module.head, max_tokens=2**31)
         if min(cost.values()) > 0.99 * cost["padded"]:
             return ("padded",)
     return LAYOUTS if family_of(module.model.config) is Family.CAUSAL else LAYOUTS[1:]
@@ -131,7 +132,7 @@ def _first_exact_layout(
     refused: dict[str, list[str]] = {}
     for layout in candidates:
         candidate = replace(plan, layout=layout)
-        reason = objection(trial.module.model, plan.objective, layout) or trial.mismatch_of_layout(candidate)
+        reason = objection(trial.module.model, plan.head, layout) or trial.mismatch_of_layout(candidate)
         if reason is None:
             break
         refused.setdefault(reason, []).append(layout)
@@ -144,7 +145,7 @@ def _first_exact_layout(
 
 def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, among: Shortcuts | None, notices: list[str]) -> Shortcuts:
     wanted = ["kernels", "skip_last_mlp", "trained_rows"]
-    if plan.objective.per_token:
+    if plan.head.per_token:
         wanted.append("select")
     wanted = [name for name in wanted if among is None or getattr(among, name)]
     accepted = Shortcuts(**dict.fromkeys(wanted, True))
@@ -153,7 +154,7 @@ def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, among: Shortcuts | None,
         for name in wanted:
             if trial.mismatch(plan, candidate := replace(accepted, **{name: True})) is None:
                 accepted = candidate
-    if not plan.objective.over_vocabulary:
+    if not plan.head.over_vocabulary:
         return accepted
     linear = is_linear(without_adapter(trial.module.model).get_output_embeddings()) and (among is None or among.chunk)
     if accepted.select and linear and trial.mismatch(plan, chunked := replace(accepted, chunk=True)) is None:
@@ -282,14 +283,14 @@ def _joined(logits: Sequence[torch.Tensor]) -> torch.Tensor:
     return nn.utils.rnn.pad_sequence(rows, batch_first=True).flatten(1)
 
 
-def _samples(examples: Sequence[Example], objective: Objective) -> list[Example]:
+def _samples(examples: Sequence[Example], head: Head) -> list[Example]:
     # The ends of examples differ more than their starts do.
     pool = list(islice(cycle(chain.from_iterable(example.input_ids[-17:-1] or [0] for example in examples)), 32))
     bodies = [pool[:14], pool[:6] + pool[16:19], pool[:6] + pool[20:22], pool[26:29], pool[26:29]]
-    return [made_up(examples[0], body, pool[index : 3 * index + 2], objective) for index, body in enumerate(bodies)]
+    return [made_up(examples[0], body, pool[index : 3 * index + 2], head) for index, body in enumerate(bodies)]
 
 
-def objection(model: Any, objective: Objective, layout: Layout) -> str | None:
+def objection(model: Any, head: Head, layout: Layout) -> str | None:
     """Why the layout cannot be exact for this model, if it is known beforehand."""
     if layout == "padded":
         return None
@@ -297,7 +298,7 @@ def objection(model: Any, objective: Objective, layout: Layout) -> str | None:
     family, config = family_of(model.config), model.config.get_text_config()
     if layout == "shared" and (family != Family.CAUSAL or not getattr(config, "is_causal", True)):
         return "only in a causal model is a prefix independent of what follows it"
-    if family == Family.SEQ2SEQ and not objective.has_decoder:
+    if family == Family.SEQ2SEQ and not head.has_decoder:
         return "a seq2seq model's classifier builds its decoder's input from the padded batch"
     if not upstream.uses_attention_interface(model):
         return "the model does not use the transformers attention interface"

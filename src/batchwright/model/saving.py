@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
+from batchwright.heads import Head
 from batchwright.model.loading import quietly
 from batchwright.model.tokenizer import TRAINED_ON_CHATS, default_system_prompt
 from batchwright.recipe import Recipe
@@ -45,7 +46,7 @@ def _index(parts: list[Path], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def save_tokenizer(tokenizer: Any, recipe: Recipe, config: Any, folder: Path) -> None:
+def save_tokenizer(tokenizer: Any, recipe: Recipe, head: Head, config: Any, folder: Path) -> None:
     """Write a copy that has the run's chat template, the system prompt of --system, and the run's length limit."""
     tokenizer = copy.deepcopy(tokenizer)
     columns = recipe.columns
@@ -55,10 +56,10 @@ def save_tokenizer(tokenizer: Any, recipe: Recipe, config: Any, folder: Path) ->
         tokenizer.chat_template = _with_system_prompt(tokenizer.chat_template, columns.system)
     if columns.conversational or TRAINED_ON_CHATS in tokenizer.init_kwargs:
         tokenizer.init_kwargs[TRAINED_ON_CHATS] = columns.conversational
-    if not recipe.objective.over_vocabulary and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
+    if not head.over_vocabulary and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
         tokenizer.pad_token_id = config.get_text_config().pad_token_id
     # A causal model's limit covers its answer too, and its prompts are not cut at their end.
-    if recipe.max_length and not recipe.objective.predicts_next:
+    if recipe.max_length and not head.predicts_next:
         tokenizer.model_max_length = recipe.max_length
     tokenizer.save_pretrained(folder)
 

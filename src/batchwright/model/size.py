@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from batchwright.heads import Head
 from batchwright.model.anatomy import blocks, stacks
 from batchwright.model.loading import skeleton
 from batchwright.model.lora import block_linears, saved_in_full
@@ -14,18 +15,17 @@ from batchwright.model.multimodal import language_model, towers
 from batchwright.model.new_head import gets_a_new_head
 from batchwright.model.quantization import FOUR_BIT, Quantization
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Objective
 
 
 @dataclass(frozen=True)
 class Blueprint:
     source: ModelSource
-    objective: Objective
+    head: Head
     labels: Sequence[str]
 
     def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
         """The model on the meta device, where it takes no memory."""
-        return skeleton(self.source, self.objective, self.labels, dtype)
+        return skeleton(self.source, self.head, self.labels, dtype)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,11 +51,11 @@ class ModelSize:
 
     @property
     def new_head(self) -> bool:
-        return gets_a_new_head(self.blueprint.source, self.blueprint.objective, self.blueprint.labels)
+        return gets_a_new_head(self.blueprint.source, self.blueprint.head, self.blueprint.labels)
 
 
-def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = ()) -> ModelSize:
-    blueprint, quantization = Blueprint(source, objective, labels), Quantization.of(source.config)
+def measure(source: ModelSource, head: Head, labels: Sequence[str] = ()) -> ModelSize:
+    blueprint, quantization = Blueprint(source, head, labels), Quantization.of(source.config)
     model = blueprint.skeleton()
     idle, layers = towers(model), [_count(block) for stack in text_blocks(model) for block in stack]
     packable = [layer.weight.numel() for layer in (quantization or FOUR_BIT).packed_layers(model)]
@@ -69,7 +69,7 @@ def measure(source: ModelSource, objective: Objective, labels: Sequence[str] = (
         packable=sum(packable),
         largest_packable=max(packable, default=0),
         lora_parameters_per_rank=sum(sum(layer.weight.shape) for layer in block_linears(model, idle).values()),
-        in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved_in_full(model, objective, set())),
+        in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved_in_full(model, head, set())),
         quantization=quantization,
         can_checkpoint=model.supports_gradient_checkpointing,
         blueprint=blueprint,

@@ -4,7 +4,6 @@ import copy
 import hashlib
 import json
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
@@ -13,6 +12,8 @@ from typing import Any
 import torch
 
 from batchwright.errors import BatchwrightError
+from batchwright.family import Family
+from batchwright.heads import Head
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
 from batchwright.model.fingerprint import folder_fingerprint, is_fingerprint_of
@@ -21,8 +22,6 @@ from batchwright.model.multimodal import config_that_names, file_of, is_multimod
 from batchwright.model.new_tokens import AddedTokens, add_rows, with_tokens
 from batchwright.model.quantization import Quantization, gguf_refusal, keep_four_bit_layout
 from batchwright.model.tokenizer import follow_its_file
-from batchwright.objectives import OBJECTIVES
-from batchwright.objectives.base import Family, Objective
 from batchwright.options import DataOptions
 from batchwright.run.folder import RunFolder
 from batchwright.run.record import RunRecord
@@ -36,7 +35,7 @@ _TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
 _REMEMBERED_RUN = "_batchwright_run"
 
 
-class _NotCachedError(BatchwrightError):
+class NotCachedError(BatchwrightError):
     """The hub cannot be asked whether a model has a file, and the cache does not know."""
 
 
@@ -250,20 +249,6 @@ class ModelSource:
         """By id. Every config has some, with or without a head."""
         return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
 
-    @property
-    def head_objective(self) -> Objective | None:
-        """What the checkpoint's own head does, where it has one with labels."""
-        fitting = (objective for objective in OBJECTIVES.values() if objective.is_head_of(self.config))
-        return next(fitting, None) if self.head_labels else None
-
-    @cached_property
-    def own_objective(self) -> Objective | None:
-        """What the checkpoint was trained for, unless that is only to write text or to fill gaps."""
-        fitting = (objective for objective in OBJECTIVES.values() if objective.is_saved_in(self.config, self))
-        with suppress(_NotCachedError):  # a task that needs the file asks for it again
-            return self.head_objective or next(fitting, None)
-        return None
-
     def json_file(self, path: str) -> Any:
         """None only where the model is known to lack that file."""
         for home, revision in self.homes.items():
@@ -351,23 +336,23 @@ class ModelSource:
 
     def load(
         self,
-        objective: Objective,
+        head: Head,
         labels: Sequence[str] = (),
         *,
         dtype: torch.dtype = torch.float32,
         four_bit: bool = False,
         device: torch.device | None = None,
     ) -> Loaded:
-        """The model, with the head that the objective needs for these labels."""
+        """The model, with the head that the head needs for these labels."""
         if self.adapter:
             refuse_old("peft", "An adapter")
         if self.loaded is None:
             self._refuse_another_base()
-            loaded = read_weights(self, objective, labels, dtype, four_bit, device)
+            loaded = read_weights(self, head, labels, dtype, four_bit, device)
         elif four_bit and Quantization.of(self.config) is None:
             raise BatchwrightError("4-bit loading needs a name or a folder.", "Pass the model's name instead.")
         else:
-            loaded = adopt(self, objective, labels, dtype, device)
+            loaded = adopt(self, head, labels, dtype, device)
         add_rows(loaded.model, self.added_tokens)
         keep_four_bit_layout(loaded.model)
         return loaded
@@ -412,7 +397,7 @@ def _unless_absent(home: str, path: str, revision: str | None) -> str | None:
     except Exception as error:  # the hub's client raises its own kinds and those of its HTTP library
         if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
             return None
-        raise _NotCachedError(
+        raise NotCachedError(
             f"{home} is only partly cached, and the hub cannot be asked for its {path}, which says how it is used.",
             "Run this once where the hub can be reached, without HF_HUB_OFFLINE. Or give a folder with all its files.",
         ) from error

@@ -22,13 +22,14 @@ from batchwright.batching.rounding import SIZES_FOR_THE_COMPILER, rounded
 from batchwright.batching.stream import Stream, build_stream
 from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example, token_identity
+from batchwright.heads import PRETRAINING_HEADS, ClassHead, Head, TagHead
 from batchwright.model import upstream
 from batchwright.model.acceleration import AcceleratedStack, Acceleration, objection
 from batchwright.model.anatomy import on_device, position_limit, stacks, without_adapter
 from batchwright.model.backend import default_backend
 from batchwright.model.compiler import Compiler
 from batchwright.model.cpu.dispatch import use_cpu_kernels
-from batchwright.model.head import LogitRule, chunked_cross_entropy, is_linear
+from batchwright.model.cross_entropy import LogitRule, chunked_cross_entropy, is_linear
 from batchwright.model.hooks import (
     embed_padded,
     hook_on_a_layer,
@@ -42,8 +43,6 @@ from batchwright.model.padding import PaddingHabits, on_gradient_at_padding
 from batchwright.model.patching import Patches
 from batchwright.model.probe import choose_layout
 from batchwright.model.stack import PER_TOKEN, Stack, StackPass, named_arguments, padded_states, takes_position_ids
-from batchwright.objectives import OBJECTIVES
-from batchwright.objectives.base import Objective
 
 _INSTALLED = "_batchwright_fast_forward"
 _KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encoder_attention_mask", "shift_labels")
@@ -51,41 +50,41 @@ _KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encode
 
 def speed_up_in_place(model: Any) -> str | None:
     """Gives the reason where the model is left as it was."""
-    objective = _objective_of(model)
+    head = _head_of(model)
     inner = without_adapter(model)
     if _INSTALLED in vars(inner):
         return None
     if (hook := hook_on_a_layer(inner)) is not None:
         return f"Its layers would see other shapes, and {hook}."
-    module, examples = ModelWithLoss(model, objective), _probe_examples(model.config, objective)
+    module, examples = ModelWithLoss(model, head), _probe_examples(model.config, head)
     with without_outside_hooks(model).applied():
         verdict = choose_layout(module, examples, "auto", longest=position_limit(model.config) or 0)
         if verdict.plan.layout == "padded":
             return " ".join(notice for notice in verdict.notices if "packed" in notice)
-        habits = PaddingHabits.of(inner, objective, examples[0].input_ids)
+        habits = PaddingHabits.of(inner, head, examples[0].input_ids)
     _install(inner, _FastForward(inner, verdict.plan, module.shortcuts, habits))
     return None
 
 
-def _objective_of(model: Any) -> Objective:
+def _head_of(model: Any) -> Head:
     if hasattr(model, "config"):
-        for objective in OBJECTIVES.values():
-            if (objective.over_vocabulary or objective.sized_head) and has_head(without_adapter(model), objective):
-                return objective
+        for head in (*PRETRAINING_HEADS.values(), ClassHead(), TagHead()):
+            if has_head(without_adapter(model), head):
+                return head
     raise BatchwrightError(
         f"speed_up was given a {type(model).__name__}.",
         "Pass a transformers model with a language-model or classification head, before wrapping it for devices.",
     )
 
 
-def _probe_examples(config: Any, objective: Objective) -> list[Example]:
+def _probe_examples(config: Any, head: Head) -> list[Example]:
     """No data is at hand, so the probe gets ordinary ids from the middle of the vocabulary."""
     text_config = config.get_text_config()
     end = getattr(text_config, "eos_token_id", None)
     middle = text_config.vocab_size // 2
     rows = [[(middle + n + 7 * i) % text_config.vocab_size for i in range(n)] for n in (17, 15)]
     rows = [[*row, end] if isinstance(end, int) else row for row in rows]
-    return [Example(row, row if objective.per_token else 0) for row in rows]
+    return [Example(row, row if head.per_token else 0) for row in rows]
 
 
 def _install(model: Any, fast: "_FastForward") -> None:
@@ -127,14 +126,14 @@ class _FastForward:
     def run_model(self, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         inputs = named_arguments(model, args, kwargs)
         targets = self._targets(inputs)
-        mask = inputs.get("decoder_attention_mask" if self._plan.objective.has_decoder else "attention_mask")
+        mask = inputs.get("decoder_attention_mask" if self._plan.head.has_decoder else "attention_mask")
         comparable = targets is not None and isinstance(mask, Tensor) and mask.shape == targets.shape
         patches = Patches(model)
         patches.set(self, "_stream", None)
         patches.set(self, "_loss_without_logits", None)
         patches.set(self, "_labelled", inputs.get("labels") is not None)
         patches.set(self, "_reads_padding", comparable and bool(((targets != IGNORE) & (mask == 0)).any()))
-        if self._plan.objective.predicts_next and self._shortcuts.chunk:
+        if self._plan.head.predicts_next and self._shortcuts.chunk:
             self._patch_head(patches, model, targets if inputs.get("ignore_index", IGNORE) == IGNORE else None)
         with patches.applied():
             output = forward(*args, **kwargs)
@@ -233,11 +232,7 @@ class _FastForward:
             return inputs["shift_labels"]
         if labels is None or labels.ndim != 2 or labels.is_floating_point():
             return None
-        return (
-            torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE)
-            if self._plan.objective.predicts_next
-            else labels
-        )
+        return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE) if self._plan.head.predicts_next else labels
 
     def _is_generating(self, stack: Any, inputs: dict[str, Any]) -> bool:
         if inputs.get("use_cache") or any(inputs.get(name) is not None for name in ("cache", "past_key_values")):

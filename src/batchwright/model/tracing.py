@@ -18,10 +18,10 @@ from torch import Tensor, nn
 from batchwright.batching.grouping import Layout, LayoutPlan
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
-from batchwright.model import head, upstream
+from batchwright.model import cross_entropy, upstream
 from batchwright.model.accumulation import StepSoFar
 from batchwright.model.backend import Backend
-from batchwright.model.head import is_linear
+from batchwright.model.cross_entropy import is_linear
 from batchwright.model.loading import Loaded, enable_gradient_checkpointing, quietly
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.loss import ModelWithLoss, Shortcuts
@@ -50,13 +50,14 @@ class PassSetup:
 
 def peak_of_pass(blueprint: Blueprint, setup: PassSetup, backend: Backend, examples: Sequence[Example]) -> int:
     """Bytes beyond the weights. It fails where a model's shapes depend on its values, and where it takes too long."""
-    objective, meter = blueprint.objective, _Meter()
+    head, meter = blueprint.head, _Meter()
     with quietly(logging.ERROR), torch.random.fork_rng(devices=[]), torch.enable_grad():
         module = _thinned_model(blueprint, setup, meter)
         module.backend = backend
         module.shortcuts = replace(module.shortcuts, kernels=backend.device == "cpu")
-        batch = micro_batch(examples, LayoutPlan(layout=setup.layout, objective=objective)).to("cpu")
-        with upstream.fake_tensors(), swapped(head, "parts_of", partial(_few_parts, backend.device, head.parts_of)):
+        batch = micro_batch(examples, LayoutPlan(layout=setup.layout, head=head)).to("cpu")
+        few_parts = partial(_few_parts, backend.device, cross_entropy.parts_of)
+        with upstream.fake_tensors(), swapped(cross_entropy, "parts_of", few_parts):
             _give_fake_tensors(module, with_gradients=setup.accumulates)
             with meter:
                 with torch.autocast("cpu", setup.autocast) if setup.autocast else nullcontext():
@@ -179,23 +180,23 @@ def _kind(block: nn.Module) -> Any:
 
 
 def _thinned_model(blueprint: Blueprint, setup: PassSetup, meter: _Meter) -> ModelWithLoss:
-    model, objective = blueprint.skeleton(setup.weights), blueprint.objective
+    model, head = blueprint.skeleton(setup.weights), blueprint.head
     if setup.checkpointing:
         enable_gradient_checkpointing(model)
     for blocks in text_blocks(model):
         for skipped in _ThinnedStack(blocks, meter, counts_gradients=not setup.accumulates).skipped:
             vars(skipped)["gradient_checkpointing"] = False
-    chunk, idle = objective.over_vocabulary and is_linear(model.get_output_embeddings()), towers(model)
+    chunk, idle = head.over_vocabulary and is_linear(model.get_output_embeddings()), towers(model)
     for tower in idle.values():
         tower.requires_grad_(False)
     if setup.lora:
         with torch.device("meta"):
             tokens = [0] * setup.trains_tokens
             model = add_lora(
-                Loaded(model, [], ()), objective, LoraChoices(setup.lora), token_ids=tokens, left_alone=idle
+                Loaded(model, [], ()), head, LoraChoices(setup.lora), token_ids=tokens, left_alone=idle
             ).model
-    module = ModelWithLoss(model, objective).train()
-    module.shortcuts = Shortcuts(select=objective.per_token, chunk=chunk, trained_rows=True)
+    module = ModelWithLoss(model, head).train()
+    module.shortcuts = Shortcuts(select=head.per_token, chunk=chunk, trained_rows=True)
     return module
 
 

@@ -103,3 +103,11 @@ def elided(text: str, most: int) -> str:
 
 def print_error(cause: str, cure: str) -> None:
     console(stderr=True).print(Text.assemble(("Error: ", "bold red"), printable(f"{cause}\n{cure}".rstrip())))
+
+
+def figure(value: Any) -> str:
+    if value is None:
+        return "undefined"
+    if isinstance(value, int):
+        return f"{value:,}"
+    return f"{value:.4f}" if abs(value) < 10 else f"{value:,.2f}" if abs(value) < 1e9 else f"{value:.2e}"

@@ -72,14 +72,14 @@ class Activations:
         return max(peak_of_pass(blueprint, each, backend, examples) for each, examples in passes)
 
     def _most_shared(self, shape: PassShape) -> list[Example]:
-        objective = self.size.blueprint.objective
-        if not objective.predicts_next:
+        head = self.size.blueprint.head
+        if not head.predicts_next:
             return []
 
         def tokens(group: list[Example]) -> int:
-            return sum(map(objective.tokens, group))
+            return sum(map(head.tokens, group))
 
-        plan = LayoutPlan(layout="shared", objective=objective)
+        plan = LayoutPlan(layout="shared", head=head)
         examples = [example for example in self.first_step if len(example.input_ids) <= shape.longest]
         group = max(group_examples(examples, plan, shape.tokens), key=tokens, default=[])
         return group if tokens(group) > _MUCH_SHARING * computed_tokens(group, plan) else []
@@ -103,19 +103,19 @@ class Activations:
     @cached_property
     def _packs(self) -> bool:
         blueprint = self.size.blueprint
-        return objection(blueprint.skeleton(), blueprint.objective, "packed") is None
+        return objection(blueprint.skeleton(), blueprint.head, "packed") is None
 
 
 def _longest_examples(blueprint: Blueprint, shape: PassShape, *, uneven: bool) -> list[Example]:
     """A pass full of them, with every token supervised. Examples of one length would spare the gathering of tiles."""
-    objective, (count, rest) = blueprint.objective, divmod(shape.tokens, shape.longest)
+    head, (count, rest) = blueprint.head, divmod(shape.tokens, shape.longest)
     lengths = [shape.longest] * count + [rest] * (uneven and rest > 3)
     if uneven and len(set(lengths)) == 1 and count > 1:
         lengths[0] -= 1
     examples = []
     for length in lengths:
-        target = max(1, length * shape.longest_target // shape.longest) if objective.has_decoder else 0
+        target = max(1, length * shape.longest_target // shape.longest) if head.has_decoder else 0
         ids = [1] * max(2, length - target)
-        outputs = (target or len(ids)) if objective.per_token else len(blueprint.labels)
-        examples.append(Example(ids, objective.made_up_labels([0] * outputs if objective.labels_are_lists else 0)))
+        outputs = (target or len(ids)) if head.per_token else len(blueprint.labels)
+        examples.append(Example(ids, head.made_up_labels([0] * outputs if head.labels_are_lists else 0)))
     return examples

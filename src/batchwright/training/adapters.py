@@ -14,6 +14,7 @@ from batchwright.recipe import Recipe
 from batchwright.reports.terminal import counted
 from batchwright.run.folder import RunFolder
 from batchwright.run_files import CHECKPOINTS
+from batchwright.tasks import task_of
 from batchwright.training.run import Settings
 from batchwright.versions import refuse_old
 
@@ -45,7 +46,7 @@ def judge_adapter(source: ModelSource, recipe: Recipe, settings: Settings, folde
         _refuse_changed_base(source, base, recipe, settings)
         return []
     earlier = source.record.recipe if rank and source.record else recipe
-    if not earlier.objective.has_the_head_of(recipe.objective) or earlier.labels != recipe.labels:
+    if not task_of(earlier).head.has_layers_of(task_of(recipe).head) or earlier.labels != recipe.labels:
         raise BatchwrightError(
             f"The adapter in {source.name} was trained for another task or other labels, and cannot take a new head.",
             f"Merge it first, and train the result: {merge_command(source.name)}",
@@ -74,7 +75,7 @@ def _refuse_changed_base(source: ModelSource, base: str, recipe: Recipe, setting
     if source.adapter and getattr(source.loaded.active_peft_config, "init_lora_weights", True) not in _PLAIN_STARTS:
         return  # such as PiSSA, which changes the base again whenever it is opened
     whole = ["pooler", *(settings.lora_config or {}).get("modules_to_save", ())]
-    whole += [] if source.adapter else saved_in_full(plain, recipe.objective, set())
+    whole += [] if source.adapter else saved_in_full(plain, task_of(recipe).head, set())
     cure = "Save the model and its tokenizer with save_pretrained(), and give that folder as the model."
     try:
         changed = changed_weights(plain, base, source.base_commit(), whole)

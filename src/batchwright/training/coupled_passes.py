@@ -1,4 +1,4 @@
-"""Steps and evaluations of an objective whose terms need several examples.
+"""Steps and evaluations of a head whose terms need several examples.
 
 Where every term of a step lies in one micro-batch, that batch computes its own loss, in the usual single pass.
 Otherwise a pass with no gradient gives every rank every example's value, each rank works out the loss and its slopes
@@ -18,9 +18,9 @@ from batchwright.batching.grouping import whole_rows
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.example import Example
+from batchwright.heads import GroupLoss
+from batchwright.metrics import Metrics
 from batchwright.model.patching import dropout_rates
-from batchwright.objectives.base import Coupled
-from batchwright.objectives.metrics import Metrics
 from batchwright.run.record import SOURCE_LOSS
 from batchwright.training.passes import Passes, Share
 
@@ -28,18 +28,18 @@ _SECONDS_BETWEEN_NOTICES = 30
 
 
 @dataclass
-class CoupledPasses(Passes):
+class GroupLossPasses(Passes):
     references: ReferenceScores = field(default_factory=ReferenceScores)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        assert isinstance(self.plan.objective, Coupled)
-        self.objective = self.plan.objective
+        assert isinstance(self.plan.head, GroupLoss)
+        self.head = self.plan.head
         self._figures: Callable[[], Metrics] = dict
 
     @property
     def evaluates(self) -> bool:
-        return super().evaluates or self.objective.needs_reference
+        return super().evaluates or self.head.needs_reference
 
     @property
     def can_compile(self) -> bool:
@@ -86,10 +86,10 @@ class CoupledPasses(Passes):
             chunks = list(self._in_chunks(row.examples for row in source.eval or ()))
             examples = self._with_references([example for chunk in chunks for example in chunk])
             parts[SOURCE_LOSS + source.name] = torch.cat(list(map(self._evaluated, chunks))), examples
-        each = {name: self.objective.mean_loss(*part) for name, part in parts.items()}
+        each = {name: self.head.mean_loss(*part) for name, part in parts.items()}
         whole = torch.cat([values for values, _ in parts.values()]), [e for _, own in parts.values() for e in own]
-        loss = each.popitem()[1] if len(each) == 1 else self.objective.mean_loss(*whole)
-        return loss, {**each, **self.objective.figures(*whole)}
+        loss = each.popitem()[1] if len(each) == 1 else self.head.mean_loss(*whole)
+        return loss, {**each, **self.head.figures(*whole)}
 
     def _evaluated(self, examples: list[Example]) -> torch.Tensor:
         with self.engine.evaluating():
@@ -100,8 +100,8 @@ class CoupledPasses(Passes):
 
     def lay_out(self, examples: list[Example]) -> Share:
         examples = self._with_references(examples)
-        if self.objective.stays_within_rows:
-            starts = [index for index, example in enumerate(examples) if self.objective.terms(example)]
+        if self.head.stays_within_rows:
+            starts = [index for index, example in enumerate(examples) if self.head.terms(example)]
             rows = [examples[start:end] for start, end in pairwise([*starts, len(examples)])]
             if shares := whole_rows(rows, self.plan, self.max_tokens, self.ranks.count):
                 return replace(self._in_groups(examples, shares[self.ranks.rank]), parts_no_row=True)
@@ -113,11 +113,11 @@ class CoupledPasses(Passes):
         self._seed_dropout(step)
         with self.engine.not_syncing() if self._values_need_gradients else self.engine.without_gradients():
             values = self._values(work).requires_grad_()
-        loss = self.objective.summed_loss(values, work.examples, work.examples)
+        loss = self.head.summed_loss(values, work.examples, work.examples)
         slopes = torch.autograd.grad(loss, values)[0].float().numpy()
-        self._figures = partial(self.objective.figures, values.detach(), work.examples)
+        self._figures = partial(self.head.figures, values.detach(), work.examples)
 
-        learned = [example for example in work.examples if example.side not in self.objective.constant_sides]
+        learned = [example for example in work.examples if example.side not in self.head.constant_sides]
         second = work if len(learned) == len(work.examples) else super().lay_out(learned)
         places = _places(work.examples, second.groups)
         batches = [replace(batch, weights=slopes[own]) for batch, own in zip(second.batches, places, strict=True)]
@@ -129,11 +129,11 @@ class CoupledPasses(Passes):
 
         def loss_of(group: list[Example], values: torch.Tensor) -> torch.Tensor:
             found.append(values.detach())
-            return self.objective.summed_loss(values, group, work.examples)
+            return self.head.summed_loss(values, group, work.examples)
 
         pairs = zip(work.batches, work.groups, strict=True)
         batches = [replace(batch, weights=None, loss_of_values=partial(loss_of, group)) for batch, group in pairs]
-        self._figures = lambda: self.objective.figures(self._gathered(work, found), work.examples)
+        self._figures = lambda: self.head.figures(self._gathered(work, found), work.examples)
         return super()._backward(step, replace(work, batches=batches), weight, scale)
 
     def _values(self, work: Share) -> torch.Tensor:

@@ -11,12 +11,12 @@ from typing import Any
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
+from batchwright.metrics import finite
 from batchwright.model.acceleration import Ways
 from batchwright.model.device_memory import is_out_of_memory, release_memory
-from batchwright.objectives.metrics import finite
 from batchwright.run.checkpoints import TrainingState
 from batchwright.run.record import BEFORE
-from batchwright.training.coupled_passes import CoupledPasses
+from batchwright.training.coupled_passes import GroupLossPasses
 from batchwright.training.engines.base import Engine
 from batchwright.training.journal import Journal, restore
 from batchwright.training.optimizer import LossScale
@@ -80,7 +80,7 @@ def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer
         return None
     only_scored = replace(run, source=run.reference, settings=replace(run.settings, memory_for_passes=None))
     with ready_passes(only_scored, steps, ranks, observer, Ways()) as passes:
-        assert isinstance(passes, CoupledPasses)
+        assert isinstance(passes, GroupLossPasses)
         scores = passes.score_as_reference(steps)
         device = passes.engine.device.type
     del passes
@@ -97,7 +97,7 @@ def _starting_point(passes: Passes, steps: StepSource, references: ReferenceScor
         passes.scale = passes.scale and LossScale.from_json(state.loss_scale)
     else:
         state = TrainingState()
-    if isinstance(passes, CoupledPasses) and passes.objective.needs_reference:
+    if isinstance(passes, GroupLossPasses) and passes.head.needs_reference:
         known = ReferenceScores(state.references) or references
         state.references = passes.references = known or passes.score_as_reference(steps)
     if run.checkpoint or not run.dataset.eval:

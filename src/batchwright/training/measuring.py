@@ -104,5 +104,5 @@ def _fullest_batch(passes: Passes, examples: list[Example], tokens: int) -> Micr
     for length in [passes.longest] * count + [rest] * (rest > 3):
         target = length * passes.longest_target // passes.longest
         body = rng.choices(words, k=max(1, length - target - 2))
-        group.append(made_up(examples[0], body, rng.choices(words, k=max(0, target - 1)), passes.plan.objective))
+        group.append(made_up(examples[0], body, rng.choices(words, k=max(0, target - 1)), passes.plan.head))
     return micro_batch(group, passes.plan)

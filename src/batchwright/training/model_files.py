@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import transformers
 
-from batchwright.model import saving, upstream
+from batchwright.model import embedding_files, saving, upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.multimodal import copy_processor_files
 from batchwright.model.saving import save_in_parts, save_tokenizer
@@ -68,7 +68,7 @@ def write_model(engine: Engine, groups: Iterator[Weights], folder: Path) -> None
     """On the main rank. `groups` is its `gather_weights`, which the others go through meanwhile."""
     run, model = engine.run, engine.module.model
     plain = without_adapter(model)
-    generates = run.recipe.objective.generates
+    generates = run.head.generates
     if generates:
         plain.generation_config = _generation_config(plain, run)
         plain.config.task_specific_params = None  # T5's would put its own prefix before every prompt
@@ -79,11 +79,11 @@ def write_model(engine: Engine, groups: Iterator[Weights], folder: Path) -> None
             plain.generation_config.save_pretrained(folder)
     else:
         save_in_parts(model, groups, folder, torch.float32)
-    save_tokenizer(run.source.tokenizer, run.recipe, plain.config, folder)
+    save_tokenizer(run.source.tokenizer, run.recipe, run.head, plain.config, folder)
     copy_processor_files(plain.config, run.source.homes, folder)
-    run.recipe.objective.write_files(plain.config, run.recipe.max_length, folder)
+    run.task.write_files(plain.config, run.recipe.max_length, folder)
     if _has_grown_table(engine):
-        _let_table_grow(folder / "sentence_bert_config.json", run.source.vocabulary_size)
+        _let_table_grow(folder / embedding_files.LENGTH, run.source.vocabulary_size)
 
 
 def _has_adapter(model: Any) -> bool:
@@ -93,7 +93,7 @@ def _has_adapter(model: Any) -> bool:
 def _has_grown_table(engine: Engine) -> bool:
     """Whether an embedding adapter has more tokens than its base. sentence-transformers never resizes a base."""
     run = engine.run
-    if not run.settings.lora or run.recipe.objective.has_head:
+    if not run.settings.lora or run.head.has_layers:
         return False
     return bool(run.source.vocabulary_size != run.source.stored_vocabulary_size)
 

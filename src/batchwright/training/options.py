@@ -12,7 +12,7 @@ from typing import Any
 from batchwright import shell
 from batchwright.data.several import Several, each_source
 from batchwright.data.templates import Template
-from batchwright.encoding.input_files import data_files, model_files
+from batchwright.dataset.input_files import data_files, model_files
 from batchwright.errors import BatchwrightError
 from batchwright.model.hardware import gpu_count, has_nccl
 from batchwright.options import (

@@ -23,7 +23,7 @@ _FACTOR = 10
 
 def scale_output_layer(loaded: Loaded, run: Run, undo: ExitStack) -> None:
     """Give it the targets' mean and spread, unless it was trained for numbers like them."""
-    if not run.recipe.objective.scales_its_output:
+    if not run.task.scales_its_output:
         return
     targets = run.dataset.train.per_row("labels").to_numpy()
     layer = [module for module in loaded.model.modules() if isinstance(module, nn.Linear)][-1]

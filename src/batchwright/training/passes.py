@@ -22,17 +22,17 @@ from batchwright.batching.layouts import MicroBatch, StepTotals, filler, micro_b
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
+from batchwright.metrics import Metrics
 from batchwright.model.anatomy import HostCopy
 from batchwright.model.device_memory import PassMemory, bound_reserve, is_out_of_memory, release_memory
 from batchwright.model.failures import brief
-from batchwright.objectives.metrics import Metrics
 from batchwright.run.record import SOURCE_LOSS
 from batchwright.training.engines.base import Engine
 from batchwright.training.optimizer import LossScale, rate_factor
 from batchwright.training.run import Observer, Settings
 
 if TYPE_CHECKING:
-    from batchwright.encoding.store import ExampleStore
+    from batchwright.dataset.store import ExampleStore
 
 Result = TypeVar("Result")
 
@@ -74,7 +74,7 @@ class Passes:
     @cached_property
     def longest_target(self) -> int:
         """Tokens in the longest answer of a decoder; 0 without one."""
-        return int(self.data.train.supervised().max()) if self.plan.objective.has_decoder else 0
+        return int(self.data.train.supervised().max()) if self.plan.head.has_decoder else 0
 
     @cached_property
     def longest(self) -> int:
@@ -108,7 +108,7 @@ class Passes:
             "loss": loss,
             "learning_rate": self.settings.learning_rate * factor,
             "grad_norm": norm,
-            "tokens": sum(self.plan.objective.tokens(example) for example in examples),
+            "tokens": sum(self.plan.head.tokens(example) for example in examples),
             "computed_tokens": computed,
             "seconds": round(time.perf_counter() - began, 6),
         }
@@ -216,7 +216,7 @@ class Passes:
         return results
 
     def _items(self, examples: list[Example]) -> int:
-        return sum(self.plan.objective.terms(example) for example in examples)
+        return sum(self.plan.head.terms(example) for example in examples)
 
     def lay_out(self, examples: list[Example]) -> Share:
         own = share_among_ranks(examples, self.plan, self.ranks.count)[self.ranks.rank]

@@ -9,16 +9,16 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from batchwright.batching.grouping import economical_micro_batch
-from batchwright.encoding.dataset import Dataset
+from batchwright.dataset.dataset import Dataset
 from batchwright.errors import BatchwrightError, require
 from batchwright.model import hardware
 from batchwright.model.loading import merge_command
 from batchwright.model.lora import target_layers
 from batchwright.model.size import measure
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Defaults
 from batchwright.options import TrainingOptions, flag
 from batchwright.run.folder import RunFolder
+from batchwright.tasks.base import Defaults
 from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget, refuse_what_cannot_run
 from batchwright.training.options import Request
 from batchwright.training.ranks import Ranks
@@ -26,19 +26,19 @@ from batchwright.training.run import Settings, added_targets
 
 
 def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ranks) -> tuple[Settings, MemoryBudget]:
-    training, scale, output, objective = request.training, request.scale, request.output, dataset.recipe.objective
+    training, scale, output, head = request.training, request.scale, request.output, dataset.head
     assert scale.processes is not None
     _refuse_idle_lora_options(request, source)
     if source.adapter:  # a model that has an adapter goes on training it
         training = replace(training, lora=training.lora or source.adapter.rank)
     if training.lora:
         require("peft", package="peft", purpose="--lora")
-    size = measure(source, objective, dataset.recipe.labels)
+    size = measure(source, head, dataset.recipe.labels)
     if training.lora_targets:
         target_layers(size.blueprint.skeleton(), training.lora_targets)  # refuses a name that the model lacks
     machine = hardware.detect(distributed=scale.engine is not None)
     workload = Workload(
-        defaults=objective.defaults,
+        defaults=dataset.task.defaults,
         parameters=size.parameters,
         rows=len(dataset.train),
         tokens=dataset.train.tokens,
@@ -62,9 +62,9 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
         memory_for_passes=math.inf if machine.device == "cuda" and scale.memory_check else None,
         may_checkpoint=scale.gradient_checkpointing is None,
     )
-    objective.refuse_small_step(min(settings.batch_size, len(dataset.train)), dataset.train.most_examples_in_a_row)
+    dataset.task.refuse_small_step(min(settings.batch_size, len(dataset.train)), dataset.train.most_examples_in_a_row)
     refuse_what_cannot_run(settings, size, machine)
-    longest_target = int(dataset.train.supervised().max()) if objective.has_decoder else 0
+    longest_target = int(dataset.train.supervised().max()) if head.has_decoder else 0
     budget = MemoryBudget(
         size=size,
         hardware=machine,
@@ -104,7 +104,7 @@ def _with_micro_batch(settings: Settings, budget: MemoryBudget) -> Settings:
         return settings
     most = MOST_MICRO_BATCH_TOKENS[budget.hardware.device]
     if budget.hardware.device == "cpu":
-        most = economical_micro_batch(budget.first_step, budget.size.blueprint.objective, most)
+        most = economical_micro_batch(budget.first_step, budget.size.blueprint.head, most)
     return replace(settings, micro_batch_tokens=budget.micro_batch_tokens(settings, most))
 
 

@@ -5,12 +5,12 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 
 from batchwright.batching.steps import StepSource
+from batchwright.heads import GroupLoss
 from batchwright.model.acceleration import Ways
 from batchwright.model.backend import choose_backend
 from batchwright.model.patching import swapped
 from batchwright.model.probe import choose_layout
-from batchwright.objectives.base import Coupled
-from batchwright.training.coupled_passes import CoupledPasses
+from batchwright.training.coupled_passes import GroupLossPasses
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.start import running_engine
 from batchwright.training.measuring import size_passes
@@ -61,7 +61,7 @@ def _probed(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
     for notice in verdict.notices:
         observer.notice(notice)
     scale = LossScale() if settings.precision == "fp16" else None
-    kind = CoupledPasses if isinstance(verdict.plan.objective, Coupled) else Passes
+    kind = GroupLossPasses if isinstance(verdict.plan.head, GroupLoss) else Passes
     return kind(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
 
 

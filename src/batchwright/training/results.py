@@ -18,6 +18,7 @@ from batchwright.batching.steps import StepSource
 from batchwright.data.reading import BadRows
 from batchwright.data.records import Record
 from batchwright.errors import BatchwrightError
+from batchwright.heads import Head, needs_reference
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.scoring import Scores, score
 from batchwright.inference.user_metric import UserMetric
@@ -25,15 +26,14 @@ from batchwright.model.device_memory import is_out_of_memory
 from batchwright.model.failures import brief
 from batchwright.model.hardware import device_kind
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Coupled, Objective, needs_reference
 from batchwright.options import InferenceOptions
-from batchwright.reports.model_card import model_card
 from batchwright.reports.progress import ProgressDisplay
-from batchwright.reports.run_page import run_page
 from batchwright.reports.terminal import notices_once, print_notice
 from batchwright.run import hub
 from batchwright.run.record import BEFORE, RunRecord
 from batchwright.run_files import CARD, REPORT
+from batchwright.training.reports.model_card import model_card
+from batchwright.training.reports.page import run_page
 from batchwright.training.run import Run
 from batchwright.training.scored_rows import choose_sample, is_scored
 from batchwright.training.signals import ending_by_exception
@@ -86,7 +86,7 @@ class HeldOutScoring:
             return
         if self.after.rows < (held_out := len(self._run.dataset.eval or ())):
             self.say(
-                f"Metrics other than {self._run.recipe.objective.loss_in_words} are from {self.after.rows:,} of the "
+                f"Metrics other than {self._run.task.loss_in_words} are from {self.after.rows:,} of the "
                 f"{held_out:,} held-out rows, chosen at random. --metric-rows scores more."
             )
         for sentence in self.after.notices:
@@ -133,13 +133,13 @@ class HeldOutScoring:
 
     def _score_the_trained(self, trained: ModelSource) -> None:
         run, doing = self._run, "Scoring the trained model"
-        wants_reference = self._scores_the_loss and needs_reference(run.recipe.objective)
+        wants_reference = self._scores_the_loss and needs_reference(run.head)
         if wants_reference and self._references is None:
             with self._attempt("Scoring the reference model"):
                 self._score_as_reference(run.reference or trained.began_with())
         predictor = self._predictor(trained)
         if wants_reference and self._references is None:
-            scored = run.recipe.objective.loss_in_words
+            scored = run.task.loss_in_words
             self.say(f"With no reference model, {scored} is as training measured it, in {run.settings.precision}.")
         elif self._scores_the_loss:
             self._losses |= self._loss(predictor, doing).metrics
@@ -152,7 +152,7 @@ class HeldOutScoring:
     def _starts_with_a_head(self) -> bool:
         """A loaded model whose head does not fit is refused by training, with the cure."""
         model, recipe = self._run.source.loaded, self._run.recipe
-        outputs = len(recipe.objective.head_names(recipe.labels))
+        outputs = len(self._run.head.output_names(recipe.labels))
         return model is None or not outputs or model.config.num_labels == outputs
 
     @contextmanager
@@ -170,7 +170,7 @@ class HeldOutScoring:
     @cached_property
     def _sample(self) -> list[Record] | None:
         run = self._run
-        if not run.dataset.eval or self._rows == 0 or not run.recipe.scores_predictions:
+        if not run.dataset.eval or self._rows == 0 or not run.task.scores_predictions:
             return None
         others = [each.name for each in run.dataset.sources if each.eval and not is_scored(each, run.recipe)]
         if others:
@@ -178,7 +178,7 @@ class HeldOutScoring:
         if len(others) == sum(bool(each.eval) for each in run.dataset.sources):
             return None
         if run.settings.shards_weights and self._rows is None:
-            scored = run.recipe.objective.loss_in_words
+            scored = run.task.loss_in_words
             self.say(f"Only {scored} is scored, since the model may not fit on one device. See --metric-rows.")
             return None
         settings = run.settings
@@ -243,9 +243,8 @@ def score_and_report(run: Run, record: RunRecord, scoring: HeldOutScoring, repos
         with _saying_how_to_go_on(run, record):
             scoring.after_training()
         record = replace(record, metrics=record.metrics | scoring.metrics())
-        if isinstance(objective := run.recipe.objective, Coupled):
-            for sentence in objective.remarks(record.metrics):
-                scoring.say(sentence)
+        for sentence in run.task.remarks(record.metrics):
+            scoring.say(sentence)
         _write_pages(run, record, scoring, repository)
     if repository:
         print_notice(f"Uploaded to {hub.push(run.folder, record.files, repository)}")
@@ -269,13 +268,13 @@ def _write_pages(run: Run, record: RunRecord, scoring: HeldOutScoring, repositor
     folder = run.folder
     with folder.writing():
         folder.write_record(record)
-    padding = padding_factor(run.steps(), run.settings.max_steps, run.recipe.objective)
+    padding = padding_factor(run.steps(), run.settings.max_steps, run.head)
     folder.write_page(REPORT, run_page(record, folder.steps(), scoring.before, scoring.after, scoring.notices, padding))
     folder.write_page(CARD, model_card(record, repository or folder.path.resolve().name))
 
 
-def padding_factor(steps: StepSource, count: int, objective: Objective) -> float:
+def padding_factor(steps: StepSource, count: int, head: Head) -> float:
     """The tokens of the first of `count` steps as single padded batches, over those of their examples."""
     batches = [steps.examples(step + 1) for step in range(min(count, _SAMPLED_STEPS))]
-    padded = sum(computed_tokens(batch, LayoutPlan(layout="padded", objective=objective)) for batch in batches)
-    return padded / sum(objective.tokens(example) for batch in batches for example in batch)
+    padded = sum(computed_tokens(batch, LayoutPlan(layout="padded", head=head)) for batch in batches)
+    return padded / sum(head.tokens(example) for batch in batches for example in batch)

@@ -11,6 +11,7 @@ from batchwright.run.checkpoints import Checkpoint
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
 from batchwright.run_files import STEP_LOG
+from batchwright.tasks import task_of
 from batchwright.training.options import Request
 
 _TRAINING = [option.name for option in fields(TrainingOptions) if option.name != "epochs"]  # stored as max_steps
@@ -42,8 +43,9 @@ def refuse_differences(previous: PreviousRun, now: RunRecord, folder: RunFolder)
     names = [name for name in ("seed", "lora_config", *_TRAINING) if name != "eval_every" or then.settings["keep_best"]]
     differences = _changes(then.settings, now.settings, names)
     differences += _model_change(then, now)
-    if then.recipe.objective != now.recipe.objective or then.reference_fingerprint != now.reference_fingerprint:
-        own = _changes(then.data_options, now.data_options, ["task", *now.recipe.objective.options])
+    task = task_of(now.recipe)
+    if not task.learns_as(task_of(then.recipe)) or then.reference_fingerprint != now.reference_fingerprint:
+        own = _changes(then.data_options, now.data_options, ["task", *task.options])
         differences += own or ["The model's own settings for the task, or the reference model, have changed"]
     elif (then.fingerprint, then.recipe.labels) != (now.fingerprint, now.recipe.labels):
         differences.append(_data_change(then, now))

@@ -9,16 +9,18 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import torch
 
+from batchwright.heads import Head
 from batchwright.model.hardware import DTYPES
 from batchwright.model.source import ModelSource
 from batchwright.options import EngineName, Optimizer, Precision, Schedule
 from batchwright.recipe import Recipe
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
+from batchwright.tasks.base import Task
 
 if TYPE_CHECKING:  # `verify` runs an engine where pyarrow is not installed
-    from batchwright.encoding.dataset import Dataset
-    from batchwright.encoding.drawing import StoredSteps
+    from batchwright.dataset.dataset import Dataset
+    from batchwright.dataset.drawing import StoredSteps
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +135,14 @@ class Run:
         return self.dataset.recipe
 
     @property
+    def task(self) -> Task:
+        return self.dataset.task
+
+    @property
+    def head(self) -> Head:
+        return self.dataset.head
+
+    @property
     def checkpoint(self) -> Path | None:
         """Where to go on from."""
         return self.previous.checkpoint if self.previous else None
@@ -147,7 +157,7 @@ class Run:
 
 def added_targets(source: ModelSource, dataset: Dataset) -> list[int]:
     """Tokens that the model must learn to say, and that may be newer than its weights."""
-    if not dataset.recipe.objective.over_vocabulary:
+    if not dataset.head.over_vocabulary:
         return []
     config, tokenizer = source.config.get_text_config(), source.tokenizer
     ends = getattr(config, "eos_token_id", None)

@@ -9,8 +9,8 @@ from itertools import chain
 
 from batchwright.batching.grouping import computed_tokens_by_layout
 from batchwright.data.records import Record
-from batchwright.encoding.data_source import DataSource
-from batchwright.encoding.dataset import Dataset
+from batchwright.dataset.data_source import DataSource
+from batchwright.dataset.dataset import Dataset
 from batchwright.inference.predictor import BATCH_ROWS
 from batchwright.recipe import Recipe
 
@@ -39,21 +39,22 @@ def choose_sample(
 
 def is_scored(source: DataSource, leading: Recipe) -> bool:
     """Whether it has held-out rows that are prompted as the trained model is."""
-    own, usual = source.recipe.columns, leading.columns
-    return bool(source.eval) and (own.conversational, own.target_kind) == (usual.conversational, usual.target_kind)
+    own = source.recipe.columns
+    usual = leading.columns
+    return bool(source.eval) and (own.conversational, own.task) == (usual.conversational, usual.task)
 
 
 def _affordable(dataset: Dataset, steps: int, batch_size: int, device: str) -> int:
-    store, objective = dataset.eval, dataset.recipe.objective
+    store, head = dataset.eval, dataset.head
     assert store is not None
     examples = dataset.train.examples(range(min(batch_size, len(dataset.train))))
-    computed = min(computed_tokens_by_layout(examples, objective, max_tokens=2**31).values())
-    unshared = computed / sum(objective.tokens(example) for example in examples)
+    computed = min(computed_tokens_by_layout(examples, head, max_tokens=2**31).values())
+    unshared = computed / sum(head.tokens(example) for example in examples)
     trained = dataset.train.tokens / len(dataset.train) * batch_size * steps
     allowance = SHARE_OF_TRAINING * _TRAINING_PASS * unshared * trained
     per_row = 2 * unshared * store.tokens / len(store)
     fewest = _FEWEST_LABELLED
-    if dataset.recipe.learns_answers:
+    if dataset.task.learns_answers:
         most = dataset.recipe.answer_limit()
         per_row += _GENERATED_TOKEN * (most + store.supervised().mean())  # before training, a model may ramble
         per_row += 2 * _DECODING_STEP[device] * most / BATCH_ROWS[device]

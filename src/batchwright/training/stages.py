@@ -9,14 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from batchwright.encoding.dataset import Dataset, prepare_dataset
+from batchwright.dataset.dataset import Dataset, prepare_dataset
 from batchwright.errors import BatchwrightError
+from batchwright.heads import needs_reference
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.new_tokens import add_rows, add_to_tokenizer, rows_restored
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import needs_reference
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
-from batchwright.reports.run import print_plan, rising_loss
 from batchwright.reports.terminal import print_notice, when_notices_are_lost
 from batchwright.run import hub
 from batchwright.run.folder import PreviousRun, RunFolder
@@ -30,6 +29,7 @@ from batchwright.training.loop import fit
 from batchwright.training.options import Request, absolute_name, read_request
 from batchwright.training.planning import plan_run
 from batchwright.training.ranks import Ranks, join, launched_from_outside
+from batchwright.training.reports.terminal import print_plan, rising_loss
 from batchwright.training.results import HeldOutScoring, score_and_report
 from batchwright.training.run import Observer, Run, Settings, Stopped, Unobserved
 from batchwright.training.signals import StopRequest, exit_for
@@ -116,7 +116,7 @@ def _plan(
     settings, budget = plan_run(request, source, dataset, ranks)
     begun = previous.record if previous else None
     of_reference = begun.reference_fingerprint if begun else None
-    is_own_reference = reference is None and needs_reference(dataset.recipe.objective)
+    is_own_reference = reference is None and needs_reference(dataset.head)
     record = RunRecord(
         model=absolute_name(source.name),
         data=request.data_name,

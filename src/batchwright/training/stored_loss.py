@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from batchwright.batching.reference_scores import ReferenceScores
-from batchwright.encoding.dataset import Dataset
+from batchwright.dataset.dataset import Dataset
+from batchwright.heads import needs_reference
 from batchwright.inference.held_out_loss import HeldOutLoss
 from batchwright.inference.predictor import Predictor
-from batchwright.objectives.base import needs_reference
 from batchwright.reports.progress import OnRows
 from batchwright.run.record import SOURCE_LOSS
 
@@ -17,7 +17,7 @@ class StoredLoss(NamedTuple):
     metrics: dict[str, float]
     """Those that are defined."""
     as_reference: ReferenceScores | None
-    """Each example's own loss, where the objective measures one model against another."""
+    """Each example's own loss, where the head measures one model against another."""
 
 
 def stored_loss(
@@ -42,4 +42,4 @@ def stored_loss(
     if len(parts) > 1:
         metrics |= {name: part.metrics()["loss"] for name, part in parts.items()}
     defined = {name: value for name, value in metrics.items() if value is not None}
-    return StoredLoss(defined, whole.as_reference() if needs_reference(dataset.recipe.objective) else None)
+    return StoredLoss(defined, whole.as_reference() if needs_reference(dataset.head) else None)

@@ -15,13 +15,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batchwright.batching.grouping import LAYOUTS, Layout
 from batchwright.example import Example
+from batchwright.heads import Head
 from batchwright.model.acceleration import Ways
 from batchwright.model.comparison import Comparison, Gradient, worst_error
 from batchwright.model.cpu.products import prefers_onednn
 from batchwright.model.failures import brief
 from batchwright.model.hardware import DTYPES
 from batchwright.model.probe import objection
-from batchwright.objectives.base import Objective
 from batchwright.options import Precision
 from batchwright.training.optimizer import LossScale
 from batchwright.training.warm_up import NEEDS_TILES
@@ -52,7 +52,7 @@ def check_gradients(
     case = GradientCheck(model=specimen.name, precision=precision, lora=lora, checkpointing=False, layout="padded")
     try:
         model = _model(specimen, device, precision, lora=lora)
-        truth, noise, allowed = _reference(model, specimen.objective, examples, precision, lora=lora)
+        truth, noise, allowed = _reference(model, specimen.head, examples, precision, lora=lora)
     except Exception as error:
         yield replace(case, failure=f"The plain model failed, so nothing could be compared ({brief(error)}).")
         return
@@ -67,9 +67,9 @@ def check_gradients(
             learning_rate=0.0,
             max_grad_norm=0.0,
             # The longest example has company in its pass, and the step takes more than one.
-            micro_batch_tokens=max(map(specimen.objective.tokens, examples)) + 48,
+            micro_batch_tokens=max(map(specimen.head.tokens, examples)) + 48,
         )
-        layouts = _layouts(model, specimen.objective, known=known)
+        layouts = _layouts(model, specimen.head, known=known)
         runs = [(layout, Ways()) for layout in layouts]
         if faster and faster.names and layouts[0] != "padded":
             runs.append((layouts[0], faster))
@@ -85,10 +85,10 @@ def check_gradients(
             yield check
 
 
-def _layouts(model: Any, objective: Objective, *, known: bool) -> Sequence[Layout]:
+def _layouts(model: Any, head: Head, *, known: bool) -> Sequence[Layout]:
     if known:  # without asking the probe's module, which is under test
-        return LAYOUTS if objective.predicts_next else LAYOUTS[1:]
-    return [layout for layout in LAYOUTS if objection(model, objective, layout) is None]
+        return LAYOUTS if head.predicts_next else LAYOUTS[1:]
+    return [layout for layout in LAYOUTS if objection(model, head, layout) is None]
 
 
 def _model(specimen: Specimen, device: str, precision: Precision, *, lora: bool) -> Any:
@@ -103,31 +103,31 @@ def _model(specimen: Specimen, device: str, precision: Precision, *, lora: bool)
 
 
 def _reference(
-    model: Any, objective: Objective, examples: Sequence[Example], precision: Precision, *, lora: bool
+    model: Any, head: Head, examples: Sequence[Example], precision: Precision, *, lora: bool
 ) -> tuple[Gradient, float, float]:
     """The truth, the plain model's own error, and the error allowed. Leaves frozen weights in the run's precision."""
     if precision == "fp32":
-        rounded = _one_at_a_time(model, objective, examples, precision)
+        rounded = _one_at_a_time(model, head, examples, precision)
         for parameter in model.parameters():  # a last bit's change shows how far this model carries a rounding error
             parameter.data = parameter.data.nextafter(torch.randn_like(parameter))
     with sdpa_kernel(SDPBackend.MATH):
-        truth = _one_at_a_time(model, objective, examples, "fp32")
+        truth = _one_at_a_time(model, head, examples, "fp32")
     in_fp32 = Comparison.in_training(model)
     if precision != "fp32":
         for parameter in model.parameters():
             if lora and not parameter.requires_grad:
                 parameter.data = parameter.data.to(DTYPES[precision])
-        rounded = _one_at_a_time(model, objective, examples, precision)
+        rounded = _one_at_a_time(model, head, examples, precision)
     noise = worst_error(rounded, truth)
     return truth, noise, in_fp32.widened_by(noise).allowed
 
 
-def _one_at_a_time(model: Any, objective: Objective, examples: Sequence[Example], precision: Precision) -> Gradient:
-    items, scale = sum(map(objective.items, examples)), LossScale() if precision == "fp16" else LossScale(1.0)
+def _one_at_a_time(model: Any, head: Head, examples: Sequence[Example], precision: Precision) -> Gradient:
+    items, scale = sum(map(head.items, examples)), LossScale() if precision == "fp16" else LossScale(1.0)
     while True:
         for example in examples:
             with at_precision(model, precision):
-                loss = summed_loss(model, objective, [example])
+                loss = summed_loss(model, head, [example])
             (loss.float() * (scale.value / items)).backward()
         gradient = {name: tensor.div_(scale.value) for name, tensor in _gradient_of(model).items()}
         model.zero_grad()
@@ -167,7 +167,7 @@ def _stepped(check: GradientCheck, run: Rehearsal, model: Any, truth: Gradient, 
 
 def _refused_shortcuts(run: Rehearsal) -> list[str]:
     module = run.passes.engine.module
-    applies = {"select": module.objective.per_token, "chunk": module.objective.over_vocabulary}
+    applies = {"select": module.head.per_token, "chunk": module.head.over_vocabulary}
     return [name for name, taken in asdict(module.shortcuts).items() if not taken and applies.get(name, True)]
 
 

@@ -33,7 +33,7 @@ def check_memory(
     specimen: Specimen, length: int, hardware: Hardware, precision: Precision, *, lora: bool, known: bool
 ) -> MemoryCheck:
     """LoRA comes with checkpointing, as where memory is short. For a `known` model, a high estimate fails too."""
-    prompt = length // 2 if specimen.objective.has_decoder else 2
+    prompt = length // 2 if specimen.head.has_decoder else 2
     shape = RowShape(rows=1, prompt=(prompt - 1, prompt), answer=(length - prompt, length - prompt)).within(specimen)
     checkpointing = lora and specimen.outline.supports_gradient_checkpointing
     budget = memory_budget(specimen, hardware, shape)

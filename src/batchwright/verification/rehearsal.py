@@ -9,14 +9,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from batchwright.data.meaning import Columns
+from batchwright.data.columns import Columns
 from batchwright.example import Example
+from batchwright.heads import Head
 from batchwright.model.acceleration import Ways
 from batchwright.model.hardware import Hardware
 from batchwright.model.size import measure
 from batchwright.options import Precision
 from batchwright.recipe import Recipe
 from batchwright.run.folder import RunFolder
+from batchwright.tasks import all_variants
+from batchwright.tasks.base import Task
 from batchwright.training.memory import MemoryBudget
 from batchwright.training.passes import Passes
 from batchwright.training.preparing import ready_passes
@@ -63,8 +66,8 @@ def usual_settings(
 
 
 def memory_budget(specimen: Specimen, hardware: Hardware, shape: RowShape) -> MemoryBudget:
-    size = measure(specimen.source(), specimen.objective, specimen.labels)
-    target = shape.answer[1] if specimen.objective.has_decoder else 0
+    size = measure(specimen.source(), specimen.head, specimen.labels)
+    target = shape.answer[1] if specimen.head.has_decoder else 0
     return MemoryBudget(size=size, hardware=hardware, local_processes=1, longest=shape.longest, longest_target=target)
 
 
@@ -74,13 +77,18 @@ class _StepsInMemory:
 
     steps: Steps
     recipe: Recipe
+    task: Task
     eval = None
+
+    @property
+    def head(self) -> Head:
+        return self.task.head
 
     def examples(self, step: int) -> list[Example]:
         return self.steps[step - 1]
 
     def supervised(self) -> NDArray[np.int64]:
-        return np.array([self.recipe.objective.items(example) for step in self.steps for example in step])
+        return np.array([self.head.items(example) for step in self.steps for example in step])
 
     def drawn(self, steps: int) -> Iterator[list[Example]]:
         return (self.examples(step + 1) for step in range(steps))
@@ -131,8 +139,9 @@ def rehearsal(
     specimen: Specimen, model: Any, settings: Settings, steps: Steps, ways: Ways | None = None
 ) -> Iterator[Rehearsal]:
     """`model` is trained in place. It takes only the faster `ways` that are asked for."""
-    columns = Columns(task=next(iter(specimen.objective.tasks)), inputs=())
-    source = _StepsInMemory(steps, Recipe(columns=columns, objective=specimen.objective, labels=specimen.labels))
+    task = next(task for task in all_variants() if task.head == specimen.head)
+    recipe = Recipe(columns=Columns(task=task.name, inputs=()), labels=specimen.labels)
+    source = _StepsInMemory(steps, task.stored_in(recipe), task)
     unwritten: dict[str, Any] = {"dataset": source, "record": None, "folder": RunFolder(Path("unwritten"))}
     run, listener = Run(source=specimen.source(model), settings=settings, **unwritten), _Listener()
     with ready_passes(run, source, Ranks(), listener, ways or Ways()) as passes:

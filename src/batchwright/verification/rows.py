@@ -44,13 +44,13 @@ class _Draw:
         return self.random.choices(range(_FIRST_ORDINARY_TOKEN, self._specimen.config.vocab_size), k=count)
 
     def example(self, ids: list[int], answer: int) -> Example:
-        """`answer` tokens of the row are learned, where the objective learns tokens."""
-        objective = self._specimen.objective
-        if objective.has_decoder:
+        """`answer` tokens of the row are learned, where the head learns tokens."""
+        head = self._specimen.head
+        if head.has_decoder:
             return Example(ids[:-answer], ids[-answer:])
-        if objective.predicts_next:
+        if head.predicts_next:
             return Example(ids, [IGNORE] * (len(ids) - answer) + ids[-answer:])
-        if not objective.per_token:
+        if not head.per_token:
             return Example(ids, self.random.randrange(len(self._specimen.labels)))
         chosen = set(self.random.sample(range(len(ids)), answer))
         return Example(ids, [token if place in chosen else IGNORE for place, token in enumerate(self.tokens(len(ids)))])

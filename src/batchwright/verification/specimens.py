@@ -9,12 +9,12 @@ import torch
 import transformers
 from tokenizers import Tokenizer, models
 
+from batchwright.family import Family
+from batchwright.heads import PRETRAINING_HEADS, ClassHead, Head
 from batchwright.model.anatomy import blocks, family_of, stacks
 from batchwright.model.loading import auto_class, config_for
 from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.source import ModelSource
-from batchwright.objectives import language_objective, objective_for, usual_task
-from batchwright.objectives.base import Family, Objective, TargetKind
 
 LORA_RANK = 16
 
@@ -43,7 +43,7 @@ _QWEN_FOR_A_CPU = _QWEN | _TINY | {"vocab_size": 4096, "hidden_size": 256, "inte
 class Specimen:
     name: str
     config: Any
-    objective: Objective
+    head: Head
     labels: tuple[str, ...] = ()
     trust_remote_code: bool = False
 
@@ -55,11 +55,11 @@ class Specimen:
 
     def build(self, device: str, dtype: torch.dtype = torch.float32) -> Any:
         """With dropout off, and with weights large enough that attention is far from even."""
-        config = config_for(self.source(), self.objective, self.labels)
+        config = config_for(self.source(), self.head, self.labels)
         config.initializer_range = config.init_std = config.hidden_size**-0.5
         torch.manual_seed(0)
         with torch.device(device):
-            model = auto_class(self.objective, config).from_config(
+            model = auto_class(self.head, config).from_config(
                 config, dtype=dtype, trust_remote_code=self.trust_remote_code
             )
         for module in model.modules():
@@ -69,8 +69,8 @@ class Specimen:
 
     def adapted(self, model: Any) -> Any:
         """With adapters as they are later in a run. At first, half of each is zero and the other gets no gradient."""
-        source = self.source(model).load(self.objective, self.labels, device=model.device)
-        adapted = add_lora(source, self.objective, LoraChoices(LORA_RANK)).model
+        source = self.source(model).load(self.head, self.labels, device=model.device)
+        adapted = add_lora(source, self.head, LoraChoices(LORA_RANK)).model
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:
                 torch.nn.init.normal_(parameter, std=0.02)
@@ -97,12 +97,11 @@ class Specimen:
 def built_in_specimens() -> list[Specimen]:
     """Grouped queries; a sliding window and capped logits; cross-attention and a relative bias; an encoder's head."""
     encoder = _built_in("bert", _TINY | {"intermediate_size": 128, "max_position_embeddings": 4096})
-    classifying = objective_for(usual_task(TargetKind.CLASS), encoder.family, encoder.name)
     return [
         _built_in("qwen2", _TINY_DECODER | _QWEN),
         _built_in("gemma3_text", _TINY_DECODER | _WINDOWS_AND_CAP),
         _built_in("t5", _TINY_T5 | {"feed_forward_proj": "gated-gelu", "decoder_start_token_id": 0}),
-        replace(encoder, objective=classifying, labels=("a", "b", "c")),
+        replace(encoder, head=ClassHead(), labels=("a", "b", "c")),
     ]
 
 
@@ -122,17 +121,17 @@ def named_specimen(name: str, *, trust_remote_code: bool) -> tuple[Specimen, lis
     if kinked := [key for key, value in vars(config).items() if isinstance(value, str) and value == "relu"]:
         notes.append("GELU stands in for ReLU, at whose kink a rounding error can switch a gradient on or off.")
         config.update(dict.fromkeys(kinked, "gelu"))
-    objective = language_objective(family_of(config))
-    return Specimen(name, _repeatable(config), objective, trust_remote_code=trust_remote_code), notes
+    head = PRETRAINING_HEADS[family_of(config)]
+    return Specimen(name, _repeatable(config), head, trust_remote_code=trust_remote_code), notes
 
 
 def _built_in(model_type: str, settings: dict[str, Any]) -> Specimen:
     config = transformers.AutoConfig.for_model(model_type, pad_token_id=0, bos_token_id=1, eos_token_id=2, **settings)
-    return Specimen(model_type, _repeatable(config), language_objective(family_of(config)))
+    return Specimen(model_type, _repeatable(config), PRETRAINING_HEADS[family_of(config)])
 
 
 def _repeatable(config: Any) -> Any:
-    """Nothing random in a forward pass, and no loss but the objective's."""
+    """Nothing random in a forward pass, and no loss but the head's."""
     random = [
         key for key, value in vars(config).items() if isinstance(value, float) and ("drop" in key or "jitter" in key)
     ]

@@ -49,7 +49,7 @@ def check_speed(
         layout, ways, ours = race.ours()
         others = {"stock padded": race.theirs(stock.padded)}
         # Where the probe finds that packing changes the result, a padding-free step is no rival.
-        if specimen.objective.predicts_next and layout in ("shared", "packed"):
+        if specimen.head.predicts_next and layout in ("shared", "packed"):
             others["stock padding-free"] = race.theirs(stock.padding_free)
     except Exception as error:  # a kernel or a driver can fail in any way, and that is a result
         return replace(check, failure=f"A step failed ({brief(error)}).")
@@ -92,7 +92,7 @@ class _Race:
         model = self._new_model()
         if collate is stock.padding_free and self._has_flash_attention():
             model.set_attn_implementation("flash_attention_2")
-        loop = stock.StockLoop(model, self._specimen.objective, self._settings, collate, rows)
+        loop = stock.StockLoop(model, self._specimen.head, self._settings, collate, rows)
         return self._rate(lambda index: loop.step(self._steps[index]))
 
     def _has_flash_attention(self) -> bool:
@@ -112,4 +112,4 @@ class _Race:
             step(index)
         synchronize(self._device)
         seconds = perf_counter() - began
-        return sum(self._specimen.objective.tokens(e) for rows in self._steps[self._warm_up :] for e in rows) / seconds
+        return sum(self._specimen.head.tokens(e) for rows in self._steps[self._warm_up :] for e in rows) / seconds

@@ -10,25 +10,25 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batchwright.example import Example, padded_rows
+from batchwright.heads import Head
 from batchwright.model.anatomy import on_device, pad_id
 from batchwright.model.hardware import DTYPES
-from batchwright.objectives.base import Objective
 from batchwright.training.run import Settings
 
 Inputs = dict[str, Any]
-Collate = Callable[[Any, Objective, Sequence[Example]], Inputs]
+Collate = Callable[[Any, Head, Sequence[Example]], Inputs]
 
 
-def padded(model: Any, objective: Objective, examples: Sequence[Example]) -> Inputs:
+def padded(model: Any, head: Head, examples: Sequence[Example]) -> Inputs:
     arrays = {
         "input_ids": padded_rows([example.input_ids for example in examples], pad_id(model)),
         "attention_mask": padded_rows([[1] * len(example.input_ids) for example in examples], 0),
-        "labels": objective.stacked([example.labels for example in examples]),
+        "labels": head.stacked([example.labels for example in examples]),
     }
     return {name: on_device(array, model.device) for name, array in arrays.items()}
 
 
-def padding_free(model: Any, objective: Objective, examples: Sequence[Example]) -> Inputs:
+def padding_free(model: Any, head: Head, examples: Sequence[Example]) -> Inputs:
     """One row with no mask, in which transformers finds the examples by their positions."""
     batch = transformers.DataCollatorWithFlattening()(
         [{"input_ids": e.input_ids, "labels": e.labels} for e in examples]
@@ -47,26 +47,26 @@ def at_precision(model: Any, precision: str) -> Iterator[None]:
         yield
 
 
-def summed_loss(model: Any, objective: Objective, examples: Sequence[Example], collate: Collate = padded) -> Tensor:
-    mean: Tensor = model(**collate(model, objective, examples)).loss
-    return mean * sum(map(objective.items, examples))
+def summed_loss(model: Any, head: Head, examples: Sequence[Example], collate: Collate = padded) -> Tensor:
+    mean: Tensor = model(**collate(model, head, examples)).loss
+    return mean * sum(map(head.items, examples))
 
 
 class StockLoop:
     """Autocast, accumulation, clipping and fused AdamW, as in `Trainer`. It never waits to read the loss."""
 
-    def __init__(self, model: Any, objective: Objective, settings: Settings, collate: Collate, rows: int) -> None:
+    def __init__(self, model: Any, head: Head, settings: Settings, collate: Collate, rows: int) -> None:
         """`rows` go through the model at a time."""
-        self._model, self._objective, self._settings, self._collate = model, objective, settings, collate
+        self._model, self._head, self._settings, self._collate = model, head, settings, collate
         self._rows = rows
         self._optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, fused=True)
         self._scaler = torch.amp.GradScaler(model.device.type, enabled=settings.precision == "fp16")
 
     def step(self, examples: Sequence[Example]) -> None:
-        items = sum(map(self._objective.items, examples))
+        items = sum(map(self._head.items, examples))
         for first in range(0, len(examples), self._rows):
             with at_precision(self._model, self._settings.precision):
-                loss = summed_loss(self._model, self._objective, examples[first : first + self._rows], self._collate)
+                loss = summed_loss(self._model, self._head, examples[first : first + self._rows], self._collate)
             self._scaler.scale(loss / items).backward()
         self._scaler.unscale_(self._optimizer)
         torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._settings.max_grad_norm)

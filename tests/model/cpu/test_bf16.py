@@ -10,9 +10,9 @@ from batchwright.model.cpu import attention
 from batchwright.model.cpu.dropout import Dropout
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support import training
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 in_bf16 = torch.autocast("cpu", torch.bfloat16)
@@ -26,7 +26,7 @@ def _as_if_native(monkeypatch):
 
 
 def probed(model, objective="causal"):
-    module, examples = ModelWithLoss(model, OBJECTIVES[objective]), step_examples(objective)
+    module, examples = ModelWithLoss(model, HEADS[objective]), step_examples(objective)
     options = {"longest": 200, "precision": "bf16", "call": in_bf16(module.forward), "call_in_fp32": module}
     return module, choose_layout(module, examples, "auto", **options)
 
@@ -63,7 +63,7 @@ def test_dropout_keeps_the_mean():
 def test_a_leak_that_bf16_would_hide_is_found():
     model = build("llama")
     model.model.layers[0].register_forward_hook(lambda *call: call[2] + 0.004 * functional.pad(call[2], (0, 0, 1, -1)))
-    module = ModelWithLoss(model, OBJECTIVES["causal"])
+    module = ModelWithLoss(model, HEADS["causal"])
     options = {"longest": 200, "precision": "bf16", "call": in_bf16(module.forward)}
     assert choose_layout(module, step_examples("causal"), "auto", **options).plan.layout == "shared"
     assert probed(model)[1].plan.layout == "padded"

@@ -10,8 +10,8 @@ from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.patching import Patches
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 
@@ -34,7 +34,7 @@ def kernels():
 @pytest.mark.parametrize("model_type", ["qwen2", "t5", "bert"])
 def test_the_kernels_keep_the_one_at_a_time_gradient(model_type):
     objective = ARCHITECTURES[model_type][0]
-    module, examples = ModelWithLoss(build(model_type), OBJECTIVES[objective]), step_examples(objective)
+    module, examples = ModelWithLoss(build(model_type), HEADS[objective]), step_examples(objective)
     for name, parameter in module.named_parameters():
         if "norm" in name.lower():
             torch.nn.init.normal_(parameter, 1, 0.2)
@@ -84,7 +84,7 @@ def test_gradient_checkpointing_draws_the_same_dropout_masks_again():
             layer.p = 0.2
         elif isinstance(getattr(layer, "dropout", None), float):
             layer.dropout = 0.2
-    module = ModelWithLoss(model, OBJECTIVES["seq2seq"])
+    module = ModelWithLoss(model, HEADS["seq2seq"])
     plan = choose_layout(module, examples, "auto", longest=200).plan
     torch.manual_seed(0)
     expected = laid_out_gradient(module, examples, plan, 4096)

@@ -14,8 +14,8 @@ from batchwright.model.kernels import tiles
 from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 
@@ -33,7 +33,7 @@ def small_bands(monkeypatch):
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gpt_oss", "t5", "modernbert"])
 def test_bands_give_the_one_at_a_time_gradient(small_bands, model_type):
     objective = ARCHITECTURES[model_type][0]
-    module, examples = ModelWithLoss(build(model_type), OBJECTIVES[objective]), step_examples(objective)
+    module, examples = ModelWithLoss(build(model_type), HEADS[objective]), step_examples(objective)
     expected = one_at_a_time_gradient(module.model, examples, objective)
     plan = choose_layout(module, examples, "auto", longest=200).plan
     assert relative_error(laid_out_gradient(module, examples, plan, 4096), expected) < 1e-5
@@ -43,7 +43,7 @@ def test_bands_give_the_one_at_a_time_gradient(small_bands, model_type):
 
 
 def test_a_band_draws_the_same_dropout_again_in_backward(small_bands, monkeypatch):
-    module, examples = ModelWithLoss(build("mistral"), OBJECTIVES["causal"]), step_examples("causal")
+    module, examples = ModelWithLoss(build("mistral"), HEADS["causal"]), step_examples("causal")
     for layer in module.model.model.layers:
         layer.self_attn.attention_dropout = 0.3
     plan = choose_layout(module, examples, "auto", longest=200).plan
@@ -72,9 +72,9 @@ class LargestTensor(TorchDispatchMode):
 def test_no_tensor_of_a_long_example_is_quadratic_and_little_is_kept(model_type, overrides):
     length, kept = 16_000, {}
     with torch.device("meta"):
-        module = ModelWithLoss(build(model_type, num_hidden_layers=1, **overrides), OBJECTIVES["causal"])
+        module = ModelWithLoss(build(model_type, num_hidden_layers=1, **overrides), HEADS["causal"])
     module.backend = Backend()
-    batch = micro_batch([Example([5] * length, [5] * length)], LayoutPlan(layout="shared", objective=module.objective))
+    batch = micro_batch([Example([5] * length, [5] * length)], LayoutPlan(layout="shared", head=module.head))
 
     def keep(tensor):
         kept[tensor.untyped_storage()._cdata] = tensor
@@ -88,5 +88,5 @@ def test_no_tensor_of_a_long_example_is_quadratic_and_little_is_kept(model_type,
 
 def test_long_blocks_of_one_length_are_not_left_to_the_padded_layout():
     rows = [[5 + row] * 3000 for row in range(2)]
-    module = ModelWithLoss(build("mistral"), OBJECTIVES["causal"])
+    module = ModelWithLoss(build("mistral"), HEADS["causal"])
     assert choose_layout(module, [Example(ids, ids) for ids in rows], "auto", longest=3000).plan.layout == "shared"

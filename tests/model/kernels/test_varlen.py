@@ -11,9 +11,9 @@ from batchwright.model.kernels import varlen
 from batchwright.model.loading import enable_gradient_checkpointing
 from batchwright.model.loss import ModelWithLoss
 from batchwright.model.probe import choose_layout
-from batchwright.objectives import OBJECTIVES
 from support.architectures import ARCHITECTURES, build
 from support.cards import CARDS, STATISTIC, operators_of
+from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples
 
 FLASH, EFFICIENT = varlen.FlashVarlen.name, varlen.EfficientVarlen.name
@@ -21,7 +21,7 @@ FLASH, EFFICIENT = varlen.FlashVarlen.name, varlen.EfficientVarlen.name
 
 def on_card(card, model_type, **overrides):
     objective = ARCHITECTURES[model_type][0]
-    module = ModelWithLoss(build(model_type, **overrides), OBJECTIVES[objective])
+    module = ModelWithLoss(build(model_type, **overrides), HEADS[objective])
     module.backend = CARDS[card].backend()
     return module, step_examples(objective), objective
 

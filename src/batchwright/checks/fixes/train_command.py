@@ -8,7 +8,6 @@ import math
 from collections.abc import Collection, Hashable
 from contextlib import suppress
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from batchwright import shell
@@ -20,8 +19,6 @@ from batchwright.checks.raw_rows import ROWS_READ, decides, rows_reached
 from batchwright.checks.rules import RULES
 from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE
-from batchwright.objectives import usual_task
-from batchwright.objectives.base import TargetKind
 from batchwright.options import DataOptions, flag
 
 _ROWS_LABELLED, _ROWS_TRIED = 2_000, 64
@@ -52,19 +49,16 @@ def train_command(seen: Observations, broken: Collection[str]) -> str | None:
 
 
 def _rows(data: str, options: DataOptions) -> list[Fields]:
-    from batchwright.data.rows import Row
-    from batchwright.data.sources import open_splits
+    from batchwright.dataset.trials import first_rows
 
-    table = open_splits(data, options).main
-    return [dict(templates.flattened(row.values)) for row in islice(table, ROWS_READ) if isinstance(row, Row)]
+    return [dict(templates.flattened(row)) for row in first_rows(data, options, ROWS_READ)]
 
 
 def _encodable(model: str, data: str, options: Options) -> Options:
     """Without the lengths where `train` refuses them: they may be the script's fault."""
-    from batchwright.encoding.dataset import prepare_for_others
-    from batchwright.model.source import ModelSource
+    from batchwright.dataset.trials import try_encoding
 
-    encode = partial(prepare_for_others, ModelSource.open(model, None, trust_remote_code=False), data)
+    encode = partial(try_encoding, model, data)
     with suppress(BatchwrightError):
         encode(DataOptions(**options, max_rows=_ROWS_TRIED))
         return options
@@ -117,7 +111,7 @@ def _data_options(seen: Observations, rows: list[Fields]) -> Options | None:
 
 def _writing(kind: LossKind, limits: dict[Parts, int | None]) -> Options | None:
     """`limits` has every template, with the length at which its texts were cut."""
-    answering: Options = {"task": usual_task(TargetKind.ANSWER)}
+    answering: Options = {"task": "generate"}
     # The prompt may have been tokenized alone as well as with its answer.
     whole = [one for one in limits if not any(templates.opens(one, other) for other in limits)]
     lengths = {"max_length": limits[whole[0]]}
@@ -131,7 +125,7 @@ def _writing(kind: LossKind, limits: dict[Parts, int | None]) -> Options | None:
     elif generates and len(whole) == 1 and len(paths_in(whole[0])) > 1:
         prompt, answer = templates.cut_before_last_column(whole[0])
     elif kind in (LossKind.CAUSAL, LossKind.MASKED) and len(whole) == 1:
-        return {"task": usual_task(TargetKind.WHOLE_TEXT), "input": (spelt(whole[0]),)} | lengths
+        return {"task": "text", "input": (spelt(whole[0]),)} | lengths
     else:
         return None
     return answering | {"input": (spelt(prompt),), "target": spelt(answer)} | lengths
@@ -150,14 +144,15 @@ def _classifying(seen: Observations, calls: TokenizerCalls, rows: list[Fields], 
     given, numbers = list(known.values()), seen.profile.classes == 1
     if len(set(given)) < 2:  # the script forgot its labels, or got no batch made
         fits = [name for name in names if _could_be_labels([row.get(name) for row in rows], seen.profile.classes)]
-        fits *= len(fits) == 1
+        if len(fits) > 1:
+            return None
     elif numbers := isinstance(given[0], float):
         fits = [name for name, values in columns.items() if sum(map(_is_close, values, given)) >= 0.9 * len(given)]
     else:
         fits = [name for name, values in columns.items() if decides(values, given) and decides(given, values)]
     if not fits:
         return None
-    task = usual_task(TargetKind.NUMBER if numbers else TargetKind.CLASS)
+    task = "regress" if numbers else "classify"
     return {"task": task, "input": tuple(map(spelt, sides)), "target": fits[0]}
 
 
@@ -190,4 +185,4 @@ def _tagging(seen: Observations, calls: TokenizerCalls, rows: list[Fields]) -> O
         }
         agreeing = {name: sum(len(set(rows[n][name])) == len(tags) for n, tags in used.items()) for name in fits}
         fits = [name for name in fits if agreeing[name] == max(agreeing.values())]
-    return {"task": usual_task(TargetKind.TAGS), "input": (words,), "target": fits[0]} if len(fits) == 1 else None
+    return {"task": "tag", "input": (words,), "target": fits[0]} if len(fits) == 1 else None

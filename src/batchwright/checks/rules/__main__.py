@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from batchwright.checks.report import rules_page
 from batchwright.checks.rules import RULES
-from batchwright.reports.check import rules_page
 from batchwright.writing import write_text
 
 if __name__ == "__main__":

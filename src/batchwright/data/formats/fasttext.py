@@ -5,7 +5,7 @@ from functools import partial
 
 from batchwright.data.files import DataFile
 from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows
-from batchwright.objectives.base import TargetKind
+from batchwright.data.target_kind import TargetKind
 
 _LABEL = re.compile(r"(?<!\S)__label__([^\s,]+)(?: ,)?(?:[^\S\t]+|$)")
 

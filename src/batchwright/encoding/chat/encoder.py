@@ -13,9 +13,9 @@ from batchwright.encoding.chat.seq2seq import Seq2SeqChats
 from batchwright.encoding.chat.template import ChatTemplate, Message, Refusal, default_template, prints_date
 from batchwright.encoding.encoder import Encoded, Encoder, Prompt
 from batchwright.errors import BatchwrightError
+from batchwright.family import Family
 from batchwright.model.source import ModelSource
 from batchwright.model.tokenizer import default_system_prompt
-from batchwright.objectives.base import Family
 from batchwright.recipe import Recipe
 
 _Chats = CausalChats | Seq2SeqChats
@@ -25,7 +25,7 @@ _FIRST_TURN = (
 )
 
 
-class ChatEncoder(Encoder):
+class ChatEncoder(Encoder[Record]):
     def __init__(self, source: ModelSource, recipe: Recipe) -> None:
         self._source = source
         self._templates_by_tools, notices = _templates(source, recipe.chat_template)
@@ -69,6 +69,22 @@ class ChatEncoder(Encoder):
             except Refusal as refusal:
                 results.append(BadRow(record.place, refusal.problem, refusal.cure))
         return results
+
+    def transcript(self, record: Record) -> Prompt | BadRow:
+        """Encode a whole conversation as `apply_chat_template` does, for a model that judges it."""
+        conversation = _conversation(record)
+        chats = self._chats(self._templates_by_tools[bool(conversation.tools)], self.recipe.chat_date)
+        fitter = chats.fitter.of_transcripts
+        limit = self.recipe.max_length
+        try:
+            fitted = fitter.whole(chats.controls.as_text(conversation))
+            if limit is not None and len(fitted.ids) > limit:
+                fitted = fitter.within(fitted.conversation, limit)
+                if len(fitted.ids) > limit:
+                    raise no_room(limit, len(fitted.ids))
+        except Refusal as refusal:
+            return BadRow(record.place, refusal.problem, refusal.cure)
+        return Prompt(fitted.ids, cuts=fitted.cuts)
 
     def escapes(self, conversation: Conversation) -> bool:
         """Whether a message holds a control token that stays text here, and that other programs read as the token."""

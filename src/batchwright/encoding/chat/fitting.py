@@ -9,7 +9,7 @@ template's own words survive and the prompt is still the template's. The least c
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import cache, cached_property, lru_cache
 
 from batchwright.data.records import Conversation, Turn
 from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens, as_typed
@@ -35,12 +35,25 @@ class Fitted:
 
 class Fitter:
     def __init__(
-        self, template: ChatTemplate, marks: Marks, controls: ControlTokens, codec: ChatCodec, max_length: int | None
+        self,
+        template: ChatTemplate,
+        marks: Marks,
+        controls: ControlTokens,
+        codec: ChatCodec,
+        max_length: int | None,
+        *,
+        opens_a_turn: bool = True,
     ) -> None:
+        """With `opens_a_turn`, the text ends where the assistant is to write. Otherwise it ends with the last turn."""
+        self._opens_a_turn = opens_a_turn
         self._controls = controls
         self._template, self._marks, self._codec, self._max_length = template, marks, codec, max_length
         self._unit_ids = lru_cache(_UNITS_KEPT)(lambda unit: codec.ids([unit])[0])
         self._check_shape = lru_cache(_UNITS_KEPT)(self._refuse_losses)
+
+    @cached_property
+    def of_transcripts(self) -> "Fitter":
+        return Fitter(self._template, self._marks, self._controls, self._codec, self._max_length, opens_a_turn=False)
 
     def whole(self, conversation: Conversation) -> Fitted:
         """The uncut prompt. Refused if the template leaves out any of it."""
@@ -108,7 +121,8 @@ class Fitter:
         return Cut("input", as_typed(middle), len(self._codec.ids([middle])[0]), at)
 
     def _prompt(self, conversation: Conversation) -> Fitted:
-        text = self._template.render([turn.message for turn in conversation.turns], conversation.tools, prompt=True)
+        messages = [turn.message for turn in conversation.turns]
+        text = self._template.render(messages, conversation.tools, prompt=self._opens_a_turn)
         return Fitted(conversation, text, self._ids(text), [])
 
     def _ids(self, text: str) -> list[int]:

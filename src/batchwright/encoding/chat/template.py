@@ -15,9 +15,9 @@ import jinja2
 from batchwright.data.conversations import reasoning_of
 from batchwright.encoding.chat.loop_limit import STEPS_LEFT, StepBudget, compiled_with_limit
 from batchwright.errors import BatchwrightError
+from batchwright.family import Family
 from batchwright.model import upstream
 from batchwright.model.source import ModelSource
-from batchwright.objectives.base import Family
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None

@@ -36,8 +36,8 @@ def running_engine(run: Run, ranks: Ranks, observer: Observer) -> Iterator[Engin
 
             # PEFT would widen each adapter's input, and autocast would then keep a narrow copy for each adapter.
             undo.enter_context(disable_input_dtype_casting(loaded.model))
-        module = ModelWithLoss(loaded.model, run.recipe.objective).train()
-        if run.recipe.objective.over_vocabulary:  # transformers adds it under no other head
+        module = ModelWithLoss(loaded.model, run.head).train()
+        if run.head.over_vocabulary:  # transformers adds it under no other head
             module.balancing = Balancing.of(loaded.model)
         engine = _engine_class(run.settings.engine)(module, new, run, accelerator, ranks, shares)
         try:

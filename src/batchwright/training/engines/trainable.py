@@ -32,7 +32,7 @@ def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: Weight
         undo.enter_context(_as_it_came(run.source.loaded, frozen_types=bool(run.settings.lora)))
     loaded = _read(run, device, shares, resumed)
     plain = without_adapter(loaded.model)
-    if not run.recipe.objective.takes_dropout:
+    if not run.head.takes_dropout:
         undo.enter_context(without_dropout(plain))
     idle = {name: tower for name, tower in towers(plain).items() if not any(f"{name}." in key for key in resumed)}
     for tower in idle.values():
@@ -80,7 +80,7 @@ def _read(run: Run, device: torch.device, shares: WeightShares, resumed: Shapes)
     torch.manual_seed(settings.seed)  # every rank draws the same new weights
     with shares.taken_while_reading() if in_shares else nullcontext():
         home = torch.device("cpu") if settings.shards_weights else device
-        loaded = source.load(recipe.objective, recipe.labels, dtype=dtype, four_bit=settings.four_bit, device=home)
+        loaded = source.load(run.head, recipe.labels, dtype=dtype, four_bit=settings.four_bit, device=home)
     if source.lies_in(run.folder.path) and device.type == "cpu" and not settings.shards_weights:
         for tensor in chain(loaded.model.parameters(), loaded.model.buffers()):
             tensor.data = tensor.data.clone()  # Windows cannot replace a file while it is mapped
@@ -97,9 +97,7 @@ def _adapted(loaded: Loaded, run: Run, idle: list[str], resumed: Shapes, undo: E
     choices = LoraChoices(
         settings.lora, settings.lora_alpha, settings.lora_dropout, settings.lora_targets, settings.lora_config or {}
     )
-    loaded = add_lora(
-        loaded, run.recipe.objective, choices, token_ids=token_ids, left_alone=idle, revision=run.source.revision
-    )
+    loaded = add_lora(loaded, run.head, choices, token_ids=token_ids, left_alone=idle, revision=run.source.revision)
     if plain is run.source.loaded and loaded.model is not plain and not run.settings.engine:
         # PEFT puts its layers inside the user's own model, which could then be neither saved nor trained again.
         undo.callback(loaded.model.unload)

@@ -1,0 +1,285 @@
+"""All of a run's DATA as stored examples, with their recipe, their summary and the way steps draw them."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from batchwright.data.prompt_frame import PromptFrame
+from batchwright.data.records import agreed
+from batchwright.data.several import each_source
+from batchwright.dataset.data_source import DataSource, encode_source
+from batchwright.dataset.drawing import Drawing, StoredSteps, refuse_misfit_shares, skew_notices
+from batchwright.dataset.mixing import draft_sources
+from batchwright.dataset.row_keys import RowHistory, split_seed
+from batchwright.dataset.splitting import Division, divide, divide_as_before
+from batchwright.dataset.store import ExampleStore
+from batchwright.dataset.summary import DataSummary, SourceSummary, mark, summarize
+from batchwright.dataset.unwritable import refuse_unwritable_answers
+from batchwright.encoding.labelled import listed_labels
+from batchwright.errors import BatchwrightError
+from batchwright.heads import GroupLoss, Head
+from batchwright.model.source import ModelSource
+from batchwright.options import STEERING, DataOptions, build, flag
+from batchwright.recipe import Recipe
+from batchwright.reports.progress import OnRows
+from batchwright.reports.terminal import print_notice
+from batchwright.run.folder import RunFolder
+from batchwright.run.record import RunRecord
+from batchwright.tasks import describe, task_of
+from batchwright.tasks.base import Task
+
+_FEWEST_PROMPTS = 5
+"""Fewer may start alike by chance."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dataset:
+    sources: tuple[DataSource, ...]
+    train: ExampleStore
+    """The rows of every source, in order."""
+    eval: ExampleStore | None
+    recipe: Recipe
+    """The leading source's, which says how the trained model is prompted."""
+    drawing: Drawing
+    summary: DataSummary
+    fingerprint: str
+    """A hash of the examples on each side, in order: it changes if content, tokenizer or settings change a token."""
+
+    @cached_property
+    def task(self) -> Task:
+        return task_of(self.recipe)
+
+    @property
+    def head(self) -> Head:
+        return self.task.head
+
+    def steps(self, batch_size: int, seed: int) -> StoredSteps:
+        return StoredSteps(self.train, self.drawing, batch_size, seed)
+
+    def without_tables(self) -> "Dataset":
+        """For pickling, since a table's reader is a closure."""
+        return replace(self, sources=tuple(replace(source, tables=None) for source in self.sources))
+
+
+def prepare_dataset(
+    source: ModelSource,
+    data: Any,
+    options: DataOptions,
+    *,
+    hold_out: bool = True,
+    resumed: RunRecord | None = None,
+    on_rows: OnRows = lambda _: None,
+) -> Dataset:
+    """With `hold_out=False`, no rows are taken from the main split. `resumed` is the record of a run that goes on."""
+    refuse_misfit_shares(options.mix, len(each_source(data)))
+    encoded = _encoded(source, data, options, resumed, hold_out=hold_out, on_rows=on_rows)
+    if hold_out and resumed is None:
+        for each in encoded:
+            refuse_unwritable_answers(each)
+    if resumed and resumed.data_options.get("eval_fraction") == options.eval_fraction:
+        division = divide_as_before(encoded, options, RowHistory.of(resumed))
+    elif source.record and (hold_out or any(each.eval for each in encoded)):
+        earlier, notices = _history_of(source, source.record, data)
+        division = divide([encoded[0].noting(*notices), *encoded[1:]], options, earlier)
+    else:
+        division = divide(encoded, options, RowHistory(options.seed))
+    sources = division.sources
+    train, evaluation = _joined_sides(sources)
+    drawing = Drawing.of([each.train for each in sources], options, first_release=division.history is None)
+    recipe = _leading_recipe(sources)
+    return Dataset(
+        sources=sources,
+        train=train,
+        eval=evaluation,
+        recipe=recipe,
+        drawing=drawing,
+        summary=_summary(source, division, recipe, train, evaluation, drawing, options),
+        fingerprint=_fingerprint(train, evaluation, drawing, with_sides=division.history is not None),
+    )
+
+
+def _encoded(
+    source: ModelSource, data: Any, options: DataOptions, resumed: RunRecord | None, *, hold_out: bool, on_rows: OnRows
+) -> list[DataSource]:
+    return [
+        encode_source(source, draft.name, draft.splits, draft.recipe, draft.options, hold_out=hold_out, on_rows=on_rows)
+        for draft in draft_sources(source, data, options, resumed)
+    ]
+
+
+def _joined_sides(sources: Sequence[DataSource]) -> tuple[ExampleStore, ExampleStore | None]:
+    held = [each.eval for each in sources if each.eval]
+    return ExampleStore.joined([each.train for each in sources]), ExampleStore.joined(held) if held else None
+
+
+def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, drawing: Drawing, *, with_sides: bool) -> str:
+    """The first release left out each example's side, so a run that it began goes on without them."""
+    stores = [store for store in (train, evaluation) if store is not None]
+    parts = [store.per_row("row_key").to_numpy().tobytes() for store in stores]
+    parts += drawing.fingerprint()
+    if with_sides:
+        parts += filter(None, (store.sides().encode() for store in stores))
+    return hashlib.sha256(b"|".join(parts)).hexdigest()
+
+
+def _history_of(source: ModelSource, record: RunRecord, data: Any) -> tuple[RowHistory, list[str]]:
+    """What the model of `record` was trained on, and a notice if some of that cannot be known.
+
+    The first release kept no history, so its runs are divided again, back to the first of them.
+    """
+    history = RowHistory(split_seed(record))
+    visited: set[str] = set()
+    run: RunRecord | None = record
+    while run is not None and run.model not in visited:
+        visited.add(run.model)
+        if stored := RowHistory.of(run):
+            return history.preceded_by(stored), []
+        if (found := _divided_again(source, run, data)) is None:
+            notice = (
+                f"The rows that {source.name} was trained on are not known here. If DATA has some of them, "
+                "they may be among the eval rows. To rule that out, give new rows with --eval-data."
+            )
+            return history, [notice]
+        history = history.preceded_by(found)
+        run = RunFolder(Path(run.model)).record() if Path(run.model).is_absolute() else None
+    return history, []
+
+
+def _divided_again(source: ModelSource, run: RunRecord, data: Any) -> RowHistory | None:
+    """From its own file or from this run's DATA, if that still gives its examples, or begins with them."""
+    if not run.command:
+        return None
+    rows = sum(side["rows"] + side["skipped"] for side in (run.summary["train"], run.summary["eval"]) if side)
+    places = [data, run.data] if run.data and os.path.exists(run.data) else [data]  # noqa: PTH110 - any text may be given
+    for place, max_rows in product(places, (run.data_options.get("max_rows"), rows)):
+        # The stored template serves, wherever its file has gone.
+        changes = {"chat_template": None, "max_rows": max_rows, "trust_remote_code": source.trust_remote_code}
+        with suppress(BatchwrightError):
+            options = build(DataOptions, run.data_options | changes)
+            refuse_misfit_shares(options.mix, len(each_source(place)))
+            encoded = _encoded(source, place, options, run, hold_out=True, on_rows=lambda _: None)
+            sources = divide_as_before(encoded, options, None).sources
+            train, evaluation = _joined_sides(sources)
+            stores = [each.train for each in sources]
+            drawing = Drawing.of(stores, options, first_release=True)
+            if _fingerprint(train, evaluation, drawing, with_sides=False) == run.fingerprint:
+                return RowHistory(options.seed).after(stores, [evaluation] if evaluation else [])
+    return None
+
+
+def _leading_recipe(sources: Sequence[DataSource]) -> Recipe:
+    """The first with answers. It stops at the end token of any source, and leaves room for the answers of any."""
+    recipes = tuple(each.recipe for each in sources)
+    leading = min(recipes, key=lambda recipe: task_of(recipe).learns_whole_text)
+    if len(recipes) == 1:
+        return leading
+    return replace(
+        leading,
+        sources=recipes,
+        stop_token_ids=tuple(dict.fromkeys(token for each in (leading, *recipes) for token in each.stop_token_ids)),
+        template_token_ids=tuple(sorted({token for each in recipes for token in each.template_token_ids})),
+        chat_template=next(filter(None, (each.chat_template for each in (leading, *recipes))), None),
+        longest_answer=max(each.longest_answer for each in recipes),
+    )
+
+
+def _summary(
+    source: ModelSource,
+    division: Division,
+    recipe: Recipe,
+    train: ExampleStore,
+    evaluation: ExampleStore | None,
+    drawing: Drawing,
+    options: DataOptions,
+) -> DataSummary:
+    sources = division.sources
+    task = task_of(recipe)
+    trained = summarize(train, [each.train for each in sources])
+    notices = [*source.notices, *(notice for each in sources for notice in each.notices)]
+    notices += [*skew_notices(trained.label_counts, task.target_kind, options), *_idle_tokens(source, train)]
+    history = division.history or RowHistory(options.seed).after([each.train for each in sources], [])
+    overlap = sum(int(history.was_trained_on(each.eval).sum()) for each in sources if each.eval and not each.held_out)
+    if overlap and evaluation is not None:
+        sentence = f"The input of {overlap:,} of the {len(evaluation):,} eval rows is also in training"
+        notices.append(f"{sentence}, so their scores say little about new rows.")
+    first = train.row(0)
+    cuts = [cut for cut in first.cuts if cut.example == 0]
+    shares = drawing.shares_by_source([len(each.train) for each in sources])
+    eval_files = [each.eval for each in sources if each.eval and not each.held_out]
+    contexts = [each.train.facts["shared_context"] for each in sources if each.recipe.columns.conversational]
+    return DataSummary(
+        task=task,
+        schema=recipe.columns.schema,
+        columns=describe(recipe.columns),
+        sources=tuple(
+            SourceSummary(
+                each.name,
+                each.recipe.columns.schema,
+                describe(each.recipe.columns),
+                len(each.train),
+                share,
+            )
+            for each, share in zip(sources, shares, strict=True)
+            if len(sources) > 1
+        ),
+        max_length=recipe.max_length,
+        max_target_length=recipe.max_target_length,
+        train=trained,
+        eval=None if evaluation is None else summarize(evaluation, eval_files),
+        held_out=evaluation is not None and not eval_files,
+        overlap=overlap,
+        shared_context=reduce(agreed, contexts) if recipe.columns.conversational else {},
+        example=mark(first.examples[0], cuts, task, source.tokenizer, recipe.labels),
+        notices=tuple(dict.fromkeys(notices)),
+        prompt_frame=_prompt_frame(min(sources, key=lambda each: each.task.learns_whole_text).train),
+        history=division.history,
+    )
+
+
+def _prompt_frame(store: ExampleStore) -> PromptFrame:
+    frame = PromptFrame(*store.facts["prompt_frame"]).without_chance()
+    return frame if frame.start and len(store.per_row("input_key").unique()) >= _FEWEST_PROMPTS else PromptFrame()
+
+
+def _idle_tokens(source: ModelSource, train: ExampleStore) -> Iterator[str]:
+    if not source.added_tokens:
+        return
+    used = train.tokens_in("input_ids") | (train.tokens_in("labels") if train.task.head.has_decoder else set())
+    idle = source.tokenizer.convert_ids_to_tokens(sorted(source.added_tokens.keys() - used))
+    if len(idle) == 1:
+        yield f"No training row holds the token {idle[0]!r}, so it will mean nothing to the model. Check its spelling."
+    elif idle:
+        yield (
+            f"No training row holds {len(idle):,} of the new tokens, so they will mean nothing to the model. "
+            f"Check their spelling: {listed_labels(idle)}."
+        )
+
+
+def prepare_for_others(source: ModelSource, data: Any, options: DataOptions) -> Any:
+    """A `datasets.Dataset` of every row; or a `DatasetDict`, where the options ask for eval rows."""
+    import datasets
+
+    if idle := [name for name in STEERING if getattr(options, name)]:
+        raise BatchwrightError(f"{flag(idle[0])} would do nothing in another loop.", "Drop it, or use `train`.")
+    both_sides = options.eval_data is not None or bool(options.eval_fraction)
+    options = options if both_sides else replace(options, eval_fraction=0)
+    dataset = prepare_dataset(source, data, options, hold_out=both_sides)
+    if isinstance(dataset.head, GroupLoss):
+        raise BatchwrightError(
+            f"The loss of {dataset.recipe.columns.task!r} joins several examples, which another loop would part.",
+            "Use `train`. For supervised examples, name the columns with input= and target=.",
+        )
+    for each in dataset.sources:
+        refuse_unwritable_answers(each)
+    for sentence in dataset.summary.notices:
+        print_notice(sentence)
+    train = dataset.train.to_dataset()
+    if not both_sides:
+        return train
+    return datasets.DatasetDict(train=train, eval=dataset.eval.to_dataset() if dataset.eval else train.select([]))

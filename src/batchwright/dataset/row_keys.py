@@ -1,0 +1,130 @@
+"""Hashes by which a row is known again: under another template, as a chat, in another DATA, or in a later run."""
+
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from batchwright.dataset.store import NO_KEY, ExampleStore
+from batchwright.errors import BatchwrightError
+from batchwright.run.record import RunRecord
+from batchwright.run_files import RECORD
+
+ROW_HISTORY = "row_history"
+"""The key of a `RowHistory` in a run's summary."""
+SPLIT_SEED = "split_seed"
+"""The key of its seed there, which tells nothing of the rows and so may travel with the model."""
+_FEWEST_QUESTIONS = 10
+_MOST_SYSTEM_PROMPTS_FOR_A_QUESTION = 10
+
+
+def is_of_first_release(resumed: RunRecord | None) -> bool:
+    """Such a run has no history, and gets none when it is resumed: it keeps that release's rows and examples."""
+    return resumed is not None and ROW_HISTORY not in resumed.summary
+
+
+def split_seed(record: RunRecord) -> int:
+    return int(record.summary.get(SPLIT_SEED, record.settings["seed"]))
+
+
+def input_keys(store: ExampleStore) -> np.ndarray:
+    """[rows, 3]: of the row's own words, of its prompt, and of what the model reads.
+
+    Rows that have any of them in common have the same input.
+    """
+    own, prompt, read = (store.per_row(name).to_numpy() for name in ("words_key", "prompt_key", "input_key"))
+    is_keyless = own == NO_KEY
+    if store.recipe.columns.conversational and _system_prompts_are_the_input(own, read):
+        is_keyless = np.ones(len(store), dtype=bool)
+    return np.stack([np.where(is_keyless, read, own), np.where(is_keyless, read, prompt), read], axis=1)
+
+
+def _system_prompts_are_the_input(own: np.ndarray, read: np.ndarray) -> bool:
+    """As where each system prompt holds a document, and every user says "Summarize it"."""
+    if np.array_equal(own, read):
+        return False
+    questions = len(np.unique(own))
+    inputs = len(np.unique(read))
+    return questions < min(inputs, max(_FEWEST_QUESTIONS, inputs // _MOST_SYSTEM_PROMPTS_FOR_A_QUESTION))
+
+
+def _no_keys() -> np.ndarray:
+    return np.empty(0, dtype=np.uint64)
+
+
+@dataclass(frozen=True)
+class RowHistory:
+    """The rows that a model was trained on, in its last run and in all before it, and those that the last held out.
+
+    Whoever has it can test whether a text was among them, so it stays in the run's folder.
+    """
+
+    seed: int
+    """That of the first of those runs, which orders the rows for all of them."""
+    trained: np.ndarray = field(default_factory=_no_keys)
+    """Their input keys and raw keys."""
+    held_out: np.ndarray = field(default_factory=_no_keys)
+    """The key of what the model read of each."""
+
+    def after(self, train: Sequence[ExampleStore], held_out: Sequence[ExampleStore]) -> "RowHistory":
+        """The history once a run has trained on `train` too."""
+        trained = [self.trained]
+        for store in train:
+            trained += [input_keys(store).ravel(), store.per_row("raw_key").to_numpy()]
+        held = [store.per_row("input_key").to_numpy() for store in held_out]
+        return RowHistory(self.seed, np.concatenate(trained), np.concatenate([_no_keys(), *held]))
+
+    def preceded_by(self, earlier: "RowHistory") -> "RowHistory":
+        held_out = self.held_out if len(self.trained) else earlier.held_out
+        return RowHistory(earlier.seed, np.concatenate([earlier.trained, self.trained]), held_out)
+
+    def was_trained_on(self, store: ExampleStore) -> np.ndarray:
+        """A mask over the store's rows."""
+        if not len(self.trained):
+            return np.zeros(len(store), dtype=bool)
+        # The blocks of a long text share their raw row, though some of them were held out.
+        by_raw_row = _among(store.per_row("raw_key").to_numpy(), self.trained) & ~self.was_held_out(store)
+        trained: np.ndarray = by_raw_row | _among(input_keys(store), self.trained).any(axis=1)
+        return trained
+
+    def was_held_out(self, store: ExampleStore) -> np.ndarray:
+        return _among(store.per_row("input_key").to_numpy(), self.held_out)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"trained": _as_text(self.trained), "held_out": _as_text(self.held_out)}
+
+    @classmethod
+    def of(cls, record: RunRecord) -> "RowHistory | None":
+        """None for a run of the first release, an export or an upload."""
+        stored = record.summary.get(ROW_HISTORY)
+        if stored is None:
+            return None
+        try:
+            return cls(split_seed(record), _from_text(stored["trained"]), _from_text(stored["held_out"]))
+        except (KeyError, TypeError, ValueError) as error:
+            raise BatchwrightError(
+                f"The {ROW_HISTORY} in the run's {RECORD} is damaged ({type(error).__name__}: {error}).",
+                "Restore the file from a copy, or delete that key.",
+            ) from error
+
+
+def _among(keys: np.ndarray, known: np.ndarray) -> np.ndarray:
+    """As `np.isin`, which sorts both. A hash table of the fewer is several times as fast."""
+    wanted = pa.array(keys.ravel())
+    others = pa.array(known)
+    if len(others) > len(wanted):
+        others = others.filter(pc.is_in(others, wanted))
+    found: np.ndarray = pc.is_in(wanted, others).to_numpy(zero_copy_only=False)
+    return found.reshape(keys.shape)
+
+
+def _as_text(keys: np.ndarray) -> str:
+    return base64.b64encode(pc.unique(pa.array(keys)).to_numpy().astype("<u8").tobytes()).decode()
+
+
+def _from_text(text: str) -> np.ndarray:
+    return np.frombuffer(base64.b64decode(text), dtype="<u8")

@@ -1,0 +1,1 @@
+"""Which columns of a table mean what, and which task they call for."""

@@ -1,0 +1,91 @@
+"""README.md for a trained model: what it is, how to call it, how well it does. It holds no row, path or data name."""
+
+import re
+from pathlib import PureWindowsPath
+from typing import Any
+
+import yaml
+
+from batchwright import shell
+from batchwright.recipe import Recipe
+from batchwright.reports.page import render
+from batchwright.reports.terminal import printable
+from batchwright.run.record import RunRecord
+from batchwright.tasks import describe, task_of
+from batchwright.training.reports.terminal import before_and_after
+
+_SETTINGS = ("batch_size", "learning_rate", "optimizer", "schedule", "warmup", "precision", "lora", "seed")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
+_USUAL_LIMIT = 512
+
+
+def model_card(record: RunRecord, name: str) -> str:
+    """`name` is what loads the model: its repository or its folder."""
+    base = record.model if _HUB_NAME.fullmatch(record.model) else None
+    is_adapter, recipe = "adapter_config.json" in record.files, record.recipe
+    task = task_of(recipe)
+    metadata = {
+        "library_name": "peft" if is_adapter else "transformers",
+        "base_model": base,
+        "pipeline_tag": task.pipeline,
+        "tags": ["batchwright"],
+    }
+    example = _example_input(recipe)
+    if "system" in record.shared_context:
+        example = [{"role": "system", "content": recipe.columns.system or "<system prompt, as in training>"}, *example]
+    settings = [("steps", record.metrics.get("steps")), ("rows", record.summary.get("train", {}).get("rows"))]
+    settings += [(setting, record.settings.get(setting)) for setting in _SETTINGS]
+    return render(
+        "card.md",
+        record=record,
+        task=task,
+        usage=task.usage(recipe),
+        described=describe(recipe.columns),
+        columns=recipe.columns,
+        title=_plain(name.rpartition("/")[2]),
+        typed_name=shell.command([shell.path_word(name)]),
+        fence=_fence(f"{name} {example!r} {task.usage(recipe)}"),
+        metadata=yaml.safe_dump({key: value for key, value in metadata.items() if value}, sort_keys=False),
+        is_adapter=is_adapter,
+        base=base or PureWindowsPath(record.model).name,
+        loadable=repr("merged" if is_adapter else name),
+        example=repr(example),
+        overlap=min(recipe.max_length or _USUAL_LIMIT, _USUAL_LIMIT) // 4,  # of a long text's windows
+        scores=[(_plain(metric), *values) for metric, *values in before_and_after(record.shareable().metrics)],
+        settings=[row for row in settings if row[1] is not None],
+        code=_code,
+    )
+
+
+def _example_input(recipe: Recipe) -> Any:
+    """With each field's name in its place, and ending as a prompt did in training."""
+    columns = recipe.columns
+    task = task_of(recipe)
+    texts = [template.with_placeholders() for template in columns.inputs]
+    if columns.conversational:
+        return [{"role": "user", "content": "<message>" if columns.form == "messages" else texts[0]}]
+    if len(texts) == 2:
+        return {"text": texts[0], "text_pair": texts[1]}
+    if task.learns_whole_text and not task.head.predicts_next:
+        return "<text with the tokenizer's mask token>"
+    if not (task.learns_answers and task.head.predicts_next):
+        return texts[0]
+    if texts[0][-1].isspace():
+        return texts[0].removesuffix(" ")
+    return texts[0] + ("\n" if recipe.newline == "prompt" else "")
+
+
+def _code(text: str) -> str:
+    """Inline code, inside which Markdown and HTML mean nothing."""
+    text = " ".join(printable(text).split())
+    return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
+
+
+def _fence(content: str, least: int = 3) -> str:
+    """Longer than any run of backticks that it must hold."""
+    return "`" * max([least, *(len(run) + 1 for run in re.findall("`+", content))])
+
+
+def _plain(text: str) -> str:
+    """A name as text. One that could be read as markup becomes code."""
+    return text if re.fullmatch(r"[^\W_]+([ ._-][^\W_]+)*", text) else _code(text)

@@ -1,0 +1,132 @@
+"""A run in the terminal: what it is about to do, and what it came to."""
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from batchwright.dataset.examples_report import print_summary
+from batchwright.reports.terminal import console, counted, fact_line, figure, printable
+from batchwright.run.record import BEFORE, RUN_FIGURES, SOURCE_LOSS, RunRecord
+
+if TYPE_CHECKING:
+    from batchwright.dataset.summary import DataSummary
+    from batchwright.model.source import ModelSource
+    from batchwright.training.memory import MemoryBudget
+    from batchwright.training.run import Settings
+
+_TOLERATED_RISE = 0.1
+
+
+def print_plan(
+    source: "ModelSource", summary: "DataSummary", settings: "Settings", budget: "MemoryBudget", notices: Sequence[str]
+) -> None:
+    out = console(stderr=True)
+    print_summary(out, summary)
+    epochs = settings.max_steps / math.ceil(summary.train.rows / settings.batch_size)
+    steps = f"{settings.max_steps:,}, with {counted(settings.batch_size, 'row')} in each"
+    steps += f" ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
+    facts = {
+        "Model": f"{source.name}, {budget.size.parameters:,} parameters, {_trained_part(source, budget, settings)}",
+        "Steps": f"{steps}{_evaluations(settings)}",
+        "Updates": _optimizer(settings, has_head=budget.size.new_head),
+        "Device": f"{budget.hardware.name}, {settings.precision}, {budget.describe_micro_batch(settings)}",
+        "Memory": budget.describe_memory(settings),
+        "Disk": f"up to {budget.disk_bytes(settings) / 2**30:,.1f} of {budget.free_disk / 2**30:,.1f} GiB",
+    }
+    out.print()
+    for name, fact in facts.items():
+        out.print(fact_line(name, fact))
+    for notice in (*notices, *budget.remarks(settings)):
+        out.print(printable(notice))
+
+
+def print_result(folder: Path, metrics: Mapping[str, Any]) -> None:
+    out = console()
+    if "train_loss" in metrics:
+        out.print(
+            fact_line("Trained", f"loss {metrics['train_loss']:.4f} at the end of {counted(metrics['steps'], 'step')}")
+        )
+    if "eval_loss" in metrics:
+        before = f"{metrics['eval_loss_before']:.4f} before, " if "eval_loss_before" in metrics else ""
+        when = f"at step {metrics['best_step']:,}, whose weights were kept" if "best_step" in metrics else "after"
+        out.print(fact_line("Held out", f"eval loss {before}{metrics['eval_loss']:.4f} {when}"))
+    for name in (name for name in metrics if name.startswith(SOURCE_LOSS) and name + BEFORE in metrics):
+        losses = f"{figure(metrics[name + BEFORE])} before, {figure(metrics[name])} after"
+        out.print(fact_line("", f"{name.removeprefix(SOURCE_LOSS)}: {losses}"))
+    out.print(fact_line("Saved to", str(folder)))
+
+
+def rising_loss(record: RunRecord, steps: Sequence[Mapping[str, Any]]) -> list[str]:
+    """A warning, where the saved model does worse on held-out rows than the run's start, or than an earlier step."""
+    curve = loss_curves(record, steps)["held out"]
+    if (final := record.metrics.get("eval_loss")) is None or not curve:
+        return []
+    step, lowest = min(curve, key=lambda point: point[1])
+    rise = final - lowest
+    if final <= record.metrics.get("eval_loss_before", math.inf) and rise <= _TOLERATED_RISE * abs(lowest):
+        return []
+    when = f"at step {step:,}" if step else "before training"
+    cure = "Add --keep-best, or lower --epochs" if step else "Lower --learning-rate or --epochs, or give more rows"
+    return [f"Warning: the eval loss rose from {figure(lowest)} {when} to {figure(final)} in the saved model. {cure}."]
+
+
+def _trained_part(source: "ModelSource", budget: "MemoryBudget", settings: "Settings") -> str:
+    if not settings.lora:
+        loaded = () if source.loaded is None else source.loaded.parameters()
+        frozen = sum(weight.numel() for weight in loaded if not weight.requires_grad) or budget.size.in_towers
+        return f"fine-tuning with {frozen:,} of them frozen" if frozen else "full fine-tuning"
+    is_dora = source.adapter.is_dora if source.adapter else (settings.lora_config or {}).get("use_dora")
+    chosen = {"alpha": settings.lora_alpha, "dropout": settings.lora_dropout}
+    details = "".join(f", {name} {value:g}" for name, value in chosen.items() if value is not None)
+    details += f", on {', '.join(settings.lora_targets)}" if settings.lora_targets else ""
+    details += " over 4-bit weights" if settings.four_bit else ""
+    return f"{'DoRA' if is_dora else 'LoRA'} of rank {settings.lora}{details}"
+
+
+def _evaluations(settings: "Settings") -> str:
+    every = f", evaluating every {settings.eval_every:,}" if settings.eval_every else ""
+    return every + (" and keeping the best" if settings.keep_best else "")
+
+
+def _optimizer(settings: "Settings", *, has_head: bool) -> str:
+    head = has_head and settings.head_learning_rate != settings.learning_rate
+    rate = f"{settings.learning_rate:g}" + (f" ({settings.head_learning_rate:g} for a new head)" if head else "")
+    warmup = f" after {settings.warmup:,} steps of warm-up" if settings.warmup else ""
+    return f"{settings.optimizer}, learning rate {rate}, {settings.schedule}{warmup}"
+
+
+def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+    """Of a run's metrics, each held-out one: its name, and its value before and after training."""
+    return [
+        (name, figure(metrics[name + BEFORE]) if name + BEFORE in metrics else "–", figure(value))
+        for name, value in metrics.items()
+        if name not in RUN_FIGURES
+        and not (name.endswith(BEFORE) and name.removesuffix(BEFORE) in (*metrics, "eval_loss"))
+    ]
+
+
+def loss_curves(record: RunRecord, steps: Sequence[Mapping[str, Any]]) -> dict[str, list[tuple[float, float]]]:
+    held_out = [(0, record.metrics.get("eval_loss_before")), *((line["step"], line.get("eval_loss")) for line in steps)]
+    return {
+        "training": [(line["step"], line["loss"]) for line in steps],
+        "held out": [(step, loss) for step, loss in held_out if loss is not None],
+    }
+
+
+def print_metrics(metrics: Mapping[str, Any]) -> None:
+    _print_rows([(name, figure(value)) for name, value in metrics.items()])
+
+
+def print_scores(metrics: Mapping[str, Any]) -> None:
+    """A run's task metrics, before and after."""
+    if rows := [
+        row for row in before_and_after(metrics) if row[0] != "eval_loss" and not row[0].startswith(SOURCE_LOSS)
+    ]:
+        _print_rows([("held out", "before", "after"), *rows])
+
+
+def _print_rows(rows: list[Any]) -> None:
+    width = max(len(name) for name, *_ in rows)
+    for name, *values in rows:
+        console().print(printable(name.ljust(width) + "".join(value.rjust(12) for value in values)))
