@@ -14,4 +14,5 @@ TASK_NAMES = [
     "prefer",
     "embed",
     "extract",
+    "rank",
 ]

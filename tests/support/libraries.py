@@ -78,3 +78,11 @@ def vectors(folder, inputs, labels):
     from sentence_transformers import SentenceTransformer
 
     return SentenceTransformer(str(folder), device="cpu").encode_query([text for (text,) in inputs]).tolist()
+
+
+def pair_scores(folder, inputs, labels):
+    from sentence_transformers import CrossEncoder
+
+    if (folder / "adapter_config.json").exists():  # CrossEncoder takes it once it is merged
+        return text_scores(lambda logits: logits[0])(folder, inputs, labels)
+    return CrossEncoder(str(folder), device="cpu").predict(inputs).tolist()

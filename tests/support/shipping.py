@@ -138,6 +138,13 @@ TASKS = {
         library_cuts=True,
     ),
     ("extract", "extract"): Task("bert", _span, libraries.spans, switches=("converted",)),
+    ("rank", "rank"): Task(
+        "bert",
+        lambda number: {"text": f"zq{number}qz what", "context": text_of(number), "target": number % 3},
+        libraries.pair_scores,
+        switches=("converted",),
+        library_cuts=True,
+    ),
 }
 
 # A switch: the options of `train` that it gives.
@@ -224,7 +231,7 @@ class Job:
         self.switches = switches
         self.base = base
         self.root = root
-        self.options = {"task": key[1], "input": ("text", "context") if key[1] == "extract" else "text"}
+        self.options = {"task": key[1], "input": ("text", "context") if "context" in self.task.row(0) else "text"}
         self.options |= IN_EVERY_RUN | self.task.options
         for switch in switches:
             self.options |= SWITCHES[switch]
@@ -267,7 +274,7 @@ class Job:
 
     def _loaded(self):
         torch.manual_seed(0)
-        labels = {"classify": 3, "multilabel": 4, "regress": 1}.get(self.head.name, 2)
+        labels = {"classify": 3, "multilabel": 4, "regress": 1, "rank": 1}.get(self.head.name, 2)
         return auto_class(self.head).from_pretrained(self.base, num_labels=labels)
 
     def train(self, model, output, **changes):
