@@ -49,6 +49,8 @@ class Head:
     named_labels: ClassVar[bool] = False
     """It has an output for each label of the data."""
     takes_dropout: ClassVar[bool] = True
+    reads_the_end_token: ClassVar[bool] = False
+    """Its examples end with that token, which must then not pass for padding."""
 
     per_token: ClassVar[bool] = True
     predicts_next: ClassVar[bool] = False

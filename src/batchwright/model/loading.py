@@ -207,9 +207,25 @@ def _name_labels(config: Any, source: ModelSource, head: Head, labels: Sequence[
     config.label2id = {name: index for index, name in enumerate(names)}
     config.problem_type = head.problem_type
     # A causal classifier finds each example's last token by the pad id.
-    text_config, tokenizer = config.get_text_config(), source.tokenizer
-    if getattr(text_config, "pad_token_id", None) is None:
-        text_config.pad_token_id = tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
+    config.get_text_config().pad_token_id = classifier_pad_id(source, head)
+
+
+def classifier_pad_id(source: ModelSource, head: Head) -> int | None:
+    """Choose the token that a classifier skips at an example's end: the config's own, if it names one.
+
+    An adapter keeps no config. So another library skips no token, and would score an end token that served here.
+    """
+    tokenizer = source.tokenizer
+    end: int | None = tokenizer.eos_token_id
+    own: int | None = getattr(source.config.get_text_config(), "pad_token_id", None)
+    if own is not None:
+        return own
+    if head.reads_the_end_token and tokenizer.pad_token_id in (None, end):
+        used = f"{tokenizer.chat_template}{tokenizer.bos_token}{tokenizer.eos_token}"
+        added = tokenizer.added_tokens_decoder.items()
+        spare = [number for number, token in added if token.special and token.content not in used]
+        return max((number for number in spare if number < (source.stored_vocabulary_size or 0)), default=end)
+    return end if tokenizer.pad_token_id is None else int(tokenizer.pad_token_id)
 
 
 def _from_pretrained(name: str, config: Any, head: Head, options: dict[str, Any]) -> tuple[Any, set[str]]:

@@ -56,7 +56,8 @@ def save_tokenizer(tokenizer: Any, recipe: Recipe, head: Head, config: Any, fold
         tokenizer.chat_template = _with_system_prompt(tokenizer.chat_template, columns.system)
     if columns.conversational or TRAINED_ON_CHATS in tokenizer.init_kwargs:
         tokenizer.init_kwargs[TRAINED_ON_CHATS] = columns.conversational
-    if not head.over_vocabulary and tokenizer.pad_token_id is None:  # `pipeline` batches only with one
+    # `pipeline` batches only with a pad token, and the model must know it for one.
+    if head.reads_the_end_token or (not head.over_vocabulary and tokenizer.pad_token_id is None):
         tokenizer.pad_token_id = config.get_text_config().pad_token_id
     # A causal model's limit covers its answer too, and its prompts are not cut at their end.
     if recipe.max_length and not head.predicts_next:
