@@ -15,4 +15,5 @@ TASK_NAMES = [
     "embed",
     "extract",
     "rank",
+    "reward",
 ]

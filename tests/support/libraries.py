@@ -86,3 +86,13 @@ def pair_scores(folder, inputs, labels):
     if (folder / "adapter_config.json").exists():  # CrossEncoder takes it once it is merged
         return text_scores(lambda logits: logits[0])(folder, inputs, labels)
     return CrossEncoder(str(folder), device="cpu").predict(inputs).tolist()
+
+
+def rewards(folder, inputs, labels):
+    model, tokenizer = _load(folder, "SequenceClassification", num_labels=1)
+    for prompt, *answer in inputs:
+        if answer:
+            batch = tokenizer(f"{prompt}\n{answer[0]}{tokenizer.eos_token}", return_tensors="pt")
+        else:
+            batch = tokenizer.apply_chat_template(prompt, return_tensors="pt")
+        yield model(**batch).logits[0, 0].item()

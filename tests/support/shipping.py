@@ -145,6 +145,13 @@ TASKS = {
         switches=("converted",),
         library_cuts=True,
     ),
+    ("reward", "reward"): Task(
+        "llama",
+        lambda number: _ANSWERED(number) | {"worse": "money"},
+        libraries.rewards,
+        switches=("template", "system"),
+        options={"target": "target", "rejected": "worse"},
+    ),
 }
 
 # A switch: the options of `train` that it gives.
@@ -274,7 +281,7 @@ class Job:
 
     def _loaded(self):
         torch.manual_seed(0)
-        labels = {"classify": 3, "multilabel": 4, "regress": 1, "rank": 1}.get(self.head.name, 2)
+        labels = {"classify": 3, "multilabel": 4, "regress": 1, "rank": 1, "reward": 1}.get(self.head.name, 2)
         return auto_class(self.head).from_pretrained(self.base, num_labels=labels)
 
     def train(self, model, output, **changes):
@@ -296,7 +303,8 @@ class Job:
         text = row["text"] if isinstance(row["text"], str) else " ".join(row["text"])
         if self.head.name == "masked":
             text += " [MASK]"
-        return {"text": text} | ({"context": row["context"]} if "context" in row else {})
+        scored = ("context", "target") if self.head.name == "reward" else ("context",)
+        return {"text": text} | {name: row[name] for name in scored if name in row}
 
     def library_input(self, question):
         """As the model's card says to write it. A system prompt and an embedding's prefix come from the folder."""
@@ -306,6 +314,6 @@ class Job:
         if "template" in self.switches and self.head.has_layers:
             text = self.options["input"].format(text=text)
         if "system" in self.switches:
-            return [[{"role": "user", "content": text}]]
+            return [[{"role": "user", "content": text}, *({"role": "assistant", "content": each} for each in more)]]
         is_prompt = self.head.predicts_next and self.options["task"] != "text"
         return [text + "\n" if is_prompt else text, *more]
