@@ -34,7 +34,7 @@ test-exhaustive: .venv/.installed-dev
 # train on the oldest transformers that it accepts, which is laid over the main environment.
 test-floor: .venv/.installed-dev .venv-floor/.installed
 	PYTHONPATH=$(CURDIR)/.venv-floor $(PYTEST) -p no:huggingface_hub tests/test_versions.py tests/model/test_upstream.py \
-		tests/model/test_loading.py tests/model/test_loss.py::test_every_objective_gets_the_one_at_a_time_gradient \
+		tests/model/weights/test_loading.py tests/model/passes/test_loss.py::test_every_objective_gets_the_one_at_a_time_gradient \
 		tests/training/test_estimate.py tests/training/test_model_files.py tests/training/test_multimodal.py \
 		tests/run/test_stored_runs.py tests/test_cli.py tests/exporting/test_merging.py
 

@@ -19,7 +19,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import batchwright
-from batchwright.model.hardware import DTYPES
+from batchwright.model.device.hardware import DTYPES
 
 
 def ours(model, tokenizer, prompts, tokens):

@@ -63,7 +63,7 @@ def write_rows(path, make_row, count):
 def ours(model, path, scratch):
     os.environ["BATCHWRIGHT_CACHE"] = scratch
     from batchwright.dataset.dataset import prepare_dataset
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
     from batchwright.options import DataOptions
 
     info = ModelSource.open(model)

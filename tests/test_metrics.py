@@ -69,10 +69,12 @@ def test_spans_are_the_entities_that_seqeval_finds(tags):
 
 
 def test_a_metric_whose_package_is_absent_is_named(monkeypatch):
-    monkeypatch.setitem(sys.modules, "sacrebleu", None)
-    metrics, notices = compute("causal", ["a"], ["a"])
-    assert "rouge1" in metrics and "bleu" not in metrics
-    assert "BLEU" in notices[0] and "pip install sacrebleu" in notices[0]
+    monkeypatch.setitem(sys.modules, "seqeval", None)
+    monkeypatch.delitem(sys.modules, "seqeval.metrics")
+    monkeypatch.setattr("batchwright.errors.import_module", lambda name: __import__(name.partition(".")[0]))
+    metrics, notices = compute("tag", [["O"]], [["O"]], TAGS)
+    assert "accuracy" in metrics and "f1" not in metrics
+    assert "F1" in notices[0] and "pip install seqeval" in notices[0]
 
 
 def test_corpus_scores_are_sacrebleus_and_their_memory_does_not_grow_with_the_rows():

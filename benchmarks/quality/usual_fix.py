@@ -22,7 +22,7 @@ import execution_accuracy
 import batchwright
 from batchwright.dataset.store import ExampleStore
 from batchwright.example import IGNORE
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.run.folder import RunFolder
 
 

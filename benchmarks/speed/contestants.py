@@ -94,7 +94,7 @@ def _preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, An
     import datasets
     import trl
 
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
 
     tokenizer, rows = ModelSource.open(job["model"]).tokenizer, []
     for sides in zip(job["examples"][::2], job["examples"][1::2], strict=True):
@@ -109,7 +109,7 @@ def _preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, An
 def load_model(job: dict[str, Any], dtype: Any = None) -> Any:
     import torch
 
-    from batchwright.model.loading import auto_class
+    from batchwright.model.weights.loading import auto_class
 
     head = {"num_labels": 1 + max(e["labels"] for e in job["examples"])} if job["objective"] == "classify" else {}
     options = {"dtype": dtype or torch.float32, "attn_implementation": job["attention"] or None, **head}

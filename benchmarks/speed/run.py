@@ -19,7 +19,7 @@ from typing import Any
 from workloads import WORKLOADS, Workload, model_folder, write_rows
 
 from batchwright.heads import CausalHead
-from batchwright.model.hardware import DTYPES, cpu_has_bf16
+from batchwright.model.device.hardware import DTYPES, cpu_has_bf16
 
 PEER_SETTINGS = ("padded", "single", "grouped", "grouped-whole", "packing")
 ARITHMETIC = ("fp32", "bf16", "bf16-eager")  # on a CPU, eager attention can be the faster one in bf16
@@ -52,7 +52,7 @@ def main() -> None:
 
 def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str, Any]:
     from batchwright.dataset.dataset import prepare_dataset
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
     from batchwright.options import DataOptions, build
 
     rows, count = scratch / "rows.jsonl", workload.steps * workload.batch_size
@@ -122,8 +122,8 @@ def report(name: str, job: dict[str, Any], runs: dict[str, list[dict[str, Any]]]
 
 def useful_flops(job: dict[str, Any], computed: int) -> float:
     """Six for each weight and token: the blocks at computed tokens, the head at supervised ones. Not attention."""
-    from batchwright.model.size import measure
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
+    from batchwright.model.weights.size import measure
 
     info = ModelSource.open(job["model"])
     size = measure(info, CausalHead())

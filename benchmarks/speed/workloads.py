@@ -118,7 +118,7 @@ def model_folder(workload: Workload, data: Path | None, scratch: Path) -> str:
     import torch
     import transformers
 
-    from batchwright.model.loading import auto_class
+    from batchwright.model.weights.loading import auto_class
 
     is_qwen = workload.model == QWEN
     source = data / QWEN if is_qwen else workload.model

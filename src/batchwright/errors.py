@@ -3,6 +3,8 @@
 from importlib import import_module
 from types import ModuleType
 
+_BRIEF = 160
+
 
 class BatchwrightError(Exception):
     """A user's mistake, with its cause and its cure. The command line prints both and exits 2."""
@@ -26,3 +28,14 @@ def require(module: str, *, package: str, purpose: str) -> ModuleType:
         raise BatchwrightError(
             f"{purpose} needs {package}, which is not installed.", f"Run: pip install {package}"
         ) from error
+
+
+def first_line(error: BaseException) -> str:
+    """The start of another library's message, or the error's kind if it has none."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def brief(error: BaseException) -> str:
+    """An error's kind and the start of its message, for one that nobody foresaw."""
+    text = first_line(error) if str(error).strip() else ""
+    return f"{type(error).__name__}: {text[:_BRIEF]}{'...' if len(text) > _BRIEF else ''}"

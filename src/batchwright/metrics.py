@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
-from batchwright.errors import BatchwrightError, require
+from batchwright.errors import BatchwrightError
 
 Answers = Sequence[Any]
 Metrics = dict[str, float | None]
@@ -53,10 +53,11 @@ class _AnyScript:
 
 
 def rouge(predictions: Answers, references: Answers) -> Metrics:
-    module = require("rouge_score.rouge_scorer", package="rouge-score", purpose="ROUGE")
-    stemming = require("rouge_score.tokenizers", package="rouge-score", purpose="ROUGE").DefaultTokenizer(True)
+    from rouge_score import rouge_scorer, tokenizers
+
+    stemming = tokenizers.DefaultTokenizer(True)
     latin = _share_of_letters(references, "a-zA-Z") >= 0.5
-    scorer = module.RougeScorer(list(_ROUGES), tokenizer=stemming if latin else _AnyScript())
+    scorer = rouge_scorer.RougeScorer(list(_ROUGES), tokenizer=stemming if latin else _AnyScript())
     sums = dict.fromkeys(_ROUGES, 0.0)
     for answer, reference in zip(predictions, references, strict=True):
         for name, score in scorer.score(reference, answer).items():
@@ -66,7 +67,8 @@ def rouge(predictions: Answers, references: Answers) -> Metrics:
 
 def translation(predictions: Answers, references: Answers) -> Metrics:
     """chrF and BLEU, from counts that are summed as the rows go by. sacreBLEU would hold every n-gram at once."""
-    sacrebleu = require("sacrebleu", package="sacrebleu", purpose="Scoring chrF and BLEU")
+    import sacrebleu
+
     words = "char" if _share_of_letters(references, _UNSPACED) >= 0.5 else "13a"
     bleu = sacrebleu.BLEU(tokenize=words, force=True)
     parts = [
@@ -108,19 +110,18 @@ def _share_of_letters(texts: Answers, alphabet: str) -> float:
     return len(re.findall(f"[{alphabet}]", letters)) / len(letters) if letters else float(alphabet != _UNSPACED)
 
 
-def sklearn(module: str = "metrics") -> Any:
-    return require(f"sklearn.{module}", package="scikit-learn", purpose="Scoring accuracy, F1 and errors")
-
-
 def accuracy_and_f1(predictions: Answers, references: Answers) -> Metrics:
+    from sklearn.metrics import accuracy_score, f1_score
+
     return {
-        "accuracy": sklearn().accuracy_score(references, predictions),
-        "f1": sklearn().f1_score(references, predictions, average="macro", zero_division=0),
+        "accuracy": accuracy_score(references, predictions),
+        "f1": f1_score(references, predictions, average="macro", zero_division=0),
     }
 
 
 def correlations(predictions: Answers, references: Answers) -> Metrics:
-    stats = require("scipy.stats", package="scipy", purpose="Scoring correlations")
+    from scipy import stats
+
     if len(predictions) < 2:
         return {"pearson": None, "spearman": None}
     return {

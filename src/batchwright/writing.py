@@ -4,12 +4,13 @@ import glob
 import hashlib
 import os
 import shutil
-import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+from platformdirs import user_cache_path
 
 from batchwright.errors import BatchwrightError
 
@@ -27,9 +28,7 @@ def expand_home(path: str | os.PathLike[str]) -> str:
 def cache_folder() -> Path:
     if chosen := os.environ.get("BATCHWRIGHT_CACHE"):
         return Path(expand_home(chosen)).absolute()
-    home = Path(expand_home("~"))  # Path.home() raises for a user without a home
-    usual = {"win32": os.environ.get("LOCALAPPDATA"), "darwin": home / "Library" / "Caches"}
-    return Path(usual.get(sys.platform, os.environ.get("XDG_CACHE_HOME")) or home / ".cache").absolute() / "batchwright"
+    return user_cache_path("batchwright", appauthor=False, opinion=False).absolute()
 
 
 def private_folder(path: Path) -> Path:

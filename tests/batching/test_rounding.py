@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from batchwright.batching.rounding import SIZES_FOR_GRAPHS, round_up, rounded
 from batchwright.batching.stream import build_stream
 from batchwright.example import padded_rows
-from batchwright.model.offsets import Offsets
+from batchwright.model.kernels.offsets import Offsets
 
 ROWS = st.lists(st.lists(st.integers(0, 1), min_size=1, max_size=90), min_size=1, max_size=40)
 

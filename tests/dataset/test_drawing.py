@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import batchwright
 from batchwright.batching.steps import DrawnSteps
-from batchwright.dataset.drawing import Drawing
+from batchwright.dataset.drawing import RowSampler
 from batchwright.errors import BatchwrightError
 from batchwright.options import DataOptions
 from support import tiny, training
@@ -135,5 +135,5 @@ def test_a_run_of_the_first_release_draws_and_weighs_as_it_began():
     large, small = two_with_classes()
     options = {"balance": True, "weight": "w", "eval_fraction": 0}
     result = prepared("bert", [[row | {"w": 2} for row in large], small], **options)
-    old = Drawing.of([each.train for each in result.sources], DataOptions(**options), first_release=True)
+    old = RowSampler.of([each.train for each in result.sources], DataOptions(**options), first_release=True)
     assert old.shares == [50, 50, 4, 4] and old.weights[0] == pytest.approx(2 * old.weights[-1])

@@ -5,7 +5,7 @@ import pytest
 
 import batchwright
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.tasks import task_of
 from support import tiny, training
 from support.encoding import prepared

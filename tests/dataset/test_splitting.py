@@ -8,7 +8,7 @@ import pytest
 
 import batchwright
 from batchwright.dataset.dataset import prepare_dataset
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.run.folder import RunFolder
 from support.encoding import prepared, questions

@@ -4,7 +4,7 @@ import pytest
 
 import batchwright
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from support.encoding import decode, prepared, questions
 

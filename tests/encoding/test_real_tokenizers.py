@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from batchwright.encoding.codec import Codec
 from batchwright.encoding.encoder import Unknown
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from support.encoding import decode, encode, encoder_of, prepared, record, sides, source_of, texts
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"

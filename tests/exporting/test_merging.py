@@ -10,10 +10,10 @@ from safetensors.torch import load_file
 
 import batchwright
 from batchwright.exporting import merging
-from batchwright.model import hardware
-from batchwright.model.loading import auto_class
-from batchwright.model.lora import LoraChoices, add_lora
-from batchwright.model.source import ModelSource
+from batchwright.model.device import hardware
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.loading import auto_class, load_model
+from batchwright.model.weights.lora import LoraChoices, add_lora
 from support import architectures, tiny, training
 from support.heads import HEADS
 
@@ -32,7 +32,7 @@ def save_adapter(folder, model_type, **more):
     size = dict.fromkeys(("vocab_size", "vocab_size_per_layer_input"), tiny.VOCABULARY_SIZE)
     architectures.build(model_type, **size).bfloat16().save_pretrained(folder / "base")
     tiny.tokenizer("llama" if objective.generates else "bert").save_pretrained(folder / "base")
-    loaded = ModelSource.open(folder / "base").load(objective)
+    loaded = load_model(ModelSource.open(folder / "base"), objective)
     adapted = add_lora(loaded, objective, LoraChoices(2, more=more)).model.eval()
     for parameter in adapted.parameters():
         if parameter.requires_grad:

@@ -10,7 +10,7 @@ from batchwright.data.rows import Place, Row
 from batchwright.data.templates import Template
 from batchwright.dataset.settling import draft_recipe, encoder_for
 from batchwright.exporting.onnx_reading import write_reader
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.tasks import reader_for
 from support import tiny

@@ -3,7 +3,7 @@ import pytest
 import batchwright
 from batchwright.data.records import joined
 from batchwright.exporting.samples import OwnRows
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from support.runs import rows, write_lines
 
 

@@ -15,7 +15,7 @@ from batchwright.exporting.llama_cpp import LlamaCpp, in_llama_cpp
 from batchwright.exporting.ollama import in_ollama
 from batchwright.exporting.prompting import Prompting
 from batchwright.exporting.samples import TEXTS
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from support import shipping
 from support.exporting import CHATML, convert_in_this_process, needs, real_tokenizer, save_base
 from support.runs import sentence, write_lines

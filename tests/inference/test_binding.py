@@ -5,7 +5,7 @@ import transformers
 
 import batchwright
 from batchwright.inference.binding import bind_texts
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from support import tiny
 from support.runs import JOBS, rows, trained

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 from batchwright.inference.predictor import in_training_precision
-from batchwright.model.hardware import Hardware
+from batchwright.model.device.hardware import Hardware
 from batchwright.options import InferenceOptions
 from support.heads import HEADS
 

@@ -7,9 +7,9 @@ from batchwright.inference.batches import BatchLimits
 from batchwright.inference.generation import Generator
 from batchwright.inference.replayed import FixedDecoder
 from batchwright.inference.sampling import Sampling
-from batchwright.model.loading import Loaded
-from batchwright.model.lora import LoraChoices, add_lora
 from batchwright.model.patching import evaluating
+from batchwright.model.weights.loading import Loaded
+from batchwright.model.weights.lora import LoraChoices, add_lora
 from support.cards import an_h100
 from support.generating import STOPS, generate, lively, one_at_a_time, prompts
 from support.heads import HEADS

@@ -19,7 +19,7 @@ CHANCES = torch.tensor([0.15, 0.5, 0.0, 0.05, 0.3])
     ],
 )
 def test_tokens_are_drawn_as_often_as_their_chances_say(sampling, wanted):
-    tokens = sampling.choose(CHANCES.log().expand(5000, -1), [sampling.dice(number) for number in range(5000)])
+    tokens = sampling.choose(CHANCES.log().expand(5000, -1), [sampling.rng(number) for number in range(5000)])
     shares = tokens.bincount(minlength=5) / 5000
     torch.testing.assert_close(shares, wanted / wanted.sum(), atol=0.02, rtol=0)
     assert not shares[wanted == 0].any()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from batchwright.model.comparison import gradient_mismatch
-from batchwright.model.device_memory import is_out_of_memory
+from batchwright.model.device.device_memory import is_out_of_memory
 
 EXPECTED = {"large": torch.ones(1000), "small": torch.ones(4)}
 BF16 = torch.finfo(torch.bfloat16).eps

@@ -17,12 +17,12 @@ from batchwright.batching.steps import Steps
 from batchwright.example import IGNORE, Example
 from batchwright.inference.batches import BatchLimits
 from batchwright.inference.generation import Generator
-from batchwright.model import backend as backends
 from batchwright.model import upstream
+from batchwright.model.fast import backend as backends
 from batchwright.model.kernels import varlen
-from batchwright.model.loading import enable_gradient_checkpointing
-from batchwright.model.loss import ModelWithLoss, Shortcuts
+from batchwright.model.passes.loss import ModelWithLoss, Shortcuts
 from batchwright.model.patching import evaluating
+from batchwright.model.weights.loading import enable_gradient_checkpointing
 from support.architectures import ARCHITECTURES, build
 from support.cards import CARDS, check_efficient, check_flash
 from support.heads import HEADS

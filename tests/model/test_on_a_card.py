@@ -10,14 +10,14 @@ from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
 from batchwright.inference.batches import BatchLimits
 from batchwright.inference.generation import Generator
-from batchwright.model.backend import choose_backend
-from batchwright.model.hardware import DTYPES
+from batchwright.model.device.hardware import DTYPES
+from batchwright.model.fast.backend import choose_backend
 from batchwright.model.kernels.tiles import Tiles
 from batchwright.model.kernels.varlen import EfficientVarlen, FlashVarlen
-from batchwright.model.loading import enable_gradient_checkpointing
-from batchwright.model.loss import ModelWithLoss
+from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
-from batchwright.model.probe import choose_layout
+from batchwright.model.probing.probe import choose_layout
+from batchwright.model.weights.loading import enable_gradient_checkpointing
 from support import generating
 from support.architectures import ARCHITECTURES, build
 from support.heads import HEADS

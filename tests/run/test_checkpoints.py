@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from support import tiny, training
 
 STEADY = {"schedule": "constant", "warmup": 0, "learning_rate": 0.01, "batch_size": 4, "eval_fraction": 0}
@@ -53,14 +53,14 @@ def test_a_model_whose_weights_are_saved_in_another_form_resumes_to_the_same_bit
 
 
 def test_a_run_that_diverges_names_the_checkpoint_to_go_on_from(model, data, out, monkeypatch):
-    one_step = Passes.train
+    one_step = StepRunner.train
 
     def diverging(passes, step, rows):
         if step == 3:
             next(iter(passes.engine.trained.values())).data.fill_(torch.nan)
         return one_step(passes, step, rows)
 
-    monkeypatch.setattr(Passes, "train", diverging)
+    monkeypatch.setattr(StepRunner, "train", diverging)
     with pytest.raises(BatchwrightError, match="step-000002 serves as a model"):
         training.train(model("llama"), data("llama"), out, max_steps=4, save_every=1, **STEADY)
     with pytest.raises(BatchwrightError, match=r"give .*step-000002 as the model"):

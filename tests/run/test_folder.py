@@ -8,7 +8,7 @@ import pytest
 import batchwright
 from batchwright import BatchwrightError
 from batchwright.run.folder import RunFolder
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from support import training
 
 SHORT = {"max_steps": 2, "eval_fraction": 0}
@@ -46,7 +46,7 @@ def test_overwrite_touches_nothing_until_a_step_has_worked(model, data, out, mon
     before = contents(out)
     with pytest.raises(BatchwrightError):
         training.train(model("llama"), [{"prompt": "a", "completion": ""}], out, overwrite=True, **SHORT)
-    monkeypatch.setattr(Passes, "train", lambda *_: 1 / 0)
+    monkeypatch.setattr(StepRunner, "train", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         training.train(model("llama"), data("llama"), out, overwrite=True, **SHORT)
     assert contents(out) == before

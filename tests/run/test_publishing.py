@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import batchwright
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.run.folder import RunFolder
 from support.runs import rows, trained
 

@@ -13,7 +13,7 @@ import batchwright
 from batchwright.run.checkpoints import Checkpoint
 from batchwright.run.folder import RunFolder
 from batchwright.run_files import RECORD, RUNNING
-from batchwright.training.coupled_passes import GroupLossPasses
+from batchwright.training.group_steps import GroupStepRunner
 
 STORED = Path(__file__).parents[1] / "stored"
 # The second release wrote each of these twice: to its end, and as NAME-stopped until step 3 of 6. The rows are
@@ -174,7 +174,7 @@ def test_a_stopped_run_of_each_task_ends_where_its_twin_did(stored_tasks, name):
 
 @pytest.mark.parametrize("name", ["dpo", "kto"])
 def test_a_stopped_preference_run_takes_the_reference_scores_from_its_checkpoint(stored_tasks, monkeypatch, name):
-    monkeypatch.setattr(GroupLossPasses, "score_as_reference", lambda *_: pytest.fail("the reference scored again"))
+    monkeypatch.setattr(GroupStepRunner, "score_as_reference", lambda *_: pytest.fail("the reference scored again"))
     run = TASK_RUNS[name]
     options = run["data_options"] | {"metric_rows": 0}
     result = batchwright.train(run["model"], run["data"], output_dir=f"{name}-stopped", resume=True, **options)

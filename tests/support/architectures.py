@@ -3,7 +3,7 @@
 import torch
 import transformers
 
-from batchwright.model.loading import auto_class
+from batchwright.model.weights.loading import auto_class
 from support.heads import HEADS
 
 _SIZE = {"vocab_size": 96, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 import torch
 
-from batchwright.model import backend as backends
 from batchwright.model import upstream
-from batchwright.model.backend import cuda_backend
+from batchwright.model.fast import backend as backends
+from batchwright.model.fast.backend import cuda_backend
 from batchwright.model.kernels import varlen
 from batchwright.training import preparing
 from batchwright.training.payoff import RunCost

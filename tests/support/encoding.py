@@ -14,7 +14,7 @@ from batchwright.dataset import workers
 from batchwright.dataset.dataset import prepare_dataset
 from batchwright.dataset.settling import encoder_for
 from batchwright.example import IGNORE
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, build
 from batchwright.recipe import Recipe
 from batchwright.tasks import task_for

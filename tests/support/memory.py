@@ -10,7 +10,7 @@ from unittest import mock
 
 import torch
 
-from batchwright.model import device_memory
+from batchwright.model.device import device_memory
 from batchwright.training import stages
 from support import training
 
@@ -56,9 +56,9 @@ def _rise(found):
 def rise_in_loading_and_saving(*arguments, **options):
     """Bytes that this process takes on its way to the first step, and then while it saves the model."""
     from batchwright.training import model_files, preparing
-    from batchwright.training.journal import Journal
+    from batchwright.training.journal import RunWriter
 
-    found, start, save = [], preparing.running_engine, Journal.save_model
+    found, start, save = [], preparing.running_engine, RunWriter.save_model
 
     @contextmanager
     def watched_start(*arguments):
@@ -69,7 +69,7 @@ def rise_in_loading_and_saving(*arguments, **options):
 
     with (
         mock.patch.object(preparing, "running_engine", watched_start),
-        mock.patch.object(Journal, "save_model", lambda journal: _rise(found)(save)(journal)),
+        mock.patch.object(RunWriter, "save_model", lambda journal: _rise(found)(save)(journal)),
         mock.patch.object(model_files, "BYTES_PER_FILE", 1),
     ):
         training.train(*arguments, **options)

@@ -12,7 +12,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from batchwright.dataset.dataset import Dataset
-from batchwright.model.loading import auto_class
+from batchwright.model.weights.loading import auto_class
 from support import libraries, tiny, training
 from support.exporting import CHATML
 from support.heads import HEADS

@@ -16,7 +16,8 @@ from safetensors.torch import load_file
 import batchwright
 from batchwright.batching.steps import Steps
 from batchwright.example import Example
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.loading import load_model
 from support import oracle, tiny
 from support.heads import HEADS
 
@@ -60,7 +61,7 @@ def save_model(folder, kind, *, lora=False, **overrides):
     tiny.tokenizer(kind).save_pretrained(base)
     if not lora:
         return str(base)
-    from batchwright.model.lora import LoraChoices, add_lora
+    from batchwright.model.weights.lora import LoraChoices, add_lora
 
     adapted = add_lora(_load(base, kind), HEADS[OBJECTIVE_OF[kind]], LoraChoices(4)).model
     for name, parameter in adapted.named_parameters():
@@ -72,7 +73,7 @@ def save_model(folder, kind, *, lora=False, **overrides):
 
 
 def _load(folder, kind):
-    return ModelSource.open(folder).load(HEADS[OBJECTIVE_OF[kind]], LABELS if kind == "bert" else ())
+    return load_model(ModelSource.open(folder), HEADS[OBJECTIVE_OF[kind]], LABELS if kind == "bert" else ())
 
 
 def trained_vector(folder, kind):
@@ -131,9 +132,9 @@ ENGINES = {
 
 def train(model, data, output, *, stop_after=None, on_gpu=False, **options):
     """Gives the result, or None if it pressed Ctrl-C during step `stop_after`, and what the run printed."""
-    from batchwright.training.passes import Passes
+    from batchwright.training.passes import StepRunner
 
-    one_step = Passes.train
+    one_step = StepRunner.train
 
     def interrupted(passes, step, rows):
         if step == stop_after and passes.ranks.rank == passes.ranks.count - 1:
@@ -142,7 +143,7 @@ def train(model, data, output, *, stop_after=None, on_gpu=False, **options):
 
     options.setdefault("metric_rows", 0)
     with (
-        mock.patch.object(Passes, "train", interrupted),
+        mock.patch.object(StepRunner, "train", interrupted),
         mock.patch.dict(os.environ, ACCELERATE_USE_CPU=str(not on_gpu)),
         redirect_stderr(io.StringIO()) as printed,
     ):

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from batchwright.model.backend import Backend
+from batchwright.model.fast.backend import Backend
 from batchwright.model.kernels.tiles import Tiles
 from batchwright.training import preparing
 

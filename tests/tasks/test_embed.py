@@ -7,7 +7,7 @@ from sentence_transformers.sentence_transformer.losses import MultipleNegativesR
 
 import batchwright
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.training.engines.base import Engine
 from support import coupled, oracle, tiny, training
 from support.encoding import decode, prepared

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchwright.training import stages
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from support import architectures, memory, tiny, training
 
 WIDE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 6, "head_dim": 16}
@@ -61,7 +61,7 @@ def estimated_and_measured(folder, model_type, sizes, options):
         model.config.hidden_dropout_prob = model.config.attention_probs_dropout_prob = 0.1
     model.save_pretrained(folder / "base")
     tiny.tokenizer(model_type if model_type in ("t5", "bert") else "llama").save_pretrained(folder / "base")
-    peaks, one_step = [], Passes.train
+    peaks, one_step = [], StepRunner.train
 
     def measured_step(passes, step, source):
         if step == 1:  # the optimizer has no moments yet
@@ -71,7 +71,7 @@ def estimated_and_measured(folder, model_type, sizes, options):
         peaks.append(held_bytes(passes.engine) + rise)
         return lines[0]
 
-    with mock.patch.object(Passes, "train", measured_step), mock.patch.object(stages, "print_plan") as plan:
+    with mock.patch.object(StepRunner, "train", measured_step), mock.patch.object(stages, "print_plan") as plan:
         training.train(folder / "base", data, folder / "out", **options)
     _, _, settings, budget, _ = plan.call_args.args
     estimate = budget.tensor_bytes(settings)

@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from batchwright.model.acceleration import Ways
-from batchwright.model.backend import default_backend
+from batchwright.model.fast.acceleration import Ways
+from batchwright.model.fast.backend import default_backend
 from batchwright.training.payoff import RunCost
 from support import training
 

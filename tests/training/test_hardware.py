@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchwright import BatchwrightError
-from batchwright.model import hardware
+from batchwright.model.device import hardware
 from batchwright.options import ScaleOptions
 from batchwright.training import ranks
 from batchwright.training.options import choose_engine

@@ -69,8 +69,8 @@ def test_with_every_disk_full_the_run_waits_for_room(model, data, out, unbroken,
 
 
 def test_a_run_goes_on_without_a_checkpoint_that_it_can_do_without(model, data, out, unbroken, monkeypatch):
-    save = journal.Journal.save_checkpoint
-    monkeypatch.setattr(journal.Journal, "save_checkpoint", lambda self, **_: save(self, optional=True))
+    save = journal.RunWriter.save_checkpoint
+    monkeypatch.setattr(journal.RunWriter, "save_checkpoint", lambda self, **_: save(self, optional=True))
     monkeypatch.setattr("batchwright.run.checkpoints.save_file", no_space)
     _, printed = training.train(model("llama"), data("llama"), out, save_every=1, **RUN)
     assert "Training goes on" in printed and training.same_weights(out, unbroken)

@@ -11,9 +11,9 @@ from safetensors.torch import save_file
 
 from batchwright import BatchwrightError
 from batchwright.batching.steps import Steps
-from batchwright.model.loss import ModelWithLoss
+from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.training import optimizer
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from support import oracle, tiny, training
 
 
@@ -198,7 +198,7 @@ def test_a_loss_that_is_not_finite_names_the_rows_of_its_step_and_saves_no_model
 
 def script_eval_losses(monkeypatch, *losses):
     remaining = iter([9.0, *losses])
-    monkeypatch.setattr(Passes, "evaluate", lambda _: (next(remaining), {}))
+    monkeypatch.setattr(StepRunner, "evaluate", lambda _: (next(remaining), {}))
 
 
 CONSTANT = {"schedule": "constant", "warmup": 0, "eval_fraction": 0.2}

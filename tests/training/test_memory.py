@@ -9,9 +9,11 @@ import torch
 import transformers
 
 from batchwright import BatchwrightError
-from batchwright.model import hardware, tracing
-from batchwright.model.size import measure
-from batchwright.model.source import ModelSource
+from batchwright.model.device import hardware
+from batchwright.model.files.source import ModelSource
+from batchwright.model.probing import tracing
+from batchwright.model.weights.loading import load_model
+from batchwright.model.weights.size import measure
 from batchwright.run.checkpoints import Checkpoints
 from batchwright.training import activations, stages
 from batchwright.training.footprint import footprint, frozen_bytes
@@ -131,7 +133,7 @@ def test_packed_weights_take_what_was_counted(tmp_path, settings, packed_by):
         packed.save_pretrained(folder := tmp_path / "packed")
     source, adapted = ModelSource.open(folder, tiny.tokenizer("llama")), replace(settings, lora=4)
     adapted = replace(adapted, four_bit=packed_by == "--four-bit")
-    model = source.load(HEADS["causal"], dtype=torch.bfloat16, four_bit=adapted.four_bit).model
+    model = load_model(source, HEADS["causal"], dtype=torch.bfloat16, four_bit=adapted.four_bit).model
     real = sum(tensor.nbytes for tensor in model.state_dict().values())
     assert frozen_bytes(measure(source, HEADS["causal"]), adapted) == pytest.approx(real, rel=0.02)
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 import batchwright
-from batchwright.model import loading
+from batchwright.model.weights import loading
 from batchwright.training.engines import trainable
 from support import architectures, tiny, training
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from batchwright.dataset.drawing import StoredSteps
-from batchwright.model import device_memory
 from batchwright.model.anatomy import HostCopy
+from batchwright.model.device import device_memory
 from batchwright.training import preparing
 from batchwright.training.engines.base import Engine
 from support import training

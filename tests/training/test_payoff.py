@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from batchwright.model.acceleration import Ways
+from batchwright.model.fast.acceleration import Ways
 from batchwright.training.payoff import RunCost
 
 BOTH = Ways(compiled=True, replayed=True)

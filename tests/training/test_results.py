@@ -152,16 +152,16 @@ def test_the_report_fits_wide_and_narrow_windows_and_runs_nothing(confused_run):
 def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_their_file(
     tiny_folder, tmp_path, monkeypatch
 ):
-    from batchwright.training.passes import Passes
+    from batchwright.training.passes import StepRunner
 
     table, scored = [row | {"score": number} for number, row in enumerate(rows("regress", 40))], []
-    data, train = write_lines(tmp_path / "rows.jsonl", table), Passes.train
+    data, train = write_lines(tmp_path / "rows.jsonl", table), StepRunner.train
 
     def run(name, **more):
         batchwright.train(tiny_folder("bert"), data, output_dir=tmp_path / name, max_steps=1, **more)
 
     run("calm", metric=lambda _, references: scored.append(references) or 0)
-    monkeypatch.setattr(Passes, "train", lambda *args: write_lines(data, table[::-1]) and train(*args))
+    monkeypatch.setattr(StepRunner, "train", lambda *args: write_lines(data, table[::-1]) and train(*args))
     monkeypatch.setattr("batchwright.tasks.sequence._errors", lambda _, references: scored.append(references) or {})
     run("disturbed")
     assert len(scored) == 4 and scored[-1] == scored[0]

@@ -9,7 +9,7 @@ import batchwright
 from batchwright import BatchwrightError
 from batchwright.run import checkpoints
 from batchwright.training import loop, memory
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from support import training
 
 RUN = {"max_steps": 6, "batch_size": 5, "eval_fraction": 0}
@@ -66,9 +66,9 @@ def test_a_resumed_run_ends_on_the_same_bits(base, data, tmp_path, options):
 def test_a_signal_finishes_the_step_saves_and_prints_a_command_that_resumes(
     base, data, out, unbroken, number, ending, monkeypatch, capsys, run_cli
 ):
-    one_step, handler = Passes.train, signal.getsignal(number)
+    one_step, handler = StepRunner.train, signal.getsignal(number)
     with monkeypatch.context() as patch, pytest.raises(ending):
-        patch.setattr(Passes, "train", lambda *args: signal.raise_signal(number) or one_step(*args))
+        patch.setattr(StepRunner, "train", lambda *args: signal.raise_signal(number) or one_step(*args))
         batchwright.train(base, data("llama"), output_dir=out, overwrite=True, **RUN)
     assert saved_steps(out) == ["step-000001"] and signal.getsignal(number) == handler
 

@@ -7,15 +7,15 @@ from contextlib import redirect_stderr
 import pytest
 
 import batchwright
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and pipes")
 
 
 def during_step_2(monkeypatch, act):
-    train = Passes.train
+    train = StepRunner.train
     monkeypatch.setattr(
-        Passes, "train", lambda passes, step, steps: (step == 2 and act(), train(passes, step, steps))[1]
+        StepRunner, "train", lambda passes, step, steps: (step == 2 and act(), train(passes, step, steps))[1]
     )
 
 

@@ -6,10 +6,10 @@ from unittest import mock
 import pytest
 import torch
 
-from batchwright.model import graphs
-from batchwright.training.coupled_passes import GroupLossPasses
+from batchwright.model.fast import graphs
 from batchwright.training.engines.base import Engine
-from batchwright.training.passes import Passes
+from batchwright.training.group_steps import GroupStepRunner
+from batchwright.training.passes import StepRunner
 from support import coupled, oracle, tiny, training
 from support.cards import an_h100, train_on_an_h100
 from support.compiling import counting
@@ -29,8 +29,8 @@ def test_replayed_steps_are_exact_and_all_are_recorded_before_the_first(model, d
     recorded = []
     with an_h100(graphs=True) as recorder:
         options = THREE_STEPS | {"micro_batch_tokens": 70, "callbacks": [lambda _: recorded.append(recorder.recorded)]}
-        step = Passes.train
-        with mock.patch.object(Passes, "train", lambda *given: recorded.append(recorder.recorded) or step(*given)):
+        step = StepRunner.train
+        with mock.patch.object(StepRunner, "train", lambda *given: recorded.append(recorder.recorded) or step(*given)):
             _, printed = training.train(model(kind, lora=lora), data(kind), out, **options)
     assert "one process, with replayed graphs" in printed and len(set(recorded)) == 1
     assert error_of_three_steps(model, data, out, kind, lora=lora) < 1e-4
@@ -39,8 +39,8 @@ def test_replayed_steps_are_exact_and_all_are_recorded_before_the_first(model, d
 def test_nothing_is_compiled_once_the_steps_begin_and_evaluation_agrees(model, data, tmp_path):
     options = THREE_STEPS | {"eval_data": data("llama", 40, seed=1), "eval_every": 1}
     training.train(model("llama"), data("llama"), tmp_path / "plain", **options)
-    counts, step = [], Passes.train
-    watched = mock.patch.object(Passes, "train", lambda *given: counts.append(len(compiled)) or step(*given))
+    counts, step = [], StepRunner.train
+    watched = mock.patch.object(StepRunner, "train", lambda *given: counts.append(len(compiled)) or step(*given))
     with counting() as (compiler, compiled), an_h100(compiler=compiler, graphs=True), watched:
         _, printed = training.train(model("llama"), data("llama"), tmp_path / "fast", **options)
     assert "with compiled blocks and replayed graphs" in printed and "uncompiled" not in printed
@@ -156,7 +156,7 @@ def test_a_model_that_reads_from_the_device_is_never_recorded(data, tmp_path, ou
     ],
 )
 def test_a_failure_in_mid_run_costs_no_step(model, data, out, error, notices):
-    failures, accumulate, step = [], Engine.accumulate, Passes.train
+    failures, accumulate, step = [], Engine.accumulate, StepRunner.train
 
     def failing(engine, *arguments, **options):
         loss = accumulate(engine, *arguments, **options)
@@ -171,7 +171,7 @@ def test_a_failure_in_mid_run_costs_no_step(model, data, out, error, notices):
     with (
         an_h100(graphs=True),
         mock.patch.object(Engine, "accumulate", failing),
-        mock.patch.object(Passes, "train", second_fails),
+        mock.patch.object(StepRunner, "train", second_fails),
     ):
         _, printed = training.train(model("llama"), data("llama"), out, **THREE_STEPS)
     assert all(notice in printed for notice in notices) and error_of_three_steps(model, data, out) < 1e-4
@@ -228,11 +228,11 @@ def test_both_passes_of_an_embedding_step_are_one_program_with_the_same_dropout(
         outputs.append((recording, replay(own, recording, tensors)))
         return outputs[-1][1]
 
-    def step(passes, *arguments, plain=GroupLossPasses.train):
+    def step(passes, *arguments, plain=GroupStepRunner.train):
         with mock.patch.object(graphs.Graphs, "replay_forward", noted):
             return plain(passes, *arguments)
 
-    with an_h100(graphs=True), mock.patch.object(GroupLossPasses, "train", step):
+    with an_h100(graphs=True), mock.patch.object(GroupStepRunner, "train", step):
         training.train(model("bert", **DROPOUT), coupled.matches(), out, **options)
     half = len(outputs) // 2
     assert half > 1 and all(

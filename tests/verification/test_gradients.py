@@ -4,10 +4,10 @@ from itertools import islice
 import pytest
 import torch
 
-from batchwright.model import graphs
-from batchwright.model.acceleration import Ways
 from batchwright.model.comparison import worst_error
 from batchwright.model.cpu import layers
+from batchwright.model.fast import graphs
+from batchwright.model.fast.acceleration import Ways
 from batchwright.model.kernels import varlen
 from batchwright.model.kernels.tiles import Tiles
 from batchwright.training import preparing

@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 import torch
 
-from batchwright.model import hardware
+from batchwright.model.device import hardware
 from batchwright.training.memory import MemoryBudget
 from batchwright.verification import peak
 from batchwright.verification.specimens import built_in_specimens

@@ -1,7 +1,7 @@
 import pytest
 import transformers
 
-from batchwright.model.hardware import Hardware
+from batchwright.model.device.hardware import Hardware
 from batchwright.verification import sizing
 from batchwright.verification.shrinking import Ladder
 from batchwright.verification.specimens import named_specimen, timed_specimen

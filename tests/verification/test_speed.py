@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from batchwright.model import hardware
+from batchwright.model.device import hardware
 from batchwright.verification import speed, stock
 from batchwright.verification.rows import RowShape, awkward_step, random_steps
 from batchwright.verification.specimens import built_in_specimens

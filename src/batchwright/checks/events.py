@@ -7,10 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from batchwright.checks.scanning.row_facts import RowFacts
 
 
 @dataclass(frozen=True)
@@ -81,12 +77,6 @@ class ClassifierWithoutPadId(Event):
     """It failed on two rows, and ran once it was lent a pad id."""
 
     error: str
-
-
-@dataclass(frozen=True)
-class NoLabelsReachedModel(Event):
-    facts: RowFacts
-    loss_needed: bool
 
 
 @dataclass(frozen=True)

@@ -55,8 +55,3 @@ def error_if(sure: object) -> Severity:
 def percent(share: float) -> str:
     """Some is never shown as none, nor most as all."""
     return "under 1%" if 0 < share < 0.01 else "over 99%" if 0.99 < share < 1 else f"{share:.0%}"
-
-
-def first_line(error: BaseException) -> str:
-    text = next(iter(str(error).strip().splitlines()), "")
-    return f"{type(error).__name__}: {text[:160]}{'...' * (len(text) > 160)}"

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 from torch.utils.weak import WeakIdKeyDictionary
 
 from batchwright.checks.code_lines import CodeLine, syntax, without_remarks
+from batchwright.checks.editing.edits import Edit
 from batchwright.checks.events import Event
 from batchwright.checks.findings import Finding
-from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.deepspeed_config import ExpectedSettings

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from batchwright.checks.code_lines import crash_place, is_users
+from batchwright.checks.editing.names import in_own_names
 from batchwright.checks.events import (
     ArgumentRefused,
     NotExamples,
@@ -20,13 +21,13 @@ from batchwright.checks.events import (
     SpeechLabelled,
 )
 from batchwright.checks.facts import Basic
-from batchwright.checks.findings import Finding, Report, first_line
+from batchwright.checks.findings import Finding, Report
 from batchwright.checks.fixes import collators
-from batchwright.checks.fixes.names import in_own_names
 from batchwright.checks.observations import Observations
 from batchwright.checks.rules import RULES
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.scanning.row_facts import RowFacts
+from batchwright.errors import brief
 
 
 def apply_rules(seen: Observations) -> None:
@@ -108,7 +109,7 @@ def report_of(seen: Observations, failure: str | None = None) -> Report:
     merged = sorted(_merged(findings), key=lambda f: (f.severity != "error", list(RULES).index(f.rule)))
     if explained and seen.step_crashes and not _stops_earlier(seen):
         first = next(index for index, finding in enumerate(merged) if RULES[finding.rule].stops_a_batch)
-        crash = f"the run stops with {first_line(seen.step_crashes[0])}"
+        crash = f"the run stops with {brief(seen.step_crashes[0])}"
         merged[first] = replace(merged[first], evidence=f"{merged[first].evidence}\n{crash}")
     notes: dict[str, Any] = {kind: tuple(texts) for kind, texts in vars(seen.notes).items()}
     return Report(tuple(merged), **notes, failure="\n\n".join(map(users_traceback, unknown)) or failure)

@@ -49,7 +49,7 @@ def command(
 @needs_current_libraries
 def _open(model: str, compare: bool, options: dict[str, Any]) -> "Dialogue":
     from batchwright.inference.dialogue import Dialogue
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
 
     data_options, speed = inference_options(options, (), SamplingOptions)
     source = ModelSource.as_asked(model, None, data_options)

@@ -34,7 +34,7 @@ def evaluate(model: Any, data: Any, *, metric: Any = None, tokenizer: Any = None
 def _scores(model: Any, data: Any, metric: Any, tokenizer: Any, options: dict[str, Any]) -> "Scores":
     from batchwright.inference.scoring import evaluate_model
     from batchwright.inference.user_metric import UserMetric
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
 
     data_options, speed = inference_options(options, ("metric", "tokenizer"))
     own_metric = UserMetric.of(metric)

@@ -43,7 +43,7 @@ def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportRes
     `batchwright export --help`, with underscores.
     """
     from batchwright.exporting.stages import Export, refuse_idle_options
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
     from batchwright.run import hub
 
     refuse_unknown(options, [ExportOptions, HubOptions])
@@ -52,7 +52,7 @@ def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportRes
     source = ModelSource.open(run, trust_remote_code=chosen.trust_remote_code)
     exporting = Export(source, Path(expand_home(output_dir)), chosen)
     repository = hub.open_repository(sharing, print_notice)
-    files, folder = exporting.carry_out(), exporting.folder
+    files, folder = exporting.run_training(), exporting.folder
     for warning in warnings_of(exporting.report) if exporting.report else ():
         print_notice(f"Warning: {warning}")
     url = hub.push(folder, files, repository) if repository else None

@@ -4,7 +4,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from batchwright.errors import BatchwrightError
+from batchwright.errors import BatchwrightError, first_line
 
 _FOR_A_MODEL = "add --precision bf16 or --four-bit, or lower --max-length"
 _CURES = {
@@ -23,11 +23,11 @@ def lack_of_memory_explained(command: str) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError, OSError) as error:
-        from batchwright.model.device_memory import is_out_of_memory
+        from batchwright.model.device.device_memory import is_out_of_memory
 
         if not is_out_of_memory(error) and getattr(error, "errno", None) != errno.ENOMEM:
             raise
-        detail = next(iter(str(error).splitlines()), type(error).__name__)
+        detail = first_line(error)
         on_a_card = any(name in str(error) for name in ("CUDA", "CUBLAS", "MPS"))
         cure = f"Close other programs that use {'the GPU' if on_a_card else 'memory'}"
         cure += f", or {_CURES[command]}." if command in _CURES else "."

@@ -73,7 +73,7 @@ def _predictions(
 ) -> Any:
     from batchwright.inference.predictions import Predictions
     from batchwright.inference.sampling import Sampling
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
 
     data_options, speed = inference_options(options, ("text", "output", "overwrite", "tokenizer"), SamplingOptions)
     sampling = Sampling.of(build(SamplingOptions, options), data_options.seed)

@@ -18,7 +18,7 @@ def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> 
     What was cut or skipped is reported on standard error.
     """
     from batchwright.dataset.dataset import prepare_for_others
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
 
     refuse_unknown(options, [DataOptions], ("tokenizer",))
     chosen = build(DataOptions, options)

@@ -24,7 +24,7 @@ from filelock import FileLock
 
 from batchwright.dataset.store import ExampleStore, add_checksum, is_whole
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.writing import PARTIAL, cache_folder, private_folder, whole_file
 
 MOST_BYTES = 10 * 2**30
@@ -118,7 +118,7 @@ def _code_version() -> str:
     digest = hashlib.sha256()
     for library in ("transformers", "tokenizers"):
         digest.update(importlib.metadata.version(library).encode())
-    for pattern in ("*.py", "data/**/*.py", "encoding/**/*.py", "tasks/*.py", "dataset/*.py", "model/source.py"):
+    for pattern in ("*.py", "data/**/*.py", "encoding/**/*.py", "tasks/*.py", "dataset/*.py", "model/files/source.py"):
         for path in sorted(package.glob(pattern)):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -17,7 +17,7 @@ from batchwright.encoding.encoder import Encoded
 from batchwright.encoding.traces import spoilt_trace
 from batchwright.errors import BatchwrightError
 from batchwright.heads import Head
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks import task_of
 

@@ -18,7 +18,7 @@ from batchwright.dataset.summary import findings
 from batchwright.dataset.tables import encode_table, refuse_unseen_labels
 from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows

@@ -14,7 +14,7 @@ from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.records import agreed
 from batchwright.data.several import each_source
 from batchwright.dataset.data_source import DataSource, encode_source
-from batchwright.dataset.drawing import Drawing, StoredSteps, refuse_misfit_shares, skew_notices
+from batchwright.dataset.drawing import RowSampler, StoredSteps, refuse_misfit_shares, skew_notices
 from batchwright.dataset.mixing import draft_sources
 from batchwright.dataset.row_keys import RowHistory, split_seed
 from batchwright.dataset.splitting import Division, divide, divide_as_before
@@ -24,7 +24,7 @@ from batchwright.dataset.unwritable import refuse_unwritable_answers
 from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
 from batchwright.heads import GroupLoss, Head
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import STEERING, DataOptions, build, flag
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
@@ -46,7 +46,7 @@ class Dataset:
     eval: ExampleStore | None
     recipe: Recipe
     """The leading source's, which says how the trained model is prompted."""
-    drawing: Drawing
+    drawing: RowSampler
     summary: DataSummary
     fingerprint: str
     """A hash of the examples on each side, in order: it changes if content, tokenizer or settings change a token."""
@@ -91,7 +91,7 @@ def prepare_dataset(
         division = divide(encoded, options, RowHistory(options.seed))
     sources = division.sources
     train, evaluation = _joined_sides(sources)
-    drawing = Drawing.of([each.train for each in sources], options, first_release=division.history is None)
+    drawing = RowSampler.of([each.train for each in sources], options, first_release=division.history is None)
     recipe = _leading_recipe(sources)
     return Dataset(
         sources=sources,
@@ -118,7 +118,7 @@ def _joined_sides(sources: Sequence[DataSource]) -> tuple[ExampleStore, ExampleS
     return ExampleStore.joined([each.train for each in sources]), ExampleStore.joined(held) if held else None
 
 
-def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, drawing: Drawing, *, with_sides: bool) -> str:
+def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, drawing: RowSampler, *, with_sides: bool) -> str:
     """The first release left out each example's side, so a run that it began goes on without them."""
     stores = [store for store in (train, evaluation) if store is not None]
     parts = [store.per_row("row_key").to_numpy().tobytes() for store in stores]
@@ -167,7 +167,7 @@ def _divided_again(source: ModelSource, run: RunRecord, data: Any) -> RowHistory
             sources = divide_as_before(encoded, options, None).sources
             train, evaluation = _joined_sides(sources)
             stores = [each.train for each in sources]
-            drawing = Drawing.of(stores, options, first_release=True)
+            drawing = RowSampler.of(stores, options, first_release=True)
             if _fingerprint(train, evaluation, drawing, with_sides=False) == run.fingerprint:
                 return RowHistory(options.seed).after(stores, [evaluation] if evaluation else [])
     return None
@@ -195,7 +195,7 @@ def _summary(
     recipe: Recipe,
     train: ExampleStore,
     evaluation: ExampleStore | None,
-    drawing: Drawing,
+    drawing: RowSampler,
     options: DataOptions,
 ) -> DataSummary:
     sources = division.sources

@@ -20,7 +20,7 @@ _MOST_SHARE = 1e15
 
 
 @dataclass(frozen=True)
-class Drawing:
+class RowSampler:
     """By default every row is drawn once an epoch, and all count alike."""
 
     groups: Sequence[np.ndarray] = ()
@@ -30,7 +30,7 @@ class Drawing:
     """By row. Their mean over all supervised items is 1, so their unit does not change the size of an update."""
 
     @classmethod
-    def of(cls, stores: Sequence[ExampleStore], options: DataOptions, *, first_release: bool = False) -> "Drawing":
+    def of(cls, stores: Sequence[ExampleStore], options: DataOptions, *, first_release: bool = False) -> "RowSampler":
         """`stores` are the training rows of each DATA.
 
         The `first_release` balanced each DATA by itself, and gave 1 to rows with no weight before it scaled them all.
@@ -78,7 +78,7 @@ class Drawing:
 class StoredSteps:
     """A store's rows, in the steps that the seed chooses."""
 
-    def __init__(self, store: ExampleStore, drawing: Drawing, batch_size: int, seed: int) -> None:
+    def __init__(self, store: ExampleStore, drawing: RowSampler, batch_size: int, seed: int) -> None:
         self._store, self._weights = store, drawing.weights
         self.order = (
             DrawnSteps(drawing.groups, drawing.shares, batch_size, seed)

@@ -16,8 +16,8 @@ from batchwright.dataset.settling import draft_recipe
 from batchwright.detection.choosing import choose_columns
 from batchwright.detection.matching import by_schema, claimant
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
-from batchwright.model.tokenizer import TRAINED_ON_CHATS
+from batchwright.model.files.source import ModelSource
+from batchwright.model.files.tokenizer import TRAINED_ON_CHATS
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord

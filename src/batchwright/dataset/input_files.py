@@ -47,7 +47,7 @@ def model_files(model: Any) -> list[Path]:
     if not (isinstance(model, str | Path) and os.path.isdir(expand_home(model))):  # noqa: PTH112
         return []
     model = expand_home(model)
-    from batchwright.model.source import Adapter
+    from batchwright.model.files.adapter import Adapter
 
     folders = [Path(model), *([Path(adapter.base)] if (adapter := Adapter.at(str(model))) and adapter.base else [])]
     return [file for folder in folders for pattern in _OF_A_MODEL for file in folder.glob(pattern)]

@@ -17,7 +17,7 @@ from batchwright.dataset.row_keys import is_of_first_release
 from batchwright.dataset.settling import settle_recipe
 from batchwright.encoding.labelled import ordered_labels
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, flag
 from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord

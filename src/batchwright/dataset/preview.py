@@ -17,7 +17,7 @@ from batchwright.dataset.input_files import data_files, model_files
 from batchwright.dataset.preview_report import USUAL, Preview, ShownExample, Work, preview_page, print_preview
 from batchwright.dataset.store import PARTS, ExampleStore
 from batchwright.dataset.summary import mark
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.reports.charts import Bin, round_step
 from batchwright.reports.page import claim_page, save_page

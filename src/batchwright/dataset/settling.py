@@ -7,7 +7,7 @@ from batchwright.data.columns import Columns
 from batchwright.data.rows import Table
 from batchwright.encoding.encoder import Encoder
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, flag
 from batchwright.recipe import Recipe
 from batchwright.tasks import all_tasks, task_for, task_of

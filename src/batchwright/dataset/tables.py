@@ -15,7 +15,7 @@ from batchwright.dataset.store import Writer
 from batchwright.dataset.workers import Workers
 from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
 from batchwright.tasks import reader_for, task_of

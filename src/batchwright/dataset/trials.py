@@ -6,7 +6,7 @@ from batchwright.data.records import Values
 from batchwright.data.rows import Row
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.dataset.dataset import prepare_for_others
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 
 

@@ -26,7 +26,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from batchwright.dataset import serving
-from batchwright.model.hardware import host_memory
+from batchwright.model.device.hardware import host_memory
 
 Job = TypeVar("Job")
 Result = TypeVar("Result")

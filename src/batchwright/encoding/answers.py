@@ -20,7 +20,7 @@ from batchwright.encoding.encoder import Cut, Encoded, Encoder, Prompt
 from batchwright.encoding.inputs import InputEncoder, Texts, Tokens, no_room
 from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 
 _BROKEN_CHARACTER = "\ufffd"

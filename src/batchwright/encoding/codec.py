@@ -14,7 +14,7 @@ from typing import Any
 from batchwright.encoding.encoder import Part, Unknown
 from batchwright.encoding.long_texts import LONG_TEXT, in_slices
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
 Offsets = Sequence[tuple[int, int]]

@@ -9,7 +9,7 @@ from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
 from batchwright.encoding.inputs import InputEncoder, Tokens
 from batchwright.family import Family
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 
 
 def takes_token_types(source: ModelSource) -> bool:

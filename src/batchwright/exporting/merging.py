@@ -26,15 +26,15 @@ from batchwright.inference.batches import Ids
 from batchwright.inference.predictor import PROBE_TEXT, load_for_use, no_trained_head
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.comparison import Comparison
-from batchwright.model.hardware import DTYPES, host_memory
-from batchwright.model.loading import auto_class, with_adapter
-from batchwright.model.lora import may_change_its_base
+from batchwright.model.device.hardware import DTYPES, host_memory
+from batchwright.model.files.quantization import Quantization, keep_four_bit_layout
+from batchwright.model.files.source import ModelSource
 from batchwright.model.multimodal import copy_processor_files
 from batchwright.model.patching import evaluating
-from batchwright.model.quantization import Quantization, keep_four_bit_layout
-from batchwright.model.saving import BYTES_PER_FILE, save_in_parts, save_tokenizer
-from batchwright.model.size import measure
-from batchwright.model.source import ModelSource
+from batchwright.model.weights.loading import auto_class, load_model, with_adapter
+from batchwright.model.weights.lora import may_change_its_base
+from batchwright.model.weights.saving import BYTES_PER_FILE, save_in_parts, save_tokenizer
+from batchwright.model.weights.size import measure
 from batchwright.options import InferenceOptions
 from batchwright.reports.terminal import Notify
 from batchwright.tasks import all_tasks, saved_task, task_for, task_of, usual_task
@@ -105,7 +105,7 @@ class PlainModel:
         source = self._source
         four_bit = bool(source.record and source.record.settings.get("four_bit"))
         dtype = torch.float32 if four_bit else self._stored_dtype()
-        loaded = source.load(self.head, self.labels, dtype=dtype, four_bit=four_bit, device=_HOST)
+        loaded = load_model(source, self.head, self.labels, dtype=dtype, four_bit=four_bit, device=_HOST)
         if loaded.new_parameters:
             raise no_trained_head(source)
         model = loaded.model if source.adapter else loaded.model.requires_grad_(False)

@@ -7,7 +7,7 @@ from typing import Any
 
 from batchwright.data.records import Piece
 from batchwright.encoding.codec import Codec, Frame
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks import task_of
 

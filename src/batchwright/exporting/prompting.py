@@ -18,8 +18,8 @@ from batchwright.encoding.chat.template import QUESTION, ChatTemplate, Message
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Prompt
 from batchwright.exporting.samples import BUILT_IN, TEXTS
-from batchwright.model.source import ModelSource
-from batchwright.model.tokenizer import default_system_prompt, jinja_literal
+from batchwright.model.files.source import ModelSource
+from batchwright.model.files.tokenizer import default_system_prompt, jinja_literal
 from batchwright.recipe import Recipe
 from batchwright.tasks import task_of
 

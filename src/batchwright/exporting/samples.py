@@ -15,7 +15,7 @@ from batchwright.dataset.data_source import DataSource
 from batchwright.dataset.dataset import prepare_dataset
 from batchwright.dataset.settling import draft_recipe
 from batchwright.errors import BatchwrightError
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, build
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, counted

@@ -9,8 +9,8 @@ from batchwright.exporting.merging import PlainModel
 from batchwright.exporting.report import ExportReport, export_card
 from batchwright.exporting.to_gguf import GgufExport
 from batchwright.exporting.to_onnx import OnnxExport
-from batchwright.model.loading import quietly
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.loading import quietly
 from batchwright.options import ExportOptions, HubOptions, flag
 from batchwright.reports.terminal import notices_once
 from batchwright.run.folder import RunFolder
@@ -75,7 +75,7 @@ class Export:
         """Between the logits of the merged model and of the run's."""
         self.report: ExportReport | None = None
 
-    def carry_out(self) -> list[str]:
+    def run_training(self) -> list[str]:
         """Gives the model's files."""
         folder = self.folder
         record = self._source.record

@@ -19,8 +19,8 @@ from batchwright.exporting.report import Agreement, ExportReport
 from batchwright.exporting.samples import recipe_of
 from batchwright.exporting.server import RuntimeFailure
 from batchwright.family import Family
-from batchwright.model.device_memory import release_memory
-from batchwright.model.source import ModelSource
+from batchwright.model.device.device_memory import release_memory
+from batchwright.model.files.source import ModelSource
 from batchwright.options import ExportOptions
 from batchwright.reports.terminal import Notify
 from batchwright.run.record import short_name

@@ -19,7 +19,7 @@ from batchwright.data.rows import BadRow, Place, Row
 from batchwright.data.target_kind import TargetKind
 from batchwright.encoding.encoder import Prompt
 from batchwright.encoding.sequences import takes_token_types
-from batchwright.errors import BatchwrightError, require
+from batchwright.errors import BatchwrightError, first_line, require
 from batchwright.exporting.answers import other_ids
 from batchwright.exporting.merging import PlainModel
 from batchwright.exporting.onnx_reading import READER_FILES, write_reader
@@ -30,9 +30,9 @@ from batchwright.heads import Head
 from batchwright.inference.batches import padded
 from batchwright.model.anatomy import pad_id, without_adapter
 from batchwright.model.comparison import Comparison
-from batchwright.model.loading import auto_class
+from batchwright.model.files.source import ModelSource
 from batchwright.model.patching import evaluating
-from batchwright.model.source import ModelSource
+from batchwright.model.weights.loading import auto_class
 from batchwright.options import ExportOptions
 from batchwright.reports.terminal import Notify
 from batchwright.tasks import task_of
@@ -211,7 +211,7 @@ class OnnxExport:
                     verbose=False,
                 )
         except torch.onnx.OnnxExporterError as error:
-            reason = str(error.__cause__ or error).strip().partition("\n")[0][:300]
+            reason = first_line(error.__cause__ or error)[:300]
             raise BatchwrightError(f"torch cannot write this model as ONNX: {reason}", "Use --format hf.") from error
         assert program is not None
         _save(program.model, file)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from batchwright.model.size import text_blocks
+from batchwright.model.weights.size import text_blocks
 
 
 class Widening:

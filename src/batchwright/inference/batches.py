@@ -13,14 +13,14 @@ from torch import Tensor
 from batchwright.encoding.encoder import Prompt
 from batchwright.heads import Head
 from batchwright.model.anatomy import pad_id
-from batchwright.model.backend import default_backend
 from batchwright.model.comparison import Comparison, rounding
 from batchwright.model.cpu.allocator import keep_freed_memory
 from batchwright.model.cpu.dispatch import use_cpu_kernels
-from batchwright.model.device_memory import bound_reserve, is_out_of_memory, release_memory
+from batchwright.model.device.device_memory import bound_reserve, is_out_of_memory, release_memory
+from batchwright.model.fast.backend import default_backend
 from batchwright.model.inspection import jittered
+from batchwright.model.passes.state import batch_limit, keep_state, stateful_layers
 from batchwright.model.patching import Patches
-from batchwright.model.state import batch_limit, keep_state, stateful_layers
 from batchwright.reports.terminal import Notify
 
 Ids = list[int]

@@ -29,7 +29,7 @@ from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.sampling import GREEDY, Sampling
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, elided, notices_once

@@ -11,7 +11,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.inference.binding import BoundRows, bind_texts, text_fields
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import GREEDY, Sampling
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions, SamplingOptions
 from batchwright.reports.terminal import notices_once
 from batchwright.tasks import saved_task

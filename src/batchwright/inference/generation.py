@@ -32,8 +32,8 @@ from batchwright.inference.direct import DirectDecoding, can_decode_directly
 from batchwright.inference.replayed import FixedDecoder, ReplayedDecoding, can_replay
 from batchwright.inference.sampling import GREEDY, OnToken, Sampling
 from batchwright.model.anatomy import position_limit
-from batchwright.model.backend import default_backend
-from batchwright.model.device_memory import bound_reserve, is_out_of_memory
+from batchwright.model.device.device_memory import bound_reserve, is_out_of_memory
+from batchwright.model.fast.backend import default_backend
 from batchwright.model.patching import Patches
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
@@ -177,11 +177,11 @@ class Generator:
     def _finish(
         self, decoding: Decoding, limits: Sequence[int], numbers: Sequence[int], on_token: OnToken | None = None
     ) -> list[Ids]:
-        dice = [self._sampling.dice(number) for number in numbers]
+        rngs = [self._sampling.rng(number) for number in numbers]
         answers: list[Ids] = [[] for _ in limits]
         rows, running = list(range(len(limits))), set(range(len(limits)))
         while True:
-            tokens = self._sampling.choose(decoding.logits, [dice[row] for row in rows])
+            tokens = self._sampling.choose(decoding.logits, [rngs[row] for row in rows])
             for row, token in zip(rows, tokens.tolist(), strict=True):
                 if row in running:
                     answers[row].append(token)

@@ -18,9 +18,9 @@ from batchwright.example import Example
 from batchwright.heads import GroupLoss
 from batchwright.inference.predictor import Predictor
 from batchwright.metrics import Metrics
-from batchwright.model.loss import ModelWithLoss
+from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.model.patching import evaluating
-from batchwright.model.probe import choose_layout
+from batchwright.model.probing.probe import choose_layout
 
 _LOSS_EXAMPLES = 128
 

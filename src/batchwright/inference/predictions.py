@@ -10,7 +10,7 @@ from batchwright.inference.binding import BoundRows, bind_texts
 from batchwright.inference.output import Line
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import Sampling
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
 

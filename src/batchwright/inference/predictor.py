@@ -20,13 +20,13 @@ from batchwright.heads import GroupLoss, Head
 from batchwright.inference.batches import BatchLimits, Ids, Labeller
 from batchwright.inference.generation import Generator
 from batchwright.inference.sampling import GREEDY
-from batchwright.model import hardware
 from batchwright.model.anatomy import without_adapter
-from batchwright.model.loading import Loaded, require_head
+from batchwright.model.device import hardware
+from batchwright.model.files.quantization import keep_four_bit_layout
+from batchwright.model.files.source import ModelSource
 from batchwright.model.patching import evaluating
-from batchwright.model.quantization import keep_four_bit_layout
-from batchwright.model.size import measure
-from batchwright.model.source import ModelSource
+from batchwright.model.weights.loading import Loaded, load_model, require_head
+from batchwright.model.weights.size import measure
 from batchwright.options import InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.progress import OnRows
@@ -83,7 +83,7 @@ def load_for_use(
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)  # for a new head
         dtype, device = hardware.DTYPES[precision], torch.device(machine.device)
-        return source.load(head, labels, dtype=dtype, four_bit=four_bit, device=device)
+        return load_model(source, head, labels, dtype=dtype, four_bit=four_bit, device=device)
 
 
 def in_training_precision(

@@ -16,10 +16,10 @@ from batchwright.batching.rounding import round_up
 from batchwright.inference.decoding import Decoding, GrowingLayer, next_logits, takes_positions
 from batchwright.model import upstream
 from batchwright.model.anatomy import embeddings, without_adapter
-from batchwright.model.graphs import Graphs, Recorder, without_cached_casts
+from batchwright.model.fast.graphs import Graphs, Recorder, without_cached_casts
 from batchwright.model.hooks import outside_hooks
+from batchwright.model.passes.trained_rows import TrainedRows
 from batchwright.model.patching import Patches
-from batchwright.model.trained_rows import TrainedRows
 
 _LENGTH_UNIT = 64
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer)

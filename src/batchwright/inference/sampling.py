@@ -30,11 +30,11 @@ class Sampling:
         temperature = float(options.top_p is not None) if options.temperature is None else options.temperature
         return cls(temperature, 1 if options.top_p is None else options.top_p, seed)
 
-    def dice(self, answer_number: int) -> random.Random:
+    def rng(self, answer_number: int) -> random.Random:
         return random.Random(f"{self.seed} {answer_number}")
 
-    def choose(self, logits: Tensor, dice: Sequence[random.Random]) -> Tensor:
-        """A token for each row of `logits`, which takes one number from its dice."""
+    def choose(self, logits: Tensor, rngs: Sequence[random.Random]) -> Tensor:
+        """A token for each row of `logits`, which takes one number from its rng."""
         if not self.temperature:
             return logits.max(-1).indices  # in 16 bits on a CPU, `argmax` takes five times as long
         logits, tokens = logits.float(), None
@@ -44,16 +44,16 @@ class Sampling:
             chances, tokens = chances.sort(dim=-1, descending=True, stable=True)
             chances[:, 1:] *= chances.cumsum(-1)[:, :-1] < self.top_p
         reached = chances.cumsum(-1)
-        drawn = torch.tensor([[1 - one.random()] for one in dice], device=logits.device) * reached[:, -1:]
+        drawn = torch.tensor([[1 - one.random()] for one in rngs], device=logits.device) * reached[:, -1:]
         places = torch.searchsorted(reached, drawn).clamp(max=logits.shape[-1] - 1)
         return (places if tokens is None else tokens.gather(-1, places))[:, 0]
 
     def steering(self, answer_number: int, on_token: OnToken) -> Callable[[Tensor, Tensor], Tensor]:
         """A logits processor that leaves a greedy `generate` no choice but ours."""
-        dice = [self.dice(answer_number)]
+        rngs = [self.rng(answer_number)]
 
         def steer(_ids: Tensor, logits: Tensor) -> Tensor:
-            token = self.choose(logits, dice)
+            token = self.choose(logits, rngs)
             on_token(int(token))
             return torch.full_like(logits, -torch.inf).scatter(-1, token[:, None], 0)
 

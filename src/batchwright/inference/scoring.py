@@ -18,7 +18,7 @@ from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.user_metric import UserMetric
 from batchwright.metrics import Metrics
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
 from batchwright.run.record import BEFORE, RUN_FIGURES

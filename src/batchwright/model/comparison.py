@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchwright.model.hardware import DTYPES
+from batchwright.model.device.hardware import DTYPES
 
 Gradient = dict[str, Tensor]
 

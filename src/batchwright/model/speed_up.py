@@ -24,12 +24,11 @@ from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example, token_identity
 from batchwright.heads import PRETRAINING_HEADS, ClassHead, Head, TagHead
 from batchwright.model import upstream
-from batchwright.model.acceleration import AcceleratedStack, Acceleration, objection
 from batchwright.model.anatomy import on_device, position_limit, stacks, without_adapter
-from batchwright.model.backend import default_backend
-from batchwright.model.compiler import Compiler
 from batchwright.model.cpu.dispatch import use_cpu_kernels
-from batchwright.model.cross_entropy import LogitRule, chunked_cross_entropy, is_linear
+from batchwright.model.fast.acceleration import AcceleratedStack, Acceleration, objection
+from batchwright.model.fast.backend import default_backend
+from batchwright.model.fast.compiler import Compiler
 from batchwright.model.hooks import (
     embed_padded,
     hook_on_a_layer,
@@ -37,12 +36,20 @@ from batchwright.model.hooks import (
     wants_its_gradient,
     without_outside_hooks,
 )
-from batchwright.model.loading import has_head
-from batchwright.model.loss import ModelWithLoss, Shortcuts
-from batchwright.model.padding import PaddingHabits, on_gradient_at_padding
+from batchwright.model.passes.cross_entropy import LogitRule, chunked_cross_entropy, is_linear
+from batchwright.model.passes.loss import ModelWithLoss, Shortcuts
+from batchwright.model.passes.stack import (
+    PER_TOKEN,
+    Stack,
+    StackPass,
+    named_arguments,
+    padded_states,
+    takes_position_ids,
+)
 from batchwright.model.patching import Patches
-from batchwright.model.probe import choose_layout
-from batchwright.model.stack import PER_TOKEN, Stack, StackPass, named_arguments, padded_states, takes_position_ids
+from batchwright.model.probing.padding import PaddingHabits, on_gradient_at_padding
+from batchwright.model.probing.probe import choose_layout
+from batchwright.model.weights.loading import has_head
 
 _INSTALLED = "_batchwright_fast_forward"
 _KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encoder_attention_mask", "shift_labels")

@@ -12,7 +12,8 @@ from batchwright.data.readers import RowReader
 from batchwright.data.target_kind import TargetKind
 from batchwright.errors import BatchwrightError
 from batchwright.family import Family
-from batchwright.model.source import ModelSource, NotCachedError
+from batchwright.model.files.hub_files import NotCachedError
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.task_names import TASK_NAMES

@@ -18,7 +18,7 @@ from batchwright.encoding.labelled import LabelIds
 from batchwright.example import Labels
 from batchwright.heads import ClassHead, Head
 from batchwright.metrics import Scorer, accuracy_and_f1
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import Answer, Fields, LabelIndex, RowOutput
 from batchwright.tasks.sequence import SequenceEncoder, SequenceTask, ranked

@@ -39,9 +39,9 @@ from batchwright.example import Example, Labels
 from batchwright.family import Family
 from batchwright.heads import REGRESSION, GroupLoss, Head, positions_of, problem_type_of
 from batchwright.metrics import Metrics
-from batchwright.model import embedding_files
-from batchwright.model.embedding_files import EmbeddingSettings
-from batchwright.model.source import ModelSource
+from batchwright.model.files import embedding_files
+from batchwright.model.files.embedding_files import EmbeddingSettings
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.shell import option

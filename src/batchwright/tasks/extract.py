@@ -47,7 +47,7 @@ from batchwright.example import Example, Labels
 from batchwright.family import Family
 from batchwright.heads import Head
 from batchwright.metrics import Answers, Metrics, Scorer
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import (

@@ -18,7 +18,7 @@ from batchwright.encoding.encoder import Encoder
 from batchwright.errors import BatchwrightError
 from batchwright.family import Family
 from batchwright.heads import CausalHead, Head, Seq2SeqHead
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import GENERATING, Answer, Fields, Task

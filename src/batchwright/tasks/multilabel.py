@@ -20,8 +20,8 @@ from batchwright.encoding.encoder import Encoder
 from batchwright.encoding.labelled import LabelIds
 from batchwright.example import Labels
 from batchwright.heads import MULTI_LABEL, Head, SequenceHead
-from batchwright.metrics import Metrics, Scorer, sklearn
-from batchwright.model.source import ModelSource
+from batchwright.metrics import Metrics, Scorer
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import Answer, Fields, LabelIndex, RowOutput
 from batchwright.tasks.sequence import SequenceEncoder, SequenceTask, ranked
@@ -111,17 +111,20 @@ class Multilabel(SequenceTask[Record]):
 
 
 def _label_sets(predictions: metrics.Answers, references: metrics.Answers) -> Metrics:
+    from sklearn.metrics import accuracy_score, f1_score
+    from sklearn.preprocessing import MultiLabelBinarizer
+
     names = sorted({name for row in (*predictions, *references) for name in row})
     # With fewer than two columns scikit-learn would take absence for a class, so two empty ones are added.
-    binarizer = sklearn("preprocessing").MultiLabelBinarizer(classes=[*names, 0, 1])
+    binarizer = MultiLabelBinarizer(classes=[*names, 0, 1])
     found = binarizer.fit_transform(predictions)
     wanted = binarizer.transform(references)
     f1 = {
-        name: sklearn().f1_score(wanted, found, labels=range(len(names)), average=average, zero_division=0)
+        name: f1_score(wanted, found, labels=range(len(names)), average=average, zero_division=0)
         for name, average in (("f1", "macro"), ("micro_f1", "micro"))
         if names
     }
-    return {"accuracy": sklearn().accuracy_score(wanted, found), **f1}
+    return {"accuracy": accuracy_score(wanted, found), **f1}
 
 
 TASKS = (Multilabel(),)

@@ -25,7 +25,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example
 from batchwright.heads import CausalHead, GroupLoss, positions_of
 from batchwright.metrics import Answers, Metrics, Scorer, finite
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.tasks import answer_pairs

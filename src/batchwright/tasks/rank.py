@@ -35,8 +35,8 @@ from batchwright.errors import BatchwrightError
 from batchwright.example import Example, Labels
 from batchwright.family import Family
 from batchwright.heads import Head, SequenceHead
-from batchwright.metrics import Answers, Metrics, Scorer, sklearn
-from batchwright.model.source import ModelSource
+from batchwright.metrics import Answers, Metrics, Scorer
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import Answer, BySchema, Defaults, Fields, RowOutput
 from batchwright.tasks.sequence import SequenceTask, gives_a_bare_score
@@ -315,11 +315,13 @@ def _gain(grades: Sequence[float]) -> float:
 
 
 def _separation(scores: Answers, references: Answers) -> Metrics:
+    from sklearn.metrics import accuracy_score, roc_auc_score
+
     found = [score for own in scores for score in own]
     wanted = [grade >= _RELEVANT for _, grades in references for grade in grades]
     return {
-        "accuracy": sklearn().accuracy_score(wanted, [score > 0 for score in found]),
-        "auc": sklearn().roc_auc_score(wanted, found) if len(set(wanted)) == 2 else None,
+        "accuracy": accuracy_score(wanted, [score > 0 for score in found]),
+        "auc": roc_auc_score(wanted, found) if len(set(wanted)) == 2 else None,
     }
 
 

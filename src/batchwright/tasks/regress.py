@@ -13,8 +13,8 @@ from batchwright.data.rows import Row
 from batchwright.data.target_kind import TargetKind
 from batchwright.encoding.encoder import Encoder, Prompt
 from batchwright.heads import REGRESSION, Head, SequenceHead
-from batchwright.metrics import Answers, Metrics, Scorer, correlations, sklearn
-from batchwright.model.source import ModelSource
+from batchwright.metrics import Answers, Metrics, Scorer, correlations
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import Answer, Fields, RowOutput, added_later
 from batchwright.tasks.sequence import SequenceEncoder, SequenceTask
@@ -85,9 +85,11 @@ class Regress(SequenceTask[NumberRecord]):
 
 
 def _errors(predictions: Answers, references: Answers) -> Metrics:
+    from sklearn.metrics import root_mean_squared_error
+
     if not all(map(math.isfinite, predictions)):
         return {"rmse": None}
-    return {"rmse": sklearn().root_mean_squared_error(references, predictions)}
+    return {"rmse": root_mean_squared_error(references, predictions)}
 
 
 TASKS = (Regress(),)

@@ -27,8 +27,8 @@ from batchwright.example import Example, Labels
 from batchwright.family import Family
 from batchwright.heads import GroupLoss, Head, SequenceHead, positions_of
 from batchwright.metrics import Metrics, finite
-from batchwright.model.loading import classifier_pad_id
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.loading import classifier_pad_id
 from batchwright.recipe import Recipe
 from batchwright.tasks import answer_pairs
 from batchwright.tasks.answer_pairs import CHOSEN, IDENTICAL, REJECTED, PairReader, PairRecord

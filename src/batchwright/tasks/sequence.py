@@ -12,7 +12,7 @@ from batchwright.encoding.labelled import ordered_labels
 from batchwright.encoding.sequences import SequenceTokens
 from batchwright.example import Example, Labels
 from batchwright.heads import REGRESSION, TagHead
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import Task, short
 

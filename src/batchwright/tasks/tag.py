@@ -41,7 +41,7 @@ from batchwright.example import IGNORE, Example
 from batchwright.family import Family
 from batchwright.heads import Head, TagHead
 from batchwright.metrics import Answers, Metrics, Scorer, accuracy_and_f1
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import (

@@ -26,7 +26,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE, Example
 from batchwright.family import Family
 from batchwright.heads import CausalHead, Head, MaskedHead
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.tasks.base import GENERATING, LABELLING, Decode, Fields, RowOutput, Task, short

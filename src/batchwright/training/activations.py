@@ -8,11 +8,11 @@ import torch
 
 from batchwright.batching.grouping import LayoutPlan, computed_tokens, group_examples
 from batchwright.example import Example
-from batchwright.model.backend import choose_backend
-from batchwright.model.hardware import DTYPES, Hardware
-from batchwright.model.probe import objection
-from batchwright.model.size import Blueprint, ModelSize
-from batchwright.model.tracing import PassSetup, peak_of_pass
+from batchwright.model.device.hardware import DTYPES, Hardware
+from batchwright.model.fast.backend import choose_backend
+from batchwright.model.probing.probe import objection
+from batchwright.model.probing.tracing import PassSetup, peak_of_pass
+from batchwright.model.weights.size import Blueprint, ModelSize
 from batchwright.training.footprint import is_packed, weight_width
 from batchwright.training.run import Settings
 

@@ -6,10 +6,10 @@ from safetensors import SafetensorError
 
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
-from batchwright.model.changed_weights import changed_weights
-from batchwright.model.loading import merge_command
-from batchwright.model.lora import saved_in_full
-from batchwright.model.source import ModelSource
+from batchwright.model.files.adapter import merge_command
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.changed_weights import changed_weights
+from batchwright.model.weights.lora import saved_in_full
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import counted
 from batchwright.run.folder import RunFolder

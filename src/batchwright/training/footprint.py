@@ -6,9 +6,9 @@ some of those among its processes.
 
 from dataclasses import dataclass
 
-from batchwright.model.hardware import DTYPES
-from batchwright.model.quantization import FOUR_BIT
-from batchwright.model.size import ModelSize
+from batchwright.model.device.hardware import DTYPES
+from batchwright.model.files.quantization import FOUR_BIT
+from batchwright.model.weights.size import ModelSize
 from batchwright.run import checkpoints
 from batchwright.training import model_files
 from batchwright.training.run import Settings

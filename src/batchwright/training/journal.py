@@ -26,15 +26,15 @@ from batchwright.run.folder import RunFolder, is_write_error
 from batchwright.run.record import RunRecord
 from batchwright.training.engines.base import Engine
 from batchwright.training.model_files import gather_weights, stored_buffers, weights_are_finite, write_model
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from batchwright.writing import cache_folder, remove_tree
 
 _REFERENCES = "reference scores"
 _SECONDS_BETWEEN_TRIES = 5
 
 
-class Journal:
-    def __init__(self, passes: Passes, state: TrainingState) -> None:
+class RunWriter:
+    def __init__(self, passes: StepRunner, state: TrainingState) -> None:
         self.passes, self.state, self.engine = passes, state, passes.engine
         self.folder = self.engine.run.folder
         self._steps_before = state.step

@@ -10,17 +10,17 @@ from typing import Any
 
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
-from batchwright.errors import BatchwrightError
+from batchwright.errors import BatchwrightError, first_line
 from batchwright.metrics import finite
-from batchwright.model.acceleration import Ways
-from batchwright.model.device_memory import is_out_of_memory, release_memory
+from batchwright.model.device.device_memory import is_out_of_memory, release_memory
+from batchwright.model.fast.acceleration import Ways
 from batchwright.run.checkpoints import TrainingState
 from batchwright.run.record import BEFORE
-from batchwright.training.coupled_passes import GroupLossPasses
 from batchwright.training.engines.base import Engine
-from batchwright.training.journal import Journal, restore
+from batchwright.training.group_steps import GroupStepRunner
+from batchwright.training.journal import RunWriter, restore
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from batchwright.training.preparing import ready_passes
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Observer, Run, Settings, Stopped
@@ -37,7 +37,7 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
     with _out_of_memory_explained(settings), ready_passes(run, steps, ranks, observer) as passes:
         engine = passes.engine
         state = _starting_point(passes, steps, references)
-        with Journal(passes, state) as journal, stop.listening(announce=ranks.is_main):
+        with RunWriter(passes, state) as journal, stop.listening(announce=ranks.is_main):
             observer.began(state.step, passes.plan.layout, _describe(engine))
             saved_at = time.monotonic()
             done = _is_done(state, settings)
@@ -80,7 +80,7 @@ def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer
         return None
     only_scored = replace(run, source=run.reference, settings=replace(run.settings, memory_for_passes=None))
     with ready_passes(only_scored, steps, ranks, observer, Ways()) as passes:
-        assert isinstance(passes, GroupLossPasses)
+        assert isinstance(passes, GroupStepRunner)
         scores = passes.score_as_reference(steps)
         device = passes.engine.device.type
     del passes
@@ -89,7 +89,7 @@ def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer
     return scores
 
 
-def _starting_point(passes: Passes, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
+def _starting_point(passes: StepRunner, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
     run = passes.engine.run
     if run.checkpoint:
         passes.create_optimizer_state(steps.examples(1)[0])
@@ -97,7 +97,7 @@ def _starting_point(passes: Passes, steps: StepSource, references: ReferenceScor
         passes.scale = passes.scale and LossScale.from_json(state.loss_scale)
     else:
         state = TrainingState()
-    if isinstance(passes, GroupLossPasses) and passes.head.needs_reference:
+    if isinstance(passes, GroupStepRunner) and passes.head.needs_reference:
         known = ReferenceScores(state.references) or references
         state.references = passes.references = known or passes.score_as_reference(steps)
     if run.checkpoint or not run.dataset.eval:
@@ -125,7 +125,7 @@ def _save_is_due(state: TrainingState, settings: Settings, *, overdue: bool) -> 
     return settings.save_every > 0 and state.step % settings.save_every == 0
 
 
-def _evaluate(passes: Passes, state: TrainingState) -> dict[str, float | None]:
+def _evaluate(passes: StepRunner, state: TrainingState) -> dict[str, float | None]:
     """Unless the user asked to keep the best weights, the held-out rows choose nothing."""
     loss, each = _finite_eval_losses(passes)
     state.eval_loss = loss
@@ -138,7 +138,7 @@ def _evaluate(passes: Passes, state: TrainingState) -> dict[str, float | None]:
     return {"eval_loss": loss, **{f"eval_{name.removeprefix('eval_')}": value for name, value in each.items()}}
 
 
-def _finite_eval_losses(passes: Passes) -> tuple[float | None, dict[str, float | None]]:
+def _finite_eval_losses(passes: StepRunner) -> tuple[float | None, dict[str, float | None]]:
     loss, each = passes.evaluate()
     if not math.isfinite(loss):
         passes.observer.notice(f"The eval loss is {loss}.")
@@ -159,6 +159,6 @@ def _out_of_memory_explained(settings: Settings) -> Iterator[None]:
             "add --lora 16": not settings.lora,
         }
         raise BatchwrightError(
-            f"The device ran out of memory: {next(iter(str(error).splitlines()), '')}",
+            f"The device ran out of memory: {first_line(error)}",
             "To need less, " + ", or ".join(cure for cure, applies in cures.items() if applies) + ".",
         ) from error

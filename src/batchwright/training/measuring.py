@@ -10,11 +10,11 @@ from itertools import chain
 
 from batchwright.batching.layouts import MicroBatch, made_up, micro_batch
 from batchwright.example import Example
-from batchwright.model import device_memory
 from batchwright.model.anatomy import without_adapter
-from batchwright.model.device_memory import PassMemory
-from batchwright.model.loading import enable_gradient_checkpointing
-from batchwright.training.passes import Passes
+from batchwright.model.device import device_memory
+from batchwright.model.device.device_memory import PassMemory
+from batchwright.model.weights.loading import enable_gradient_checkpointing
+from batchwright.training.passes import StepRunner
 
 _FIRST_TOKENS = 128
 # The rest is for the allocator's gaps, and for rounding a stream up.
@@ -22,7 +22,7 @@ _USABLE_SHARE = 0.8
 _SIZES_PER_DOUBLING = 4
 
 
-def size_passes(passes: Passes, examples: list[Example]) -> PassMemory:
+def size_passes(passes: StepRunner, examples: list[Example]) -> PassMemory:
     """Lower the size of a micro-batch to what fits. Where the longest example does not, checkpoint the blocks.
 
     `examples` are a step's.
@@ -49,7 +49,7 @@ def size_passes(passes: Passes, examples: list[Example]) -> PassMemory:
     return memory
 
 
-def _measure(passes: Passes, examples: list[Example]) -> PassMemory:
+def _measure(passes: StepRunner, examples: list[Example]) -> PassMemory:
     engine = passes.engine
     settings = engine.settings
     largest = max(passes.longest, min(settings.micro_batch_tokens, len(examples) * passes.longest))
@@ -80,7 +80,7 @@ def _measure(passes: Passes, examples: list[Example]) -> PassMemory:
     return memory
 
 
-def _peak(passes: Passes, batch: MicroBatch) -> int | None:
+def _peak(passes: StepRunner, batch: MicroBatch) -> int | None:
     """None where a lone process ran out of memory. Among several, the others would wait for it for ever."""
     try:
         return device_memory.peak_on_the_card(lambda: _pass(passes, batch))
@@ -90,12 +90,12 @@ def _peak(passes: Passes, batch: MicroBatch) -> int | None:
         return None
 
 
-def _pass(passes: Passes, batch: MicroBatch) -> None:
+def _pass(passes: StepRunner, batch: MicroBatch) -> None:
     with passes.engine.accumulating(2):
         passes.engine.accumulate(batch, 0.0, 1.0, last=False)
 
 
-def _fullest_batch(passes: Passes, examples: list[Example], tokens: int) -> MicroBatch:
+def _fullest_batch(passes: StepRunner, examples: list[Example], tokens: int) -> MicroBatch:
     """Examples as long as the run's longest, which share next to nothing and have every token learned."""
     words = list(chain.from_iterable(example.input_ids[1:-1] or example.input_ids for example in examples))
     rng = random.Random(0)

@@ -10,8 +10,8 @@ from functools import cached_property
 
 from batchwright.errors import BatchwrightError
 from batchwright.example import Example
-from batchwright.model.hardware import Hardware
-from batchwright.model.size import ModelSize
+from batchwright.model.device.hardware import Hardware
+from batchwright.model.weights.size import ModelSize
 from batchwright.training.activations import Activations, PassShape
 from batchwright.training.footprint import (
     checkpoint_bytes,

@@ -9,10 +9,12 @@ from typing import Any
 import torch
 import transformers
 
-from batchwright.model import embedding_files, saving, upstream
+from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
+from batchwright.model.files import embedding_files
 from batchwright.model.multimodal import copy_processor_files
-from batchwright.model.saving import save_in_parts, save_tokenizer
+from batchwright.model.weights import saving
+from batchwright.model.weights.saving import save_in_parts, save_tokenizer
 from batchwright.run_files import CARD
 from batchwright.training.engines.base import Engine
 from batchwright.training.run import Run

@@ -14,7 +14,7 @@ from batchwright.data.several import Several, each_source
 from batchwright.data.templates import Template
 from batchwright.dataset.input_files import data_files, model_files
 from batchwright.errors import BatchwrightError
-from batchwright.model.hardware import gpu_count, has_nccl
+from batchwright.model.device.hardware import gpu_count, has_nccl
 from batchwright.options import (
     DataOptions,
     OutputOptions,

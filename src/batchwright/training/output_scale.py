@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from batchwright.model.loading import Loaded
+from batchwright.model.weights.loading import Loaded
 from batchwright.training.run import Run
 
 _FACTOR = 10

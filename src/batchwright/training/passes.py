@@ -20,12 +20,11 @@ import torch
 from batchwright.batching.grouping import LayoutPlan, group_examples, share_among_ranks
 from batchwright.batching.layouts import MicroBatch, StepTotals, filler, micro_batch
 from batchwright.batching.steps import StepSource
-from batchwright.errors import BatchwrightError
+from batchwright.errors import BatchwrightError, brief
 from batchwright.example import Example
 from batchwright.metrics import Metrics
 from batchwright.model.anatomy import HostCopy
-from batchwright.model.device_memory import PassMemory, bound_reserve, is_out_of_memory, release_memory
-from batchwright.model.failures import brief
+from batchwright.model.device.device_memory import PassMemory, bound_reserve, is_out_of_memory, release_memory
 from batchwright.run.record import SOURCE_LOSS
 from batchwright.training.engines.base import Engine
 from batchwright.training.optimizer import LossScale, rate_factor
@@ -53,7 +52,7 @@ class Share:
 
 
 @dataclass
-class Passes:
+class StepRunner:
     engine: Engine
     plan: LayoutPlan
     observer: Observer

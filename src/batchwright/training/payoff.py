@@ -6,7 +6,7 @@ The figures are those of Qwen2.5-0.5B and BERT on an H100, scaled by the model's
 
 from dataclasses import dataclass
 
-from batchwright.model.acceleration import Ways
+from batchwright.model.fast.acceleration import Ways
 
 _HOST_SECONDS_A_LAYER = 0.005
 """To launch one block's kernels, forward and backward."""

@@ -10,12 +10,12 @@ from typing import Any
 
 from batchwright.batching.grouping import economical_micro_batch
 from batchwright.dataset.dataset import Dataset
-from batchwright.errors import BatchwrightError, require
-from batchwright.model import hardware
-from batchwright.model.loading import merge_command
-from batchwright.model.lora import target_layers
-from batchwright.model.size import measure
-from batchwright.model.source import ModelSource
+from batchwright.errors import BatchwrightError
+from batchwright.model.device import hardware
+from batchwright.model.files.adapter import merge_command
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.lora import target_layers
+from batchwright.model.weights.size import measure
 from batchwright.options import TrainingOptions, flag
 from batchwright.run.folder import RunFolder
 from batchwright.tasks.base import Defaults
@@ -31,8 +31,6 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
     _refuse_idle_lora_options(request, source)
     if source.adapter:  # a model that has an adapter goes on training it
         training = replace(training, lora=training.lora or source.adapter.rank)
-    if training.lora:
-        require("peft", package="peft", purpose="--lora")
     size = measure(source, head, dataset.recipe.labels)
     if training.lora_targets:
         target_layers(size.blueprint.skeleton(), training.lora_targets)  # refuses a name that the model lacks

@@ -6,16 +6,16 @@ from dataclasses import replace
 
 from batchwright.batching.steps import StepSource
 from batchwright.heads import GroupLoss
-from batchwright.model.acceleration import Ways
-from batchwright.model.backend import choose_backend
+from batchwright.model.fast.acceleration import Ways
+from batchwright.model.fast.backend import choose_backend
 from batchwright.model.patching import swapped
-from batchwright.model.probe import choose_layout
-from batchwright.training.coupled_passes import GroupLossPasses
+from batchwright.model.probing.probe import choose_layout
 from batchwright.training.engines.base import Engine
 from batchwright.training.engines.start import running_engine
+from batchwright.training.group_steps import GroupStepRunner
 from batchwright.training.measuring import size_passes
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Observer, Run
 from batchwright.training.warm_up import accelerate, warm_up
@@ -27,7 +27,7 @@ _KEPT_WITHIN = 1.2
 @contextmanager
 def ready_passes(
     run: Run, steps: StepSource, ranks: Ranks, observer: Observer, ways: Ways | None = None
-) -> Iterator[Passes]:
+) -> Iterator[StepRunner]:
     """Without `ways`, the run's length chooses them."""
     with running_engine(run, ranks, observer) as engine:
         backend = choose_backend(engine.device)
@@ -43,7 +43,7 @@ def ready_passes(
             yield passes
 
 
-def _probed(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
+def _probed(engine: Engine, steps: StepSource, observer: Observer) -> StepRunner:
     settings = engine.settings
     data = engine.run.dataset
     with engine.evaluating():
@@ -61,11 +61,11 @@ def _probed(engine: Engine, steps: StepSource, observer: Observer) -> Passes:
     for notice in verdict.notices:
         observer.notice(notice)
     scale = LossScale() if settings.precision == "fp16" else None
-    kind = GroupLossPasses if isinstance(verdict.plan.head, GroupLoss) else Passes
+    kind = GroupStepRunner if isinstance(verdict.plan.head, GroupLoss) else StepRunner
     return kind(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
 
 
-def _size_and_accelerate(passes: Passes, steps: StepSource, ways: Ways | None) -> None:
+def _size_and_accelerate(passes: StepRunner, steps: StepSource, ways: Ways | None) -> None:
     module = passes.engine.module
     ceiling = passes.settings.micro_batch_tokens
     run = passes.engine.run

@@ -19,7 +19,7 @@ import torch.distributed as dist
 
 from batchwright.errors import BatchwrightError
 from batchwright.model import upstream
-from batchwright.model.hardware import device_kind, gpu_count, has_nccl
+from batchwright.model.device.hardware import device_kind, gpu_count, has_nccl
 
 Value = TypeVar("Value")
 

@@ -17,15 +17,14 @@ from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.data.reading import BadRows
 from batchwright.data.records import Record
-from batchwright.errors import BatchwrightError
+from batchwright.errors import BatchwrightError, brief
 from batchwright.heads import Head, needs_reference
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.scoring import Scores, score
 from batchwright.inference.user_metric import UserMetric
-from batchwright.model.device_memory import is_out_of_memory
-from batchwright.model.failures import brief
-from batchwright.model.hardware import device_kind
-from batchwright.model.source import ModelSource
+from batchwright.model.device.device_memory import is_out_of_memory
+from batchwright.model.device.hardware import device_kind
+from batchwright.model.files.source import ModelSource
 from batchwright.options import InferenceOptions
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.terminal import notices_once, print_notice

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 import torch
 
 from batchwright.heads import Head
-from batchwright.model.hardware import DTYPES
-from batchwright.model.source import ModelSource
+from batchwright.model.device.hardware import DTYPES
+from batchwright.model.files.source import ModelSource
 from batchwright.options import EngineName, Optimizer, Precision, Schedule
 from batchwright.recipe import Recipe
 from batchwright.run.folder import PreviousRun, RunFolder

@@ -13,8 +13,8 @@ from batchwright.dataset.dataset import Dataset, prepare_dataset
 from batchwright.errors import BatchwrightError
 from batchwright.heads import needs_reference
 from batchwright.inference.user_metric import UserMetric
-from batchwright.model.new_tokens import add_rows, add_to_tokenizer, rows_restored
-from batchwright.model.source import ModelSource
+from batchwright.model.files.new_tokens import add_rows, add_to_tokenizer, rows_restored
+from batchwright.model.files.source import ModelSource
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
 from batchwright.reports.terminal import print_notice, when_notices_are_lost
 from batchwright.run import hub
@@ -37,7 +37,7 @@ from batchwright.training.trackers import Trackers, WithTrackers
 from batchwright.versions import library_versions
 
 
-def carry_out(
+def run_training(
     model: Any, data: Any, tokenizer: Any, metric: Any, functions: Any, options: dict[str, Any]
 ) -> tuple[Path, RunRecord]:
     ranks = join() if launched_from_outside() else Ranks()

@@ -16,18 +16,18 @@ from batchwright.batching.grouping import group_examples
 from batchwright.batching.layouts import MicroBatch, micro_batch
 from batchwright.batching.rounding import SIZES_FOR_GRAPHS, SIZES_FOR_THE_COMPILER
 from batchwright.batching.steps import StepSource
+from batchwright.errors import brief
 from batchwright.example import Example
-from batchwright.model.acceleration import NO_SECOND_DRAW, Acceleration, Ways, objection
 from batchwright.model.anatomy import blocks
 from batchwright.model.comparison import Gradient, gradient_mismatch, rounding
-from batchwright.model.compiler import Compiler
-from batchwright.model.device_memory import is_out_of_memory
-from batchwright.model.failures import brief
+from batchwright.model.device.device_memory import is_out_of_memory
+from batchwright.model.fast.acceleration import NO_SECOND_DRAW, Acceleration, Ways, objection
+from batchwright.model.fast.compiler import Compiler
 from batchwright.model.inspection import jittered
-from batchwright.model.offsets import Offsets
+from batchwright.model.kernels.offsets import Offsets
 from batchwright.model.patching import dropout_rates, without_dropout
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from batchwright.training.payoff import RunCost
 
 NEEDS_TILES = "its attention needs tiles"
@@ -37,7 +37,7 @@ _SKETCH = 1021
 """A prime, so that it lines up with no matrix's rows."""
 
 
-def accelerate(passes: Passes, steps: StepSource, wanted: Ways | None = None) -> None:
+def accelerate(passes: StepRunner, steps: StepSource, wanted: Ways | None = None) -> None:
     """Grant the `wanted` ways, or those that the run will earn back, as far as they prove right."""
     engine = passes.engine
     backend = engine.backend
@@ -64,7 +64,7 @@ def accelerate(passes: Passes, steps: StepSource, wanted: Ways | None = None) ->
         _grant(passes, _proven_group(passes, steps), Ways(compiled, replayed))
 
 
-def warm_up(passes: Passes, steps: StepSource) -> None:
+def warm_up(passes: StepRunner, steps: StepSource) -> None:
     """Compile every variant and record the sizes of the first steps, so that the steps themselves need not."""
     acceleration = passes.engine.module.acceleration
     if acceleration is None:
@@ -77,7 +77,7 @@ def warm_up(passes: Passes, steps: StepSource) -> None:
         acceleration.compiler.is_sealed = True
 
 
-def _objection(passes: Passes, *, replayed: bool) -> str | None:
+def _objection(passes: StepRunner, *, replayed: bool) -> str | None:
     module = passes.engine.module
     if module.balancing:
         return "the balancing loss needs each layer's router logits"
@@ -86,7 +86,7 @@ def _objection(passes: Passes, *, replayed: bool) -> str | None:
     return next(filter(None, (objection(stack.core, replayed=replayed) for stack in module.stacks)), None)
 
 
-def _cost(passes: Passes, steps: StepSource) -> RunCost:
+def _cost(passes: StepRunner, steps: StepSource) -> RunCost:
     module = passes.engine.module
     batches, steps_seen = _batches_ahead(passes, steps, SIZES_FOR_GRAPHS)
     variants = 1 + bool(dropout_rates(module)) + passes.evaluates
@@ -101,7 +101,7 @@ def _cost(passes: Passes, steps: StepSource) -> RunCost:
     )
 
 
-def _batches_ahead(passes: Passes, steps: StepSource, sizes_per_doubling: int) -> tuple[list[MicroBatch], int]:
+def _batches_ahead(passes: StepRunner, steps: StepSource, sizes_per_doubling: int) -> tuple[list[MicroBatch], int]:
     """This rank's passes in the first steps, rounded, and the number of those steps."""
     rounding_passes = replace(passes, plan=replace(passes.plan, sizes_per_doubling=sizes_per_doubling))
     batches: list[MicroBatch] = []
@@ -118,13 +118,13 @@ def _size(batch: MicroBatch) -> Hashable:
     return tuple((each.tokens, each.sequences, each.keys, each.longest) for each in streams)
 
 
-def _proven_group(passes: Passes, steps: StepSource) -> list[Example]:
+def _proven_group(passes: StepRunner, steps: StepSource) -> list[Example]:
     """The same on every rank."""
     tokens = min(_MOST_PROVEN_TOKENS, 2 ** int(math.log2(passes.max_tokens)))
     return max(group_examples(steps.examples(1), passes.plan, tokens), key=len)
 
 
-def _grant(passes: Passes, group: list[Example], ways: Ways) -> None:
+def _grant(passes: StepRunner, group: list[Example], ways: Ways) -> None:
     engine = passes.engine
     backend = engine.backend
     plan = replace(passes.plan, sizes_per_doubling=SIZES_FOR_GRAPHS if ways.replayed else SIZES_FOR_THE_COMPILER)
@@ -152,7 +152,7 @@ def _grant(passes: Passes, group: list[Example], ways: Ways) -> None:
 
 
 class _GradientProof:
-    def __init__(self, passes: Passes, plain: MicroBatch, rounded: MicroBatch) -> None:
+    def __init__(self, passes: StepRunner, plain: MicroBatch, rounded: MicroBatch) -> None:
         self._engine = passes.engine
         self._ranks = passes.ranks
         self._plain = plain

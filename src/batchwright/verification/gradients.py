@@ -14,14 +14,14 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from batchwright.batching.grouping import LAYOUTS, Layout
+from batchwright.errors import brief
 from batchwright.example import Example
 from batchwright.heads import Head
-from batchwright.model.acceleration import Ways
 from batchwright.model.comparison import Comparison, Gradient, worst_error
 from batchwright.model.cpu.products import prefers_onednn
-from batchwright.model.failures import brief
-from batchwright.model.hardware import DTYPES
-from batchwright.model.probe import objection
+from batchwright.model.device.hardware import DTYPES
+from batchwright.model.fast.acceleration import Ways
+from batchwright.model.probing.probe import objection
 from batchwright.options import Precision
 from batchwright.training.optimizer import LossScale
 from batchwright.training.warm_up import NEEDS_TILES

@@ -12,9 +12,9 @@ from itertools import accumulate
 
 import torch
 
-from batchwright.model.device_memory import held_and_free_on_the_card, peak_on_the_card, release_memory
-from batchwright.model.failures import brief
-from batchwright.model.hardware import Hardware
+from batchwright.errors import brief
+from batchwright.model.device.device_memory import held_and_free_on_the_card, peak_on_the_card, release_memory
+from batchwright.model.device.hardware import Hardware
 from batchwright.options import Precision
 from batchwright.verification.rehearsal import memory_budget, rehearsal, usual_settings
 from batchwright.verification.results import MemoryCheck

@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 from batchwright.data.columns import Columns
 from batchwright.example import Example
 from batchwright.heads import Head
-from batchwright.model.acceleration import Ways
-from batchwright.model.hardware import Hardware
-from batchwright.model.size import measure
+from batchwright.model.device.hardware import Hardware
+from batchwright.model.fast.acceleration import Ways
+from batchwright.model.weights.size import measure
 from batchwright.options import Precision
 from batchwright.recipe import Recipe
 from batchwright.run.folder import RunFolder
 from batchwright.tasks import all_variants
 from batchwright.tasks.base import Task
 from batchwright.training.memory import MemoryBudget
-from batchwright.training.passes import Passes
+from batchwright.training.passes import StepRunner
 from batchwright.training.preparing import ready_passes
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run, Settings, Unobserved
@@ -115,7 +115,7 @@ class _Listener(Unobserved):
 
 @dataclass(frozen=True)
 class Rehearsal:
-    passes: Passes
+    passes: StepRunner
     source: _StepsInMemory
     notices: list[str]
 

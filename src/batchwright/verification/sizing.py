@@ -11,7 +11,7 @@ from functools import cache
 
 import torch
 
-from batchwright.model.hardware import DTYPES, Hardware
+from batchwright.model.device.hardware import DTYPES, Hardware
 from batchwright.options import Precision
 from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS
 from batchwright.verification import peak

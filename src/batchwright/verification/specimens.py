@@ -12,9 +12,9 @@ from tokenizers import Tokenizer, models
 from batchwright.family import Family
 from batchwright.heads import PRETRAINING_HEADS, ClassHead, Head
 from batchwright.model.anatomy import blocks, family_of, stacks
-from batchwright.model.loading import auto_class, config_for
-from batchwright.model.lora import LoraChoices, add_lora
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
+from batchwright.model.weights.loading import auto_class, config_for, load_model
+from batchwright.model.weights.lora import LoraChoices, add_lora
 
 LORA_RANK = 16
 
@@ -69,7 +69,7 @@ class Specimen:
 
     def adapted(self, model: Any) -> Any:
         """With adapters as they are later in a run. At first, half of each is zero and the other gets no gradient."""
-        source = self.source(model).load(self.head, self.labels, device=model.device)
+        source = load_model(self.source(model), self.head, self.labels, device=model.device)
         adapted = add_lora(source, self.head, LoraChoices(LORA_RANK)).model
         for name, parameter in adapted.named_parameters():
             if "lora_B" in name:

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from transformers.utils import is_flash_attn_2_available
 
-from batchwright.model.acceleration import Ways
-from batchwright.model.device_memory import is_out_of_memory, release_memory
-from batchwright.model.failures import brief
-from batchwright.model.hardware import Hardware
+from batchwright.errors import brief
+from batchwright.model.device.device_memory import is_out_of_memory, release_memory
+from batchwright.model.device.hardware import Hardware
+from batchwright.model.fast.acceleration import Ways
 from batchwright.options import Precision
 from batchwright.training.run import Settings
 from batchwright.verification import stock

@@ -12,7 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from batchwright.example import Example, padded_rows
 from batchwright.heads import Head
 from batchwright.model.anatomy import on_device, pad_id
-from batchwright.model.hardware import DTYPES
+from batchwright.model.device.hardware import DTYPES
 from batchwright.training.run import Settings
 
 Inputs = dict[str, Any]

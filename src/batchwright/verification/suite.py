@@ -10,10 +10,10 @@ from typing import get_args
 import torch
 
 from batchwright.errors import BatchwrightError
-from batchwright.model import hardware
-from batchwright.model.acceleration import Ways
-from batchwright.model.backend import default_backend
-from batchwright.model.loading import quietly
+from batchwright.model.device import hardware
+from batchwright.model.fast.acceleration import Ways
+from batchwright.model.fast.backend import default_backend
+from batchwright.model.weights.loading import quietly
 from batchwright.options import Precision
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.verification.gradients import check_gradients

@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from batchwright.model.cpu import attention
 from batchwright.model.cpu.dropout import Dropout
-from batchwright.model.loss import ModelWithLoss
-from batchwright.model.probe import choose_layout
+from batchwright.model.passes.loss import ModelWithLoss
+from batchwright.model.probing.probe import choose_layout
 from support import training
 from support.architectures import ARCHITECTURES, build
 from support.heads import HEADS

@@ -6,10 +6,10 @@ from torch.nn import functional
 
 from batchwright.model.cpu import attention, products
 from batchwright.model.cpu.dispatch import use_cpu_kernels
-from batchwright.model.loading import enable_gradient_checkpointing
-from batchwright.model.loss import ModelWithLoss
+from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.model.patching import Patches
-from batchwright.model.probe import choose_layout
+from batchwright.model.probing.probe import choose_layout
+from batchwright.model.weights.loading import enable_gradient_checkpointing
 from support.architectures import ARCHITECTURES, build
 from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples

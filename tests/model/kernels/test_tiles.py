@@ -9,11 +9,11 @@ from batchwright.batching import stream
 from batchwright.batching.grouping import LayoutPlan
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
-from batchwright.model.backend import Backend
+from batchwright.model.fast.backend import Backend
 from batchwright.model.kernels import tiles
-from batchwright.model.loading import enable_gradient_checkpointing
-from batchwright.model.loss import ModelWithLoss
-from batchwright.model.probe import choose_layout
+from batchwright.model.passes.loss import ModelWithLoss
+from batchwright.model.probing.probe import choose_layout
+from batchwright.model.weights.loading import enable_gradient_checkpointing
 from support.architectures import ARCHITECTURES, build
 from support.heads import HEADS
 from support.oracle import laid_out_gradient, one_at_a_time_gradient, relative_error, step_examples

@@ -8,9 +8,9 @@ import torch
 from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
 from batchwright.model.kernels import varlen
-from batchwright.model.loading import enable_gradient_checkpointing
-from batchwright.model.loss import ModelWithLoss
-from batchwright.model.probe import choose_layout
+from batchwright.model.passes.loss import ModelWithLoss
+from batchwright.model.probing.probe import choose_layout
+from batchwright.model.weights.loading import enable_gradient_checkpointing
 from support.architectures import ARCHITECTURES, build
 from support.cards import CARDS, STATISTIC, operators_of
 from support.heads import HEADS

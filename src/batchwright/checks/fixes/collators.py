@@ -5,11 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
+from batchwright.checks.editing.names import feeding_call, in_own_names
 from batchwright.checks.events import BatchFault
 from batchwright.checks.facts import Basic, Fact, LossKind
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
-from batchwright.checks.fixes.names import feeding_call, in_own_names
 from batchwright.checks.hooks import changed
 from batchwright.checks.observations import Observations
 from batchwright.checks.rules import MEASURES

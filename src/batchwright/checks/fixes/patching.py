@@ -13,9 +13,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from batchwright.checks.code_lines import shown_path
+from batchwright.checks.editing.edits import Edit, applied
 from batchwright.checks.findings import Finding, Report
-from batchwright.checks.fixes.edits import Edit, applied
-from batchwright.checks.isolation.process import Outcome
+from batchwright.checks.isolation.outcome import Outcome
 from batchwright.checks.rules import RULES
 
 _HEADING = b"# Fixes that batchwright check ran.\n"

@@ -4,9 +4,9 @@ import multiprocessing
 import os
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from multiprocessing.connection import wait
 from pathlib import Path
 from typing import Any
@@ -14,32 +14,16 @@ from typing import Any
 from huggingface_hub import constants
 
 from batchwright.checks.code_lines import shown_path
-from batchwright.checks.findings import Finding, Report
-from batchwright.checks.fixes.edits import Edit
+from batchwright.checks.findings import Report
 from batchwright.checks.isolation import overlay
-from batchwright.checks.isolation.stamps import MOST_FILES, Stamp, stamp, stamps_under
+from batchwright.checks.isolation.outcome import Outcome, cache_folders
+from batchwright.checks.isolation.stamps import MOST_FILES, stamp, stamps_under
 from batchwright.errors import BatchwrightError
 
 _UNCOVERED = (
     "Writes by other programs, and by compiled code that is not known here: this system allows no private view of the "
     "disk. The files around the script were compared afterwards."
 )
-
-
-@dataclass(frozen=True)
-class Outcome:
-    report: Report
-    guarded: dict[Path, Stamp | None] = field(default_factory=dict)
-    """The files that were saved from the script one by one, as they were then."""
-    covered: Sequence[Path] = ()
-    edits: Mapping[Finding, Sequence[Edit]] = field(default_factory=dict)
-
-
-def cache_folders() -> list[Path]:
-    """Downloads are worth keeping."""
-    named = (os.environ.get(name) for name in ("HF_DATASETS_CACHE", "XDG_CACHE_HOME", "TORCH_HOME", "NLTK_DATA"))
-    usual = ("~/.cache", "~/nltk_data", constants.HF_HOME, constants.HF_HUB_CACHE)
-    return [Path(folder).expanduser().resolve() for folder in (*usual, *filter(None, named))]
 
 
 def check_apart(script: Path, arguments: Sequence[str], content: bytes | None = None, **options: Any) -> Outcome:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from batchwright.checks.findings import first_line
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal.events import ScheduleFollowed
+from batchwright.errors import brief
 
 _LONGEST_RUN = 200_000
 
@@ -39,7 +39,7 @@ def follow(
                     scheduler.step()
                 rates.append(max(float(group["lr"] or 0) for group in scheduler.optimizer.param_groups))
         except ValueError as refusal:
-            error = first_line(refusal)
+            error = brief(refusal)
     settings = getattr(getattr(scheduler, "lr_lambdas", [None])[0], "keywords", {})
     planned = settings.get("num_training_steps", getattr(scheduler, "total_steps", getattr(scheduler, "T_max", None)))
     warmup = settings.get("num_warmup_steps")

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from batchwright.checks.facts import Basic, LossKind
-from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal.events import Descended, RanInHalf, ScheduleFollowed
 from batchwright.checks.rehearsal.passes import OuterCall, scores_of
 from batchwright.checks.rehearsal.weights import Backup, held_by, measured_step, peak_rate
+from batchwright.errors import brief
 from batchwright.model import upstream
 from batchwright.model.patching import evaluating
 
@@ -97,7 +97,7 @@ def descend(
                 for optimizer in optimizers:
                     measured_step(seen, optimizer, partial(type(optimizer).step, optimizer))
         except Exception as error:
-            seen.not_covered(f"Repeated steps on one batch, which fail here ({first_line(error)}).")
+            seen.not_covered(f"Repeated steps on one batch, which fail here ({brief(error)}).")
             return
         after = _variety(seen) if before else None
     variety = (before, after) if before and after is not None else None

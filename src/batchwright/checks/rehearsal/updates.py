@@ -14,12 +14,12 @@ from typing import Any
 import torch
 
 from batchwright.checks.code_lines import here
-from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal.events import ClippingCounted, GradientsCounted, OptimizerRemade
 from batchwright.checks.rehearsal.weights import Backup, can_update, held_by, measured_step
 from batchwright.checks.watching.call_recorder import CallRecorder
+from batchwright.errors import brief
 
 _REAL_UPDATES = 2
 _MARK = 1e-4
@@ -157,7 +157,7 @@ class UpdateWatch:
         try:
             measured_step(seen, optimizer, lambda: type(optimizer).step(optimizer, *arguments))
         except Exception as error:
-            seen.not_covered(f"Real optimizer steps: {type(optimizer).__name__} fails here ({first_line(error)}).")
+            seen.not_covered(f"Real optimizer steps: {type(optimizer).__name__} fails here ({brief(error)}).")
             return False
         account.real_steps += 1
         return True

@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 from batchwright.checks.events import BatchFault
 from batchwright.checks.facts import Array, Fact
-from batchwright.checks.findings import Finding, Severity, first_line
+from batchwright.checks.findings import Finding, Severity
+from batchwright.errors import brief
 
 if TYPE_CHECKING:
-    from batchwright.checks.fixes.edits import Edit
+    from batchwright.checks.editing.edits import Edit
     from batchwright.checks.observations import Observations
     from batchwright.checks.scanning.row_facts import Affected, RowFacts
     from batchwright.checks.scanning.views import RowBlock
@@ -71,7 +72,7 @@ class Rule:
         """Asked of a crash that no finding explains."""
         if not matches(self.errors, f"{type(error).__name__}: {error}"):
             return None
-        return self.finding("error", self.summary, first_line(error), location, f"# For example:\n{self.good}")
+        return self.finding("error", self.summary, brief(error), location, f"# For example:\n{self.good}")
 
     def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
         """The changes to the script that mend it, where they are mechanical."""
@@ -101,7 +102,7 @@ class Rule:
         """An error whose evidence is the batches that could not be made."""
         by_batch = affected.fault.only is None and len(set(affected.numbers)) < facts.read
         lines = ["the batches that hold " * by_batch + facts.which(affected.numbers)]
-        lines += [first_line(affected.error)] if affected.error else []
+        lines += [brief(affected.error)] if affected.error else []
         return self.finding("error", message, "\n".join(lines), facts.location(collator), fix)
 
     @property

@@ -6,11 +6,12 @@ from collections.abc import Iterator, Sequence
 from enum import auto
 from typing import TYPE_CHECKING
 
+from batchwright.checks.editing import rows
+from batchwright.checks.editing.edits import Edit
 from batchwright.checks.events import (
     EmptyLabels,
     ListsForTensors,
     NestedIds,
-    NoLabelsReachedModel,
     NotExamples,
     RawText,
     RemovedColumnWanted,
@@ -20,9 +21,8 @@ from batchwright.checks.events import (
 )
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.fixes import rows
-from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.rules.base import Rule
+from batchwright.checks.scanning.row_facts import NoLabelsReachedModel
 
 if TYPE_CHECKING:
     from batchwright.checks.observations import Observations

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batchwright.checks.editing.edits import Edit, set_argument
+from batchwright.checks.editing.names import tokenizer_call
 from batchwright.checks.events import SpeechLabelled
 from batchwright.checks.facts import Array, Basic, Fact, LossKind, among
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.fixes.edits import Edit, set_argument
-from batchwright.checks.fixes.names import tokenizer_call
 from batchwright.checks.rules import wording
 from batchwright.checks.rules.base import Rule
 

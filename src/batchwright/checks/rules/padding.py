@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
+from batchwright.checks.editing.names import after_making, in_own_names
 from batchwright.checks.events import ClassifierWithoutPadId, PaddingWithoutPadToken, PadTokenNeeded, SpeechLabelled
 from batchwright.checks.facts import SEQUENCE_KINDS, Array, Fact, LossKind, among
 from batchwright.checks.findings import Finding, error_if, percent
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
-from batchwright.checks.fixes.names import after_making, in_own_names
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.labels import Labelling
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
+from batchwright.checks.editing.names import in_own_names
 from batchwright.checks.facts import SEQUENCE_KINDS, Array, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
-from batchwright.checks.fixes.names import in_own_names
 from batchwright.checks.rules.base import Rule
 from batchwright.example import IGNORE
 

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
 from batchwright.checks.events import ScalarForDataParallel
 from batchwright.checks.facts import Basic
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.rehearsal.events import RanInHalf
 from batchwright.checks.rules.base import Rule
 from batchwright.deepspeed_config import AUTO, Conflict, find_conflicts

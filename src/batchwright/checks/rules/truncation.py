@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
+from batchwright.checks.editing.names import tokenizer_call
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
-from batchwright.checks.fixes.names import tokenizer_call
 from batchwright.checks.rules import wording
 from batchwright.checks.rules.base import Rule
 from batchwright.checks.rules.endings import Ending

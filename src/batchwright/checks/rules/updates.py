@@ -6,9 +6,9 @@ import ast
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
 from batchwright.checks.findings import Finding, error_if
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
 from batchwright.checks.rehearsal.events import (
     ClippingCounted,
     DropoutSeen,

@@ -8,16 +8,17 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from batchwright.checks.code_lines import CodeLine, syntax
+from batchwright.checks.editing import edits
+from batchwright.checks.editing.edits import Edit
 from batchwright.checks.events import (
     ArgumentRefused,
     OutputUnpacked,
     OverrideWithoutItemCount,
     RemovedNameUsed,
 )
-from batchwright.checks.findings import Finding, first_line
-from batchwright.checks.fixes import edits
-from batchwright.checks.fixes.edits import Edit
+from batchwright.checks.findings import Finding
 from batchwright.checks.rules.base import Rule
+from batchwright.errors import brief
 
 if TYPE_CHECKING:
     from batchwright.checks.observations import Observations
@@ -116,7 +117,7 @@ class RemovedArgument(Rule):
         if name is None or not isinstance(error, ImportError | AttributeError):
             return super().in_crash(error, location)
         message = f"{name} is no longer in the installed version of the library."
-        return self.finding("error", message, first_line(error), location, _REMOVED_NAMES[name])
+        return self.finding("error", message, brief(error), location, _REMOVED_NAMES[name])
 
 
 class OutputUnpackedAsTuple(Rule):

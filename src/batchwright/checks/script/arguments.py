@@ -19,10 +19,10 @@ from accelerate import Accelerator
 
 from batchwright.checks.code_lines import CodeLine, argument_origin, expects_failure, here, is_users
 from batchwright.checks.events import ArgumentRefused, RemovedNameUsed
-from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.deepspeed_config import ExpectedSettings
+from batchwright.errors import brief
 
 _RENAMED = {
     "evaluation_strategy": "eval_strategy",
@@ -90,9 +90,7 @@ def _without_removed_arguments(seen: Observations, original: Original, self: Any
             value = kwargs.pop(name)
             shown = repr(value) if isinstance(value, str | int | float) else name
             accepted = _pass_another_way(name, value, kwargs, known)
-            refusal = ArgumentRefused(
-                type(self).__name__, name, shown, first_line(error), seen.location(here()), *accepted
-            )
+            refusal = ArgumentRefused(type(self).__name__, name, shown, brief(error), seen.location(here()), *accepted)
             seen.events.append(refusal)
 
 

@@ -27,7 +27,7 @@ import torch
 
 from batchwright.checks.code_lines import frames, here, is_users, shown_path
 from batchwright.checks.hooks import Hooks, changed
-from batchwright.checks.isolation.process import cache_folders
+from batchwright.checks.isolation.outcome import cache_folders
 from batchwright.checks.isolation.stamps import Stamp, stamp
 from batchwright.checks.observations import Observations
 

@@ -13,8 +13,8 @@ from typing import Any
 import transformers
 
 from batchwright.checks.code_lines import CodeLine, expects_failure, here, is_users
+from batchwright.checks.editing.edits import around
 from batchwright.checks.events import Event, OutputUnpacked, RemovedNameUsed
-from batchwright.checks.fixes.edits import around
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.checks.script import stand_ins

@@ -17,10 +17,10 @@ import transformers
 from accelerate import Accelerator
 
 from batchwright.checks.code_lines import here, is_users, written_by_user
-from batchwright.checks.findings import Report, first_line
+from batchwright.checks.findings import Report
 from batchwright.checks.fixes.train_command import train_command
 from batchwright.checks.hooks import Hooks, changed
-from batchwright.checks.isolation.process import Outcome
+from batchwright.checks.isolation.outcome import Outcome
 from batchwright.checks.observations import CheckOptions, Observations
 from batchwright.checks.script.arguments import watch_arguments
 from batchwright.checks.script.devices import substitute_devices
@@ -33,6 +33,7 @@ from batchwright.checks.verdict import report_of
 from batchwright.checks.watching.loop import LoopWatch
 from batchwright.checks.watching.tokenization import watch_maps, watch_tokenizers
 from batchwright.checks.watching.trainer import examine_trainer, note_places
+from batchwright.errors import brief
 
 Original = Callable[..., Any]
 _NO_TRAINING = "The script {} before any training began: no Trainer was made, and no loop called backward()."
@@ -76,7 +77,7 @@ def _with_command(report: Report, seen: Observations) -> Report:
         with redirect_stderr(io.StringIO()):
             return replace(report, command=train_command(seen, {finding.rule for finding in report.findings}))
     except Exception as error:  # the findings are worth more
-        note = f"A `batchwright train` command for the same job: tracing it failed ({first_line(error)})."
+        note = f"A `batchwright train` command for the same job: tracing it failed ({brief(error)})."
         return replace(report, not_covered=(*report.not_covered, note))
 
 

@@ -19,7 +19,6 @@ from batchwright.checks.events import (
     TextLabels,
 )
 from batchwright.checks.facts import Basic, LossKind
-from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.observations import Observations
@@ -31,6 +30,7 @@ from batchwright.checks.scanning.salvage import fields_of, holds_text, named_bat
 from batchwright.checks.scanning.scanner import SplitScanner
 from batchwright.checks.scanning.splits import Split
 from batchwright.checks.scanning.views import BatchView, view_of
+from batchwright.errors import brief
 from batchwright.model.patching import evaluating
 
 
@@ -110,7 +110,7 @@ def lend_pad_id(seen: Observations, profile: ModelProfile, hooks: Hooks) -> None
     error = _error_on_two_rows(profile)
     hooks.enter_context(changed(config, "pad_token_id", profile.pad or profile.eos or 0))
     if error is not None and _error_on_two_rows(profile) is None:
-        seen.events.append(ClassifierWithoutPadId(first_line(error)))
+        seen.events.append(ClassifierWithoutPadId(brief(error)))
 
 
 def _error_on_two_rows(profile: ModelProfile) -> Exception | None:
@@ -159,7 +159,7 @@ def note_gradients(seen: Observations, model: Any, optimizers: Sequence[Any], *,
         optimized=len(held),
         has_gradient=any(parameter.grad is not None for parameter in held or own),
         crashed=bool(seen.step_crashes),
-        cut_off=first_line(seen.step_crashes[0]) if cut_off else None,
+        cut_off=brief(seen.step_crashes[0]) if cut_off else None,
     )
     seen.events.append(event)
 

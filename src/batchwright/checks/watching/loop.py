@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 import torch
 
 from batchwright.checks.code_lines import here, user_frames, variable_scopes
-from batchwright.checks.events import NoLabelsReachedModel, TrainedOnHeldOut
-from batchwright.checks.findings import first_line
-from batchwright.checks.fixes.names import note_names
+from batchwright.checks.editing.names import note_names
+from batchwright.checks.events import TrainedOnHeldOut
 from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal.of_loop import LoopRehearsal
 from batchwright.checks.rehearsal.weights import held_by
+from batchwright.checks.scanning.row_facts import NoLabelsReachedModel
 from batchwright.checks.scanning.views import BatchView
 from batchwright.checks.verdict import apply_rules
 from batchwright.checks.watching import common
@@ -27,6 +27,7 @@ from batchwright.checks.watching.call_recorder import Call, CallRecorder, Loss, 
 from batchwright.checks.watching.loop_batches import Accumulation, LentBatch, variable_names
 from batchwright.checks.watching.loop_rows import LoopRows
 from batchwright.checks.watching.running_loops import Loop, call_on_leaving, running_loops, untraced
+from batchwright.errors import brief
 
 _REAL_STEPS = 2
 _SMALL_NETWORK, _PASSES_OF_A_SMALL_NETWORK = 20_000_000, 24
@@ -201,7 +202,7 @@ class LoopWatch:
             self._rows.training = self._rows.latest
         with changed(self.recorder, "paused", True):
             if self._epoch_over:
-                self._seen.not_covered(f"The end of the epoch, which may need real outputs ({first_line(error)}).")
+                self._seen.not_covered(f"The end of the epoch, which may need real outputs ({brief(error)}).")
             else:
                 self._explain(error)
         self._conclude(complete=False)
@@ -221,7 +222,7 @@ class LoopWatch:
         if view and no_loss and view.target is None and not self._steps:
             seen.events.append(NoLabelsReachedModel(self._rows.train.facts, loss_needed=True))
         elif self.recorder.faking and not self._before_forward(error):
-            seen.not_covered(f"The rest of the loop, which needs the model's real output ({first_line(error)}).")
+            seen.not_covered(f"The rest of the loop, which needs the model's real output ({brief(error)}).")
         elif not (fetched and (fetched.error is error or fetched.faults)):
             seen.other_crashes.append(error)
 

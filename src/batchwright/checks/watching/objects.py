@@ -8,13 +8,13 @@ import torch
 from transformers import Trainer
 
 from batchwright.checks.code_lines import argument_origin, here, last_call_with, variable_scopes
-from batchwright.checks.events import NoLabelsReachedModel
+from batchwright.checks.editing.names import note_names
 from batchwright.checks.findings import Report
-from batchwright.checks.fixes.names import note_names
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import CheckOptions, Observations
 from batchwright.checks.scanning.collation import Fetched
+from batchwright.checks.scanning.row_facts import NoLabelsReachedModel
 from batchwright.checks.scanning.salvage import named_batch
 from batchwright.checks.scanning.splits import Split
 from batchwright.checks.scanning.views import BatchView

@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerBase
 
 from batchwright.checks.code_lines import frames, here, user_frames
 from batchwright.checks.events import PaddingWithoutPadToken, RowsDropped
-from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations, TokenizerCalls
+from batchwright.errors import brief
 from batchwright.model import upstream
 
 _TEXTS_KEPT = 200
@@ -44,7 +44,7 @@ def watch_tokenizers(hooks: Hooks, seen: Observations) -> None:
             tokenizer.pad_token = tokenizer.eos_token
             hooks.callback(setattr, tokenizer, "pad_token", None)
             strategies = original(tokenizer, *args, **kwargs)
-            seen.events.append(PaddingWithoutPadToken(first_line(error), seen.location(here())))
+            seen.events.append(PaddingWithoutPadToken(brief(error), seen.location(here())))
             seen.substituted("The end token stood in for the missing pad token.")
             return strategies
 

@@ -11,16 +11,16 @@ import torch
 import transformers
 
 from batchwright.checks.code_lines import CodeLine, argument_origin, variable_scopes
-from batchwright.checks.events import NoLabelsReachedModel, PairsEncoded
+from batchwright.checks.editing.names import note_names
+from batchwright.checks.events import PairsEncoded
 from batchwright.checks.facts import Basic
-from batchwright.checks.fixes.names import note_names
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal import hyperparameters
 from batchwright.checks.rehearsal.of_trainer import rehearse_trainer
 from batchwright.checks.scanning.collation import Fetched, collate, fetch
-from batchwright.checks.scanning.row_facts import RowFacts
+from batchwright.checks.scanning.row_facts import NoLabelsReachedModel, RowFacts
 from batchwright.checks.scanning.views import BatchView
 from batchwright.checks.verdict import apply_rules
 from batchwright.checks.watching import common, trainer_step

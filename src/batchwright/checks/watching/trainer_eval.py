@@ -9,10 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from batchwright.checks.code_lines import here, written_by_user
 from batchwright.checks.events import Evaluated, IgnoreIndexDecoded, IgnoreIndexLookedUp
-from batchwright.checks.findings import first_line
 from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.checks.scanning.row_facts import RowFacts
+from batchwright.errors import brief
 
 
 def try_evaluation(seen: Observations, trainer: Any, facts: RowFacts, batches: list[Any]) -> None:
@@ -62,7 +62,7 @@ def _guarded(seen: Observations, compute_metrics: Callable[..., Any], failures: 
             if not args or not _has_ignore_index(args[0]):
                 raise
             text = original(tokenizer, _without_negatives(args[0]), *args[1:], **kwargs)
-            seen.events.append(IgnoreIndexDecoded(first_line(error), str(here())))
+            seen.events.append(IgnoreIndexDecoded(brief(error), str(here())))
             return text
 
     def guarded(*args: Any, **kwargs: Any) -> Any:
@@ -90,8 +90,8 @@ def _without_negatives(ids: Any) -> Any:
 def _note_failures(seen: Observations, failures: list[Exception]) -> None:
     for error in failures[:1]:
         if isinstance(error, KeyError | IndexError) and error.args == (-100,):
-            seen.events.append(IgnoreIndexLookedUp(first_line(error)))
+            seen.events.append(IgnoreIndexLookedUp(brief(error)))
         elif isinstance(error, ValueError) and "class" in str(error) and "multiclass" not in str(error):
-            seen.not_covered(f"compute_metrics seems to need rows of every class: {first_line(error)}")
+            seen.not_covered(f"compute_metrics seems to need rows of every class: {brief(error)}")
         else:
             seen.other_crashes.append(error)

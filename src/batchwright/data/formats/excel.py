@@ -15,7 +15,7 @@ from batchwright.data.files import DataFile
 from batchwright.data.formats.grid import Grid, Line, find_grid, known_names
 from batchwright.data.formats.workbook_parts import MOST_ROWS, Merged, survey, too_many_rows
 from batchwright.data.rows import UNSPLIT, Parts, Rows, Table
-from batchwright.errors import BatchwrightError, require
+from batchwright.errors import BatchwrightError
 from batchwright.shell import option
 
 _DAMAGE = (zipfile.BadZipFile, zlib.error, LookupError, ValueError, TypeError, SyntaxError, RuntimeError)
@@ -99,7 +99,8 @@ def _rows(file: DataFile, title: str, grid: Grid, merged: Merged) -> Rows:
 
 @contextmanager
 def _workbook(file: DataFile) -> Iterator[Any]:
-    openpyxl = require("openpyxl", package="openpyxl", purpose="Reading an Excel workbook")
+    import openpyxl
+
     with file.binary() as stream:
         try:
             with warnings.catch_warnings(action="ignore"):  # about styles and extensions, which we do not use

@@ -14,12 +14,12 @@ from batchwright.encoding.answers import Answer, prompt_limit
 from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens
 from batchwright.encoding.chat.fitting import A_SENTENCE, MOST_FOR_A_PROMPT, Fitted, Fitter, no_room
 from batchwright.encoding.chat.replies import Replies
-from batchwright.encoding.chat.scripts import Script, Scripts
+from batchwright.encoding.chat.segments import Segmenter, Segments
 from batchwright.encoding.chat.template import ANSWER, FOLLOW_UP, QUESTION, ChatTemplate, Refusal
 from batchwright.encoding.codec import Codec
 from batchwright.encoding.encoder import Cut, Encoded, Unknown
 from batchwright.example import IGNORE, Example
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 
 
@@ -45,13 +45,13 @@ class Chain:
 
 
 def assemble(
-    script: Script, tokens: Mapping[str, list[int]], codec: Codec, reply_limit: int | None, limit: int | None = None
+    segments: Segments, tokens: Mapping[str, list[int]], codec: Codec, reply_limit: int | None, limit: int | None = None
 ) -> list[Chain]:
     """A reply is cut at `reply_limit` tokens, and where its example reaches `limit`."""
-    units = [tokens[unit] for unit in script.units]
+    units = [tokens[unit] for unit in segments.units]
     chains: list[Chain] = []
     history: list[int] = []  # the open chain's own list, until the two part ways
-    for turn, context, answered, continues in script.exchanges:
+    for turn, context, answered, continues in segments.exchanges:
         added = _joined(units, context)
         if continues:
             history += added[1:]
@@ -68,7 +68,7 @@ def assemble(
         if follows and (room is None or len(together) - len(last) <= room):
             chains[-1].learn(turn, together[len(last) :])
             continue
-        text = "".join(script.units[unit] for unit in answered).removeprefix(script.units[context[-1]])
+        text = "".join(segments.units[unit] for unit in answered).removeprefix(segments.units[context[-1]])
         whole = together[len(last) :] if follows else codec.continuation_ids([text])[0]
         reply, chains[-1].cuts = Answer(whole).within(room, codec, start=len(history))
         history = history[: len(history) - len(last)] + together
@@ -88,7 +88,7 @@ class CausalChats:
         self._source, self._recipe = source, recipe
         self._codec = ChatCodec(source.tokenizer)
         self._replies = Replies(template, source.tokenizer)
-        self._scripts = Scripts(self._replies)
+        self._segmenter = Segmenter(self._replies)
         self.marks = self._replies.marks
         endings = (self._replies.text_ending, self._replies.call_ending)
         self.stop_token_ids = tuple(dict.fromkeys(source.tokenizer.convert_tokens_to_ids(end.token) for end in endings))
@@ -97,36 +97,36 @@ class CausalChats:
         self.notices = self._notices()
 
     def encode(self, conversations: Sequence[Conversation]) -> list[Encoded | Refusal]:
-        scripts = [self._script(conversation) for conversation in conversations]
-        tokens = self._tokens([script for script in scripts if isinstance(script, Script)])
+        all_segments = [self._segments(conversation) for conversation in conversations]
+        tokens = self._tokens([segments for segments in all_segments if isinstance(segments, Segments)])
         suspect = {unit for unit, ids in tokens.items() if self._codec.unknown("input", unit, ids)}
         results: list[Encoded | Refusal] = []
-        for conversation, script in zip(conversations, scripts, strict=True):
-            if isinstance(script, Refusal):
-                results.append(script)
+        for conversation, segments in zip(conversations, all_segments, strict=True):
+            if isinstance(segments, Refusal):
+                results.append(segments)
                 continue
             try:
-                chains = assemble(script, tokens, self._codec, self._recipe.max_target_length)
+                chains = assemble(segments, tokens, self._codec, self._recipe.max_target_length)
                 chains = [part for chain in chains for part in self._fitted(chain, conversation)]
             except Refusal as refusal:
                 results.append(refusal)
                 continue
             cuts = [replace(cut, example=number) for number, chain in enumerate(chains) for cut in chain.cuts]
-            lost = self._unknown(script, tokens) if not suspect.isdisjoint(script.units) else []
-            results.append(Encoded([chain.example() for chain in chains], cuts, lost, script.warnings))
+            lost = self._unknown(segments, tokens) if not suspect.isdisjoint(segments.units) else []
+            results.append(Encoded([chain.example() for chain in chains], cuts, lost, segments.warnings))
         return results
 
     def prompt_limit(self, length: int, limit: int) -> int:
         return prompt_limit(length, limit, self._recipe, self._source.hard_limit)
 
-    def _script(self, conversation: Conversation) -> Script | Refusal:
+    def _segments(self, conversation: Conversation) -> Segments | Refusal:
         try:
-            return self._scripts.of(conversation)
+            return self._segmenter.of(conversation)
         except Refusal as refusal:
             return refusal
 
-    def _tokens(self, scripts: Sequence[Script]) -> dict[str, list[int]]:
-        units = list({unit: None for script in scripts for unit in script.units})
+    def _tokens(self, all_segments: Sequence[Segments]) -> dict[str, list[int]]:
+        units = list({unit: None for segments in all_segments for unit in segments.units})
         return dict(zip(units, self._codec.ids(units), strict=True))
 
     def _fitted(self, chain: Chain, conversation: Conversation) -> list[Chain]:
@@ -139,8 +139,8 @@ class CausalChats:
         )
         history = replace(conversation, turns=tuple(earlier))
         prompt = self._prompt_beside(history, len(chain.ids) - chain.last_reply, limit)
-        script = self._scripts.of(replace(conversation, turns=(*prompt.conversation.turns, last)))
-        chains = assemble(script, self._tokens([script]), self._codec, self._recipe.max_target_length, limit)
+        segments = self._segmenter.of(replace(conversation, turns=(*prompt.conversation.turns, last)))
+        chains = assemble(segments, self._tokens([segments]), self._codec, self._recipe.max_target_length, limit)
         if (longest := max(len(part.ids) for part in chains)) > limit:
             raise no_room(limit, longest)
         chains[-1].cuts[:0] = prompt.cuts
@@ -158,11 +158,11 @@ class CausalChats:
             raise no_room(limit, len(prompt.ids))
         return prompt
 
-    def _unknown(self, script: Script, tokens: dict[str, list[int]]) -> list[Unknown]:
-        answers = {unit for exchange in script.exchanges for unit in exchange.answered}
+    def _unknown(self, segments: Segments, tokens: dict[str, list[int]]) -> list[Unknown]:
+        answers = {unit for exchange in segments.exchanges for unit in exchange.answered}
         return [
             found
-            for number, unit in enumerate(script.units)
+            for number, unit in enumerate(segments.units)
             for found in self._codec.unknown("answer" if number in answers else "input", unit, tokens[unit])
         ]
 

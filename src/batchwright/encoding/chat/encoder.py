@@ -14,8 +14,8 @@ from batchwright.encoding.chat.template import ChatTemplate, Message, Refusal, d
 from batchwright.encoding.encoder import Encoded, Encoder, Prompt
 from batchwright.errors import BatchwrightError
 from batchwright.family import Family
-from batchwright.model.source import ModelSource
-from batchwright.model.tokenizer import default_system_prompt
+from batchwright.model.files.source import ModelSource
+from batchwright.model.files.tokenizer import default_system_prompt
 from batchwright.recipe import Recipe
 
 _Chats = CausalChats | Seq2SeqChats

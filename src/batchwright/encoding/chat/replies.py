@@ -16,6 +16,7 @@ from os.path import commonprefix
 from typing import Any, NamedTuple
 
 from batchwright.data.conversations import END_THINK, REASONING_FIELDS, THINK, reasoning_of
+from batchwright.data.records import Conversation
 from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.template import (
     ANSWER,
@@ -180,3 +181,8 @@ def _following(prompt: str, whole: str, previous: Message) -> str | None:
         return None
     end = prompt[prompt.rindex(question) :]
     return whole.rpartition(end)[2] if whole.count(end) == prompt.count(end) else None
+
+
+def learned_turns(conversation: Conversation) -> list[int]:
+    """List them by index. A first turn has no prompt, so it cannot be learned."""
+    return [index for index, turn in enumerate(conversation.turns) if turn.learned and index]

@@ -8,13 +8,13 @@ from batchwright.data.records import Conversation, Piece, Record
 from batchwright.data.rows import BadRow, Place
 from batchwright.encoding.answers import Seq2SeqEncoder
 from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens, as_typed
-from batchwright.encoding.chat.excerpts import learned_turns
 from batchwright.encoding.chat.fitting import Fitter, no_room
 from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.omissions import REASONING_LOST
+from batchwright.encoding.chat.replies import learned_turns
 from batchwright.encoding.chat.template import ChatTemplate, Refusal
 from batchwright.encoding.encoder import Encoded
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 
 

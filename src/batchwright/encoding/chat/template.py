@@ -17,7 +17,7 @@ from batchwright.encoding.chat.loop_limit import STEPS_LEFT, StepBudget, compile
 from batchwright.errors import BatchwrightError
 from batchwright.family import Family
 from batchwright.model import upstream
-from batchwright.model.source import ModelSource
+from batchwright.model.files.source import ModelSource
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None

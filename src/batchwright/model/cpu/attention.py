@@ -63,17 +63,17 @@ class Attention(torch.autograd.Function):
         return output.div_(1 - drop) if drop else output
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, bias, *kept = ctx.saved_tensors
         causal, drop, scale = ctx.settings
         scores = _Scores(query, key, value.dtype, bias, causal, scale)
-        upstream, keys = upstream / (1 - drop) if drop else upstream, key.to(value.dtype)
+        grad_output, keys = grad_output / (1 - drop) if drop else grad_output, key.to(value.dtype)
         for_query, for_key, for_value = torch.empty_like(query), None, None
         for_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[3] else None
         # The last band sees every key, so the others add to its sums.
         for (rows, seen), weights, keep in zip(_bands(query, key, causal)[::-1], kept[-2::-2], kept[::-2], strict=True):
             used = weights = scores.weights(rows, seen) if weights is None else weights
-            for_output = _fold(upstream[:, :, rows], key)
+            for_output = _fold(grad_output[:, :, rows], key)
             for_weights = batched_product(for_output, value[:, :, :seen])
             if keep is not None:
                 keep = keep.to(weights.dtype)

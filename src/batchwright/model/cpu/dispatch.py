@@ -12,7 +12,7 @@ from batchwright.model.cpu.attention import Attention
 from batchwright.model.cpu.dropout import Dropout
 from batchwright.model.cpu.layers import fuse_layers
 from batchwright.model.cpu.products import Linear, prefers_onednn, suits_onednn
-from batchwright.model.hardware import cpu_has_bf16
+from batchwright.model.device.hardware import cpu_has_bf16
 from batchwright.model.patching import Patches
 
 _Stock = Callable[..., Tensor]

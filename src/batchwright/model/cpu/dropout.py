@@ -26,9 +26,9 @@ class Dropout(torch.autograd.Function):
         return _kept(values, keep, ctx.scale)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None]:
         (keep,) = ctx.saved_tensors
-        return _kept(upstream, keep, ctx.scale), None
+        return _kept(grad_output, keep, ctx.scale), None
 
 
 def _kept(values: Tensor, keep: Tensor, scale: float) -> Tensor:

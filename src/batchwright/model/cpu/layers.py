@@ -83,10 +83,10 @@ class _Rotation(torch.autograd.Function):
         return _mixed(states, cos, -first, second)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
         first, second = sin.chunk(2, -1)
-        return _mixed(upstream, cos, second, -first), None, None
+        return _mixed(grad_output, cos, second, -first), None, None
 
 
 def _mixed(states: Tensor, own: Tensor, *of_the_other_half: Tensor) -> Tensor:
@@ -107,13 +107,13 @@ class _RmsNorm(torch.autograd.Function):
         return torch.mul(exact, scale).mul_(weight).to(compute_dtype(weight))
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor | None, None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
         states, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
-        normed, upstream = states * scale, upstream.float()
-        product = (upstream * normed).reshape(-1, len(weight))
+        normed, grad_output = states * scale, grad_output.float()
+        product = (grad_output * normed).reshape(-1, len(weight))
         with without_autocast(states.device):
             along = (product @ weight).view_as(scale).div_(-len(weight))
-        for_states = normed.mul_(along).addcmul_(upstream, weight).mul_(scale)
+        for_states = normed.mul_(along).addcmul_(grad_output, weight).mul_(scale)
         return for_states, product.sum(0) if ctx.needs_input_grad[1] else None, None
 
 
@@ -124,6 +124,6 @@ class _SiluGate(torch.autograd.Function):
         return functional.silu(gate).mul_(up)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(upstream, gate).mul_(up), functional.silu(gate).mul_(upstream)
+        return torch.ops.aten.silu_backward(grad_output, gate).mul_(up), functional.silu(gate).mul_(grad_output)

@@ -61,11 +61,11 @@ class Linear(torch.autograd.Function):
         return product(inputs, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
         inputs, weight = ctx.saved_tensors
-        rows = upstream.reshape(-1, upstream.shape[-1])
+        rows = grad_output.reshape(-1, grad_output.shape[-1])
         return (
-            product(upstream, weight.T) if ctx.needs_input_grad[0] else None,
+            product(grad_output, weight.T) if ctx.needs_input_grad[0] else None,
             product(rows.T, inputs.reshape(len(rows), -1).T) if ctx.needs_input_grad[1] else None,
             rows.sum(0) if ctx.needs_input_grad[2] else None,
         )

@@ -4,35 +4,12 @@ Shapes: H query heads, T tokens, D head size. Keys and values may have fewer hea
 """
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from batchwright.model.anatomy import compute_dtype
-from batchwright.model.masks import Reach, Scope, StreamMask
-
-
-class CallKind(NamedTuple):
-    """All that decides which kernels can take a call. It is the same in every pass of a run."""
-
-    dtype: torch.dtype
-    heads: int
-    key_heads: int
-    head_size: int
-    value_size: int
-    causal: bool
-    cross: bool
-    plain: bool
-    """Whether a query sees all of its example, or all before it."""
-    banded: bool
-    """Whether it is plain, or a sliding window."""
-    has_dropout: bool
-    has_bias: bool
-    changes_scores: bool
-    """By a soft cap, a sink, or whatever the model's eager attention does."""
-    fixed_rows: bool
-    """Whether the stream is rounded and shares no prefix, so that its examples fill a batch of a round shape."""
+from batchwright.model.kernels.masks import CallKind, Reach, Scope, StreamMask
 
 
 @dataclass(frozen=True)

@@ -12,9 +12,9 @@ from torch.nn import functional
 
 from batchwright.model.anatomy import compute_dtype
 from batchwright.model.kernels import sdpa
-from batchwright.model.kernels.base import AttentionCall, AttentionKernel, CallKind
-from batchwright.model.masks import Scope
-from batchwright.model.offsets import Offsets
+from batchwright.model.kernels.base import AttentionCall, AttentionKernel
+from batchwright.model.kernels.masks import CallKind, Scope
+from batchwright.model.kernels.offsets import Offsets
 
 # A bias's gradient has a number for each score while it is made. Tiles waste less on longer or more uneven rows.
 _MOST_SCORES = 2**29

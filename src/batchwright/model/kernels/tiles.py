@@ -19,8 +19,8 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from batchwright.batching.stream import TileStack, bands, cover
 from batchwright.model.anatomy import compute_dtype, on_device
 from batchwright.model.kernels.base import AttentionCall, AttentionKernel
+from batchwright.model.kernels.masks import Reach, StreamMask
 from batchwright.model.kernels.sdpa import ALIGNMENT
-from batchwright.model.masks import Reach, StreamMask
 from batchwright.model.patching import recomputed
 
 # The most queries x keys of a tile that stays in one piece. All heads and layers share a mask, but not their scores.
@@ -167,8 +167,8 @@ class _Toeplitz(torch.autograd.Function):
         return table.unfold(1, (table.shape[1] + 1) // 2, 1).flip(1)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> Tensor:
-        heads, length, _ = upstream.shape
-        skewed = upstream.new_zeros(heads, length, 2 * length - 1)
-        skewed.as_strided(upstream.shape, (skewed.stride(0), 2 * length - 2, 1), length - 1).copy_(upstream)
+    def backward(ctx: Any, grad_output: Tensor) -> Tensor:
+        heads, length, _ = grad_output.shape
+        skewed = grad_output.new_zeros(heads, length, 2 * length - 1)
+        skewed.as_strided(grad_output.shape, (skewed.stride(0), 2 * length - 2, 1), length - 1).copy_(grad_output)
         return skewed.sum(1)

@@ -13,8 +13,8 @@ from torch import Tensor
 from batchwright.batching.rounding import rounded
 from batchwright.batching.stream import build_stream
 from batchwright.model.anatomy import without_autocast
-from batchwright.model.kernels.base import AttentionCall, AttentionKernel, CallKind
-from batchwright.model.masks import Scope, StreamMask, window_rule
+from batchwright.model.kernels.base import AttentionCall, AttentionKernel
+from batchwright.model.kernels.masks import CallKind, Scope, StreamMask, window_rule
 from batchwright.model.patching import apart_from_the_pass
 
 _LENGTHS = (300, 150, 300, 141, 37)
@@ -24,8 +24,8 @@ _LEAST_ALLOWED = 2e-3
 _ROUNDINGS = 4
 
 
-def disagreement(kernel: AttentionKernel, call: AttentionCall, kind: CallKind) -> str | None:
-    """How `kernel` differs from the back end's safe kernel in fp32, or None."""
+def disagreement(kernel: AttentionKernel, safe: AttentionKernel, call: AttentionCall, kind: CallKind) -> str | None:
+    """Say how `kernel` differs from the `safe` one in fp32, or None."""
     device = call.mask.device
     generator = torch.Generator().manual_seed(0)
 
@@ -53,7 +53,7 @@ def disagreement(kernel: AttentionKernel, call: AttentionCall, kind: CallKind) -
             read = output.detach()[:, : mask.queries.starts[len(_LENGTHS)]]
             return [read, *torch.autograd.grad(output, leaves, grad_output.to(dtype))]
 
-        pairs = zip(results(kernel, kind.dtype), results(mask.scope.backend.safe_kernel, torch.float32), strict=True)
+        pairs = zip(results(kernel, kind.dtype), results(safe, torch.float32), strict=True)
         errors = [float((found - expected).norm() / expected.norm()) for found, expected in pairs]
     allowed = max(_LEAST_ALLOWED, _ROUNDINGS * torch.finfo(kind.dtype).eps)
     for number, error in enumerate(errors):

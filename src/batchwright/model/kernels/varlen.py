@@ -14,9 +14,9 @@ from torch import Tensor
 
 from batchwright.model import upstream
 from batchwright.model.anatomy import compute_dtype
-from batchwright.model.kernels.base import AttentionCall, AttentionKernel, CallKind
+from batchwright.model.kernels.base import AttentionCall, AttentionKernel
+from batchwright.model.kernels.masks import CallKind, Scope
 from batchwright.model.kernels.sdpa import ANY_FLASH_HEAD, HALF, aligned
-from batchwright.model.masks import Scope
 
 # Past both of these, the copies of a long prefix would outweigh the layer. Tiles share those copies.
 _MOST_GATHERED_NUMBERS = 2**26

@@ -10,11 +10,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from batchwright.batching.layouts import MicroBatch
 from batchwright.model import upstream
-from batchwright.model.accumulation import StepSoFar
 from batchwright.model.anatomy import HostCopy
-from batchwright.model.backend import Backend
-from batchwright.model.hardware import DTYPES
-from batchwright.model.loss import ModelWithLoss
+from batchwright.model.device.hardware import DTYPES
+from batchwright.model.fast.backend import Backend
+from batchwright.model.passes.accumulation import StepSoFar
+from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.model.patching import swapped
 from batchwright.training.engines.shares import WeightShares
 from batchwright.training.optimizer import build_optimizer

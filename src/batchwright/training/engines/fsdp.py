@@ -13,7 +13,7 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from batchwright.model import upstream
-from batchwright.model.hardware import DTYPES
+from batchwright.model.device.hardware import DTYPES
 from batchwright.training.engines.base import Engine
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from batchwright.model import upstream
-from batchwright.model.balancing import Balancing
 from batchwright.model.cpu.allocator import keep_freed_memory
-from batchwright.model.hardware import device_kind
-from batchwright.model.loading import quietly
-from batchwright.model.loss import ModelWithLoss
+from batchwright.model.device.hardware import device_kind
+from batchwright.model.passes.balancing import Balancing
+from batchwright.model.passes.loss import ModelWithLoss
+from batchwright.model.weights.loading import quietly
 from batchwright.training.engines.base import DDP_OPTIONS, DdpEngine, Engine
 from batchwright.training.engines.shares import WeightShares
 from batchwright.training.engines.trainable import trainable_model

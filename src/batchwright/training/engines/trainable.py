@@ -11,10 +11,10 @@ import torch
 
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
-from batchwright.model.loading import Loaded, enable_gradient_checkpointing
-from batchwright.model.lora import LoraChoices, add_lora, needs_whole_base, unlearned_tokens
 from batchwright.model.multimodal import config_that_names, is_multimodal, towers
 from batchwright.model.patching import without_dropout
+from batchwright.model.weights.loading import Loaded, enable_gradient_checkpointing, load_model
+from batchwright.model.weights.lora import LoraChoices, add_lora, needs_whole_base, unlearned_tokens
 from batchwright.run.checkpoints import Checkpoint
 from batchwright.training.engines.shares import WeightShares
 from batchwright.training.output_scale import scale_output_layer
@@ -80,7 +80,7 @@ def _read(run: Run, device: torch.device, shares: WeightShares, resumed: Shapes)
     torch.manual_seed(settings.seed)  # every rank draws the same new weights
     with shares.taken_while_reading() if in_shares else nullcontext():
         home = torch.device("cpu") if settings.shards_weights else device
-        loaded = source.load(run.head, recipe.labels, dtype=dtype, four_bit=settings.four_bit, device=home)
+        loaded = load_model(source, run.head, recipe.labels, dtype=dtype, four_bit=settings.four_bit, device=home)
     if source.lies_in(run.folder.path) and device.type == "cpu" and not settings.shards_weights:
         for tensor in chain(loaded.model.parameters(), loaded.model.buffers()):
             tensor.data = tensor.data.clone()  # Windows cannot replace a file while it is mapped

@@ -11,7 +11,7 @@ from batchwright.run.record import BEFORE, RUN_FIGURES, SOURCE_LOSS, RunRecord
 
 if TYPE_CHECKING:
     from batchwright.dataset.summary import DataSummary
-    from batchwright.model.source import ModelSource
+    from batchwright.model.files.source import ModelSource
     from batchwright.training.memory import MemoryBudget
     from batchwright.training.run import Settings
 

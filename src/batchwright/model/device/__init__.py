@@ -1,0 +1,1 @@
+"""What the machine offers, and what is left of its memory."""

@@ -1,0 +1,1 @@
+"""A device's back end, with its compiled blocks and replayed graphs."""

@@ -1,0 +1,1 @@
+"""All that is known of a model before its weights are read."""

@@ -1,0 +1,292 @@
+"""Where a model comes from, and all that is known of it before its weights are read."""
+
+import copy
+import hashlib
+import json
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from batchwright.errors import BatchwrightError
+from batchwright.family import Family
+from batchwright.model import upstream
+from batchwright.model.anatomy import family_of, position_limit, without_adapter
+from batchwright.model.files.adapter import Adapter, merge_command
+from batchwright.model.files.fingerprint import folder_fingerprint, is_fingerprint_of
+from batchwright.model.files.hub_files import commit_of, damaged_file, pinned_commit, unless_absent
+from batchwright.model.files.new_tokens import AddedTokens, with_tokens
+from batchwright.model.files.opening import load_config, load_tokenizer, tokenizer_home
+from batchwright.model.files.tokenizer import follow_its_file
+from batchwright.model.multimodal import file_of, is_multimodal, processor_template
+from batchwright.options import DataOptions
+from batchwright.run.folder import RunFolder
+from batchwright.run.record import RunRecord
+from batchwright.run_files import RECORD
+from batchwright.writing import expand_home
+
+# Relative positions set no hard limit, but T5's quality and cost past this length are poor.
+_RELATIVE_SOURCE_LIMIT = 1024
+_REMEMBERED_RUN = "_batchwright_run"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSource:
+    """A hub name, a folder (an adapter's or a run's too), or a model that is loaded already."""
+
+    name: str
+    config: Any
+    tokenizer: Any
+    loaded: Any = None
+    """The caller's own model, which is used in place."""
+    revision: str | None = None
+    """The commit of a hub model, where the user chose one."""
+    added_tokens: AddedTokens = field(default_factory=dict)
+    """In the tokenizer already. Loading gives the model their rows."""
+    trust_remote_code: bool = False
+    follows_tokenizer_file: bool = True
+    notices: tuple[str, ...] = ()
+
+    @classmethod
+    def open(
+        cls,
+        model: Any,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        trust_remote_code: bool = False,
+        follow_tokenizer_file: bool = True,
+    ) -> "ModelSource":
+        """`tokenizer` is a name or a loaded one. Left out, it is the one saved with the model."""
+        model = expand_home(model) if isinstance(model, str | Path) else model
+        revision = revision and pinned_commit(model, revision)
+        own_revision = revision if tokenizer is None else None
+        if isinstance(model, str | Path):
+            whole = RunFolder(Path(model)).model_path()
+            name = str(model if whole == Path(model) else whole)
+            loaded = None
+            config = load_config(name, revision, trust_remote_code)
+            tokenizer = tokenizer_home(name) if tokenizer is None else tokenizer
+        elif not hasattr(model, "config"):
+            raise BatchwrightError(
+                f"The model is a {type(model).__name__}.", "Pass a hub name, a folder or a loaded model."
+            )
+        elif tokenizer is None:
+            raise BatchwrightError("A loaded model comes without its tokenizer.", "Pass tokenizer= as well.")
+        else:
+            name, loaded, config = model.config.name_or_path or type(model).__name__, model, model.config
+        notices: tuple[str, ...] = ()
+        if isinstance(tokenizer, str | Path):
+            home = expand_home(tokenizer)
+            tokenizer = automatic = load_tokenizer(home, own_revision, trust_remote_code)
+            if follow_tokenizer_file and (tokenizer := follow_its_file(automatic, home, own_revision)) is not automatic:
+                notices = (
+                    f"AutoTokenizer gives other tokens than the tokenizer.json of {home}, so the file is followed.",
+                )
+            if not tokenizer.chat_template and is_multimodal(config):
+                tokenizer.chat_template = processor_template(home, own_revision)
+        family_of(config)  # refuses a model that is not for text
+        return cls(
+            name=name,
+            config=config,
+            tokenizer=tokenizer,
+            loaded=loaded,
+            revision=revision,
+            trust_remote_code=trust_remote_code,
+            follows_tokenizer_file=follow_tokenizer_file,
+            notices=notices,
+        )
+
+    @classmethod
+    def as_asked(
+        cls, model: Any, tokenizer: Any, options: DataOptions, *, follow_tokenizer_file: bool = True
+    ) -> "ModelSource":
+        """With the revision, the trust and the new tokens that the options give."""
+        source = cls.open(
+            model,
+            tokenizer,
+            revision=options.revision,
+            trust_remote_code=options.trust_remote_code,
+            follow_tokenizer_file=follow_tokenizer_file,
+        )
+        if not options.add_tokens:
+            return source
+        grown, added = with_tokens(source.tokenizer, options.add_tokens, source.vocabulary_size)
+        if not source.adapter:
+            return replace(source, tokenizer=grown, added_tokens=added)
+        if any(list(pieces) != [token] for token, pieces in added.items()):
+            raise BatchwrightError(
+                f"The adapter {source.name} cannot take in new tokens.",
+                f"Merge it first, and train the result: {merge_command(source.name)}",
+            )
+        return source
+
+    def reference_for(self, options: DataOptions) -> "ModelSource | None":
+        """The model that --reference names, which must read this one's tokens."""
+        if options.reference is None:
+            return None
+        other = ModelSource.as_asked(options.reference, None, replace(options, revision=None))
+        if other.family != self.family or other.tokenizer.get_vocab() != self.tokenizer.get_vocab():
+            raise BatchwrightError(
+                f"The reference {other.name} has other tokens than {self.name}, so their scores cannot be compared.",
+                "Give --reference a causal model with the same tokenizer.",
+            )
+        return replace(other, tokenizer=self.tokenizer)
+
+    def began_with(self) -> "ModelSource | None":
+        """The model that its run began with, or that an adapter with no run lies on. None where that is not known."""
+        record, trust = self.record, self.trust_remote_code
+        if record and record.began_changed:
+            raise BatchwrightError(
+                f"The run began with a loaded model whose weights are not those of {record.model}.",
+                "Save that model with save_pretrained(), and use its folder.",
+            )
+        if record is None or not record.command:  # an uploaded record keeps only the end of a path
+            name, revision = (self.adapter.base, self.adapter.base_revision) if self.adapter else (None, None)
+        else:
+            name, revision = record.model, record.model_revision or record.model_commit
+            is_folder = Path(name).is_dir()
+            if is_folder and not record.began_loaded and not is_fingerprint_of(Path(name), record.model_fingerprint):
+                raise BatchwrightError(f"{name} no longer holds the model that the run began with.", "Put it back.")
+        if name is None:
+            return None
+        tokens = tuple(record.data_options.get("add_tokens", ())) if record else ()
+        start = ModelSource.as_asked(
+            name,
+            None if tokens else self.tokenizer,
+            DataOptions(revision=revision, trust_remote_code=trust, add_tokens=tokens),
+        )
+        return replace(start, tokenizer=self.tokenizer)
+
+    def with_its_own_head(self) -> "ModelSource":
+        """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
+        if self.loaded is None:
+            return self
+        config = copy.deepcopy(self.config)
+        config.architectures = [type(without_adapter(self.loaded)).__name__]
+        return replace(self, config=config)
+
+    @cached_property
+    def family(self) -> Family:
+        return family_of(self.config)
+
+    @cached_property
+    def hard_limit(self) -> int | None:
+        """The most tokens that a sequence can hold; None where positions are relative or absent."""
+        return position_limit(self.config)
+
+    @property
+    def default_limit(self) -> int | None:
+        """The length to cut at when the user gives none."""
+        if self.hard_limit is None and self.family == Family.SEQ2SEQ:
+            return _RELATIVE_SOURCE_LIMIT
+        return self.hard_limit
+
+    @property
+    def stored_vocabulary_size(self) -> int | None:
+        """The number of embeddings that its config gives. An adapter's config is its base's."""
+        return getattr(self.config.get_text_config(), "vocab_size", None)
+
+    @property
+    def vocabulary_size(self) -> int | None:
+        """The number of embeddings, once it is loaded."""
+        size = self.stored_vocabulary_size
+        last = max([*self.added_tokens, self.adapter.last_token if self.adapter else -1])
+        return None if size is None else max(size, last + 1)
+
+    @property
+    def head_labels(self) -> tuple[str, ...]:
+        """The names of an existing classifier's labels, by id; empty where the checkpoint has no such head."""
+        if not any(name.endswith("Classification") for name in self.config.architectures or ()):
+            return ()
+        return self.config_labels
+
+    @property
+    def config_labels(self) -> tuple[str, ...]:
+        """By id. Every config has some, with or without a head."""
+        return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
+
+    def json_file(self, path: str) -> Any:
+        """None only where the model is known to lack that file."""
+        for home, revision in self.homes.items():
+            if found := file_of(home, path, revision) or unless_absent(home, path, revision):
+                try:
+                    return json.loads(Path(found).read_bytes())
+                except ValueError as error:
+                    raise damaged_file(Path(found), error) from error
+        return None
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        if self.loaded is None:
+            return Adapter.at(self.name, self.revision)
+        if without_adapter(self.loaded) is self.loaded:
+            return None
+        config = self.loaded.active_peft_config
+        rank = getattr(config, "r", None)
+        is_dora = getattr(config, "use_dora", False)
+        return Adapter(config.base_model_name_or_path, rank, config.task_type, config.revision, is_dora=is_dora)
+
+    @property
+    def homes(self) -> dict[str, str | None]:
+        """The folders or repositories that hold its files, with their revisions: an adapter's, then its base's."""
+        own = self.name if self.loaded is None else self.config.name_or_path
+        base = {self.adapter.base: self.adapter.base_revision} if self.adapter else {}
+        return {name: revision for name, revision in ({own: self.revision} | base).items() if name}
+
+    def lies_in(self, folder: Path) -> bool:
+        """Whether its files are in that folder. A loaded model's are where it was loaded from."""
+        return Path(self.name).is_dir() and Path(self.name).resolve() == folder.resolve()
+
+    @cached_property
+    def record(self) -> RunRecord | None:
+        """The run that made the model: from its folder or repository, or noted on a model that was trained in place."""
+        if self.loaded is not None and (remembered := getattr(self.loaded, _REMEMBERED_RUN, None)):
+            return RunRecord.from_json(remembered)
+        if self.loaded is not None or Path(self.name).is_dir():
+            return RunFolder(Path(self.name)).record()
+        found = upstream.optional_hub_file(self.name, RECORD, self.revision)
+        return None if found is None else RunFolder(Path(found).parent).record()
+
+    def remember(self, record: RunRecord) -> None:
+        """As plain values, so that the loaded model can still be copied, and unpickled without this package."""
+        setattr(self.loaded, _REMEMBERED_RUN, record.to_json())
+
+    def commit(self) -> str | None:
+        """Which version of a hub model it is. None for a folder."""
+        name = self.name if self.loaded is None else self.config.name_or_path
+        return self.revision or commit_of(name, None)
+
+    def base_commit(self) -> str | None:
+        """Of the hub model that an adapter trained from here will be opened on."""
+        return commit_of(self.adapter.base, self.adapter.base_revision) if self.adapter else self.commit()
+
+    def fingerprint(self, earlier: str | None = None) -> str:
+        """A folder is known by its config and its weights, so it may move; any other model by its name.
+
+        Gives `earlier` if that is a fingerprint of this folder, though an earlier release took it in another way.
+        """
+        if self.loaded is None and Path(self.name).is_dir():
+            folder = Path(self.name)
+            return earlier if earlier and is_fingerprint_of(folder, earlier) else folder_fingerprint(folder)
+        return hashlib.sha256("@".join(filter(None, [self.name, self.revision])).encode()).hexdigest()
+
+    def base_fingerprint(self) -> str:
+        """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
+        base = self.adapter.base if self.adapter else self.name
+        return folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
+
+    def refuse_another_base(self) -> None:
+        if not (self.adapter and (record := self.record) and Path(self.adapter.base).is_dir()):
+            return
+        expected = record.base_fingerprint
+        # The first release kept only the fingerprint of the model that it began with, and none for a loaded one.
+        if expected is None and record.model == self.adapter.base and not record.began_loaded:
+            expected = record.model_fingerprint
+        if expected and not is_fingerprint_of(Path(self.adapter.base), expected):
+            raise BatchwrightError(
+                f"The adapter {self.name} was trained on other weights, or another config, than {self.adapter.base} "
+                "holds now.",
+                "Put that model back, or name its new place as base_model_name_or_path in adapter_config.json. To use "
+                f'the adapter on this one anyway, set "base_fingerprint" to "" in its {RECORD}.',
+            )

@@ -1,0 +1,1 @@
+"""Load, adapt, measure and save a model's weights."""

@@ -1,0 +1,85 @@
+"""How large a model is, worked out from its config before any weights are read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from batchwright.heads import Head
+from batchwright.model.anatomy import blocks, stacks
+from batchwright.model.files.quantization import FOUR_BIT, Quantization
+from batchwright.model.files.source import ModelSource
+from batchwright.model.multimodal import language_model, towers
+from batchwright.model.weights.loading import skeleton
+from batchwright.model.weights.lora import block_linears, saved_in_full
+from batchwright.model.weights.new_head import gets_a_new_head
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    source: ModelSource
+    head: Head
+    labels: Sequence[str]
+
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+        """The model on the meta device, where it takes no memory."""
+        return skeleton(self.source, self.head, self.labels, dtype)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    """Counts of parameters, but for `hidden`."""
+
+    parameters: int
+    hidden: int
+    in_towers: int
+    """For images or sound. They never train."""
+    outside_blocks: int
+    largest_block: int
+    largest_tensor: int
+    packable: int
+    """In the layers that quantization packs, or that --four-bit would."""
+    largest_packable: int
+    lora_parameters_per_rank: int
+    in_full_under_lora: int
+    quantization: Quantization | None
+    """The checkpoint's own."""
+    can_checkpoint: bool
+    blueprint: Blueprint = field(repr=False)
+
+    @property
+    def new_head(self) -> bool:
+        return gets_a_new_head(self.blueprint.source, self.blueprint.head, self.blueprint.labels)
+
+
+def measure(source: ModelSource, head: Head, labels: Sequence[str] = ()) -> ModelSize:
+    blueprint, quantization = Blueprint(source, head, labels), Quantization.of(source.config)
+    model = blueprint.skeleton()
+    idle, layers = towers(model), [_count(block) for stack in text_blocks(model) for block in stack]
+    packable = [layer.weight.numel() for layer in (quantization or FOUR_BIT).packed_layers(model)]
+    return ModelSize(
+        parameters=_count(model),
+        hidden=model.get_input_embeddings().weight.shape[1],
+        in_towers=sum(map(_count, idle.values())),
+        outside_blocks=max(0, _count(model) - sum(layers)),
+        largest_block=max(layers, default=0),
+        largest_tensor=max(parameter.numel() for parameter in model.parameters()),
+        packable=sum(packable),
+        largest_packable=max(packable, default=0),
+        lora_parameters_per_rank=sum(sum(layer.weight.shape) for layer in block_linears(model, idle).values()),
+        in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved_in_full(model, head, set())),
+        quantization=quantization,
+        can_checkpoint=model.supports_gradient_checkpointing,
+        blueprint=blueprint,
+    )
+
+
+def text_blocks(model: Any) -> list[list[nn.Module]]:
+    """The repeated layers of each stack that text passes through."""
+    return [blocks(language_model(stack)) for stack in stacks(model) if stack is not None]
+
+
+def _count(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
