@@ -45,7 +45,8 @@ for batch in torch.utils.data.DataLoader(rows, batch_size=8, shuffle=True, colla
 
 def write_rows(folder: Path, rows: int, tokens: int) -> None:
     ids = np.random.default_rng(0).integers(100, 40_000, (rows, tokens), dtype=np.int32)
-    ids[:, tokens // 2 - 1], ids[:, -1] = 42, 0  # a cue, and the end token
+    ids[:, tokens // 2 - 1] = 42
+    ids[:, -1] = 0  # a cue, and the end token
     labels = np.where(np.arange(tokens) < tokens // 2, -100, ids).astype(np.int64)
     offsets = pa.array(np.arange(rows + 1, dtype=np.int32) * tokens)
     columns = {"input_ids": ids, "attention_mask": np.ones_like(ids, dtype=np.int8), "labels": labels}

@@ -29,7 +29,8 @@ def ours(model, tokenizer, prompts, tokens):
 
 
 def generate(model, tokenizer, prompts, tokens, batch_size, cache=None):
-    ids, answers = tokenizer(prompts)["input_ids"], {}
+    ids = tokenizer(prompts)["input_ids"]
+    answers = {}
     order = sorted(range(len(ids)), key=lambda row: len(ids[row]))
     for start in range(0, len(order), batch_size):
         rows = order[start : start + batch_size]

@@ -106,7 +106,9 @@ def private_memory(process):
 
 def measure(set_up, model, path, scratch, *more):
     prepare, count_tokens = set_up(model, str(path), scratch, *more)
-    process, peak, done = psutil.Process(), 0, threading.Event()
+    process = psutil.Process()
+    peak = 0
+    done = threading.Event()
 
     def watch():
         nonlocal peak
@@ -130,7 +132,8 @@ def run(label, set_up, model, path, *more):
 
 
 def compare(make_row, arguments, path):
-    model, rows = arguments.model, arguments.rows
+    model = arguments.model
+    rows = arguments.rows
     write_rows(path, make_row, rows)
     seconds = run(f"batchwright, {rows:,} rows", ours, model, path)
     peer = [

@@ -36,7 +36,8 @@ def run(database, query, seconds=SECONDS):
 def score(database, predictions, references):
     counts = Counter()
     for prediction, reference in zip(predictions, references, strict=True):
-        wanted, found = run(database, reference), run(database, prediction or "")
+        wanted = run(database, reference)
+        found = run(database, prediction or "")
         if wanted is None:
             raise SystemExit(f"A reference does not run on {database}: {reference}")
         counts["execution_accuracy"] += found is not None and set(found) == set(wanted)

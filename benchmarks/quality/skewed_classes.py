@@ -14,7 +14,8 @@ from pathlib import Path
 
 import batchwright
 
-COMMON, RARE = 130, 5
+COMMON = 130
+RARE = 5
 WAYS = {"balance": {"balance": True}, "weight": {"weight": "rarity"}, "plain": {}}
 
 

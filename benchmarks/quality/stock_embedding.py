@@ -45,7 +45,8 @@ def main() -> None:
     parser.add_argument("run", type=Path)
     arguments = parser.parse_args()
     record = json.loads((arguments.run / "batchwright.json").read_text(encoding="utf-8"))
-    settings, held_out = record["settings"], pairs(arguments.data / "eval.jsonl")
+    settings = record["settings"]
+    held_out = pairs(arguments.data / "eval.jsonl")
     model = st.SentenceTransformer(record["model"])
     print("before:", scores(model, held_out), flush=True)
     print("Batchwright:", scores(st.SentenceTransformer(str(arguments.run)), held_out), flush=True)
@@ -62,7 +63,8 @@ def main() -> None:
             report_to="none",
             **same,
         )
-        rows, loss = pairs(arguments.data / "train.jsonl"), LittlePadding(model)
+        rows = pairs(arguments.data / "train.jsonl")
+        loss = LittlePadding(model)
         st.SentenceTransformerTrainer(model, options, rows, loss=loss).train()
     print("sentence-transformers:", scores(model, held_out))
 

@@ -33,7 +33,8 @@ RESAMPLES = 10_000
 
 
 def train_stock(record, rows, rows_at_once, folder):
-    settings, lengths = record.settings, record.recipe
+    settings = record.settings
+    lengths = record.recipe
     tokenizer = transformers.AutoTokenizer.from_pretrained(record.model)
     model = transformers.AutoModelForSeq2SeqLM.from_pretrained(record.model)
 
@@ -69,7 +70,8 @@ def train_stock(record, rows, rows_at_once, folder):
 
 def score(model, record, file):
     """The model's metrics, and those of each row alone."""
-    recipe, by_row = record.recipe, []
+    recipe = record.recipe
+    by_row = []
 
     def keep_rows(predictions, references):
         by_row.extend(
@@ -110,7 +112,8 @@ def main(arguments=None):
         rows = [json.loads(line) for line in file]
     _refuse_unlike(record, rows, options.rows_at_once)
 
-    scores, by_row = {}, {}
+    scores = {}
+    by_row = {}
     with tempfile.TemporaryDirectory() as stock, redirect_stdout(sys.stderr):
         train_stock(record, rows, options.rows_at_once, stock)
         for name, model in {"before": record.model, "batchwright": options.run, "stock": stock}.items():

@@ -49,7 +49,8 @@ JOBS = {
 
 def train(options, folder, *, spoiled):
     model, columns, spoil = JOBS[options.job]
-    model, read = options.model or model, ExampleStore.examples
+    model = options.model or model
+    read = ExampleStore.examples
     tokenizer = ModelSource.open(model).tokenizer
     spoiling = mock.patch.object(ExampleStore, "examples", lambda store, rows: spoil(read(store, rows), tokenizer))
     with spoiling if spoiled else nullcontext():

@@ -56,7 +56,8 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
 
     import batchwright
 
-    model, tokenizer = load_model(job), transformers.AutoTokenizer.from_pretrained(job["model"])
+    model = load_model(job)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
     size = job["batch_size"]
     micro = {"single": 1, "packing": 1, "grouped": max(2, size // 4), "grouped-whole": size}.get(setting, size)
     accumulation = size // micro
@@ -96,7 +97,8 @@ def _preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, An
 
     from batchwright.model.files.source import ModelSource
 
-    tokenizer, rows = ModelSource.open(job["model"]).tokenizer, []
+    tokenizer = ModelSource.open(job["model"]).tokenizer
+    rows = []
     for sides in zip(job["examples"][::2], job["examples"][1::2], strict=True):
         start = sides[0]["labels"].count(-100)
         parts = (sides[0]["input_ids"][:start], *(side["input_ids"][start:] for side in sides))
@@ -135,7 +137,8 @@ def _peak_bytes() -> int:
 
 
 if __name__ == "__main__":
-    job_file, (setting, _, arithmetic) = Path(sys.argv[1]), sys.argv[2].partition("/")
+    job_file = Path(sys.argv[1])
+    (setting, _, arithmetic) = sys.argv[2].partition("/")
     precision, _, attention = arithmetic.partition("-")
     job = json.loads(job_file.read_text(encoding="utf-8")) | {"precision": precision, "attention": attention}
     if setting == "ours-stock-products":

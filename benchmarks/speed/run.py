@@ -55,7 +55,8 @@ def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str,
     from batchwright.model.files.source import ModelSource
     from batchwright.options import DataOptions, build
 
-    rows, count = scratch / "rows.jsonl", workload.steps * workload.batch_size
+    rows = scratch / "rows.jsonl"
+    count = workload.steps * workload.batch_size
     write_rows(workload, data, count, rows)
     model = model_folder(workload, data, scratch)
     dataset = prepare_dataset(ModelSource.open(model), rows, build(DataOptions, workload.options), hold_out=False)
@@ -78,7 +79,8 @@ def contest(workload: Workload, job_file: Path, arguments: argparse.Namespace) -
     us, peers = ("speed_up", ["trainer"]) if workload.lent else ("ours", arguments.peers)
     peers = [peer for peer in peers if peer != "packing" or workload.objective == "causal"]
     peers = [peer for peer in peers if peer != "grouped-whole" or workload.objective != "prefer"]
-    us, peers = f"{us}/{arguments.precision}", [f"{peer}/{each}" for peer in peers for each in arguments.arithmetic]
+    us = f"{us}/{arguments.precision}"
+    peers = [f"{peer}/{each}" for peer in peers for each in arguments.arithmetic]
     runs = {name: [timed(job_file, name)] for name in (us, *peers)}
     best = sorted(peers, key=lambda name: sum(runs[name][0]["seconds"]))[:1]
     for _ in range(arguments.repeats - 1):
@@ -105,7 +107,8 @@ def report(name: str, job: dict[str, Any], runs: dict[str, list[dict[str, Any]]]
     us = next(iter(runs))
     print(f"\n{name}: {job['steps']} steps of {job['batch_size']} rows, {job['tokens']:,} tokens")
     for who, results in runs.items():
-        memory, outside = max(r["peak_bytes"] for r in results) / 2**30, max(r["outside"] for r in results)
+        memory = max(r["peak_bytes"] for r in results) / 2**30
+        outside = max(r["outside"] for r in results)
         spread = f"{min(times[who]):.2f} to {max(times[who]):.2f}, {len(results)} runs"
         last = statistics.median(r["seconds"][-1] for r in results)
         print(f"  {who:20} {medians[who]:6.2f} s a step ({spread}); last step {last:.2f} s;", end=" ")
@@ -139,7 +142,8 @@ def matrix_product_peak(precision: str) -> float:
 
     from batchwright.model.cpu.products import product
 
-    matrix, seconds = torch.randn(2048, 2048).to(DTYPES[precision]), []
+    matrix = torch.randn(2048, 2048).to(DTYPES[precision])
+    seconds = []
     for _ in range(20):
         began = time.perf_counter()
         product(matrix, matrix)

@@ -147,7 +147,8 @@ def _generated(count: int) -> list[Row]:
     rows = []
     for _ in range(count):
         table = rng.choice(list(tables))
-        (shown, tested), value = rng.sample(tables[table], 2), rng.randrange(1000)
+        (shown, tested) = rng.sample(tables[table], 2)
+        value = rng.randrange(1000)
         question = f"What is the {shown} of the {table} whose {tested} is {value}?"
         answer = f"SELECT {shown} FROM {table} WHERE {tested} = {value};"
         rows.append({"prompt": f"{schema}\nQuestion: {question}\n", "completion": answer})

@@ -126,7 +126,8 @@ def _precision(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[C
         value = value_at(config, f"{name}.enabled")
         return bool(asked) if value in (AUTO, None) else bool(value)
 
-    fp16, bf16 = enabled("fp16", settings.fp16), enabled("bf16", settings.bf16)
+    fp16 = enabled("fp16", settings.fp16)
+    bf16 = enabled("bf16", settings.bf16)
     if fp16 and bf16:
         fix = f'"fp16": {{"enabled": "{AUTO}"}}, "bf16": {{"enabled": "{AUTO}"}}'
         yield Conflict("bf16", "fp16 and bf16 are both enabled; DeepSpeed accepts one.", fix, fatal=True)

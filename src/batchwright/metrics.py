@@ -90,7 +90,9 @@ def _chrf(predictions: Answers, references: Answers) -> float:
     from sacrebleu import CHRF
     from sacrebleu.metrics.helpers import extract_all_char_ngrams
 
-    found, wanted, right = Counter[int](), Counter[int](), Counter[int]()  # by the n-grams' length
+    found = Counter[int]()
+    wanted = Counter[int]()
+    right = Counter[int]()  # by the n-grams' length
     for texts in zip(predictions, references, strict=True):
         ngrams = (extract_all_char_ngrams(text, CHRF.CHAR_ORDER) for text in texts)
         for order, (answer, reference) in enumerate(zip(*ngrams, strict=True)):

@@ -112,7 +112,8 @@ def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
     number = _number(kind, value)
     if number is None:
         raise refuse("a whole number" if kind is int else "a number")
-    at_least, below = field.metadata["at_least"], field.metadata["below"]
+    at_least = field.metadata["at_least"]
+    below = field.metadata["below"]
     if at_least is not None and number < at_least:
         raise refuse(f"at least {at_least}")
     if below is not None and number >= below:

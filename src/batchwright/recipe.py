@@ -8,7 +8,8 @@ from batchwright.data.columns import Columns
 from batchwright.errors import BatchwrightError
 
 Newline = Literal["prompt", "answer"]
-_UNTRAINED_ANSWER_TOKENS, LEAST_ANSWER_TOKENS = 256, 64
+_UNTRAINED_ANSWER_TOKENS = 256
+LEAST_ANSWER_TOKENS = 64
 
 
 @dataclass(frozen=True, kw_only=True)

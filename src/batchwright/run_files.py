@@ -4,10 +4,13 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-RECORD, RUNNING = "batchwright.json", "batchwright.running.json"
+RECORD = "batchwright.json"
+RUNNING = "batchwright.running.json"
 STEP_LOG = "metrics.jsonl"
-CARD, REPORT = "README.md", "report.html"
-CHECKPOINTS, TRACKER_LOGS = "checkpoints", "logs"
+CARD = "README.md"
+REPORT = "report.html"
+CHECKPOINTS = "checkpoints"
+TRACKER_LOGS = "logs"
 
 
 def written_by_a_run(folder: Path) -> set[str]:

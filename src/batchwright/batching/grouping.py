@@ -98,7 +98,9 @@ def _by_length(examples: Sequence[Example], plan: LayoutPlan, max_tokens: int) -
             groups[-1].append(example)
         else:
             groups.append([example])
-            source_width, target_width, padding = source, target, 0
+            source_width = source
+            target_width = target
+            padding = 0
     return groups
 
 
@@ -191,7 +193,8 @@ def whole_rows(
     by_prefix = plan.layout == "shared"
     order = sorted(range(len(rows)), key=lambda row: rows[row][0].input_ids if by_prefix else [-costs[row]])
     shares: list[list[list[Example]]] = [[] for _ in range(ranks)]
-    before, total = 0, sum(costs)
+    before = 0
+    total = sum(costs)
     for row in order:
         groups = shares[(2 * before + costs[row]) * ranks // (2 * total)]
         before += costs[row]

@@ -26,7 +26,9 @@ class Steps:
 
     def __init__(self, rows: int, batch_size: int, seed: int) -> None:
         assert rows > 0 and batch_size > 0
-        self._rows, self._batch_size, self._seed = rows, batch_size, seed
+        self._rows = rows
+        self._batch_size = batch_size
+        self._seed = seed
         self.per_epoch = math.ceil(rows / batch_size)
         self._epoch = -1
         self._order = np.empty(0, dtype=np.int64)
@@ -50,7 +52,8 @@ class DrawnSteps(Steps):
 
     def __init__(self, groups: Sequence[np.ndarray], shares: Sequence[float], batch_size: int, seed: int) -> None:
         super().__init__(sum(map(len, groups)), batch_size, seed)
-        self._groups, self._shares = groups, np.array(shares) / math.fsum(shares)
+        self._groups = groups
+        self._shares = np.array(shares) / math.fsum(shares)
         self._shuffles: dict[int, tuple[int, np.ndarray]] = {}
 
     def rows_of(self, step: int) -> list[int]:

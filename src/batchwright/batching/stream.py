@@ -58,7 +58,10 @@ def build_stream(real: NDArray[np.bool_], identities: Indices | None = None) -> 
 
     slots = np.full((rows, width), -1, dtype=np.int64)
     last_rank = np.empty(int(real.sum()), dtype=np.int64)
-    source, depth, prefixes, starts = [], [], [], [0]
+    source = []
+    depth = []
+    prefixes = []
+    starts = [0]
     path = np.empty(0, dtype=np.int64)
     for rank, row in enumerate(order):
         common = _common_length(tokens[order[rank - 1]], tokens[row]) if tokens is not None and rank else 0
@@ -123,7 +126,8 @@ def bands(
     """Cut long tiles into runs of queries, each with the keys within `reach` of it: about `cells` pairs in all."""
     before, after = (len(queries) + len(keys) if limit is None else limit for limit in reach)
     for asking, seen in zip(stack.queries, stack.keys, strict=True):
-        asking, seen = np.unique(asking), seen[seen >= 0]
+        asking = np.unique(asking)
+        seen = seen[seen >= 0]
         depths = keys.depth[seen]
         size = int(np.clip(cells // min(len(seen), before + after + _BAND_QUERIES[1]), *_BAND_QUERIES))
         for band in np.array_split(asking, -(-len(asking) // size)):

@@ -61,7 +61,8 @@ def _padding_of(view: BatchView, index: int, profile: ModelProfile) -> torch.Ten
 
 
 def change_without_padding(view: BatchView, index: int, profile: ModelProfile) -> float:
-    row, text = _one_row(view, index, profile), ~_padding_of(view, index, profile)
+    row = _one_row(view, index, profile)
+    text = ~_padding_of(view, index, profile)
     bare = {name: value[:, text] for name, value in row.items()}
     if profile.kind is LossKind.TEXT_CLASSES:
         return _change(_logits(profile, bare), _logits(profile, row))
@@ -69,7 +70,8 @@ def change_without_padding(view: BatchView, index: int, profile: ModelProfile) -
 
 
 def remade_without_padding(seen: Observations, facts: RowFacts, view: BatchView, index: int) -> list[tuple[Any, Any]]:
-    pairs, split = [], facts.split
+    pairs = []
+    split = facts.split
     with suppress(Exception):
         for position in range(len(view.ids)) if split.batch_size and len(view.rows) == len(view.ids) else ():
             with without_padding():
@@ -127,6 +129,8 @@ def tokenizer_of(name: str) -> Any:
 
 
 def change_by_other_padding(view: BatchView, index: int, profile: ModelProfile) -> float:
-    row, padding = _one_row(view, index, profile), _padding_of(view, index, profile)
-    other, kept = _with_other_tokens(row, padding, profile), ~padding if not padding.all() else padding
+    row = _one_row(view, index, profile)
+    padding = _padding_of(view, index, profile)
+    other = _with_other_tokens(row, padding, profile)
+    kept = ~padding if not padding.all() else padding
     return _change(_states(profile, row)[kept], _states(profile, other)[kept])

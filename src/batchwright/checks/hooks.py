@@ -70,7 +70,8 @@ def _restore(owner: Any, name: str, before: Any) -> None:
 
 class _AfterImport:
     def __init__(self, name: str, patch: Callable[[ModuleType], None]) -> None:
-        self._name, self._patch = name, patch
+        self._name = name
+        self._patch = patch
 
     def wants(self, name: str) -> bool:
         return name.startswith(self._name[:-1]) if self._name.endswith("*") else name == self._name

@@ -36,7 +36,8 @@ def is_stock(model: Any) -> bool:
 
 class ModelProfile:
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = model, tokenizer
+        self.model = model
+        self.tokenizer = tokenizer
         self.base = without_adapter(model)
         self.config = self.base.config
         self.text_config = self.config.get_text_config()

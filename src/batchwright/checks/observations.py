@@ -156,7 +156,8 @@ class Observations:
     @property
     def uses_data_parallel(self) -> bool:
         """A Trainer that is started with plain `python` wraps the model in DataParallel when it sees several GPUs."""
-        asked, by_trainer = self.asked, self.row_facts[0].split.for_trainer and self.deepspeed is None
+        asked = self.asked
+        by_trainer = self.row_facts[0].split.for_trainer and self.deepspeed is None
         return asked.data_parallel or (by_trainer and not (asked.spreads_layers or asked.fsdp or asked.distributed))
 
     def recorded(self, kind: type[Kind]) -> list[Kind]:

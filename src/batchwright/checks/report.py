@@ -63,7 +63,8 @@ def _notes(report: Report) -> list[tuple[str, tuple[str, ...]]]:
 
 
 def _summary(report: Report) -> str:
-    errors, warnings = len(report.errors), len(report.findings) - len(report.errors)
+    errors = len(report.errors)
+    warnings = len(report.findings) - len(report.errors)
     counts = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}"
     if report.failure:
         return f"{counts} so far; the check is incomplete."

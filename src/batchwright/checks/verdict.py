@@ -67,7 +67,8 @@ def _survived(seen: Observations, name: str) -> Iterator[None]:
 
 
 def _note_coverage(seen: Observations, facts: RowFacts) -> None:
-    split, total = facts.split, facts.split.total()
+    split = facts.split
+    total = facts.split.total()
     whole = facts.finished and not (split.streams and facts.read >= seen.options.stream_rows)
     extent = "All" if whole or facts.read == total else "The first"
     of_stream = " of the stream" * (split.streams and split.dataset is not None and extent != "All")

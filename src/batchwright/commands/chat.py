@@ -35,7 +35,8 @@ def command(
     **options: Any,
 ) -> None:
     """Talk to a model, with the template and the system prompt of its training. Piped input has one turn a line."""
-    dialogue, typed = _open(model, compare, options), sys.stdin.isatty()
+    dialogue = _open(model, compare, options)
+    typed = sys.stdin.isatty()
     if typed:
         memory = f"{_RESET} forgets the conversation" if dialogue.keeps_history else "Each line is one input"
         print_notice(f"{memory}. Ctrl-C stops an answer, and Ctrl-D ends.")
@@ -104,7 +105,9 @@ def _answer(dialogue: "Dialogue", line: str) -> None:
 
 class _GrowingLine:
     def __init__(self, label: str) -> None:
-        self._label, self._shown, self._file = label, "", console().file
+        self._label = label
+        self._shown = ""
+        self._file = console().file
 
     def show(self, text: str) -> None:
         if (whole := self._label + text).startswith(self._shown):

@@ -47,12 +47,14 @@ def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportRes
     from batchwright.run import hub
 
     refuse_unknown(options, [ExportOptions, HubOptions])
-    chosen, sharing = build(ExportOptions, options), build(HubOptions, options)
+    chosen = build(ExportOptions, options)
+    sharing = build(HubOptions, options)
     refuse_idle_options(chosen, sharing)
     source = ModelSource.open(run, trust_remote_code=chosen.trust_remote_code)
     exporting = Export(source, Path(expand_home(output_dir)), chosen)
     repository = hub.open_repository(sharing, print_notice)
-    files, folder = exporting.run_training(), exporting.folder
+    files = exporting.run_training()
+    folder = exporting.folder
     for warning in warnings_of(exporting.report) if exporting.report else ():
         print_notice(f"Warning: {warning}")
     url = hub.push(folder, files, repository) if repository else None

@@ -57,7 +57,8 @@ def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Comm
             unset = {name for name in added_names if values[name] is None or values[name] == []}
             command(**{name: value for name, value in values.items() if name not in unset})
 
-        run.__name__, run.__doc__ = command.__name__, command.__doc__
+        run.__name__ = command.__name__
+        run.__doc__ = command.__doc__
         run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
         run.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *added]}
         return run
@@ -73,7 +74,8 @@ def _parameters(group: type) -> list[inspect.Parameter]:
         metavar = field.metadata["metavar"] or {int: "N", float: "X"}.get(kind)
         names = flag(field.name)
         if choices := choices_of(field, kind):
-            kind, metavar = str, "|".join(choices)
+            kind = str
+            metavar = "|".join(choices)
         elif typing.get_origin(kind) is tuple:
             kind = list[str]
         elif kind is Any:

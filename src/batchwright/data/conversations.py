@@ -28,7 +28,8 @@ _CALLING_ROLES = ("function_call", "tool_call")
 _ROLE_KEYS = ("role", "from", "speaker")
 _CONTENT_KEYS = ("content", "value", "text", "parts", "message")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
-_CALL_KEYS, _RESULT_KEYS = ("functionCall", "function_call", "toolUse"), ("functionResponse", "toolResult")
+_CALL_KEYS = ("functionCall", "function_call", "toolUse")
+_RESULT_KEYS = ("functionResponse", "toolResult")
 _EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assistant"), ("user", "bot"))
 _READ_KEYS = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS, *_WEIGHT_KEYS, "tool_calls", "function_call"))
 
@@ -167,7 +168,8 @@ def _read_turn(source: Any, learned: bool) -> Turn:
 def _tool_results(source: Any) -> list[dict[str, Any]]:
     """Gemini, Bedrock and Anthropic put the results of calls among the parts of a user's message."""
     parts = source.get("parts") or source.get("content") if isinstance(source, dict) else None
-    results, others = [], []
+    results = []
+    others = []
     for part in parts if isinstance(parts, list) else ():
         result = isinstance(part, dict) and (_first(part, _RESULT_KEYS) or (part.get("type") == "tool_result" and part))
         if not isinstance(result, dict):
@@ -217,9 +219,11 @@ def _add_parts(message: dict[str, Any], parts: list[Any]) -> list[Any]:
     calls = []
     for part in parts:
         part = {k: v for k, v in part.items() if v is not None} if isinstance(part, dict) else {"text": part}
-        kind, value = part.get("type", "text"), _first(part, (*_CONTENT_KEYS, "thinking"))
+        kind = part.get("type", "text")
+        value = _first(part, (*_CONTENT_KEYS, "thinking"))
         if "type" not in part and value is None:  # its one key names its type
-            kind, value = "tool_call" if _first(part, _CALL_KEYS) else next(iter(part), ""), _first(part, _CALL_KEYS)
+            kind = "tool_call" if _first(part, _CALL_KEYS) else next(iter(part), "")
+            value = _first(part, _CALL_KEYS)
         if kind in ("text", "input_text", "output_text"):
             message["content"] += as_text(value)
         elif kind in ("reasoning", "thinking"):

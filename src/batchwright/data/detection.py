@@ -127,7 +127,8 @@ def only_target(rows: Detection) -> Template | None:
 
 
 def _targets(rows: Detection) -> list[ColumnProfile]:
-    texts, others = rows.candidates("text"), rows.candidates("text", "passages", *_MARKS)
+    texts = rows.candidates("text")
+    others = rows.candidates("text", "passages", *_MARKS)
     if rows.inputs and len(others) == 1:
         return others
     marks = [column for column in rows.candidates(*_MARKS) if not _could_be_ids(column)] or rows.candidates(*_MARKS)

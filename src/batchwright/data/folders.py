@@ -229,7 +229,8 @@ def _joined(root: Path, paths: list[Path], reading: Reading) -> Table:
     for table in tables:
         ours, theirs = ({names.plain(column) for column in each.columns} for each in (first, table))
         if not (ours <= theirs or theirs <= ours):
-            here, there = ", ".join(first.columns), ", ".join(table.columns)
+            here = ", ".join(first.columns)
+            there = ", ".join(table.columns)
             cause = f"{first.name} has the columns {here}, but {table.name} has {there}."
             raise BatchwrightError(cause, "Pass one file, or a glob that matches files of one kind.")
     said = dict.fromkeys(notice for table in tables for notice in table.notices)

@@ -106,7 +106,8 @@ class _Fetched:
 
     def __init__(self, split: Any, name: str) -> None:
         self.features = split.features
-        self._name, self._coming = name, iter(split)
+        self._name = name
+        self._coming = iter(split)
         self._rows: list[Any] = []
 
     def __iter__(self) -> Iterator[Any]:

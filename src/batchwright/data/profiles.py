@@ -15,8 +15,10 @@ from batchwright.data.values import flag_of, is_blank, looks_numeric, shown, unp
 from batchwright.errors import BatchwrightError
 from batchwright.shell import option
 
-MESSAGES, NESTED = ("messages", "unanswered messages"), ("list", "passages", "objects", "object")
-MOST_COLUMNS, _MOST_LISTED = 1000, 30
+MESSAGES = ("messages", "unanswered messages")
+NESTED = ("list", "passages", "objects", "object")
+MOST_COLUMNS = 1000
+_MOST_LISTED = 30
 _MEDIA = re.compile(r"(?i)data:(image|audio)/.*|[^\n]{1,300}\.(jpe?g|png|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4)")
 
 
@@ -39,7 +41,8 @@ class ColumnProfile:
         return names.find((self.path, self.name), *wanted) is not None
 
     def overlaps(self, path: str) -> bool:
-        ours, theirs = f"{names.plain(self.path)}.", f"{names.plain(path)}."
+        ours = f"{names.plain(self.path)}."
+        theirs = f"{names.plain(path)}."
         return ours.startswith(theirs) or theirs.startswith(ours)
 
     @cached_property

@@ -14,7 +14,8 @@ _BATCH_ROWS = 2048
 # The tokenizer's results take some 30 bytes for each character until the batch is stored.
 _BATCH_CHARACTERS = 4_000_000
 _CHUNK_BYTES = 8_000_000
-_MOST_LISTED, _MOST_SHOWN = 1000, 20
+_MOST_LISTED = 1000
+_MOST_SHOWN = 20
 
 Batch = list[tuple[int, Record | BadRow]]
 """Each row with its number in the table, from 0."""
@@ -77,13 +78,15 @@ def _unpickled_chunk(start: int, rows: list[Any]) -> Chunk:
 
 
 def read_chunks(table: Table) -> Iterator[Chunk]:
-    chunk, size = Chunk(0, []), 0
+    chunk = Chunk(0, [])
+    size = 0
     for row in table:
         chunk.rows.append(row)
         size += 0 if isinstance(row, BadRow) else size_of(row.values)
         if len(chunk.rows) == _BATCH_ROWS or size >= _CHUNK_BYTES:
             yield chunk
-            chunk, size = Chunk(chunk.start + len(chunk.rows), []), 0
+            chunk = Chunk(chunk.start + len(chunk.rows), [])
+            size = 0
     if chunk.rows:
         yield chunk
 
@@ -97,7 +100,8 @@ def read_batches(chunk: Chunk, reader: RowReader) -> Iterator[Batch]:
         characters += 0 if isinstance(record, BadRow) else _characters(record)
         if characters >= _BATCH_CHARACTERS:
             yield batch
-            batch, characters = [], 0
+            batch = []
+            characters = 0
     if batch:
         yield batch
 

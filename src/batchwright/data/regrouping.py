@@ -84,7 +84,8 @@ def _group_column(table: Table, pattern: str) -> str | None:
 def _groups(table: Table, column: str | None, join: Callable[[list[Row]], dict[str, Any]]) -> Rows:
     """With no column, a skipped line ends a group. A row that cannot be read spoils its group."""
     group: list[Row] = []
-    key, spoiled = None, None
+    key = None
+    spoiled = None
 
     def ended() -> Rows:
         if spoiled or group:
@@ -98,7 +99,9 @@ def _groups(table: Table, column: str | None, join: Callable[[list[Row]], dict[s
         skipped = column is None and bool(group) and row.place.number != group[-1].place.number + 1 and not spoiled
         if skipped or (not is_blank(own) and own != key):
             yield from ended()
-            group, key, spoiled = [], own, None
+            group = []
+            key = own
+            spoiled = None
         group.append(row)
         if len(group) > _MOST_JOINED:
             raise too_large(group[0].place).as_error()
@@ -183,7 +186,8 @@ def _intents(table: Table, reading: Reading) -> Read | None:
     )
     if label is None or texts is None or not _mostly(_cells(table, label), lambda cell: isinstance(cell, str)):
         return None
-    labels, lists = _cells(table, label), _cells(table, texts)
+    labels = _cells(table, label)
+    lists = _cells(table, texts)
     if not _mostly(lists, lambda cell: isinstance(cell, list) and all(isinstance(text, str) for text in cell)):
         return None
     if len(set(map(str, labels))) < 0.9 * len(labels):  # labels that repeat belong to whole rows

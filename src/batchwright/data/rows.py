@@ -44,7 +44,10 @@ class BadRow(Exception):
 
     def __init__(self, place: Place, problem: str, cure: str, column: str | None = None) -> None:
         super().__init__(place, problem, cure, column)
-        self.place, self.problem, self.cure, self.column = place, problem, cure, column
+        self.place = place
+        self.problem = problem
+        self.cure = cure
+        self.column = column
 
     def __str__(self) -> str:
         column = f", column {self.column!r}" if self.column else ""
@@ -144,18 +147,23 @@ class Splits:
 
 MOST_CHARACTERS = 16_000_000
 MOST_LEVELS = 100
-_MOST_HELD, _ITEM_SIZE = 20_000_000, 100  # about in bytes
-_MOST_CELLS, _FEWEST_WIDE_ROWS = 50_000, 30
+_MOST_HELD = 20_000_000
+_ITEM_SIZE = 100  # about in bytes
+_MOST_CELLS = 50_000
+_FEWEST_WIDE_ROWS = 30
 
 Item = TypeVar("Item")
 
 
 def first_few(items: Iterable[Item], content: Callable[[Item], Sized]) -> list[Item]:
     """The items to judge a table by: fewer where they are large or wide, so that judging stays cheap."""
-    found, held, cells = [], 0, 0
+    found = []
+    held = 0
+    cells = 0
     for item in islice(items, SAMPLE_ROWS):
         found.append(item)
-        held, cells = held + size_of(content(item)), cells + len(content(item))
+        held = held + size_of(content(item))
+        cells = cells + len(content(item))
         if held > _MOST_HELD or (cells > _MOST_CELLS and len(found) >= _FEWEST_WIDE_ROWS):
             break
     return found
@@ -183,7 +191,8 @@ def too_deep(place: Place) -> BadRow:
 
 
 def beyond_limits(value: Any, place: Place) -> BadRow | None:
-    level, size = [value], 0
+    level = [value]
+    size = 0
     for _ in range(MOST_LEVELS + 1):
         below: list[Any] = []
         for item in level:

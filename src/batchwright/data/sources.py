@@ -30,7 +30,9 @@ from batchwright.writing import expand_home
 def open_splits(data: Any, options: DataOptions, reading: Reading) -> Splits:
     parts = _read(data, "the data", reading)
     split = _main_split(parts, options.split)
-    main, held_out, following = regrouped(parts[split], reading), None, None
+    main = regrouped(parts[split], reading)
+    held_out = None
+    following = None
     if options.eval_data is not None:
         held_out = _read_eval(options.eval_data, data, split, dataclasses.replace(reading, expected=main.columns))
     elif (options.split is None or names.split_in(split) == "train") and (

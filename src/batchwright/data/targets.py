@@ -27,7 +27,8 @@ def likeliest_first(rows: Detection, wanted: tuple[str, ...]) -> tuple[str, ...]
 
 def first_answer(rows: Detection, column: ColumnProfile) -> Template:
     """Question-answering sets list every accepted answer."""
-    name, may_write = names.plain(column.name), rows.family != Family.ENCODER or "object" in column.kind
+    name = names.plain(column.name)
+    may_write = rows.family != Family.ENCODER or "object" in column.kind
     if name in ("answer", "answers") and column.is_nested and may_write:
         for step in ("text.0", "0.text", "text", "value", *["0"] * (name == "answers")):
             if (found := profile(rows.table, f"{column.path}.{step}")).values and not found.is_nested:

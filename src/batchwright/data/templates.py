@@ -49,7 +49,8 @@ def choices_of(value: Any) -> list[tuple[Any, Any]]:
     """Each choice's own mark, if it has one, and its text."""
     value = unpacked(value)
     if isinstance(value, dict):
-        marks, texts = value.get("label"), value.get("text")
+        marks = value.get("label")
+        texts = value.get("text")
         in_two_lists = isinstance(marks, list) and isinstance(texts, list)
         return list(zip(marks or (), texts or (), strict=False) if in_two_lists else value.items())
     items = value if isinstance(value, list) else []
@@ -103,7 +104,8 @@ class Template:
         if names.find(columns, source) is not None or not any(match[1] for match in _PARTS.finditer(source)):
             return cls.of(source)
         parts: list[Template | str] = []
-        words, position = "", 0
+        words = ""
+        position = 0
         for match in _PARTS.finditer(source):
             words += source[position : match.start()] + _ESCAPES.get(match[0], "")
             position = match.end()
@@ -126,7 +128,8 @@ class Template:
 
     def fill(self, values: dict[str, Any], what: str) -> Text:
         """The text for one row. A field may be empty as long as another is not."""
-        pieces, filled = [], False
+        pieces = []
+        filled = False
         for part in self.parts:
             if isinstance(part, Piece):
                 pieces.append(part)

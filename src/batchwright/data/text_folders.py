@@ -100,7 +100,8 @@ def by_class(root: Path, classes: dict[Path, str], reading: Reading) -> Table:
 def _class_rows(paths: list[Path], reading: Reading) -> Rows:
     for path in paths:
         with DataFile(path, reading).text() as stream:
-            text, place = stream.read(MOST_CHARACTERS + 1), Place(str(path), 1)
+            text = stream.read(MOST_CHARACTERS + 1)
+            place = Place(str(path), 1)
         yield (
             too_large(place)
             if len(text) > MOST_CHARACTERS

@@ -18,7 +18,9 @@ class BadValue(Exception):
 
     def __init__(self, problem: str, cure: str, column: str | None = None) -> None:
         super().__init__(problem, cure, column)
-        self.problem, self.cure, self.column = problem, cure, column
+        self.problem = problem
+        self.cure = cure
+        self.column = column
 
 
 class TypedFloat(float):
@@ -133,7 +135,8 @@ _TOKEN = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|array\(|,\s*dtype=
 
 def _with_commas(text: str) -> str:
     """NumPy prints no commas between items, and wraps inner lists in array(…). `Dataset.to_csv` stores them so."""
-    pieces, after_a_value = [], False
+    pieces = []
+    after_a_value = False
     for token in _TOKEN.findall(text):
         if token[0] == "," and len(token) > 1:
             continue
@@ -155,7 +158,8 @@ def readings(text: str) -> dict[str, float]:
     text = text.strip().replace("−", "-")
     if not _START_OF_A_NUMBER.match(text):
         return {}
-    text, found = _SPACING.sub("", text), {}
+    text = _SPACING.sub("", text)
+    found = {}
     for mark, grouping, pattern in ((".", ",", _WITH_POINT), (",", ".", _WITH_COMMA)):
         if pattern.fullmatch(text):
             found[mark] = float(text.replace(grouping, "").replace(mark, "."))

@@ -47,7 +47,8 @@ class WordRule:
             if not letters:
                 alone[word[0]] += count
             elif not _ENDING.fullmatch(word):
-                start, end = letters[0], letters[-1] + 1
+                start = letters[0]
+                end = letters[-1] + 1
                 for place, text in ((leading, word[:start]), (inner, word[start:end]), (trailing, word[end:])):
                     place.update(dict.fromkeys(filter(_is_mark, text), count))
         endings = [word for word in counts if _ENDING.fullmatch(word)]
@@ -75,7 +76,8 @@ class WordRule:
         """Where words start inside a stretch with no white space."""
         marks = [index for index, character in enumerate(stretch) if _is_mark(character)]
         letters = sorted(set(range(len(stretch))).difference(marks)) or [len(stretch)]
-        start, end = letters[0], letters[-1] + 1
+        start = letters[0]
+        end = letters[-1] + 1
         cuts = set()
         for index in marks:
             kept = self.leading if index < start else self.inner if index < end else self.trailing

@@ -10,7 +10,8 @@ from batchwright.data.values import BadValue, as_label, is_missing, shown, unpac
 from batchwright.data.word_rule import Offsets
 
 SPAN_TAG = re.compile(r"O|[BIESLU](-\S+)?")
-_STARTS, _ENDS = ("start", "start_offset", "begin", "start_char"), ("end", "end_offset", "end_char")
+_STARTS = ("start", "start_offset", "begin", "start_char")
+_ENDS = ("end", "end_offset", "end_char")
 _SPAN_LABELS = ("label", "labels", "type", "entity", "tag", "entity_group")
 
 
@@ -62,7 +63,8 @@ def read_spans(value: Any, text: str) -> list[tuple[int, int, str]]:
 def tagged(words: Sequence[Offsets], spans: Sequence[tuple[int, int, str]]) -> Iterator[tuple[Offsets, str]]:
     """A word is divided where a span starts or ends inside it."""
     edges = {edge for start, end, _ in spans for edge in (start, end)}
-    waiting, begun = list(reversed(spans)), False
+    waiting = list(reversed(spans))
+    begun = False
     for first, last in words:
         for start, end in pairwise([first, *(at for at in range(first + 1, last) if at in edges), last]):
             while waiting and waiting[-1][1] <= start:

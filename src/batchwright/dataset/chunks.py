@@ -75,11 +75,14 @@ class ChunkEncoder:
         self._task = task_of(recipe)
         self._reader = self._task.reader(recipe.columns)
         self.encoder = self._task.encoder(source, recipe)
-        self._source, self._recipe, self._skip_bad_rows = source, recipe, skip_bad_rows
+        self._source = source
+        self._recipe = recipe
+        self._skip_bad_rows = skip_bad_rows
         self._known = set(recipe.labels) if skip_unseen_labels else set()
 
     def __call__(self, chunk: Chunk) -> EncodedChunk:
-        batches, found = [], Findings(BadRows(self._skip_bad_rows), rows=len(chunk.rows))
+        batches = []
+        found = Findings(BadRows(self._skip_bad_rows), rows=len(chunk.rows))
         for batch in read_batches(chunk, self._reader):
             if self._known:
                 batch = [item for item in batch if _has_known_labels(item[1], self._known, found.unseen_labels)]

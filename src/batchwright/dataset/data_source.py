@@ -97,7 +97,9 @@ class _CachedEncoding:
     """Encodes tables through the cache, and gathers what there is to say about them."""
 
     def __init__(self, source: ModelSource, options: DataOptions, on_rows: OnRows) -> None:
-        self._source, self._on_rows, self._skip_bad_rows = source, on_rows, options.bad_rows == "skip"
+        self._source = source
+        self._on_rows = on_rows
+        self._skip_bad_rows = options.bad_rows == "skip"
         self._model = cache.encoding_fingerprint(source)
         self.notices: list[str] = []
 
@@ -184,7 +186,8 @@ def _eval_table(
 
 
 def _check_classes(recipe: Recipe, store: ExampleStore, table: Table, notices: list[str], *, training: bool) -> None:
-    labels, kind = recipe.labels, store.task.target_kind
+    labels = recipe.labels
+    kind = store.task.target_kind
     if kind is TargetKind.CLASS and (notice := unseen_classes(table, reader_for(recipe.columns))):
         notices.append(notice)
     if store.task.head.named_labels and len(labels) < 2 - (kind is TargetKind.CLASSES):

@@ -79,7 +79,8 @@ class StoredSteps:
     """A store's rows, in the steps that the seed chooses."""
 
     def __init__(self, store: ExampleStore, drawing: RowSampler, batch_size: int, seed: int) -> None:
-        self._store, self._weights = store, drawing.weights
+        self._store = store
+        self._weights = drawing.weights
         self.order = (
             DrawnSteps(drawing.groups, drawing.shares, batch_size, seed)
             if drawing.groups
@@ -87,7 +88,8 @@ class StoredSteps:
         )
 
     def examples(self, step: int) -> list[Example]:
-        rows, weights = self.order.rows_of(step), self._weights
+        rows = self.order.rows_of(step)
+        weights = self._weights
         if weights is None:
             return self._store.examples(rows)
         return [replace(each, weight=float(weights[row])) for row in rows for each in self._store.examples([row])]
@@ -125,7 +127,8 @@ def skew_notices(label_counts: dict[str, int], kind: TargetKind, options: DataOp
     counts = sorted((count, name) for name, count in label_counts.items() if count)
     if not counts or (kind is TargetKind.TAGS and not options.balance):
         return []
-    (least, rarest), (most, commonest) = counts[0], counts[-1]
+    (least, rarest) = counts[0]
+    (most, commonest) = counts[-1]
     spread = f"{commonest!r} is in {most:,} rows, and {rarest!r} in {least:,}"
     if options.balance:
         return [f"Rows of each label are drawn equally often, so rare ones repeat: {spread}."]

@@ -17,7 +17,8 @@ Segments = Sequence[tuple[str, str]]
 _STYLES = {"context": "", "learned": "bold green", "cut": "red strike"}
 _LABEL_STYLES = {"context": "dim", "learned": "green", "cut": "red"}
 _BRACKETS = {"context": "{}", "learned": "«{}»", "cut": "[cut: {}]"}
-_BRIEF_CHARACTERS, _BRIEF_SEGMENTS = 400, 6
+_BRIEF_CHARACTERS = 400
+_BRIEF_SEGMENTS = 6
 
 
 def example_text(segments: Segments, *, inline: bool = False, mark: str = "↵") -> Text:

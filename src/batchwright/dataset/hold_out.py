@@ -14,7 +14,8 @@ from batchwright.dataset.row_keys import input_keys
 from batchwright.dataset.store import ExampleStore
 
 FEWEST_ROWS = 10
-_USUAL_LEAST, _MOST = 32, 1000
+_USUAL_LEAST = 32
+_MOST = 1000
 _MOST_FOR_CLASSES = 1 / 3
 
 

@@ -217,7 +217,8 @@ def _with_changes(
     options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
     keeps_form = stored.form == "spans" or (stored.form in ("instruction", "implied") and not inputs)
     form: Form = stored.form if keeps_form else "plain"
-    inputs, target = inputs or stored.inputs, given_target(table, options) or stored.target
+    inputs = inputs or stored.inputs
+    target = given_target(table, options) or stored.target
     if target is None and stored.conversational:  # its answers were inside its conversations, so none is stored
         return choose_columns(table, options, source.family, need_target=need_target, inputs=inputs)
     require_rows(table)

@@ -23,9 +23,12 @@ from batchwright.reports.charts import Bin, round_step
 from batchwright.reports.page import claim_page, save_page
 from batchwright.reports.terminal import console, counted, elided, print_notice
 
-_ROWS_SHOWN, _PLACES_SHOWN, _CUT_CHARACTERS_SHOWN = 3, 5, 600
+_ROWS_SHOWN = 3
+_PLACES_SHOWN = 5
+_CUT_CHARACTERS_SHOWN = 600
 _MOST_BINS = 14
-_STEPS_MEASURED, _MICRO_BATCH_TOKENS = 20, 4096
+_STEPS_MEASURED = 20
+_MICRO_BATCH_TOKENS = 4096
 
 
 def preview_of(
@@ -77,7 +80,8 @@ def _json_lines(store: ExampleStore, rows: int | None) -> Iterator[str]:
 
 
 def _describe(source: ModelSource, dataset: Dataset, rows: int | None, batch_size: int | None, seed: int) -> Preview:
-    train, head = dataset.train, dataset.head
+    train = dataset.train
+    head = dataset.head
     lengths = {"Source lengths" if head.has_decoder else "Example lengths": _bins(train.lengths())}
     if head.has_decoder:
         lengths["Answer lengths"] = _bins(train.supervised())
@@ -95,7 +99,8 @@ def _describe(source: ModelSource, dataset: Dataset, rows: int | None, batch_siz
 
 def _rows_to_show(dataset: Dataset, rows: int | None) -> list[int]:
     """The first rows of each DATA. Unless the user counts them, also the first with each kind of cut."""
-    store, edges = dataset.train, accumulate((len(each.train) for each in dataset.sources), initial=0)
+    store = dataset.train
+    edges = accumulate((len(each.train) for each in dataset.sources), initial=0)
     first = [
         row for start, end in pairwise(edges) for row in range(start, end)[: _ROWS_SHOWN if rows is None else rows]
     ]
@@ -106,7 +111,8 @@ def _rows_to_show(dataset: Dataset, rows: int | None) -> list[int]:
 
 
 def _shown(source: ModelSource, dataset: Dataset, number: int) -> Iterator[ShownExample]:
-    row, recipe = dataset.train.row(number), dataset.recipe
+    row = dataset.train.row(number)
+    recipe = dataset.recipe
     examples = list(filter(dataset.task.is_shown, row.examples))
     for index, example in enumerate(examples):
         cuts = [cut for cut in row.cuts if cut.example == index]
@@ -122,7 +128,8 @@ def _shown(source: ModelSource, dataset: Dataset, number: int) -> Iterator[Shown
 
 
 def _bins(lengths: np.ndarray) -> list[Bin]:
-    shortest, longest = int(lengths.min()), int(lengths.max())
+    shortest = int(lengths.min())
+    longest = int(lengths.max())
     width = int(round_step(math.ceil((longest - shortest + 1) / _MOST_BINS)))
     start = shortest // width * width
     counts = np.bincount((lengths - start) // width).tolist()
@@ -141,8 +148,11 @@ def _repeated(store: ExampleStore, source: ExampleStore, key: str) -> list[tuple
 
 
 def _work(dataset: Dataset, batch_size: int, seed: int) -> Work:
-    store, head, steps = dataset.train, dataset.head, dataset.steps(batch_size, seed)
-    measured, room = min(steps.order.per_epoch, _STEPS_MEASURED), max(_MICRO_BATCH_TOKENS, store.longest)
+    store = dataset.train
+    head = dataset.head
+    steps = dataset.steps(batch_size, seed)
+    measured = min(steps.order.per_epoch, _STEPS_MEASURED)
+    room = max(_MICRO_BATCH_TOKENS, store.longest)
     computed: Counter[str] = Counter()
     for step in range(1, measured + 1):
         examples = steps.examples(step)

@@ -21,7 +21,8 @@ if TYPE_CHECKING:
 Bar = tuple[str, float, str]
 
 USUAL = "usual padding"
-_COMMONEST_LABELS, _RAREST_LABELS = 15, 5
+_COMMONEST_LABELS = 15
+_RAREST_LABELS = 5
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ def label_bars(preview: Preview) -> tuple[list[Bar], str]:
     counts = sorted(split.label_counts.items(), key=lambda item: -item[1])
     if not counts:
         return [], ""
-    (_, most), (_, least) = counts[0], counts[-1]
+    (_, most) = counts[0]
+    (_, least) = counts[-1]
     sentence = f"{counted(len(counts), 'label')}: the commonest is in {counted(most, 'row')}, the rarest in {least:,}."
     if len(counts) > _COMMONEST_LABELS + _RAREST_LABELS:
         counts = counts[:_COMMONEST_LABELS] + counts[-_RAREST_LABELS:]
@@ -112,7 +114,8 @@ def _saving(tokens: int, usual: int) -> str:
     return f"saves {1 - tokens / usual:.0%}" if tokens <= usual else f"adds {tokens / usual - 1:.0%}"
 
 
-_BAR_WIDTH, _NAME_WIDTH = 28, 50
+_BAR_WIDTH = 28
+_NAME_WIDTH = 50
 
 
 def preview_page(preview: Preview) -> str:

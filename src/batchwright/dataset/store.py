@@ -204,8 +204,10 @@ def _row_bytes(column: pa.Array, starts: np.ndarray) -> list[memoryview]:
     """Each row's values, over all of its examples."""
     edges = np.append(starts, len(column))
     if pa.types.is_list(column.type):
-        edges, column = column.offsets.to_numpy()[edges], column.values
-    values, bounds = memoryview(column.to_numpy()), edges.tolist()
+        edges = column.offsets.to_numpy()[edges]
+        column = column.values
+    values = memoryview(column.to_numpy())
+    bounds = edges.tolist()
     return [values[start:end] for start, end in pairwise(bounds)]
 
 
@@ -281,7 +283,8 @@ class ExampleStore:
     """Some of the rows of some files, numbered from 0. A row has one example or several. Pickling sends the paths."""
 
     def __init__(self, paths: Sequence[Path], selection: np.ndarray | None = None) -> None:
-        self.paths, self.selection = tuple(paths), selection
+        self.paths = tuple(paths)
+        self.selection = selection
         batches, facts = _read_in_sequence(paths)
         self.facts = facts[0]
         """Those of the first file."""
@@ -293,7 +296,8 @@ class ExampleStore:
         edges = np.append(np.flatnonzero(self._table["starts_row"].to_numpy()), self._table.num_rows)
         self.rows_in_files = len(edges) - 1
         chosen = slice(None) if selection is None else selection
-        self._starts, self._counts = edges[:-1][chosen], np.diff(edges)[chosen]
+        self._starts = edges[:-1][chosen]
+        self._counts = np.diff(edges)[chosen]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ExampleStore, (self.paths, self.selection)
@@ -303,7 +307,8 @@ class ExampleStore:
         """Their rows, one store after another. They must share their head and their labels."""
         if len(stores) == 1:
             return stores[0]
-        before, rows = 0, []
+        before = 0
+        rows = []
         for store in stores:
             rows.append(before + (np.arange(len(store)) if store.selection is None else store.selection))
             before += store.rows_in_files
@@ -367,7 +372,8 @@ class ExampleStore:
 
     def label_ids(self) -> tuple[np.ndarray, np.ndarray]:
         """Which row has which label, as two arrays, ordered by row and without repeats."""
-        width, found = len(self.recipe.labels), [np.empty(0, dtype=np.int64)]
+        width = len(self.recipe.labels)
+        found = [np.empty(0, dtype=np.int64)]
         for start, batch in zip(self._batch_starts, self._batches, strict=False):
             lines, ids = self.task.label_ids(batch["labels"], width)
             found.append(np.unique((start + lines) * width + ids))
@@ -382,7 +388,8 @@ class ExampleStore:
 
     def tokens_in(self, column: Literal["input_ids", "labels"]) -> set[int]:
         """Every token that occurs there."""
-        lines, found = self._example_lines(), set()
+        lines = self._example_lines()
+        found = set()
         for start, batch in zip(self._batch_starts, self._batches, strict=False):
             mine = lines[(start <= lines) & (lines < start + batch.num_rows)] - start
             found.update(pc.unique(batch[column].take(mine).flatten()).to_pylist())

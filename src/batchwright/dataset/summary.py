@@ -41,7 +41,8 @@ def mark(
 def _segments(
     example: Example, cuts: Sequence[Cut], task: Task, codec: Codec, names: Sequence[str]
 ) -> Iterator[Segment]:
-    ids, target = example.input_ids, example.labels
+    ids = example.input_ids
+    target = example.labels
     nothing = [False] * len(ids)
     if span := task.learned_span(target):
         yield from _stretches(ids, [position in span for position in range(len(ids))], cuts, codec)
@@ -75,7 +76,8 @@ def _stretches(
         yield from (("cut", text) for at, text in gaps if at == start)
         if start < end:
             lead_in = ids[max(0, start - _LEAD_IN) : start]
-            before, both = codec.decode(lead_in), codec.decode(lead_in + ids[start:end])
+            before = codec.decode(lead_in)
+            both = codec.decode(lead_in + ids[start:end])
             text = both[len(before) :] if both.startswith(before) else codec.decode(ids[start:end])
             yield "learned" if learned[start] else "context", text
 

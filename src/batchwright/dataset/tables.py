@@ -51,7 +51,8 @@ def encode_table(
     Gives what there is to say about this run alone, which the file does not keep.
     """
     skips = skip_bad_rows, skip_unseen_labels
-    encode, writer = ChunkEncoder(source, recipe, *skips), Writer(file, task_of(recipe).head)
+    encode = ChunkEncoder(source, recipe, *skips)
+    writer = Writer(file, task_of(recipe).head)
     found = Findings(BadRows(skip_bad_rows))
     with Workers(encode, partial(_in_a_worker, _without_weights(source), model, recipe, *skips)) as workers:
         for batches, more in workers.map(read_chunks(table)):

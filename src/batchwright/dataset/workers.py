@@ -31,7 +31,8 @@ from batchwright.model.device.hardware import host_memory
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
-_SECONDS_ALONE, _SECONDS_TO_END = 2.0, 5.0
+_SECONDS_ALONE = 2.0
+_SECONDS_TO_END = 5.0
 _BYTES_FOR_A_WORKER = 2**30
 _JOBS_FOR_A_WORKER = 2  # one at hand and one waiting, so that it is never idle
 _ONE_THREAD = {"TOKENIZERS_PARALLELISM": "false", "OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
@@ -71,7 +72,8 @@ class _Worker:
     def last_words(self) -> str:
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(_SECONDS_TO_END)
-        status, lines = self._process.returncode, self._log.read_text(errors="replace").strip().splitlines()
+        status = self._process.returncode
+        lines = self._log.read_text(errors="replace").strip().splitlines()
         return lines[-1] if lines and status == 1 else f"exit status {status}"
 
     def _next_answer(self) -> Future[bytes]:
@@ -97,7 +99,8 @@ class Workers(ExitStack, Generic[Job, Result]):
 
     def __init__(self, compute: Callable[[Job], Result], build: Callable[[], Callable[[Job], Result]]) -> None:
         super().__init__()
-        self._compute, self._build = compute, build
+        self._compute = compute
+        self._build = build
         self._workers: list[_Worker] = []
         self._folder: Path | None = None
         self._computing = self._reading = 0.0

@@ -30,7 +30,8 @@ def schemas_page() -> str:
 
 
 def _preferences() -> str:
-    pairs, verdicts = "; ".join(f"`{a}`, `{b}`" for a, b in PAIRS), ", ".join(f"`{name}`" for name in VERDICTS)
+    pairs = "; ".join(f"`{a}`, `{b}`" for a, b in PAIRS)
+    verdicts = ", ".join(f"`{name}`" for name in VERDICTS)
     return (
         "## Preferences\n\nThese columns are set aside first, and a schema above then finds the prompt. See "
         f"[Preferences](preferences.md).\n\n| Role | Names |\n|---|---|\n| better and worse answer | {pairs} |\n"

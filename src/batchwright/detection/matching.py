@@ -108,7 +108,8 @@ def _columns(rows: Detection, schema: Schema, kind: TargetKind) -> Columns:
     inputs = rows.inputs or tuple(_composed(template, rows.taken) for template in schema.templates)
     if kind is not TargetKind.TAGS and schema.form == "plain":
         inputs = tuple(_as_text(rows, template, "lines") for template in inputs)
-    target, chat = rows.taken.get("target") or rows.target, rows.options.as_chat or schema.form == "messages"
+    target = rows.taken.get("target") or rows.target
+    chat = rows.options.as_chat or schema.form == "messages"
     if target and kind is TargetKind.ANSWER:
         chat |= profile(rows.table, target).kind in MESSAGES
         target = _as_text(rows, target, "json")

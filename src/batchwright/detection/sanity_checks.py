@@ -20,7 +20,8 @@ from batchwright.data.targets import spellings
 from batchwright.data.words import SPAN_TAG
 from batchwright.tasks import describe, reader_for, task_named, usual_task
 
-_ROWS, _LINES = 50, 300
+_ROWS = 50
+_LINES = 300
 _LOOKS = (
     (
         r"\s*(- +)+\S.*|\s*[\w-]+:( .*)?|\s{2,}\S.*|---|#.*",
@@ -55,7 +56,8 @@ def first_records(rows: Detection, columns: Columns) -> tuple[list[Record], list
 
 
 def doubts(rows: Detection, columns: Columns) -> Iterator[Doubt]:
-    kind, (records, bad) = task_named(columns.task).target_kind, first_records(rows, columns)
+    kind = task_named(columns.task).target_kind
+    (records, bad) = first_records(rows, columns)
     more = [path for role, path in columns.extras.items() if role != "weight"]
     if not any(profile(rows.table, path).values for path in (*columns.inputs[0].fields, *more)):
         yield Doubt(f"the input, column {columns.inputs[0].fields[0]!r}, is empty in its first rows", "Fill it in.")
@@ -121,7 +123,8 @@ def _letters_without_choices(rows: Detection, columns: Columns) -> Iterator[Doub
 
 def _not_labels(rows: Detection, columns: Columns, records: list[Record]) -> Iterator[Doubt]:
     assert columns.target is not None
-    kind, counts = task_named(columns.task).target_kind, Counter[str]()
+    kind = task_named(columns.task).target_kind
+    counts = Counter[str]()
     for text, count in spellings(rows, columns.target).items():
         counts.update(dict.fromkeys(labels.parts(text, kind, columns.label_separator), count))
     share, fewest = (0.4, 60) if kind is TargetKind.TAGS else (0.8, 20)

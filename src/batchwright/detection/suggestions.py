@@ -19,7 +19,8 @@ from batchwright.shell import option
 from batchwright.tasks import asked_kind, usual_task
 
 Changes = dict[str, Any]
-_MOST_OFFERED, _MOST_TRIED = 6, 40
+_MOST_OFFERED = 6
+_MOST_TRIED = 40
 
 
 def typed(changes: Changes) -> str:
@@ -31,7 +32,8 @@ def typed(changes: Changes) -> str:
 
 def tried(rows: Detection, changes: Changes) -> tuple[Columns, int] | None:
     """The meaning that these options would give, and the number of bad rows among the first."""
-    table, options = rows.first_rows, replace(rows.options, **changes)
+    table = rows.first_rows
+    options = replace(rows.options, **changes)
     try:
         if "records" in changes:
             table = nesting.descended(table, changes["records"].removeprefix(table.records), passed=table.records)
@@ -82,7 +84,8 @@ def _candidates(rows: Detection) -> Iterator[Changes]:
         column for column in usable if column in by_length[:3] and column.kind in ("text", "messages", "passages")
     ]
     if (usual := profiles.named(sources, *names.PROMPTS)) is not None:
-        sources, usable = [usual, *(c for c in sources if c is not usual)], [c for c in usable if c is not usual]
+        sources = [usual, *(c for c in sources if c is not usual)]
+        usable = [c for c in usable if c is not usual]
     sources = sources or [column for column in usable if column.kind in ("list", "code")]
     known = (*names.TARGETS, *names.RIGHT_CHOICES)
     marks_first = sorted(

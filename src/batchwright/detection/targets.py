@@ -15,7 +15,8 @@ from batchwright.tasks import usual_task
 
 
 def kind_of(rows: Detection, target: Template) -> TargetKind:
-    table, column = rows.table, profile(rows.table, target)
+    table = rows.table
+    column = profile(rows.table, target)
     if rows.must_write or column.kind in MESSAGES:
         return TargetKind.ANSWER
     if target.field is None and flag_names(table, target):
@@ -27,7 +28,8 @@ def kind_of(rows: Detection, target: Template) -> TargetKind:
             cure = f"One number is learned for each row. Choose it, as in {option('--target', f'{target}.0')}."
             raise BatchwrightError(f"In {table.name}, column {str(target)!r} holds lists of numbers.", cure)
         return TargetKind.CLASSES
-    encoder, repeats = rows.family == Family.ENCODER, len(set(map(str, column.values))) <= len(column.values) / 2
+    encoder = rows.family == Family.ENCODER
+    repeats = len(set(map(str, column.values))) <= len(column.values) / 2
     by_name = column.is_named(*names.LABELS, *names.SCORES) and (encoder or repeats or column.words_each < 4)
     if not (by_name or column.kind in ("category", "number") or (encoder and (repeats or column.words_each < 3))):
         return TargetKind.ANSWER

@@ -11,7 +11,8 @@ from batchwright.data.templates import Template
 from batchwright.detection.suggestions import Changes, tried, typed
 from batchwright.tasks import task_named
 
-_MOST_EXPLAINED, _MOST_NAMED = 6, 40
+_MOST_EXPLAINED = 6
+_MOST_NAMED = 40
 _LEADS_TO_THE_ANSWER = re.compile(
     r"(^|_)(cot|reasoning|rationale|explanation|exp|solution|thoughts?|thinking|steps)(_|$)"
 )
@@ -49,8 +50,11 @@ def unused_columns(rows: Detection, columns: Columns) -> list[str]:
 def _ways(rows: Detection, columns: Columns, column: ColumnProfile) -> Iterator[str]:
     """Of options that work, the fewest: what detection would settle otherwise is pinned."""
     kind = task_named(columns.task).target_kind
-    own, target, name = Template.of(column.path), columns.target, names.plain(column.name)
-    inputs, is_answer = columns.inputs, name.split("_")[-1] in _ENDS_OF_AN_ANSWER and kind.is_text
+    own = Template.of(column.path)
+    target = columns.target
+    name = names.plain(column.name)
+    inputs = columns.inputs
+    is_answer = name.split("_")[-1] in _ENDS_OF_AN_ANSWER and kind.is_text
     if "input" in columns.extras:
         inputs = (Template.joining([inputs[0], "\n\n", Template.of(columns.extras["input"])]),)
     chat: Changes = {"as_chat": True} if columns.conversational and columns.form != "messages" else {}

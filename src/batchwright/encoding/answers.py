@@ -114,7 +114,8 @@ class CausalEncoder(Encoder[Record]):
         return [self._example(*row) for row in zip(records, prompts, answers, texts, strict=True)]
 
     def take_tally(self) -> Counter[str]:
-        tally, self._newlines = Counter(newlines=self._newlines), 0
+        tally = Counter(newlines=self._newlines)
+        self._newlines = 0
         return tally
 
     def conclude(self, tally: Counter[str]) -> None:
@@ -163,7 +164,8 @@ class CausalEncoder(Encoder[Record]):
 
     def _fit(self, rows: Sequence[Texts], answers: Sequence[Answer]) -> list[Tokens]:
         whole = self._inputs.whole(rows)
-        limit, most = self.recipe.max_length, self.recipe.max_target_length
+        limit = self.recipe.max_length
+        most = self.recipe.max_target_length
         if limit is None:
             return whole
         rooms = [limit - min(len(answer.ids), most or len(answer.ids)) for answer in answers]
@@ -184,7 +186,8 @@ class CausalEncoder(Encoder[Record]):
             return no_tokens(record, "input")
         if len(answer.ids) <= 2 and not self._codec.decode(answer.ids[:-1]).strip():
             return no_tokens(record, "answer")
-        start, limit = len(prompt.ids), self.recipe.max_target_length
+        start = len(prompt.ids)
+        limit = self.recipe.max_target_length
         if self.recipe.max_length is not None:
             limit = min(self.recipe.max_length - start, limit or self.recipe.max_length)
         learned, cuts = answer.within(limit, self._codec, start=start)

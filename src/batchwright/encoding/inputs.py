@@ -56,7 +56,9 @@ _Draft = list[list[_Field | str]]
 class InputEncoder:
     def __init__(self, frame: Frame, *, keep_cue: bool) -> None:
         """`keep_cue`: a text given whole, as one column, loses its middle and not its end."""
-        self.frame, self.codec, self._keep_cue = frame, frame.codec, keep_cue
+        self.frame = frame
+        self.codec = frame.codec
+        self._keep_cue = keep_cue
 
     def whole(self, rows: Sequence[Texts]) -> list[Tokens]:
         texts = [[joined(text) for text in row] for row in rows]
@@ -151,7 +153,8 @@ def _lower(draft: _Draft, excess: int) -> bool:
 
 def _write(pieces: Sequence[_Field | str]) -> tuple[str, list[tuple[int, _Field]]]:
     """The text that stays, and where in it each shortened field has its gap."""
-    text, gaps = "", []
+    text = ""
+    gaps = []
     for piece in pieces:
         if isinstance(piece, str):
             text += piece

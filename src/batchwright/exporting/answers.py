@@ -26,7 +26,8 @@ from batchwright.model.patching import evaluating
 
 MOST_TOKENS = 48
 # In log-probability. Measured on SmolLM2 in fp16: 0.01. A fault in the weights or positions gives several units.
-_ALLOWED, _ALLOWED_IN_BF16 = 0.1, 1.0
+_ALLOWED = 0.1
+_ALLOWED_IN_BF16 = 1.0
 _TOKENS_SHOWN = 4
 
 
@@ -63,7 +64,8 @@ class RunAnswer:
 class RunAnswers:
     def __init__(self, model: Any, tokenizer: Any, samples: Sequence[ChatSample], stops: Ids, most_tokens: int) -> None:
         """Keeps no reference to the model, so that a runtime has the memory."""
-        self._codec, self._stops = Codec(tokenizer), stops
+        self._codec = Codec(tokenizer)
+        self._stops = stops
         self._rounds_coarsely = rounding(model) > torch.finfo(torch.float16).eps or getattr(
             model, "is_quantized", False
         )
@@ -140,7 +142,8 @@ class RunAnswers:
         ids = own.ids[:-1] if own.ids[-1] in self._stops else own.ids
         # Runtimes lose text after a broken character, each in its own way.
         sound, broken, _ = self._codec.decode(ids).partition("\ufffd")
-        found, whole = self._printed(its.text), self._printed(sound)
+        found = self._printed(its.text)
+        whole = self._printed(sound)
         if found.startswith(whole) if broken else found == whole:
             return None
         if its.was_aborted and found and whole.startswith(found):

@@ -28,7 +28,8 @@ class PromptStart:
 
     @classmethod
     def of(cls, prompting: Prompting, samples: Sequence[ChatSample]) -> "PromptStart":
-        tokenizer, first = prompting.tokenizer, samples[0]
+        tokenizer = prompting.tokenizer
+        first = samples[0]
         start = prompting.start if first.ids[0] == tokenizer.bos_token_id else ""
         added = set(tokenizer.get_added_vocab().values())
         at_start, after_added = (
@@ -80,8 +81,10 @@ def _write_sentencepiece(folder: Path, tokenizer: Any) -> bool:
         return False
     messages = require("sentencepiece.sentencepiece_model_pb2", package=EXTRA, purpose="GGUF")
     ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(described["merges"])))}
-    added, model = tokenizer.added_tokens_decoder, messages.ModelProto()
-    model.trainer_spec.model_type, model.trainer_spec.byte_fallback = model.trainer_spec.BPE, True
+    added = tokenizer.added_tokens_decoder
+    model = messages.ModelProto()
+    model.trainer_spec.model_type = model.trainer_spec.BPE
+    model.trainer_spec.byte_fallback = True
     as_bytes = {f"<0x{byte:02X}>" for byte in range(256)}
     for number, text in enumerate(tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))):
         piece = model.pieces.add(piece=text, score=-ranks.get(text, len(described["merges"])))

@@ -30,7 +30,9 @@ from batchwright.exporting.server import (
 )
 from batchwright.inference.batches import Ids
 
-_CONVERTER, _QUANTIZER, SERVER = "convert_hf_to_gguf.py", "llama-quantize", "llama-server"
+_CONVERTER = "convert_hf_to_gguf.py"
+_QUANTIZER = "llama-quantize"
+SERVER = "llama-server"
 _INSIDE_A_FOLDER = ("", "bin", "build/bin", "build/bin/Release")
 _INSTALL = (
     "Install llama.cpp, and put it on PATH or name its folder with --llama-cpp. A built clone of "

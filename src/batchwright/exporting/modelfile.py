@@ -28,7 +28,8 @@ def modelfile(
     notes: list[str] = []
     if prompting.is_chat:
         turns = derive_format(jinja)
-        template, notes = chat_template(turns, start), list(turns.notes)
+        template = chat_template(turns, start)
+        notes = list(turns.notes)
     else:
         template = _plain_template(jinja.render([QUESTION], prompt=True).removeprefix(start))
     if prints_date(jinja.source):

@@ -77,5 +77,6 @@ class _Int8Rewriter:
         return self._nodes[-1].outputs[0]
 
     def _put_in_place_of(self, node: ir.Node) -> None:
-        nodes, self._nodes = self._nodes, []
+        nodes = self._nodes
+        self._nodes = []
         ir.convenience.replace_nodes_and_values(self._graph, node, [node], nodes, node.outputs, nodes[-1].outputs)

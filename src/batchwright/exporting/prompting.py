@@ -39,7 +39,9 @@ class ChatSample:
 
 class Prompting:
     def __init__(self, source: ModelSource, recipe: Recipe, *, keep_system: bool = False) -> None:
-        self.tokenizer, self.recipe, self._source = source.tokenizer, recipe, source
+        self.tokenizer = source.tokenizer
+        self.recipe = recipe
+        self._source = source
         self.is_chat = recipe.columns.conversational
         self._shared_system: str | None = source.record.shared_context.get("system") if source.record else None
         self.system = self._shared_system if keep_system else recipe.columns.system
@@ -51,7 +53,8 @@ class Prompting:
 
     def notes(self) -> list[str]:
         """What whoever writes a message has to know."""
-        inputs, record = self.recipe.columns.inputs, self._source.record
+        inputs = self.recipe.columns.inputs
+        record = self._source.record
         context = record.shared_context if record else {}
         notes = []
         if self._shared_system and not self.system:
@@ -76,7 +79,8 @@ class Prompting:
         """`space_first`: the runtime's tokenizer does not itself put a space before the first word."""
         space = " " if space_first else ""
         if not self.is_chat:
-            before, after = jinja_literal(self.start + space + self._before), jinja_literal(self._ending())
+            before = jinja_literal(self.start + space + self._before)
+            after = jinja_literal(self._ending())
             return f"{{{{ {before} + messages[-1].content + {after} }}}}"
         # A runtime would take its eos_token from the file, where it is the token that ends an answer.
         parts = []
@@ -141,7 +145,8 @@ class Prompting:
 
     def new_tokens(self) -> list[str]:
         """Those past the end of the tokenizer's first vocabulary, but for any that has a role such as padding."""
-        tokenizer, size = self.tokenizer, self._source.vocabulary_size or len(self.tokenizer)
+        tokenizer = self.tokenizer
+        size = self._source.vocabulary_size or len(self.tokenizer)
         roles = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token, tokenizer.unk_token}
         added = sorted(tokenizer.get_added_vocab().items(), key=lambda item: item[1])
         return [token for token, number in added if tokenizer.vocab_size <= number < size and token not in roles]
@@ -184,7 +189,8 @@ def _parted(recipe: Recipe) -> tuple[str, str, str]:
     inputs = recipe.columns.inputs
     whole = Template.joining([inputs[0], *(part for second in inputs[1:] for part in ("\n", second))])
     fields = [index for index, part in enumerate(whole.parts) if isinstance(part, str)]
-    first, end = fields[0], fields[-1] + 1
+    first = fields[0]
+    end = fields[-1] + 1
     before, after = (
         "".join(p.text for p in parts if isinstance(p, Piece)) for parts in (whole.parts[:first], whole.parts[end:])
     )

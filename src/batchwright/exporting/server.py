@@ -15,7 +15,8 @@ from typing import Any
 import psutil
 
 HOST = "127.0.0.1"
-_SECONDS_TO_START, _SECONDS_TO_ANSWER = 600, 1800
+_SECONDS_TO_START = 600
+_SECONDS_TO_ANSWER = 1800
 _LINES_SHOWN = 3
 
 

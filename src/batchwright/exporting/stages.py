@@ -60,7 +60,8 @@ class Export:
     """The model is written aside, and moved into place only once it has been compared with the run."""
 
     def __init__(self, source: ModelSource, path: Path, options: ExportOptions) -> None:
-        self._source, notify = source, notices_once()
+        self._source = source
+        notify = notices_once()
         self._refuse_own_folders(path)
         # A converter rounds the weights itself, so that they are rounded once.
         self._plain = PlainModel(source, options.precision if options.format == "hf" else "fp32", notify)

@@ -44,7 +44,10 @@ class GgufExport:
             )
         for module in ("gguf", "sentencepiece"):
             require(module, package=EXTRA, purpose="llama.cpp's converter")
-        self._source, self._plain, self._notify, self._format = source, plain, notify, options.format
+        self._source = source
+        self._plain = plain
+        self._notify = notify
+        self._format = options.format
         self._tools = LlamaCpp(options.llama_cpp)
         self._weights = _WEIGHTS[options.precision]
         asked = self._weights if options.quantize is None else options.quantize
@@ -58,7 +61,8 @@ class GgufExport:
         built_in = self._prompting.built_in()
         if not built_in:
             raise BatchwrightError(f"{source.name} can take none of the built-in prompts.", "Use --format hf.")
-        self._built_in, self._probes = built_in, built_in + self._prompting.shapes()
+        self._built_in = built_in
+        self._probes = built_in + self._prompting.shapes()
         self._start = PromptStart.of(self._prompting, self._probes)
         self._ollama = shutil.which("ollama") if options.format == "ollama" else None
         if options.format == "ollama":
@@ -103,7 +107,8 @@ class GgufExport:
         rows, origin = self._plain.own_rows.samples(self._prompting.of_row, self._built_in)
         self._notify(f"Answering {origin} with the run's model.")
         model = self._plain.unmerged()
-        expected, device = RunAnswers(model, self._source.tokenizer, rows, stops, self._most_tokens), model.device.type
+        expected = RunAnswers(model, self._source.tokenizer, rows, stops, self._most_tokens)
+        device = model.device.type
         del model
         release_memory(device)
         return expected, origin
@@ -145,7 +150,8 @@ class GgufExport:
 
     def _taught_control_tokens(self, stops: list[int], expected: RunAnswers | None) -> list[int]:
         """Tokens that the run added or that its model writes, and that llama.cpp might not print."""
-        tokenizer, record = self._source.tokenizer, self._source.record
+        tokenizer = self._source.tokenizer
+        record = self._source.record
         written = {token for answer in (expected.answers if expected else ()) for token in answer.ids}
         ids = written.intersection(tokenizer.convert_tokens_to_ids(self._prompting.new_tokens()))
         ids.update(tokenizer.convert_tokens_to_ids(list(record.data_options.get("add_tokens", ()))) if record else ())
@@ -158,7 +164,8 @@ class GgufExport:
         ]
 
     def _modelfile(self, stops: list[int]) -> tuple[str, list[str]]:
-        source, start = self._source, self._start
+        source = self._source
+        start = self._start
         longest = source.record.summary.get("train", {}).get("longest", 0) if source.record else 0
         context = longest + self._prompting.recipe.answer_limit()
         return modelfile(

@@ -43,7 +43,8 @@ if TYPE_CHECKING:
 
 ONNX = "model.onnx"
 _EXTRA = "batchwright[onnx]"
-_WEIGHTS, _QUANTIZED = "F32", "INT8"
+_WEIGHTS = "F32"
+_QUANTIZED = "INT8"
 _OUTPUT = "logits"
 _LARGEST_SINGLE_FILE = 1.9 * 2**30  # of protobuf's 2 GiB
 _LONG_INPUT = 512
@@ -71,7 +72,9 @@ class TextSample:
 class _Logits(torch.nn.Module):
     def __init__(self, model: Any, head: Head, names: Sequence[str]) -> None:
         super().__init__()
-        self.model, self._head, self._names = model, head, names
+        self.model = model
+        self._head = head
+        self._names = names
 
     def forward(self, inputs: list[Tensor]) -> Any:
         return self._head.read(self.model(**dict(zip(self._names, inputs, strict=True))), inputs[1])
@@ -280,8 +283,10 @@ class OnnxExport:
     def _run_graph(self, file: Path, batches: Sequence[Sequence[Prompt]], filler: int) -> list[Tensor]:
         import onnxruntime
 
-        settings, found = onnxruntime.SessionOptions(), []
-        settings.intra_op_num_threads, settings.log_severity_level = torch.get_num_threads(), 4
+        settings = onnxruntime.SessionOptions()
+        found = []
+        settings.intra_op_num_threads = torch.get_num_threads()
+        settings.log_severity_level = 4
         try:
             session = onnxruntime.InferenceSession(file, settings, providers=["CPUExecutionProvider"])
             for batch in batches:

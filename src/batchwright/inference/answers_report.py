@@ -15,7 +15,8 @@ if TYPE_CHECKING:
     from batchwright.inference.mistakes import Mistakes
     from batchwright.inference.predictor import Prediction
 
-_MOST_CHARACTERS, _CLASSES_PRINTED = 360, 20
+_MOST_CHARACTERS = 360
+_CLASSES_PRINTED = 20
 _OF_ROWS = ("Where", "Input", "Reference", "Prediction")
 
 
@@ -55,9 +56,11 @@ def listings(mistakes: "Mistakes") -> list[Listing]:
 
 def print_listings(out: Console, mistakes: "Mistakes") -> None:
     for listing in listings(mistakes):
-        header, rows = listing.header, listing.rows[:_CLASSES_PRINTED]
+        header = listing.header
+        rows = listing.rows[:_CLASSES_PRINTED]
         if header == _OF_ROWS:  # side by side, texts would get a few words to a line
-            header, rows = ("", ""), [line for row in rows for line in (*zip(header, row, strict=True), ("", ""))][:-1]
+            rows = [line for row in rows for line in (*zip(header, row, strict=True), ("", ""))][:-1]
+            header = ("", "")
         table = Table(box=None, pad_edge=False)
         for name in header:
             table.add_column(name, overflow="fold")

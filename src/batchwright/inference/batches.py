@@ -27,7 +27,8 @@ Ids = list[int]
 Result = TypeVar("Result")
 
 # A batch ends where its next row would be mostly padding.
-_LEAST_FILL, _FREE_PADDING = 0.6, 8
+_LEAST_FILL = 0.6
+_FREE_PADDING = 8
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,8 @@ def padded(rows: Sequence[Ids], fill: int, device: torch.device, *, left: bool =
     def pad(row: Ids, value: int) -> Ids:
         return [value] * (width - len(row)) + row if left else row + [value] * (width - len(row))
 
-    ids, mask = [pad(row, fill) for row in rows], [pad([1] * len(row), 0) for row in rows]
+    ids = [pad(row, fill) for row in rows]
+    mask = [pad([1] * len(row), 0) for row in rows]
     return torch.tensor(ids, device=device), torch.tensor(mask, device=device)
 
 
@@ -114,7 +116,8 @@ def probed_kernels(model: Any, sample: Callable[[], Tensor], notify: Notify) -> 
 
 def difference(model: Any, found: Tensor, reference: Callable[[], Tensor]) -> float | None:
     """How far `found` is from the plain model's logits; None if rounding explains it."""
-    expected, comparison = reference(), Comparison.in_use(model)
+    expected = reference()
+    comparison = Comparison.in_use(model)
     error = comparison.error(found, expected)
     if error > comparison.allowed and (step := rounding(model)):
         with jittered(model, step / 2, seed=0).applied():
@@ -135,7 +138,9 @@ class Labeller:
 
     def __init__(self, model: Any, head: Head, batch_limits: BatchLimits, notify: Notify) -> None:
         self._head = head
-        self._model, self._limits, self._notify = model, batch_limits, cache(notify)
+        self._model = model
+        self._limits = batch_limits
+        self._notify = cache(notify)
         self._pads_safely: bool | None = None
         self._kernels: Patches | None = None
 

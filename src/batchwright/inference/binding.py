@@ -54,7 +54,8 @@ class BoundRows:
     def open(
         cls, source: ModelSource, data: Any, options: DataOptions, *, need_target: bool, notify: Notify | None = None
     ) -> "BoundRows":
-        source, notify = source.with_its_own_head(), notify or notices_once()
+        source = source.with_its_own_head()
+        notify = notify or notices_once()
         table = _open_table(source, data, options, notify, by_line=not need_target)
         stored = recipe_that_reads(source.record.recipe, table) if source.record else None
         if stored is None or not goes_on_from(stored, options):
@@ -78,7 +79,8 @@ class BoundRows:
 
     def count(self) -> int:
         """Reads them all, so that a bad row stops the command before any weights load."""
-        bad_rows, count = BadRows(self.options.bad_rows == "skip"), 0
+        bad_rows = BadRows(self.options.bad_rows == "skip")
+        count = 0
         for _, record in self:
             count += 1
             if isinstance(record, BadRow):

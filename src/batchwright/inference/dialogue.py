@@ -54,7 +54,9 @@ class Dialogue:
         with_base: bool,
     ) -> None:
         """Reads the weights."""
-        self._source, self._notify, self.fields = source, notices_once(), text_fields(source, options)
+        self._source = source
+        self._notify = notices_once()
+        self.fields = text_fields(source, options)
         writes = saved_task(source) is None
         is_chat_model = source.record is None and options.task is None and writes and source.tokenizer.chat_template
         self._options = replace(options, as_chat=True) if is_chat_model else options

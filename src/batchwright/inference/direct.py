@@ -53,7 +53,8 @@ class DirectDecoding(Decoding):
 
     def __init__(self, model: Any, prompts: Sequence[Ids], prefix: Prefix | None = None) -> None:
         super().__init__(model)
-        config, self._layers = model.config, model.model.layers[: model.config.num_hidden_layers]
+        config = model.config
+        self._layers = model.model.layers[: model.config.num_hidden_layers]
         self._groups = config.num_key_value_heads
         self._slots = config.num_attention_heads // self._groups if prefix else 0
         self._scale = self._layers[0].self_attn.scaling
@@ -61,7 +62,8 @@ class DirectDecoding(Decoding):
         self._held: list[tuple[Tensor, Tensor]] = []
         start = len(prefix.ids) if prefix else 0
         ids, mask = padded([prompt[start:] for prompt in prompts], 0, model.device)
-        real, lengths = mask.bool(), mask.sum(1)
+        real = mask.bool()
+        lengths = mask.sum(1)
         self.per_row = {
             "position": start + lengths,
             "bias": functional.pad(torch.where(real, 0.0, -torch.inf), (self._slots, 0), value=-torch.inf),
@@ -71,7 +73,8 @@ class DirectDecoding(Decoding):
         self._prefix = [(keys.float().mT * self._scale, values.float()) for keys, values in self._prefix]
 
     def advance(self, tokens: Tensor) -> None:
-        positions, bias = self.per_row["position"], functional.pad(self.per_row["bias"], (0, 1))
+        positions = self.per_row["position"]
+        bias = functional.pad(self.per_row["bias"], (0, 1))
         self.per_row = {"position": positions + 1, "bias": bias}
         by_head = bias[:, None, None].repeat(1, self._groups, self._slots or 1, 1)
         self._forward(tokens, positions, partial(self._attend_in_a_step, by_head))
@@ -83,23 +86,28 @@ class DirectDecoding(Decoding):
 
     def _forward(self, ids: Tensor, positions: Tensor, attend: Attend, last: Tensor | None = None) -> None:
         """`last`: the tokens whose logits are wanted, if not all."""
-        stack, count = self._model.model, len(ids)
+        stack = self._model.model
+        count = len(ids)
         states = stack.embed_tokens(ids)
         cos, sin = (table[0, :, None] for table in stack.rotary_emb(states, positions[None]))
         half = cos.shape[-1] // 2
         sin = torch.cat([-sin[..., :half], sin[..., half:]], -1)
         for number, layer in enumerate(self._layers):
-            attention, mlp, normed = layer.self_attn, layer.mlp, _normed(layer.input_layernorm, states)
+            attention = layer.self_attn
+            mlp = layer.mlp
+            normed = _normed(layer.input_layernorm, states)
             queries, keys, values = (
                 _projected(projection, normed).view(count, -1, 2 * half)
                 for projection in (attention.q_proj, attention.k_proj, attention.v_proj)
             )
             if (query_norm := getattr(attention, "q_norm", None)) is not None:
-                queries, keys = _normed(query_norm, queries), _normed(attention.k_norm, keys)
+                queries = _normed(query_norm, queries)
+                keys = _normed(attention.k_norm, keys)
             queries, keys = ((each * cos).addcmul_(each.roll(half, -1), sin) for each in (queries, keys))
             gathered = attend(number, queries, keys, values)
             if last is not None and number == len(self._layers) - 1:
-                states, gathered = states[last], gathered[last]
+                states = states[last]
+                gathered = gathered[last]
             states = states + _projected(attention.o_proj, gathered)
             normed = _normed(layer.post_attention_layernorm, states)
             gated = mlp.act_fn(_projected(mlp.gate_proj, normed)).mul_(_projected(mlp.up_proj, normed))
@@ -124,7 +132,8 @@ class DirectDecoding(Decoding):
         return gathered.transpose(1, 2)[real].flatten(1)
 
     def _attend_in_a_step(self, bias: Tensor, number: int, queries: Tensor, *new: Tensor) -> Tensor:
-        rows, length = len(queries), bias.shape[-1]
+        rows = len(queries)
+        length = bias.shape[-1]
         if length > self._held[number][0].shape[2]:
             self._held[number] = with_room(self._held[number][0]), with_room(self._held[number][1])
         keys, values = (held[:, :, :length] for held in self._held[number])
@@ -147,7 +156,8 @@ def _normed(norm: Any, states: Tensor) -> Tensor:
 def _projected(layer: Any, states: Tensor) -> Tensor:
     if type(layer) is not nn.Linear:  # with an adapter, or quantized
         return torch.as_tensor(layer(states))
-    weight, bias = layer.weight, layer.bias
+    weight = layer.weight
+    bias = layer.bias
     if len(states) > _FEW_ROWS or weight.dtype != torch.float32 or not suits_onednn(weight, states):
         return functional.linear(states, weight, bias)
     # oneDNN rearranges its right operand on each call, so that had better be the small one.

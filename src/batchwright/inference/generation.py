@@ -44,7 +44,8 @@ _SHARING = ("replayed", "direct", "shared")
 _FEWEST_REPLAYED_TOKENS = 16
 """A lone answer must be allowed this many to earn back the probe and the recording."""
 _SHORTEST_PREFIX = 8
-_FAMILY_TOKENS, _FAMILY_ROWS = 48, 8
+_FAMILY_TOKENS = 48
+_FAMILY_ROWS = 8
 _FINISHED_SHARE = 0.2  # dropping rows copies the cache, so it waits until it pays
 
 
@@ -61,11 +62,16 @@ class Generator:
         sampling: Sampling = GREEDY,
     ) -> None:
         """`start` is what a seq2seq model's decoder is fed first. `probe_ids` are 16 tokens of ordinary text."""
-        self._model, self._stops, self._limits, self._notify = model, frozenset(stops), batch_limits, cache(notify)
-        self._probe_ids, self._start = probe_ids, start
+        self._model = model
+        self._stops = frozenset(stops)
+        self._limits = batch_limits
+        self._notify = cache(notify)
+        self._probe_ids = probe_ids
+        self._start = start
         self._positions = position_limit(model.config)
         self._prefix: Prefix | None = None
-        self._sampling, self._answered = sampling, 0
+        self._sampling = sampling
+        self._answered = 0
 
     def answers(self, prompts: Sequence[Ids], most: int, on_rows: OnRows) -> list[Ids]:
         """Each has at most `most` tokens, and ends with its stop token if it reached one."""
@@ -179,7 +185,8 @@ class Generator:
     ) -> list[Ids]:
         rngs = [self._sampling.rng(number) for number in numbers]
         answers: list[Ids] = [[] for _ in limits]
-        rows, running = list(range(len(limits))), set(range(len(limits)))
+        rows = list(range(len(limits)))
+        running = set(range(len(limits)))
         while True:
             tokens = self._sampling.choose(decoding.logits, [rngs[row] for row in rows])
             for row, token in zip(rows, tokens.tolist(), strict=True):
@@ -196,12 +203,14 @@ class Generator:
             if len(running) <= (1 - _FINISHED_SHARE) * len(rows) or any(limits[row] <= fed for row in rows):
                 kept = torch.tensor([slot for slot, row in enumerate(rows) if row in running], device=tokens.device)
                 decoding.keep(kept)
-                rows, tokens = [row for row in rows if row in running], tokens[kept]
+                rows = [row for row in rows if row in running]
+                tokens = tokens[kept]
             decoding.advance(tokens)
             bound_reserve(tokens.device.type)
 
     def _generate(self, prompt: Ids, limit: int, number: int, on_token: OnToken | None = None) -> Ids:
-        stops, device = sorted(self._stops), self._model.device
+        stops = sorted(self._stops)
+        device = self._model.device
         config = GenerationConfig(do_sample=False, max_new_tokens=limit, eos_token_id=stops, pad_token_id=stops[0])
         ids = torch.tensor([prompt], device=device)
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
@@ -244,7 +253,8 @@ class Generator:
 
     def _mismatch(self, route: Route) -> str | None:
         ids = self._probe_ids
-        prompts, following = [ids[:12], ids[:4] + ids[12:13], ids[:4] + ids[13:16]], ids[5:7]
+        prompts = [ids[:12], ids[:4] + ids[12:13], ids[:4] + ids[13:16]]
+        following = ids[5:7]
 
         def reference() -> Tensor:
             expected = torch.stack([self._plain_logits(prompt, following) for prompt in prompts])
@@ -256,7 +266,8 @@ class Generator:
                 if prefix is not None and not prefix.is_whole:
                     return "its cache cannot be shared"
                 decoding = self._begin(prompts, prefix, route, len(following))
-                first, device = decoding.logits, decoding.logits.device
+                first = decoding.logits
+                device = decoding.logits.device
                 decoding.advance(torch.full((3,), following[0], device=device))
                 decoding.keep(torch.tensor([1, 2], device=device))
                 decoding.advance(torch.full((2,), following[1], device=device))

@@ -36,7 +36,8 @@ class HeldOutLoss:
     def __init__(self, predictor: Predictor, references: ReferenceScores | None) -> None:
         self._references = references
         self.coupled: list[tuple[Example, torch.Tensor]] = []
-        self._predictor, self._head = predictor, predictor.task.head
+        self._predictor = predictor
+        self._head = predictor.task.head
         self._module = ModelWithLoss(predictor.model, self._head)
         self._plan: LayoutPlan | None = None
         self.total = 0.0
@@ -86,7 +87,8 @@ class HeldOutLoss:
         if not self.items:
             return {}
         if isinstance(head := self._head, GroupLoss):
-            examples, values = [example for example, _ in self.coupled], torch.stack([v for _, v in self.coupled])
+            examples = [example for example, _ in self.coupled]
+            values = torch.stack([v for _, v in self.coupled])
             if head.needs_reference:
                 examples = (self._references or self.as_reference()).given_to(examples)
             return {

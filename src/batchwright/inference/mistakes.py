@@ -10,7 +10,8 @@ from statistics import fmean, median
 from batchwright.inference.predictor import Prediction
 from batchwright.tasks.base import Task
 
-_ROWS_LISTED, _CANDIDATES = 10, 200
+_ROWS_LISTED = 10
+_CANDIDATES = 200
 _TYPICAL_ROWS = 200
 _COVERAGES = (1, 0.9, 0.75, 0.5, 0.25)
 
@@ -50,7 +51,8 @@ class Mistakes:
 
     def add(self, predictions: Sequence[Prediction]) -> None:
         """Each has a reference."""
-        references, values = [one.reference for one in predictions], [one.value for one in predictions]
+        references = [one.reference for one in predictions]
+        values = [one.value for one in predictions]
         self._pairs.update(self._task.label_pairs(references, values))
         misses = [(miss, one) for one in predictions if (miss := self._task.miss(one.reference, one.fields))]
         self._worst = heapq.nlargest(_CANDIDATES, [*self._worst, *misses], key=lambda pair: pair[0])
@@ -73,7 +75,8 @@ class Mistakes:
 
     def classes(self) -> list[ClassScore]:
         """The weakest first."""
-        wanted, found = Counter[str | None](), Counter[str | None]()
+        wanted = Counter[str | None]()
+        found = Counter[str | None]()
         for (reference, value), count in self._pairs.items():
             wanted[reference] += count
             found[value] += count

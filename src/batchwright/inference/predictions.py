@@ -32,7 +32,9 @@ class Predictions:
             self._rows = BoundRows.open(source, data, options, need_target=False)
         else:
             self._rows = bind_texts(source, [text] if isinstance(text, str) else list(text), options)
-        recipe, self._speed, self._sampling = self._rows.recipe, speed, sampling
+        recipe = self._rows.recipe
+        self._speed = speed
+        self._sampling = sampling
         if self._rows.task.head.named_labels and not recipe.labels:
             raise no_trained_head(source)
         self._bad_rows = BadRows(options.bad_rows == "skip", suggests_skipping=text is None)

@@ -70,7 +70,8 @@ def load_for_use(
         require_head(source.loaded, head, "set task=")
         keep_four_bit_layout(source.loaded)
         return Loaded(source.loaded, [], ())
-    machine, four_bit = hardware.detect(distributed=False), options.four_bit
+    machine = hardware.detect(distributed=False)
+    four_bit = options.four_bit
     if four_bit is None:
         four_bit = bool(source.record and source.record.settings.get("four_bit"))
     precision = hardware.choose_precision(options.precision, machine, source.config)
@@ -82,7 +83,8 @@ def load_for_use(
             notify(f"The model runs in {precision}, since fp32 would not fit. Close calls may differ from fp32's.")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)  # for a new head
-        dtype, device = hardware.DTYPES[precision], torch.device(machine.device)
+        dtype = hardware.DTYPES[precision]
+        device = torch.device(machine.device)
         return load_model(source, head, labels, dtype=dtype, four_bit=four_bit, device=device)
 
 
@@ -120,11 +122,16 @@ class Predictor:
     def __init__(
         self, loaded: Loaded, source: ModelSource, recipe: Recipe, limits: BatchLimits, notify: Notify, most_tokens: int
     ) -> None:
-        self.model, self.recipe, self.limits, self.notify = loaded.model, recipe, limits, notify
+        self.model = loaded.model
+        self.recipe = recipe
+        self.limits = limits
+        self.notify = notify
         self.has_new_head = bool(loaded.new_parameters)
         self.task = task_of(recipe)
         self.encoder = self.task.encoder(source, recipe)
-        self._inner, self._source, self._most_tokens = without_adapter(self.model), source, most_tokens
+        self._inner = without_adapter(self.model)
+        self._source = source
+        self._most_tokens = most_tokens
         self._stops = _stop_tokens(self._inner, recipe)
         self._labeller = Labeller(self._inner, self.task.head, limits, notify)
         self._counts = Counter[str]()
@@ -177,7 +184,8 @@ class Predictor:
         """As `predict`, for one record. While a text is being written, `on_text` is given all of it so far."""
         if not self.task.head.generates:
             return self.predict([record], lambda _: None)[0]
-        prompt, so_far = self._usable(record, self.encoder.prompts([record])[0]), []
+        prompt = self._usable(record, self.encoder.prompts([record])[0])
+        so_far = []
         if isinstance(prompt, BadRow):
             return prompt
         prompt_ids = prompt.input_ids
@@ -218,7 +226,8 @@ class Predictor:
     def _usable(self, record: Record, prompt: Prompt | BadRow) -> Prompt | BadRow:
         if isinstance(prompt, BadRow):
             return prompt
-        tokenizer, size = self._source.tokenizer, self._source.vocabulary_size
+        tokenizer = self._source.tokenizer
+        size = self._source.vocabulary_size
         if size is not None and (token := max(max(each.input_ids) for each in (prompt, *prompt.more_windows))) >= size:
             problem = f"the model has no embedding for the token {tokenizer.convert_ids_to_tokens(token)!r}"
             return BadRow(record.place, problem, "Use the model's own tokenizer.")
@@ -275,7 +284,8 @@ class Predictor:
     def _text(self, prompt: Ids, ids: Ids) -> str:
         # Decoded alone, a SentencePiece answer would lose its first space.
         context = prompt[-_CONTEXT_TOKENS:] if self.task.head.predicts_next else []
-        before, whole = self._decode(context), self._decode(context + ids)
+        before = self._decode(context)
+        whole = self._decode(context + ids)
         text = whole[len(before) :] if whole.startswith(before) else self._decode(ids)
         return _LEADING_SPACE.sub("", text.rstrip()) if self.task.learns_answers else text
 

@@ -37,7 +37,8 @@ class Sampling:
         """A token for each row of `logits`, which takes one number from its rng."""
         if not self.temperature:
             return logits.max(-1).indices  # in 16 bits on a CPU, `argmax` takes five times as long
-        logits, tokens = logits.float(), None
+        logits = logits.float()
+        tokens = None
         # A temperature near 0 would overflow the logits, or round to 0 itself.
         chances = ((logits - logits.amax(-1, keepdim=True)) / max(self.temperature, 1e-20)).softmax(-1)
         if self.top_p < 1:

@@ -80,7 +80,9 @@ def evaluate_model(
 
 def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> ReferenceScores | None:
     """The reference is gone before the model itself is loaded. None where the model is its own reference."""
-    head, source, options = rows.task.head, rows.source, rows.options
+    head = rows.task.head
+    source = rows.source
+    options = rows.options
     if not needs_reference(head):
         return None
     named = options.reference or (source.record.data_options.get("reference") if source.record else None)
@@ -117,7 +119,8 @@ def score(
     on_rows: OnRows = lambda _: None,
 ) -> Scores:
     """Of each row, only its prediction and its reference are kept."""
-    loss, tally = HeldOutLoss(predictor, references), _Tally(predictor, metric)
+    loss = HeldOutLoss(predictor, references)
+    tally = _Tally(predictor, metric)
     for window in windows(records):
         good = without_bad(window, bad_rows)
         if with_loss and good:
@@ -137,7 +140,9 @@ def score(
 
 class _Tally:
     def __init__(self, predictor: Predictor, metric: UserMetric | None) -> None:
-        self.rows, self._predictor, self._metric = 0, predictor, metric
+        self.rows = 0
+        self._predictor = predictor
+        self._metric = metric
         self._mistakes = Mistakes(predictor.task)
         self._samples: list[Prediction] = []
         self._values: list[Answer] = []

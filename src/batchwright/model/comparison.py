@@ -14,9 +14,12 @@ Gradient = dict[str, Tensor]
 GRADIENT_IN_FP32 = 1e-2
 """One ReLU that rounding tips over changes a gradient by far more than it does the logits."""
 NOISE_DRAWS = 3
-_FP32, _FP16, _BF16 = 1e-4, 2e-2, 8e-2
+_FP32 = 1e-4
+_FP16 = 2e-2
+_BF16 = 8e-2
 # In 16 bits, two right results lie about one noise apart. A wrong one is off by about its own size.
-_NOISES, _MOST_ALLOWED = 3, 0.3
+_NOISES = 3
+_MOST_ALLOWED = 0.3
 _LEAST_ROUNDINGS = 4
 _MOST_IN_A_GRADIENT = 0.9
 """A deep model's worst gradient can be mostly noise in bf16. One that is missing is off by 1."""

@@ -42,7 +42,8 @@ def without_outside_hooks(model: nn.Module) -> Patches:
 
 def embed_padded(patches: Patches, embedding: nn.Module, padded_ids: Tensor, stream: Stream) -> None:
     """Call the embedding and its hooks on the padded batch, which costs next to nothing, and pack what they give."""
-    slots, source = on_device(stream.slots, padded_ids.device), on_device(stream.source, padded_ids.device)
+    slots = on_device(stream.slots, padded_ids.device)
+    source = on_device(stream.source, padded_ids.device)
 
     def call(plain: Callable[[Tensor], Tensor], ids: Tensor) -> Tensor:
         if ids.numel() != len(stream):
@@ -57,7 +58,8 @@ def embed_padded(patches: Patches, embedding: nn.Module, padded_ids: Tensor, str
 def wants_its_gradient(tensor: Tensor) -> Callable[[], bool]:
     """Tells later whether the caller has since asked for the tensor's gradient. It does not keep the tensor alive."""
     with tensor.register_hook(lambda _: None) as handle:
-        hooks, alive = handle.hooks_dict_ref(), weakref.ref(tensor)
+        hooks = handle.hooks_dict_ref()
+        alive = weakref.ref(tensor)
     ours = set(hooks)
 
     def is_wanted() -> bool:

@@ -63,7 +63,8 @@ def speed_up_in_place(model: Any) -> str | None:
         return None
     if (hook := hook_on_a_layer(inner)) is not None:
         return f"Its layers would see other shapes, and {hook}."
-    module, examples = ModelWithLoss(model, head), _probe_examples(model.config, head)
+    module = ModelWithLoss(model, head)
+    examples = _probe_examples(model.config, head)
     with without_outside_hooks(model).applied():
         verdict = choose_layout(module, examples, "auto", longest=position_limit(model.config) or 0)
         if verdict.plan.layout == "padded":
@@ -122,7 +123,10 @@ def _warn(reason: str) -> None:
 
 class _FastForward:
     def __init__(self, model: Any, plan: LayoutPlan, shortcuts: Shortcuts, habits: PaddingHabits) -> None:
-        self._model, self._plan, self._shortcuts, self._habits = model, plan, shortcuts, habits
+        self._model = model
+        self._plan = plan
+        self._shortcuts = shortcuts
+        self._habits = habits
         self._stacks = {stack: Stack(stack) for stack in stacks(model) if stack is not None}
         self._seen_in_backward: str | None = None
         # These describe the model's call in progress to its stack, and back.
@@ -249,7 +253,8 @@ class _FastForward:
         return not (stack.training or torch.is_grad_enabled() or self._labelled)
 
     def _obstacle(self, stack: Any, inputs: dict[str, Any], tokens: Tensor) -> str | None:
-        mask, config = inputs.get("attention_mask"), stack.config.get_text_config()
+        mask = inputs.get("attention_mask")
+        config = stack.config.get_text_config()
         if (reason := self._seen_in_backward or hook_on_a_layer(self._model)) is not None:
             return reason
         if self._reads_padding:
@@ -291,7 +296,9 @@ class _FastForward:
         return patches
 
     def _patch_head(self, patches: Patches, model: Any, targets: Tensor | None) -> None:
-        projection, plain_loss, sums = model.get_output_embeddings(), model.loss_function, []
+        projection = model.get_output_embeddings()
+        plain_loss = model.loss_function
+        sums = []
         own_loss = plain_loss is ForCausalLMLoss and is_linear(projection) and "forward" not in vars(projection)
 
         def project(plain: Callable[[Tensor], Tensor], hidden: Tensor) -> Tensor:
@@ -312,7 +319,8 @@ class _FastForward:
         def loss_function(*args: Any, **kwargs: Any) -> Any:
             if not sums:
                 return plain_loss(*args, **kwargs)
-            (total, read), items = sums[0], kwargs.get("num_items_in_batch")
+            (total, read) = sums[0]
+            items = kwargs.get("num_items_in_batch")
             self._loss_without_logits = total
             return total / (read.sum() if items is None else torch.as_tensor(items).to(total.device))
 

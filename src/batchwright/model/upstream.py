@@ -29,12 +29,14 @@ CALL_WITH_HOOKS = "_call_impl"
 # torch: attributes of a module
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
 # Ollama: keys of a chat request and of its reply
-RENDER_ONLY, RENDERED = "_debug_render_only", "_debug_info"
+RENDER_ONLY = "_debug_render_only"
+RENDERED = "_debug_info"
 
 
 def all_modules(root: Any) -> list[Any]:
     """`root.modules()` in another order, and several times faster. Every pass needs it, and a GPU waits meanwhile."""
-    found, seen = [root], {None, root}
+    found = [root]
+    seen = {None, root}
     for module in found:
         for child in module._modules.values():
             if child not in seen:
@@ -92,7 +94,8 @@ def without_transformers_bars() -> Iterator[None]:
     """The public `disable_progress_bar()` would hide the hub's download bars as well."""
     from transformers.utils import logging
 
-    before, logging._tqdm_active = logging._tqdm_active, False
+    before = logging._tqdm_active
+    logging._tqdm_active = False
     try:
         yield
     finally:

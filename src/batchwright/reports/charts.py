@@ -12,11 +12,16 @@ Bin = tuple[int, int, int]
 """The first and the last value that it holds, and how many."""
 Point = tuple[float, float]
 
-_WIDTH, _HEIGHT = 440, 250
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 420, 26, 206
+_WIDTH = 440
+_HEIGHT = 250
+_LEFT = 54
+_RIGHT = 420
+_TOP = 26
+_BOTTOM = 206
 _MOST_POINTS = 600
 _MOST_DOTS = 30
-_COLOURS, _DASHES = 6, "━╍┅"
+_COLOURS = 6
+_DASHES = "━╍┅"
 
 
 @dataclass(frozen=True)
@@ -62,7 +67,8 @@ def lines(series: Mapping[str, Sequence[Point]], x_label: str, y_label: str) -> 
         return Markup("<p>Nothing to draw.</p>")
     xs, ys = zip(*(point for points in drawn.values() for point in points), strict=True)
     x = _Axis(min(xs), max(xs) if max(xs) > min(xs) else min(xs) + 1, _LEFT, _RIGHT, whole=max(xs) - min(xs) >= 1)
-    low, high = min(0, *ys), max(0, *ys)
+    low = min(0, *ys)
+    high = max(0, *ys)
     y = _Axis(low, low + ((high - low) * 1.05 or 1), _BOTTOM, _TOP)
     # By a series' place among all, so that it looks the same in each chart. 18 get a look of their own.
     looks = {name: (n % _COLOURS, (n + n // _COLOURS) % len(_DASHES)) for n, name in enumerate(series)}

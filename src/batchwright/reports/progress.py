@@ -18,7 +18,8 @@ from batchwright.run.record import SOURCE_LOSS
 OnRows = Callable[[int], None]
 """Is told how many more rows are done."""
 
-_SECONDS_BETWEEN_FRAMES, _SECONDS_BETWEEN_LINES = 0.1, 15
+_SECONDS_BETWEEN_FRAMES = 0.1
+_SECONDS_BETWEEN_LINES = 15
 _LINES_PER_RUN = 20
 
 
@@ -36,10 +37,8 @@ class _NotebookLine:
     @classmethod
     def show(cls, text: str, done: int, total: int | None) -> None:
         bar = f'<progress value="{done}" max="{total}"></progress> ' if total else ""
-        content, cell = (
-            {"text/plain": text, "text/html": f"{bar}<code>{escape(text)}</code>"},
-            cls.shell().execution_count,
-        )
+        content = {"text/plain": text, "text/html": f"{bar}<code>{escape(text)}</code>"}
+        cell = cls.shell().execution_count
         if cls._of_cell and cls._of_cell[0] == cell:
             cls._of_cell[1].update(content, raw=True)
         else:
@@ -114,7 +113,8 @@ class TrainingProgress:
     """The observer of a run that a person watches."""
 
     def __init__(self, display: ProgressDisplay, steps: int) -> None:
-        self._display, self._steps = display, steps
+        self._display = display
+        self._steps = steps
         self._recent: deque[dict[str, Any]] = deque(maxlen=20)
 
     def notice(self, text: str) -> None:
@@ -127,7 +127,8 @@ class TrainingProgress:
             self.notice(f"Going on after step {steps_done:,}.")
 
     def stepped(self, line: dict[str, Any]) -> bool:
-        step, is_first = line["step"], not self._recent
+        step = line["step"]
+        is_first = not self._recent
         self._recent.append(line)
         due = is_first or step % max(1, self._steps // _LINES_PER_RUN) == 0 or step == self._steps
         self._display.update("step", step, self._steps, self._status(line), due=due)

@@ -237,13 +237,15 @@ def _are_same(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 def _in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str, torch.Tensor]]:
     """Groups of about a gigabyte, so that the host never holds a sharded model whole."""
-    group, size = {}, 0
+    group = {}
+    size = 0
     for key, tensor in tensors:
         group[key] = tensor.to("cpu", memory_format=torch.contiguous_format, copy=True)
         size += tensor.nbytes
         if size >= BYTES_PER_FILE:
             yield group
-            group, size = {}, 0
+            group = {}
+            size = 0
     if group:
         yield group
 

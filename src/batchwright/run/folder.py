@@ -38,7 +38,8 @@ from batchwright.writing import (
 )
 
 _LOCK = ".batchwright.lock"
-_STAGING, _READY = ".batchwright.staging", ".batchwright.ready"
+_STAGING = ".batchwright.staging"
+_READY = ".batchwright.ready"
 _REPLACED = ".replaced.json"
 _CONFIGS = ("config.json", "adapter_config.json")
 _STEP_KEYS = {"step", "loss", "tokens", "computed_tokens", "seconds"}
@@ -96,7 +97,8 @@ class RunFolder:
 
     def steps(self) -> list[dict[str, Any]]:
         """One object a step. A line that a crash tore, or that was damaged later, is passed over."""
-        path, steps = self.path / STEP_LOG, []
+        path = self.path / STEP_LOG
+        steps = []
         for text in path.read_bytes().splitlines() if path.is_file() else []:
             with suppress(ValueError):
                 if isinstance(line := json.loads(text), dict) and _is_a_step(line):

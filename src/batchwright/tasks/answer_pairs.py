@@ -217,7 +217,8 @@ def _paired(chosen: Record, rejected: Record) -> PairRecord:
     """Join two answers to a pair. Of two conversations, all that they open with is the prompt."""
     if not (chosen.conversation and rejected.conversation):
         return _as_pair(chosen, rejected=rejected)
-    better, worse = chosen.conversation, rejected.conversation
+    better = chosen.conversation
+    worse = rejected.conversation
     same = [one.message == other.message for one, other in zip(better.turns[:-1], worse.turns[:-1], strict=False)]
     start = [*same, False].index(False)
     rejected = replace(rejected, conversation=_answered_from(worse, start))

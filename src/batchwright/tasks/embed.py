@@ -103,7 +103,8 @@ class VectorHead(GroupLoss):
 
     def read(self, output: ModelOutput, mask: Tensor) -> Tensor:
         """Pool the hidden states to [B, hidden]."""
-        states, padding = output.last_hidden_state.float(), mask[..., None] == 0
+        states = output.last_hidden_state.float()
+        padding = mask[..., None] == 0
         if self.pooling == "mean":
             vectors = states.masked_fill(padding, 0).sum(1) / mask.sum(1, keepdim=True)
         elif self.pooling == "max":
@@ -152,8 +153,11 @@ def _similarity_blocks(values: Tensor, examples: Sequence[Example]) -> Iterator[
     """
     numbers: dict[tuple[int, ...], int] = {}
     identities = torch.tensor([numbers.setdefault(tuple(each.input_ids), len(numbers)) for each in examples])
-    queries, texts = positions_of(examples, QUERY), positions_of(examples, POSITIVE) + positions_of(examples, NEGATIVE)
-    asked, offered, vectors = identities[queries], identities[texts], functional.normalize(values, dim=-1)
+    queries = positions_of(examples, QUERY)
+    texts = positions_of(examples, POSITIVE) + positions_of(examples, NEGATIVE)
+    asked = identities[queries]
+    offered = identities[texts]
+    vectors = functional.normalize(values, dim=-1)
     order = torch.arange(len(texts))
     firsts = torch.full((len(numbers),), len(texts)).scatter_reduce(0, offered, order, "amin")[offered] == order
     candidates = vectors[texts].T
@@ -251,7 +255,8 @@ class MatchEncoder(Encoder[MatchRecord]):
         self.recipe = recipe
         self._task = task
         self._inputs = InputEncoder(Frame.around_text(Codec(source.tokenizer)), keep_cue=False)
-        query, document = task.prompt(QUERY), task.prompt(POSITIVE)
+        query = task.prompt(QUERY)
+        document = task.prompt(POSITIVE)
         prompts = (
             f"Queries start with {query!r}, and documents with {document!r}." if query or document else _NO_PROMPTS
         )

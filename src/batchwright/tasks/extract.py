@@ -115,7 +115,8 @@ def _quotes(rows: Detection) -> bool:
     """Unasked, the model must be one that cannot write, and most answers must stand in their passage."""
     if rows.asked or rows.can_write or "target" not in rows.taken:
         return rows.asked is not None
-    answers, passages = rows.column("target"), rows.column("second")
+    answers = rows.column("target")
+    passages = rows.column("second")
     if answers.kind in ("object", "objects", "spans"):
         return True
     quoted = sum(_is_quoted(*cells) for cells in zip(answers.cells, passages.cells, strict=True))
@@ -243,7 +244,9 @@ class WindowEncoder(Encoder[PassageRecord]):
             raise BatchwrightError(
                 f"The tokenizer of {source.name} does not say which characters a token covers.", "Choose another model."
             )
-        self.recipe, self._codec, self._typed = recipe, Codec(source.tokenizer), takes_token_types(source)
+        self.recipe = recipe
+        self._codec = Codec(source.tokenizer)
+        self._typed = takes_token_types(source)
         self._refuses_blanks = refuses_blanks
         self._tally = Counter[str]()
         self._frame = frame = Frame.around_pair(self._codec)
@@ -281,7 +284,8 @@ class WindowEncoder(Encoder[PassageRecord]):
         if self._questions.is_empty(question) or not ids:
             return no_tokens(record, "input")
         frame = self._frame
-        start, size = question.ids + frame.middle, self._room - (len(question.ids) - len(frame.head))
+        start = question.ids + frame.middle
+        size = self._room - (len(question.ids) - len(frame.head))
         overlap = min(OVERLAP, size // 2)
 
         def window(first: int) -> Window:
@@ -296,7 +300,8 @@ class WindowEncoder(Encoder[PassageRecord]):
         """Of several right answers, the first is learned."""
         if record.spans == LEFT_BLANK and self._refuses_blanks:
             return BadRow(record.place, "the answer is missing", _FILL_IN)
-        each, warnings = prompt.windows, []
+        each = prompt.windows
+        warnings = []
         labels = [ELSEWHERE] * len(each)
         if record.spans and not record.has_no_answer(self._refuses_blanks):
             text, start = record.spans[0]
@@ -410,7 +415,8 @@ class Extract(Task[PassageRecord]):
                 "prediction_score": short(score),
             }
         text = output.record.passage[start:end]
-        start, text = end - len(text.lstrip()), text.strip()  # some tokens hold the space before their word
+        start = end - len(text.lstrip())
+        text = text.strip()  # some tokens hold the space before their word
         span = {"prediction_start": start, "prediction_end": start + len(text)}
         return {"prediction": text, **span, "prediction_score": short(score)}
 

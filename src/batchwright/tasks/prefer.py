@@ -75,14 +75,16 @@ class PreferenceHead(GroupLoss, CausalHead):
     def summed_loss(self, values: Tensor, examples: Sequence[Example], step: Sequence[Example]) -> Tensor:
         known = [(example.reference, self.items(example), example.weight) for example in examples]
         reference, lengths, weights = values.new_tensor(known).T
-        chosen, rejected = positions_of(examples, CHOSEN), positions_of(examples, REJECTED)
+        chosen = positions_of(examples, CHOSEN)
+        rejected = positions_of(examples, REJECTED)
         scores = self._scores(values, reference, lengths)
         if self.loss == "kto":
             mismatched = scores[positions_of(examples, MISMATCHED)].detach()
             usual = (mismatched.sum() / max(1, len(mismatched))).clamp(min=0)
             gains = self.beta * (scores - usual)
             return torch.cat([(weights * (-gains).sigmoid())[chosen], (weights * gains.sigmoid())[rejected]]).sum()
-        margins, supervised = scores[chosen] - scores[rejected], values.new_zeros(())
+        margins = scores[chosen] - scores[rejected]
+        supervised = values.new_zeros(())
         if self.loss == "ipo":
             terms = (margins - 1 / (2 * self.beta)).square()
         elif self.loss == "orpo":
@@ -105,7 +107,8 @@ class PreferenceHead(GroupLoss, CausalHead):
     def figures(self, values: Tensor, examples: Sequence[Example]) -> Metrics:
         reference, lengths = values.new_tensor([(example.reference, self.items(example)) for example in examples]).T
         rewards = self.beta * self._scores(values, reference, lengths)
-        chosen, rejected = positions_of(examples, CHOSEN), positions_of(examples, REJECTED)
+        chosen = positions_of(examples, CHOSEN)
+        rejected = positions_of(examples, REJECTED)
         if self.loss == "kto":
             margins = values.new_tensor([*rewards[chosen].tolist(), *(-rewards[rejected]).tolist()])
         else:
@@ -125,8 +128,10 @@ class PreferenceEncoder(Encoder[PairRecord]):
     """Each answer is encoded as supervised training would, and a pair is then cut alike."""
 
     def __init__(self, answers: Encoder[Record], helper_side: str | None) -> None:
-        self._answers, self.recipe = answers, answers.recipe
-        self.stop_token_ids, self.template_token_ids = answers.stop_token_ids, answers.template_token_ids
+        self._answers = answers
+        self.recipe = answers.recipe
+        self.stop_token_ids = answers.stop_token_ids
+        self.template_token_ids = answers.template_token_ids
         self._helper_side = helper_side
         self._tally = Counter[str]()
 
@@ -150,12 +155,14 @@ class PreferenceEncoder(Encoder[PairRecord]):
         return rows
 
     def take_tally(self) -> Counter[str]:
-        tally, self._tally = self._tally + self._answers.take_tally(), Counter()
+        tally = self._tally + self._answers.take_tally()
+        self._tally = Counter()
         return tally
 
     def conclude(self, tally: Counter[str]) -> None:
         self._answers.conclude(tally)
-        self.notices, self.remarks = self._answers.notices, tuple(_biases(tally))
+        self.notices = self._answers.notices
+        self.remarks = tuple(_biases(tally))
 
     def _row(self, record: Record, results: dict[str, Encoded | BadRow]) -> Encoded | BadRow:
         sides: dict[str, Encoded] = {}

@@ -335,7 +335,8 @@ class Tag(Task[WordsRecord]):
         starts = output.prompt.word_starts
         scores, ids = (values.tolist() for values in output.logits.softmax(-1).max(-1))
         tags = [None if start is None else output.labels[ids[start]] for start in starts]
-        text, offsets = output.record.raw_text or " ".join(words), output.record.offsets or _offsets_when_joined(words)
+        text = output.record.raw_text or " ".join(words)
+        offsets = output.record.offsets or _offsets_when_joined(words)
         found = [
             {
                 **span._asdict(),

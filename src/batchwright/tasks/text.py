@@ -58,7 +58,9 @@ class _BlockEncoder(Encoder[Record]):
     def __init__(self, recipe: Recipe, frame: Frame, *, least: int) -> None:
         """`least`: the fewest tokens of text with which a block can teach something."""
         assert recipe.max_length is not None
-        self.recipe, self._frame, self._codec = recipe, frame, frame.codec
+        self.recipe = recipe
+        self._frame = frame
+        self._codec = frame.codec
         special = len(frame.head) + len(frame.tail)
         self._room = recipe.max_length - special
         if self._room < least:
@@ -98,7 +100,8 @@ class CausalTextEncoder(_BlockEncoder):
     def _examples(self, ids: list[int]) -> list[Example]:
         if not (ids := self._frame.without_trailing(self._end, ids)):
             return []
-        head, blocks = self._frame.head, self._blocks([*ids, self._end])
+        head = self._frame.head
+        blocks = self._blocks([*ids, self._end])
         if not head and len(blocks[-1]) == 1:
             # A block's first token is not predicted, so the end token needs one before it.
             blocks[-1].insert(0, blocks[-2].pop())
@@ -131,7 +134,8 @@ class MaskedTextEncoder(_BlockEncoder):
         positions = range(len(head), len(head) + len(block))
         candidates = [position for position in positions if ids[position] not in self._special] or positions
         for position in draw.sample(candidates, max(1, round(_CHOSEN_SHARE * len(candidates)))):
-            labels[position], fate = ids[position], draw.random()
+            labels[position] = ids[position]
+            fate = draw.random()
             if fate < _MASKED_SHARE:
                 ids[position] = self._mask
             elif fate < _MASKED_SHARE + _RANDOM_SHARE:

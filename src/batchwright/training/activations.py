@@ -85,7 +85,8 @@ class Activations:
         return group if tokens(group) > _MUCH_SHARING * computed_tokens(group, plan) else []
 
     def _setup(self, settings: Settings, shape: PassShape) -> PassSetup:
-        compute, sharding = DTYPES[settings.precision], settings.engine in ("fsdp", "deepspeed")
+        compute = DTYPES[settings.precision]
+        sharding = settings.engine in ("fsdp", "deepspeed")
         packs = settings.layout != "padded" and self._packs
         # Packed weights are widened for each product, and never kept so.
         narrow = sharding or is_packed(self.size, settings) or weight_width(self.size, settings) < 4
@@ -108,7 +109,8 @@ class Activations:
 
 def _longest_examples(blueprint: Blueprint, shape: PassShape, *, uneven: bool) -> list[Example]:
     """A pass full of them, with every token supervised. Examples of one length would spare the gathering of tiles."""
-    head, (count, rest) = blueprint.head, divmod(shape.tokens, shape.longest)
+    head = blueprint.head
+    (count, rest) = divmod(shape.tokens, shape.longest)
     lengths = [shape.longest] * count + [rest] * (uneven and rest > 3)
     if uneven and len(set(lengths)) == 1 and count > 1:
         lengths[0] -= 1

@@ -33,7 +33,8 @@ class Callbacks:
         try:
             answers = [function(dict(line)) for function in self._functions]
         except Exception as error:
-            self._error, self._functions = error, ()
+            self._error = error
+            self._functions = ()
             self._stop.ask()
             return False
         # Not just any true value: `file.write` returns a count.
@@ -48,8 +49,10 @@ class WithCallbacks:
     """An observer that tells the callbacks too."""
 
     def __init__(self, observer: Observer, callbacks: Callbacks) -> None:
-        self.notice, self.began = observer.notice, observer.began
-        self._observer, self._callbacks = observer, callbacks
+        self.notice = observer.notice
+        self.began = observer.began
+        self._observer = observer
+        self._callbacks = callbacks
 
     def stepped(self, line: dict[str, Any]) -> bool:
         self._observer.stepped(line)

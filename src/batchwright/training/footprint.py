@@ -54,8 +54,10 @@ def frozen_bytes(size: ModelSize, settings: Settings) -> float:
 
 
 def footprint(size: ModelSize, settings: Settings) -> Footprint:
-    working, ranks = DTYPES[settings.precision].itemsize, settings.processes
-    trained, frozen = trained_parameters(size, settings), frozen_bytes(size, settings)
+    working = DTYPES[settings.precision].itemsize
+    ranks = settings.processes
+    trained = trained_parameters(size, settings)
+    frozen = frozen_bytes(size, settings)
     moments = _MOMENT_BYTES[settings.optimizer]
     # The block in use and the next, one in transit, and all that lies outside the blocks.
     gathered = working * (3 * size.largest_block + size.outside_blocks) if settings.shards_weights else 0
@@ -115,5 +117,6 @@ def disk_bytes(size: ModelSize, settings: Settings, *, by_the_clock: bool) -> fl
     if settings.keep_best:
         written += -(-settings.max_steps // settings.eval_every)
     # Each one that is kept also keeps its best step's. An old one goes only once the new one is whole.
-    kept, each = settings.keep_checkpoints + settings.keep_best, checkpoint_bytes(size, settings)
+    kept = settings.keep_checkpoints + settings.keep_best
+    each = checkpoint_bytes(size, settings)
     return max(min(written, kept + 1) * each, min(written, kept) * each + model_bytes(size, settings))

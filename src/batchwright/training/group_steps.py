@@ -63,7 +63,8 @@ class GroupStepRunner(StepRunner):
         held = ((row.examples for row in source.eval) for source in self.data.sources if source.eval)
         chunks = chain.from_iterable(map(self._in_chunks, [steps.drawn(self.settings.max_steps), *held]))
         self.observer.notice("Scoring the answers with the reference model, once for the whole run.")
-        scores, began = ReferenceScores(), time.monotonic()
+        scores = ReferenceScores()
+        began = time.monotonic()
         told = began
         for examples in chunks:
             scores.add(examples, self._evaluated(examples).tolist())

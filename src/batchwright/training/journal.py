@@ -35,7 +35,9 @@ _SECONDS_BETWEEN_TRIES = 5
 
 class RunWriter:
     def __init__(self, passes: StepRunner, state: TrainingState) -> None:
-        self.passes, self.state, self.engine = passes, state, passes.engine
+        self.passes = passes
+        self.state = state
+        self.engine = passes.engine
         self.folder = self.engine.run.folder
         self._steps_before = state.step
         self._begun = False
@@ -164,7 +166,8 @@ class RunWriter:
 
     def _refuse_diverged(self, finite: bool) -> None:
         """No later step's loss will show what the last update did."""
-        state, settings = self.state, self.engine.settings
+        state = self.state
+        settings = self.engine.settings
         lost_eval = state.eval_loss_before is not None and state.eval_loss is None and not state.best_step
         # In fp16 an evaluation can overflow while the weights are sound.
         if (lost_eval and settings.precision != "fp16") or not finite:

@@ -72,7 +72,8 @@ def _start(rank: int, count: int, scratch: Path) -> subprocess.Popen[bytes]:
 
 
 def _watch(processes: list[subprocess.Popen[bytes]], scratch: Path, observer: Observer, stop: StopRequest) -> None:
-    training, answers = False, (scratch / worker.ANSWERS).exists()
+    training = False
+    answers = (scratch / worker.ANSWERS).exists()
     with (scratch / worker.EVENTS).open("rb") as events:
         while True:
             codes = [process.poll() for process in processes]

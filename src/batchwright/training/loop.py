@@ -132,7 +132,9 @@ def _evaluate(passes: StepRunner, state: TrainingState) -> dict[str, float | Non
     if passes.settings.keep_best:
         state.evals_since_best += 1
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
-            state.best_step, state.best_loss, state.evals_since_best = state.step, loss, 0
+            state.best_step = state.step
+            state.best_loss = loss
+            state.evals_since_best = 0
     if state.best_step in (None, state.step):
         state.figures |= each
     return {"eval_loss": loss, **{f"eval_{name.removeprefix('eval_')}": value for name, value in each.items()}}

@@ -32,7 +32,8 @@ RESERVE = {"cpu": 0.25 * 2**30, "mps": 0.5 * 2**30, "cuda": 1.0 * 2**30}
 """For all that is no tensor: libraries, and a GPU's context."""
 
 # Factors on a pass: for the gaps that an allocator leaves, and for a micro-batch that we choose ourselves.
-_GAPS, _MARGIN = 1.1, 1.5
+_GAPS = 1.1
+_MARGIN = 1.5
 _SHORTEST_USEFUL = 64
 
 
@@ -107,7 +108,8 @@ class MemoryBudget:
 
     def host_bytes(self, settings: Settings) -> float:
         """Beside a GPU: what offload keeps there, and the more of loading and saving."""
-        size, processes = self.size, self.local_processes
+        size = self.size
+        processes = self.local_processes
         passing = max(reading_bytes(size, settings) * processes, writing_bytes(size, settings))
         return footprint(size, settings).host * processes + passing
 
@@ -159,7 +161,8 @@ class MemoryBudget:
         return PassShape(tokens, longest, min(self.longest_target, longest - 1), is_whole_step=tokens >= step)
 
     def _in_a_step(self, settings: Settings, shape: PassShape, margin: float, *, always_trace: bool = False) -> float:
-        held, rough = footprint(self.size, settings), self._activations.roughly(settings, shape)
+        held = footprint(self.size, settings)
+        rough = self._activations.roughly(settings, shape)
         # Tracing takes a second, which is wasted on a pass that is lost in the reserve, attention scores and all.
         is_tiny = rough * (1 + shape.longest / 64) < RESERVE["cpu"] / 2
         if self.is_measured or not margin or (not always_trace and (is_tiny or held.device > self._available)):
@@ -170,7 +173,8 @@ class MemoryBudget:
         return held.device + max(in_a_pass, update_bytes(self.size, settings))
 
     def _needed(self, settings: Settings, shape: PassShape, margin: float) -> float:
-        held, reserve = footprint(self.size, settings), RESERVE[self.hardware.device]
+        held = footprint(self.size, settings)
+        reserve = RESERVE[self.hardware.device]
         each = self._in_a_step(settings, shape, margin)
         if self.hardware.device == "cuda":
             return each + reserve
@@ -187,7 +191,9 @@ class MemoryBudget:
         where = f"on the {self.hardware.name}"
         passes = "before any pass" if self._is_a_guess else f"{self.largest_pass(settings):,} tokens at a time"
         if needed <= available:
-            needed, available, where = self.host_bytes(settings), self.hardware.host_memory, "in host memory"
+            needed = self.host_bytes(settings)
+            available = self.hardware.host_memory
+            where = "in host memory"
         cures = "".join(f"\n  {cure}" for cure in self._cures(settings))
         return BatchwrightError(
             f"This run needs about {gibibytes(needed)} {where}, where {gibibytes(available)} are free "

@@ -31,14 +31,18 @@ def weights_are_finite(engine: Engine) -> bool:
 
 def gather_weights(engine: Engine) -> Iterator[Weights]:
     """On the main rank, the state to save, one file's worth at a time. All ranks must go through it together."""
-    model, is_adapter = engine.module.model, _has_adapter(engine.module.model)
+    model = engine.module.model
+    is_adapter = _has_adapter(engine.module.model)
     aliases: dict[int, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         aliases.setdefault(id(parameter), []).append(name)
-    group, size, block = stored_buffers(model), 0, ""
+    group = stored_buffers(model)
+    size = 0
+    block = ""
     for name in _names_to_save(engine):
         # transformers may save several tensors of a block as one, so a block stays in one file.
-        previous, block = block, re.sub(r"(\.\d+)\..*", r"\1", name)
+        previous = block
+        block = re.sub(r"(\.\d+)\..*", r"\1", name)
         if size >= BYTES_PER_FILE and block != previous and not is_adapter:
             yield group
             group.clear()
@@ -68,7 +72,8 @@ def _gathered(engine: Engine, name: str) -> torch.Tensor:
 
 def write_model(engine: Engine, groups: Iterator[Weights], folder: Path) -> None:
     """On the main rank. `groups` is its `gather_weights`, which the others go through meanwhile."""
-    run, model = engine.run, engine.module.model
+    run = engine.run
+    model = engine.module.model
     plain = without_adapter(model)
     generates = run.head.generates
     if generates:
@@ -118,7 +123,9 @@ def _let_table_grow(file: Path, size: int | None) -> None:
 
 def _generation_config(model: Any, run: Run) -> Any:
     """Greedy, and ending where training taught it to. Inherited beams, penalties and lengths suit another task."""
-    inherited, tokenizer, recipe = model.generation_config, run.source.tokenizer, run.recipe
+    inherited = model.generation_config
+    tokenizer = run.source.tokenizer
+    recipe = run.recipe
     stops = list(recipe.stop_token_ids)
     longest_answer = recipe.answer_limit()
     return transformers.GenerationConfig(

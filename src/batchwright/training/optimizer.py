@@ -53,13 +53,15 @@ class LossScale:
 
     def lower(self) -> bool:
         """False where the scale is already too low to be the cause."""
-        self.value, self.steady_steps = self.value / 2, 0
+        self.value = self.value / 2
+        self.steady_steps = 0
         return self.value >= 2.0**-4
 
     def note_success(self) -> None:
         self.steady_steps += 1
         if self.steady_steps == 1000:
-            self.value, self.steady_steps = self.value * 2, 0
+            self.value = self.value * 2
+            self.steady_steps = 0
 
     def to_json(self) -> dict[str, float]:
         return {"value": self.value, "steady_steps": self.steady_steps}

@@ -105,8 +105,10 @@ class Request:
 
 def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks) -> Request:
     """The call wins over its config file, that over a DeepSpeed config, and that over `accelerate launch`."""
-    given, listed_in_file = with_config_file({"model": model, "data": data, **options}), data is None
-    model, data = given.pop("model", None), given.pop("data", None)
+    given = with_config_file({"model": model, "data": data, **options})
+    listed_in_file = data is None
+    model = given.pop("model", None)
+    data = given.pop("data", None)
     _refuse_code_of_a_config(given, options)
     if callable(given.get("metric")):  # which, unlike its name in a file, no command can repeat
         del given["metric"]
@@ -118,7 +120,8 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
             f"There is no {'MODEL' if model is None else 'DATA'} to train with.",
             "Run: batchwright train MODEL DATA, or give `model:` and `data:` in the --config file.",
         )
-    launched, (plain, lora_config) = options_from_accelerate(), unpack_lora_config(given)
+    launched = options_from_accelerate()
+    (plain, lora_config) = unpack_lora_config(given)
     scale = build(ScaleOptions, launched | given)
     config = zero_config.read_config(scale.deepspeed_config) if scale.deepspeed_config else None
     fixed = zero_config.options_in(config, count_processes(scale.processes, ranks)) if config else {}
@@ -227,7 +230,8 @@ def count_processes(asked: int | None, ranks: Ranks) -> int:
 
 def choose_engine(options: ScaleOptions, ranks: Ranks) -> ScaleOptions:
     """The options with `processes`, `engine` and `zero_stage` decided. No engine means one plain process."""
-    processes, engine = count_processes(options.processes, ranks), options.engine
+    processes = count_processes(options.processes, ranks)
+    engine = options.engine
     if options.zero_stage or options.offload or options.deepspeed_config:
         if engine not in (None, "deepspeed"):
             raise BatchwrightError(

@@ -94,7 +94,8 @@ class StepRunner:
         """Learn from one step, and give its line of metrics."""
         began = time.perf_counter()
         work = self._laid_out.pop(step, None) or self.lay_out(steps.examples(step))
-        examples, factor = work.examples, rate_factor(step, self.settings)
+        examples = work.examples
+        factor = rate_factor(step, self.settings)
         loss, norm, computed = self._attempt(step, work, factor, steps)
         while self.scale and math.isfinite(loss) and not math.isfinite(norm) and self.scale.lower():
             loss, norm, computed = self._attempt(step, work, factor, steps)
@@ -120,7 +121,8 @@ class StepRunner:
         return total / items, each if len(sums) > 1 else {}
 
     def _summed_loss(self, store: "ExampleStore") -> tuple[float, int]:
-        total, items = 0.0, 0
+        total = 0.0
+        items = 0
         with self.engine.evaluating():
             for examples in self._in_chunks(store.examples([row]) for row in range(len(store))):
                 total += self._with_fallbacks(self._eval_loss, self.lay_out(examples))

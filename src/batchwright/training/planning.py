@@ -26,7 +26,10 @@ from batchwright.training.run import Settings, added_targets
 
 
 def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ranks) -> tuple[Settings, MemoryBudget]:
-    training, scale, output, head = request.training, request.scale, request.output, dataset.head
+    training = request.training
+    scale = request.scale
+    output = request.output
+    head = dataset.head
     assert scale.processes is not None
     _refuse_idle_lora_options(request, source)
     if source.adapter:  # a model that has an adapter goes on training it

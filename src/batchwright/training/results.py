@@ -45,7 +45,9 @@ class HeldOutScoring:
     """Scores the starting model and the trained one on the same held-out rows. For the main process alone."""
 
     def __init__(self, run: Run, rows: int | None, metric: UserMetric | None) -> None:
-        self._run, self._rows, self._metric = run, rows, metric
+        self._run = run
+        self._rows = rows
+        self._metric = metric
         self._start_survives = run.source.loaded is None and not run.source.lies_in(run.folder.path)
         self.before: Scores | None = None
         self.after: Scores | None = None
@@ -73,7 +75,8 @@ class HeldOutScoring:
             _release_models()
 
     def after_training(self) -> None:
-        start, folder = self._run.source, self._run.folder
+        start = self._run.source
+        folder = self._run.folder
         if not self._has_work:
             return
         if self._start_survives and not self._start_is_scored:
@@ -115,7 +118,8 @@ class HeldOutScoring:
 
     def _score_the_start(self) -> None:
         self._start_is_scored = True
-        run, doing = self._run, "Scoring the starting model"
+        run = self._run
+        doing = "Scoring the starting model"
         # A loaded model is used in its own precision, whose rounding would pass for a difference from the trained one.
         scores_the_loss = self._scores_the_loss and getattr(run.source.loaded, "dtype", torch.float32) == torch.float32
         if self._sample is None and not scores_the_loss:
@@ -131,7 +135,8 @@ class HeldOutScoring:
             self.before = self._predicted(predictor, doing)
 
     def _score_the_trained(self, trained: ModelSource) -> None:
-        run, doing = self._run, "Scoring the trained model"
+        run = self._run
+        doing = "Scoring the trained model"
         wants_reference = self._scores_the_loss and needs_reference(run.head)
         if wants_reference and self._references is None:
             with self._attempt("Scoring the reference model"):
@@ -150,7 +155,8 @@ class HeldOutScoring:
 
     def _starts_with_a_head(self) -> bool:
         """A loaded model whose head does not fit is refused by training, with the cure."""
-        model, recipe = self._run.source.loaded, self._run.recipe
+        model = self._run.source.loaded
+        recipe = self._run.recipe
         outputs = len(self._run.head.output_names(recipe.labels))
         return model is None or not outputs or model.config.num_labels == outputs
 

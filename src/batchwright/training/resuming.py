@@ -20,7 +20,9 @@ _NOT_FLAGS = {"max_steps": "The number of steps (--epochs, --max-steps)", "lora_
 
 def inherit(request: Request, saved: dict[str, Any]) -> Request:
     """Options that were left out take the values that the run began with."""
-    training, scale, output = request.training, request.scale, request.output
+    training = request.training
+    scale = request.scale
+    output = request.output
     learning = [name for name in _TRAINING if name != "max_steps" or training.epochs is None]
     speed = ["layout"]
     if all(getattr(scale, name) == saved[name] for name in ("processes", "engine", "zero_stage")):
@@ -116,7 +118,8 @@ def _changes(then: dict[str, Any], now: dict[str, Any], names: list[str]) -> lis
 
 def _data_change(then: RunRecord, now: RunRecord) -> str:
     def described(record: RunRecord) -> str:
-        train, held_out = record.summary["train"], record.summary["eval"] or {"rows": 0}
+        train = record.summary["train"]
+        held_out = record.summary["eval"] or {"rows": 0}
         return f"{train['rows']:,} rows of {train['tokens']:,} tokens with {held_out['rows']:,} for evaluation"
 
     if described(then) == described(now):

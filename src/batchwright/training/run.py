@@ -159,7 +159,8 @@ def added_targets(source: ModelSource, dataset: Dataset) -> list[int]:
     """Tokens that the model must learn to say, and that may be newer than its weights."""
     if not dataset.head.over_vocabulary:
         return []
-    config, tokenizer = source.config.get_text_config(), source.tokenizer
+    config = source.config.get_text_config()
+    tokenizer = source.tokenizer
     ends = getattr(config, "eos_token_id", None)
     known = {
         getattr(config, "bos_token_id", None),

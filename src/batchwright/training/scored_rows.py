@@ -20,7 +20,8 @@ _TRAINING_PASS = 3
 # hundreds of tokens in the time that this reading, and the host's calls, take.
 _GENERATED_TOKEN = 3
 _DECODING_STEP = {"cpu": 40, "mps": 500, "cuda": 1000}
-_MOST_ROWS, _FEWEST_LABELLED = 5000, 200
+_MOST_ROWS = 5000
+_FEWEST_LABELLED = 200
 
 
 def choose_sample(
@@ -32,7 +33,8 @@ def choose_sample(
     sources = [source for source in dataset.sources if is_scored(source, dataset.recipe)]
     available = sum(len(source.eval or ()) for source in sources)
     chosen = random.Random(seed).sample(range(available), min(rows, available))
-    wanted, records = set(chosen), chain.from_iterable(source.rows("eval") for source in sources)
+    wanted = set(chosen)
+    records = chain.from_iterable(source.rows("eval") for source in sources)
     found = {number: record for number, record in enumerate(records) if number in wanted}
     return [found[number] for number in chosen if number in found]
 
@@ -45,7 +47,8 @@ def is_scored(source: DataSource, leading: Recipe) -> bool:
 
 
 def _affordable(dataset: Dataset, steps: int, batch_size: int, device: str) -> int:
-    store, head = dataset.eval, dataset.head
+    store = dataset.eval
+    head = dataset.head
     assert store is not None
     examples = dataset.train.examples(range(min(batch_size, len(dataset.train))))
     computed = min(computed_tokens_by_layout(examples, head, max_tokens=2**31).values())

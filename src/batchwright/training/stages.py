@@ -43,7 +43,8 @@ def run_training(
     ranks = join() if launched_from_outside() else Ranks()
     request = read_request(model, data, options | {"metric": metric}, ranks)
     own_metric = UserMetric.of(metric if callable(metric) else request.results.metric)
-    folder, output = RunFolder(request.folder), request.output
+    folder = RunFolder(request.folder)
+    output = request.output
     stop = StopRequest()
     callbacks = Callbacks(functions, stop)
     with ExitStack() as held:
@@ -91,7 +92,8 @@ def run_training(
 def _understand(
     request: Request, tokenizer: Any, previous: PreviousRun | None, *, shown: bool
 ) -> tuple[ModelSource, Dataset]:
-    options, begun = request.data_options, previous.record if previous else None
+    options = request.data_options
+    begun = previous.record if previous else None
     source = ModelSource.as_asked(
         request.model,
         tokenizer,

@@ -21,8 +21,14 @@ from batchwright.errors import BatchwrightError
 from batchwright.training.signals import StopRequest
 from batchwright.writing import whole_file
 
-RUN, EVENTS, STOP, OUTCOME, FAILURE = "run", "events", "stop", "outcome", "failure-"
-ANSWERS, GO_ON, END = "answers", b".", b"!"
+RUN = "run"
+EVENTS = "events"
+STOP = "stop"
+OUTCOME = "outcome"
+FAILURE = "failure-"
+ANSWERS = "answers"
+GO_ON = b"."
+END = b"!"
 """Where the user has callbacks, that file exists and gets a byte for each step."""
 FAILED = 70
 
@@ -31,7 +37,9 @@ class _Relay:
     """An observer that writes each call down for the launcher."""
 
     def __init__(self, path: Path) -> None:
-        self._path, self._answers, self._steps = path, path.with_name(ANSWERS), 0
+        self._path = path
+        self._answers = path.with_name(ANSWERS)
+        self._steps = 0
 
     def stepped(self, line: dict[str, Any]) -> bool:
         """Waits for the callbacks, so that they end a run at the same step on any number of processes."""
@@ -91,7 +99,8 @@ def _end_with(launcher_pid: int, scratch: Path) -> None:
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the launcher hears Ctrl-C too, and decides
     os.dup2(2, 1)  # libraries chatter on standard output, which is for results
-    scratch, code = Path(sys.argv[1]), 0
+    scratch = Path(sys.argv[1])
+    code = 0
     threading.Thread(target=_end_with, args=(int(sys.argv[2]), scratch), daemon=True).start()
     try:
         _work(scratch)

@@ -58,7 +58,8 @@ def check_gradients(
         return
     if allowed < _FEWEST_NOISES * noise and not known:
         rough = f"In {precision} the plain model itself strays so far from fp32 that only a gross fault would show."
-        case, allowed = replace(case, notices=(rough,)), _FEWEST_NOISES * noise
+        case = replace(case, notices=(rough,))
+        allowed = _FEWEST_NOISES * noise
     choices = (False, True) if both_ways else (lora,)
     for checkpointing in choices if model.supports_gradient_checkpointing else (False,):
         settings = replace(
@@ -123,7 +124,8 @@ def _reference(
 
 
 def _one_at_a_time(model: Any, head: Head, examples: Sequence[Example], precision: Precision) -> Gradient:
-    items, scale = sum(map(head.items, examples)), LossScale() if precision == "fp16" else LossScale(1.0)
+    items = sum(map(head.items, examples))
+    scale = LossScale() if precision == "fp16" else LossScale(1.0)
     while True:
         for example in examples:
             with at_precision(model, precision):

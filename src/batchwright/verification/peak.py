@@ -21,8 +21,10 @@ from batchwright.verification.results import MemoryCheck
 from batchwright.verification.rows import RowShape, random_steps
 from batchwright.verification.specimens import Specimen
 
-PASSES, STEPS = 2, 2
-_LOWEST, _HIGHEST = 0.95, 1.15
+PASSES = 2
+STEPS = 2
+_LOWEST = 0.95
+_HIGHEST = 1.15
 """The estimate, as a share of the peak."""
 _ROOM_ON_A_CARD = 6 * 2**30
 """For a pass. It is little enough that the measuring, and no fixed limit, decides the size."""
@@ -99,7 +101,8 @@ def _on_the_host(work: Callable[[], object]) -> int:
 
 def _by_readings(work: Callable[[], object]) -> int:
     """Apple's allocator keeps no peak, so a short one may be missed."""
-    readings, done = [torch.mps.current_allocated_memory()], threading.Event()
+    readings = [torch.mps.current_allocated_memory()]
+    done = threading.Event()
 
     def take_readings() -> None:
         while not done.wait(_SECONDS_BETWEEN_READINGS):

@@ -143,6 +143,7 @@ def rehearsal(
     recipe = Recipe(columns=Columns(task=task.name, inputs=()), labels=specimen.labels)
     source = _StepsInMemory(steps, task.stored_in(recipe), task)
     unwritten: dict[str, Any] = {"dataset": source, "record": None, "folder": RunFolder(Path("unwritten"))}
-    run, listener = Run(source=specimen.source(model), settings=settings, **unwritten), _Listener()
+    run = Run(source=specimen.source(model), settings=settings, **unwritten)
+    listener = _Listener()
     with ready_passes(run, source, Ranks(), listener, ways or Ways()) as passes:
         yield Rehearsal(passes, source, listener.notices)

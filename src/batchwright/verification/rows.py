@@ -38,7 +38,8 @@ class RowShape:
 
 class _Draw:
     def __init__(self, specimen: Specimen, seed: int) -> None:
-        self.random, self._specimen = random.Random(seed), specimen
+        self.random = random.Random(seed)
+        self._specimen = specimen
 
     def tokens(self, count: int) -> list[int]:
         return self.random.choices(range(_FIRST_ORDINARY_TOKEN, self._specimen.config.vocab_size), k=count)
@@ -62,7 +63,8 @@ def random_steps(specimen: Specimen, shape: RowShape, count: int) -> list[list[E
     prefix = draw.tokens(shape.prefix)
 
     def row() -> Example:
-        prompt, answer = draw.random.randint(*shape.prompt), draw.random.randint(*shape.answer)
+        prompt = draw.random.randint(*shape.prompt)
+        answer = draw.random.randint(*shape.answer)
         return draw.example(prefix + draw.tokens(prompt + answer), answer)
 
     return [[row() for _ in range(shape.rows)] for _ in range(count)]

@@ -19,7 +19,8 @@ _MLP_WIDTHS = (
 )  # fmt: skip
 _HEADS = ("num_attention_heads", "encoder_attention_heads", "decoder_attention_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
-_SMALLEST_VOCABULARY, _NARROWEST = 1024, 128
+_SMALLEST_VOCABULARY = 1024
+_NARROWEST = 128
 _MOST_KINDS = 4
 """A list with more values than this, one for each layer, holds sizes and not kinds."""
 
@@ -28,7 +29,8 @@ class Ladder:
     """An architecture, and ever smaller cuts of it."""
 
     def __init__(self, top: Specimen) -> None:
-        self.top, self._rungs = top, [top]
+        self.top = top
+        self._rungs = [top]
 
     def largest(self, fits: Callable[[Specimen], bool]) -> Specimen:
         """The smallest that can be built, if none fits."""
@@ -42,7 +44,8 @@ class Ladder:
 
     def note(self, specimen: Specimen, purpose: str) -> list[str]:
         """Empty for the architecture itself."""
-        old, new = self.top.config.to_dict(), specimen.config.to_dict()
+        old = self.top.config.to_dict()
+        new = specimen.config.to_dict()
         sizes = (key for key in new if type(new[key]) is type(old.get(key)) is int and not key.endswith("token_id"))
         cuts = ", ".join(f"{key} {old[key]:,} to {new[key]:,}" for key in sizes if new[key] != old[key])
         return [f"For {purpose}, the model is cut to fit the device and the time: {cuts}."] if cuts else []
@@ -77,7 +80,8 @@ def _halved(config: Any, keys: tuple[str, ...], least: int, multiple: int = 1) -
 
 def _fewer_layers(config: Any) -> Sizes:
     """Every kind of layer stays, and a pattern of them stays whole."""
-    depth, stored = getattr(config, "num_hidden_layers", None), config.to_dict()
+    depth = getattr(config, "num_hidden_layers", None)
+    stored = config.to_dict()
     by_layer = {k: v for k, v in stored.items() if isinstance(v, list) and len(v) == depth and "layer" in k}
     kinds = [values for values in by_layer.values() if len(set(map(str, values))) <= _MOST_KINDS]
     shared = stored.get("num_kv_shared_layers") or 0  # the last layers reuse the keys of earlier ones
@@ -110,7 +114,8 @@ def _narrower_mlp(config: Any) -> Sizes:
 
 def _fewer_heads(config: Any) -> Sizes:
     """The width falls with them. Queries that were grouped stay so."""
-    heads, keys = getattr(config, "num_attention_heads", None) or 1, _sizes(config, _KEY_HEADS)
+    heads = getattr(config, "num_attention_heads", None) or 1
+    keys = _sizes(config, _KEY_HEADS)
     kept = max(2, heads // 4 * 2) if heads > 1 else 1
     width = config.hidden_size * kept // heads if heads > 1 else config.hidden_size // 2
     if config.to_dict().get("head_dim"):  # so the width is free, and some kernels need it aligned

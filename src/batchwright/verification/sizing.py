@@ -25,8 +25,11 @@ _SHARE_OF_THE_RATE = 0.5
 _SHARE_OF_MEMORY = 0.9
 _HOST_SECONDS_A_LAYER = 0.003
 # In one precision's gradient checks, with the probes: the passes, and the tokens beside those of the longest row.
-_GRADIENT_PASSES, _GRADIENT_STEPS, _OTHER_GRADIENT_TOKENS = 300, 16, 8000
-_FEWEST_TIMED_STEPS, _MOST_TIMED_STEPS = 2, 20
+_GRADIENT_PASSES = 300
+_GRADIENT_STEPS = 16
+_OTHER_GRADIENT_TOKENS = 8000
+_FEWEST_TIMED_STEPS = 2
+_MOST_TIMED_STEPS = 20
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -113,7 +113,8 @@ def timed_specimen(device: str) -> Specimen:
 def named_specimen(name: str, *, trust_remote_code: bool) -> tuple[Specimen, list[str]]:
     """Reads the config alone. Also gives a note on each thing that was changed."""
     whole = ModelSource.open(name, _no_words(), trust_remote_code=trust_remote_code).config
-    config, notes = copy.deepcopy(whole.get_text_config()), []
+    config = copy.deepcopy(whole.get_text_config())
+    notes = []
     if config.model_type != whole.model_type:
         notes.append(f"Only the text model of {name} is built.")
     if vars(config).pop("quantization_config", None) or getattr(whole, "quantization_config", None):

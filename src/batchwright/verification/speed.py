@@ -64,7 +64,10 @@ def synchronize(device: str) -> None:
 
 class _Race:
     def __init__(self, specimen: Specimen, steps: Steps, settings: Settings, device: str, warm_up: int) -> None:
-        self._specimen, self._steps, self._settings, self._device = specimen, steps, settings, device
+        self._specimen = specimen
+        self._steps = steps
+        self._settings = settings
+        self._device = device
         self._warm_up = warm_up
 
     def ours(self) -> tuple[str, tuple[str, ...], float]:

@@ -57,7 +57,10 @@ class StockLoop:
 
     def __init__(self, model: Any, head: Head, settings: Settings, collate: Collate, rows: int) -> None:
         """`rows` go through the model at a time."""
-        self._model, self._head, self._settings, self._collate = model, head, settings, collate
+        self._model = model
+        self._head = head
+        self._settings = settings
+        self._collate = collate
         self._rows = rows
         self._optimizer = torch.optim.AdamW(model.parameters(), settings.learning_rate, fused=True)
         self._scaler = torch.amp.GradScaler(model.device.type, enabled=settings.precision == "fp16")

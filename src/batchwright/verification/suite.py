@@ -28,12 +28,15 @@ from batchwright.versions import library_versions
 
 
 def verify(model: str | None, display: ProgressDisplay, *, trust_remote_code: bool = False) -> Verification:
-    began, machine = time.monotonic(), hardware.detect(distributed=False)
+    began = time.monotonic()
+    machine = hardware.detect(distributed=False)
     sizing = Sizing(machine, ON_A_CARD if machine.device == "cuda" else ELSEWHERE)
-    specimen, notes = timed_specimen(machine.device), list[str]()
+    specimen = timed_specimen(machine.device)
+    notes = list[str]()
     if model is not None:
         specimen, notes = named_specimen(model, trust_remote_code=trust_remote_code)
-    ladder, usual = Ladder(specimen), hardware.choose_precision("auto", machine, specimen.config)
+    ladder = Ladder(specimen)
+    usual = hardware.choose_precision("auto", machine, specimen.config)
     precisions = precisions_of(machine, specimen)
 
     with quietly():  # transformers would warn of each model that is built
@@ -45,7 +48,9 @@ def verify(model: str | None, display: ProgressDisplay, *, trust_remote_code: bo
 
         timed = ladder.largest(partial(sizing.steps_fit, precision=usual))
         notes += ladder.note(timed, "memory and speed")
-        effort, memory, speed = sizing.effort, list[MemoryCheck](), list[SpeedCheck]()
+        effort = sizing.effort
+        memory = list[MemoryCheck]()
+        speed = list[SpeedCheck]()
         for lora in (False, True):
             display.update("memory", len(memory), 2, due=not memory)
             memory.append(check_memory(timed, effort.memory_length, machine, usual, lora=lora, known=model is None))

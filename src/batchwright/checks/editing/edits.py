@@ -87,7 +87,8 @@ def replace(file: str, node: ast.stmt | ast.expr | ast.keyword | ast.alias, code
 def insert(file: str, node: ast.stmt, code: str, *, after: bool = False, slot: str = "") -> Edit:
     text = textwrap.indent(code, _indentation(file, node))
     if not after:
-        at, told = (node.lineno, 0), f"# Before {CodeLine(file, node.lineno)}:\n{code}"
+        at = (node.lineno, 0)
+        told = f"# Before {CodeLine(file, node.lineno)}:\n{code}"
         return Edit(file, at, at, f"{text}\n", told, slot)
     last = node.end_lineno or 0
     at = (last, len(linecache.getline(file, last).rstrip("\r\n").encode()))
@@ -116,7 +117,8 @@ def set_argument(file: str, call: ast.Call, keyword: str, value: str, position: 
     if given := argument(call, keyword, position):
         return Edit(file, *_span(given), value, told)
     # After the last argument's own brackets, which its node leaves out, and after any comma.
-    last, end = max([*map(_span, call.args), *map(_span, call.keywords)], default=None), _span(call)[1]
+    last = max([*map(_span, call.args), *map(_span, call.keywords)], default=None)
+    end = _span(call)[1]
     if last is None or not call.keywords:
         comma = ", " * (last is not None and not source_of(file, call)[:-1].rstrip().endswith(","))
         return Edit(file, (end[0], end[1] - 1), (end[0], end[1] - 1), f"{comma}{keyword}={value}", told)

@@ -72,7 +72,8 @@ def in_own_names(code: str, seen: Observations, split: str | None = None) -> str
     names = dict(seen.names)
     if split and (given := given_rows(seen, split)) and isinstance(given[1], ast.Name | ast.Subscript | ast.Attribute):
         names["dataset"] = ast.unparse(given[1])
-    lines, used = [], set[str]()
+    lines = []
+    used = set[str]()
     for line in code.split("\n"):
         statement, mark, remark = line.partition("#")
         if not statement.lstrip().startswith(("from ", "import ")):

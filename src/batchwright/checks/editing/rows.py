@@ -32,10 +32,12 @@ def as_examples(seen: Observations) -> list[Edit]:
     """For every split that is a set of columns or of splits."""
     made = []
     for facts in seen.row_facts:
-        affected, given = facts.affected(NotExamples), given_rows(seen, facts.split.name)
+        affected = facts.affected(NotExamples)
+        given = given_rows(seen, facts.split.name)
         if not (affected and given and facts.split.for_trainer):
             continue
-        fault, source = affected.fault, edits.source_of(*given)
+        fault = affected.fault
+        source = edits.source_of(*given)
         if fault.splits:
             made += [edits.replace(*given, f'{source}["train"]')] * (facts.split.name == "train" in fault.splits)
         elif fault.type_name == "DataFrame":
@@ -67,7 +69,8 @@ def _named_columns(file: str, node: ast.expr) -> str | None:
             pass
         case _:
             return None
-    entries, names = dict[str, None](), []
+    entries = dict[str, None]()
+    names = []
     for column in columns:
         names.append(next((name for name in _MODEL_INPUTS if name in ast.unparse(column)), "labels"))
         if isinstance(column, ast.Subscript | ast.Attribute) and names[-1] != "labels":
@@ -80,7 +83,8 @@ def _named_columns(file: str, node: ast.expr) -> str | None:
 def prepared_like_train(seen: Observations) -> list[Edit]:
     """Send raw eval rows through the function, or the `map`, that made the training rows."""
     raw = [facts.split.name for facts in seen.row_facts if facts.affected(RawText)]
-    train, held_out = given_rows(seen, "train"), given_rows(seen, "eval")
+    train = given_rows(seen, "train")
+    held_out = given_rows(seen, "eval")
     if raw != ["eval"] or not (train and held_out):
         return []
     made = copy.deepcopy(_assigned(seen, train)[1])

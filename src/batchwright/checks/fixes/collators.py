@@ -132,7 +132,8 @@ def _cures(code: str, rule: Rule, rows: list[Any], seen: Observations, facts: Ro
     with changed(profile.tokenizer, "padding_side", profile.tokenizer.padding_side):
         exec(code, names)
         split = replace(facts.split, collate=names["collator"], dataset=rows)
-        scanner, fetched = SplitScanner(split, quiet, MEASURES), collate(split, list(range(len(rows))), rows, quiet)
+        scanner = SplitScanner(split, quiet, MEASURES)
+        fetched = collate(split, list(range(len(rows))), rows, quiet)
         if fetched.error is not None:
             return False
         scanner.add(fetched, view_of(profile, named_batch(fetched.batch)))

@@ -27,7 +27,8 @@ Check = Callable[[bytes], Outcome]
 def patch(script: Path, first: Outcome, check: Check) -> tuple[Report, bytes]:
     """The first report with what was tried, and the diff. `check` checks another content under the script's name."""
     content = original = script.read_bytes()
-    outcome, refused = first, set[str]()
+    outcome = first
+    refused = set[str]()
     for _ in range(_ROUNDS):
         chosen = _compatible(outcome, refused)
         if not chosen:
@@ -40,7 +41,9 @@ def patch(script: Path, first: Outcome, check: Check) -> tuple[Report, bytes]:
         if stayed:
             refused |= stayed
         else:
-            content, outcome, refused = patched, after, set()  # what failed beside these fixes may work after them
+            content = patched
+            outcome = after
+            refused = set()  # what failed beside these fixes may work after them
     if content == original:
         return replace(first.report, patched=("No fix could be applied and seen to work.",)), _HEADING
     gone = [finding for finding in first.report.findings if not _stays(finding, outcome.report)]
@@ -69,7 +72,8 @@ def _compatible(outcome: Outcome, refused: set[str]) -> list[Finding]:
     chosen: list[Finding] = []
     # A collator that is written out does all that a stock one does.
     for finding in sorted(outcome.report.findings, key=size, reverse=True):
-        own, taken = outcome.edits.get(finding, ()), [edit for one in chosen for edit in outcome.edits[one]]
+        own = outcome.edits.get(finding, ())
+        taken = [edit for one in chosen for edit in outcome.edits[one]]
         if own and finding.rule not in refused and not any(a.collides_with(b) for a in own for b in taken):
             chosen.append(finding)
     return chosen

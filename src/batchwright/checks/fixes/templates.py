@@ -52,7 +52,8 @@ def paths_in(template: Parts) -> list[str]:
 
 
 def opens(short: Parts, long: Parts) -> bool:
-    own, other = paths_in(short), paths_in(long)
+    own = paths_in(short)
+    other = paths_in(long)
     return len(own) < len(other) and other[: len(own)] == own
 
 

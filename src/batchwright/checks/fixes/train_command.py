@@ -21,7 +21,8 @@ from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE
 from batchwright.options import DataOptions, flag
 
-_ROWS_LABELLED, _ROWS_TRIED = 2_000, 64
+_ROWS_LABELLED = 2_000
+_ROWS_TRIED = 64
 Options = dict[str, Any]
 
 
@@ -119,7 +120,8 @@ def _writing(kind: LossKind, limits: dict[Parts, int | None]) -> Options | None:
         return answering | lengths  # the words between the turns are a chat template's, which `train` applies itself
     generates = kind in (LossKind.CAUSAL, LossKind.SEQ2SEQ)
     if generates and len(whole) == 2:
-        (prompt, answer), (source, target) = whole, (limits[one] for one in whole)
+        (prompt, answer) = whole
+        (source, target) = (limits[one] for one in whole)
         together = source + target if source and target else None
         lengths = {"max_length": source if kind is LossKind.SEQ2SEQ else together, "max_target_length": target}
     elif generates and len(whole) == 1 and len(paths_in(whole[0])) > 1:
@@ -141,7 +143,8 @@ def _classifying(seen: Observations, calls: TokenizerCalls, rows: list[Fields], 
     labels = {number: row.class_id if row.value is None else row.value for number, row in reached.items()}
     known = {number: label for number, label in labels.items() if label is not None}
     columns = {name: [rows[number].get(name) for number in known] for name in names}
-    given, numbers = list(known.values()), seen.profile.classes == 1
+    given = list(known.values())
+    numbers = seen.profile.classes == 1
     if len(set(given)) < 2:  # the script forgot its labels, or got no batch made
         fits = [name for name in names if _could_be_labels([row.get(name) for row in rows], seen.profile.classes)]
         if len(fits) > 1:

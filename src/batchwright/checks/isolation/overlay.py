@@ -14,8 +14,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-_NEW_MOUNTS, _NEW_USER = 0x20000, 0x10000000
-_BIND, _RECURSIVE, _PRIVATE = 0x1000, 0x4000, 0x40000
+_NEW_MOUNTS = 0x20000
+_NEW_USER = 0x10000000
+_BIND = 0x1000
+_RECURSIVE = 0x4000
+_PRIVATE = 0x40000
 _SYSTEM = ("proc", "sys", "dev", "run", "boot", "etc", "usr", "snap", "nix")
 
 
@@ -30,7 +33,8 @@ def cover_disk(scratch: Path, wanted: Sequence[Path], caches: Sequence[Path]) ->
         _enter_namespace()
     except OSError:
         return []
-    here, mounts = Path.cwd(), _mount_points()
+    here = Path.cwd()
+    mounts = _mount_points()
     # A descriptor goes on showing the real folder after that has been covered.
     handles = {path: os.open(path, os.O_PATH) for path in (scratch, *caches) if path.is_dir()}
     real = {path: Path(f"/proc/self/fd/{handle}") for path, handle in handles.items()}
@@ -52,7 +56,8 @@ def cover_disk(scratch: Path, wanted: Sequence[Path], caches: Sequence[Path]) ->
 def caught_writes(scratch: Path) -> Iterator[tuple[str, Path]]:
     """What was done to files that exist on the real disk. To be called from outside the namespace."""
     for record in scratch.glob("*/covers"):
-        upper, folder = record.with_name("upper"), record.readlink()
+        upper = record.with_name("upper")
+        folder = record.readlink()
         for parent, folders, files in os.walk(upper):
             real = folder / Path(parent).relative_to(upper)
             folders[:] = sorted(name for name in folders if (real / name).is_dir())
@@ -67,7 +72,8 @@ def unlock(scratch: Path) -> None:
 
 
 def _enter_namespace() -> None:
-    user, group = os.geteuid(), os.getegid()
+    user = os.geteuid()
+    group = os.getegid()
     _call("unshare", _NEW_MOUNTS | (_NEW_USER if user else 0))
     if user:
         for name, text in (("setgroups", "deny"), ("uid_map", f"{user} {user} 1"), ("gid_map", f"{group} {group} 1")):

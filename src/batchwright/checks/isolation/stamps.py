@@ -21,7 +21,8 @@ def stamps_under(folders: Iterable[Path], caches: Iterable[Path]) -> dict[Path, 
     """The nearest files first, up to `MOST_FILES`. Where this process's own output goes is left out."""
     found: dict[Path, Stamp | None] = {}
     waiting = deque(dict.fromkeys(folders))
-    known, outputs = {*waiting, *caches}, _own_outputs()
+    known = {*waiting, *caches}
+    outputs = _own_outputs()
     while waiting and len(found) < MOST_FILES:
         with suppress(OSError), os.scandir(waiting.popleft()) as entries:
             for entry in entries:

@@ -26,7 +26,8 @@ def note_loops(seen: Observations, accounts: list[Account], epochs: int | None) 
     seen.asked.training = {"epochs": epochs}
     if not accounts:
         return
-    account, facts = max(accounts, key=lambda account: len(account.rates)), seen.row_facts[0]
+    account = max(accounts, key=lambda account: len(account.rates))
+    facts = seen.row_facts[0]
     rows = facts.split.batch_size or (len(facts.samples[Basic.ROW][0].ids) if Basic.ROW in facts.samples else 0)
     devices = seen.options.processes if seen.options.processes and seen.asked.distributed else 1
     seen.asked.training |= {"batch_size": rows * account.most_batches * devices or None}

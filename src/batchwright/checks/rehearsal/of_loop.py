@@ -17,7 +17,8 @@ _BATCHES_JUDGED = 200
 
 class LoopRehearsal:
     def __init__(self, seen: Observations, recorder: CallRecorder, on_step: Callable[[bool], None]) -> None:
-        self._seen, self._trace = seen, recorder.trace
+        self._seen = seen
+        self._trace = recorder.trace
         self.updates = UpdateWatch(seen, recorder, on_step)
         self.pairing = PairingWatch()
         self._passed: list[Sequence[Weighed]] = []
@@ -28,7 +29,8 @@ class LoopRehearsal:
 
     def restart(self) -> None:
         self.updates.restart()
-        self._first, self.pairing = None, PairingWatch()
+        self._first = None
+        self.pairing = PairingWatch()
 
     def note_backward(self, call: Call | None, batch: Hashable) -> None:
         self.updates.note_backward(batch)
@@ -52,7 +54,9 @@ class LoopRehearsal:
 
     def conclude(self, *, whole_run: bool, epochs: int | None) -> int:
         """Gives the number of real steps. `epochs`: how often the run goes through its rows, if that is known."""
-        seen, updates, first = self._seen, self.updates, self._first
+        seen = self._seen
+        updates = self.updates
+        first = self._first
         updates.record(whole_run=whole_run)
         seen.events += [*self._trace.events, *self.pairing.events(seen.location(None))]
         with_loss = [computed for computed in self._passed if any(one.has_loss for one in computed)]
@@ -91,7 +95,8 @@ class LoopRehearsal:
                 if getattr(scheduler.optimizer, "optimizer", scheduler.optimizer) is account.optimizer
             ]
             if len(made) == 1 and epochs:
-                (scheduler, place), steps = made[0], len(account.rates) * epochs
+                (scheduler, place) = made[0]
+                steps = len(account.rates) * epochs
                 schedule.follow(self._seen, scheduler, account.rates, steps, scheduler.last_epoch * epochs, place)
             elif made:
                 self._seen.not_covered("The schedule of the learning rate: its course cannot be told from one epoch.")

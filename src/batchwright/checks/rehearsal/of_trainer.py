@@ -30,7 +30,8 @@ def rehearse_trainer(seen: Observations, trainer: Any, stepper: Stepper, fetched
     if not (isinstance(fetched.batch, Mapping) and can_update(seen, [optimizer])):
         return
     batch = _few_rows(seen, fetched)
-    count, model = stepper.item_count([batch]), trainer.model
+    count = stepper.item_count([batch])
+    model = trainer.model
 
     def backward() -> float:
         loss = float(stepper.step(batch, count))
@@ -64,7 +65,8 @@ def _optimizer_of(seen: Observations, trainer: Any, stepper: Stepper) -> Any:
 
 
 def _follow_schedule(seen: Observations, trainer: Any, optimizer: Any, scheduler: Any) -> None:
-    args, split = trainer.args, seen.row_facts[0].split
+    args = trainer.args
+    split = seen.row_facts[0].split
     each_epoch = math.ceil((split.total() or 0) / rows_in_a_step(seen, args))
     steps = args.max_steps if args.max_steps > 0 else math.ceil(each_epoch * args.num_train_epochs)
     if scheduler is None:
@@ -75,11 +77,13 @@ def _follow_schedule(seen: Observations, trainer: Any, optimizer: Any, scheduler
 
 
 def _few_rows(seen: Observations, fetched: Fetched) -> Any:
-    facts, batch = seen.row_facts[0], fetched.batch
+    facts = seen.row_facts[0]
+    batch = fetched.batch
     if len(fetched.rows) > trials.TRIAL_ROWS and not fetched.faults:
         fewer = collate(facts.split, fetched.numbers[: trials.TRIAL_ROWS], fetched.rows[: trials.TRIAL_ROWS], seen)
         batch = batch if fewer.error else fewer.batch
-    ids, per_row = batch.get("input_ids"), facts.kind is LossKind.TEXT_CLASSES
+    ids = batch.get("input_ids")
+    per_row = facts.kind is LossKind.TEXT_CLASSES
     if not torch.is_tensor(ids) or len(ids) > trials.TRIAL_ROWS:
         return batch
     return trials.trimmed(dict(batch), ids, batch.get("attention_mask"), per_row=per_row)

@@ -36,7 +36,8 @@ class PairingWatch:
         if enough or not fed or any(ids.ndim != 2 for ids in fed):
             return
         self._batches += 1
-        ids, counted = fed[-1], [loss for loss in losses if loss.weight is not None]
+        ids = fed[-1]
+        counted = [loss for loss in losses if loss.weight is not None]
         fields = [_rows(part) for part in made.values() if part.ndim and len(part) == len(ids) and part.numel()]
         own_ids = next((part for part in made.values() if part.ndim == 2 and not part.is_floating_point()), None)
         own_ids = made.get(("input_ids",), own_ids)

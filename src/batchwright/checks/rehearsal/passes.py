@@ -120,7 +120,8 @@ class PassTrace:
 
     def take_pull(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The last layer's scores in the latest real pass, and their gradient."""
-        pull, self._pull = self._pull, None
+        pull = self._pull
+        self._pull = None
         return pull
 
     def _crossings(self, function: Any, scores: torch.Tensor) -> Iterator[tuple[Any, str]]:
@@ -147,7 +148,8 @@ class PassTrace:
 
     def strays(self) -> list[Any]:
         """Layers that ran inside a module that does not hold them: made in its `forward`, or kept in a plain list."""
-        held, found = {id(layer) for root in self.roots.values() for layer in root.modules()}, []
+        held = {id(layer) for root in self.roots.values() for layer in root.modules()}
+        found = []
         for key, layer in self.ran.items():
             if key not in held and next(layer.parameters(), None) is not None:
                 held |= set(map(id, layer.modules()))
@@ -156,7 +158,10 @@ class PassTrace:
 
     @contextmanager
     def backward(self, loss: Any) -> Iterator[None]:
-        self._going_back, scores, self._scores, self._pull = True, self._scores, None, None
+        self._going_back = True
+        scores = self._scores
+        self._scores = None
+        self._pull = None
         if scores is not None and scores.ndim == 2:
             values = scores.detach()
             scores.register_hook(lambda gradient: setattr(self, "_pull", (values, gradient)))
@@ -173,7 +178,8 @@ class PassTrace:
             zero = bool(gradients) and not any(one.is_sparse or one.any() for one in gradients.values())
             self.events.append(LossTaken(loss.item(), self.updates, finite, zero))
         if self.first is None and self.outer is not None:
-            self.first, self.outer.output = self.outer, None
+            self.first = self.outer
+            self.outer.output = None
         self.outer = self.encoded = None
 
 

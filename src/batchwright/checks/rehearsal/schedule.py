@@ -18,7 +18,8 @@ def weightless(optimizer: Any) -> Any:
     """An optimizer with the same settings, for a scheduler to change."""
     groups = [group | {"params": [torch.zeros(1)]} for group in optimizer.param_groups]
     stand_in = torch.optim.SGD([{"params": group["params"]} for group in groups], lr=0.0)
-    stand_in.param_groups, stand_in.defaults = groups, optimizer.defaults
+    stand_in.param_groups = groups
+    stand_in.defaults = optimizer.defaults
     return stand_in
 
 
@@ -30,7 +31,9 @@ def follow(
     if not plain or not 0 < max(steps, advances) <= _LONGEST_RUN:
         seen.not_covered(f"The schedule of the learning rate ({type(scheduler).__name__}, {steps:,} steps).")
         return
-    scheduler, rates, error = copy.copy(scheduler), list(rates), None
+    scheduler = copy.copy(scheduler)
+    rates = list(rates)
+    error = None
     scheduler.optimizer = weightless(scheduler.optimizer)
     with warnings.catch_warnings(action="ignore"):
         try:

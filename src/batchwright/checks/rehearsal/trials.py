@@ -77,7 +77,8 @@ def descend(
     own = max(peak_rate(group) or 0.0 for optimizer in optimizers for group in optimizer.param_groups)
     scale = min(1.0, max(rates) / own) if rates and own else 1.0
     steps = _STEPS if tokens * sum(weight.numel() for weight in model.parameters()) <= _MOST_WORK else 1
-    backup, losses = Backup(), list[float]()
+    backup = Backup()
+    losses = list[float]()
     backup.keep(optimizers)
     with Hooks() as hooks, evaluating(model), torch.enable_grad():
         hooks.callback(backup.restore)
@@ -134,7 +135,8 @@ def _variety(seen: Observations) -> float | None:
 
 def try_half_precision(seen: Observations) -> None:
     """Autocast on a GPU gives a linear layer's output in float16. Rounding it so is the same on any machine."""
-    profile, asked = seen.profile, seen.asked
+    profile = seen.profile
+    asked = seen.asked
     if not (asked.fp16 or asked.fp16_autocast) or profile is None or seen.step_crashes:
         return
     if seen.options.no_weights:

@@ -56,7 +56,9 @@ class Account:
 class UpdateWatch:
     def __init__(self, seen: Observations, recorder: CallRecorder, on_step: Callable[[bool], None]) -> None:
         """`on_step` is told whether the step was real."""
-        self._seen, self._recorder, self._on_step = seen, recorder, on_step
+        self._seen = seen
+        self._recorder = recorder
+        self._on_step = on_step
         self.accounts: list[Account] = []
         self.backup = Backup()
         self.schedulers: list[tuple[Any, str]] = []
@@ -87,14 +89,20 @@ class UpdateWatch:
     def restart(self) -> None:
         """What came before was a trial of the user's own, outside any loop."""
         self.accounts = [Account(account.optimizer) for account in self.accounts]
-        self._used, self._cleared, self._lost, self._batches, self._clips = set(), set(), set(), set(), 0
+        self._used = set()
+        self._cleared = set()
+        self._lost = set()
+        self._batches = set()
+        self._clips = 0
 
     def settle(self) -> None:
         """To be called before a backward pass and before a step."""
         for account in self.accounts:
             if account.is_clear:
                 self._cleared |= account.waiting
-                account.waiting, account.applied, account.clipped = set(), False, False
+                account.waiting = set()
+                account.applied = False
+                account.clipped = False
 
     def count(self, batch: Hashable) -> None:
         self._batches.add(batch)
@@ -126,7 +134,8 @@ class UpdateWatch:
             self._open_account(optimizer)
 
     def _open_account(self, optimizer: Any) -> None:
-        account, weights = Account(optimizer, batches=len(self._batches)), set(map(id, held_by([optimizer])))
+        account = Account(optimizer, batches=len(self._batches))
+        weights = set(map(id, held_by([optimizer])))
         earlier = [one for one in self.accounts if one.rates and set(map(id, held_by([one.optimizer]))) == weights]
         if earlier:
             account.earlier_steps = earlier[-1].earlier_steps + len(earlier[-1].rates)
@@ -137,7 +146,8 @@ class UpdateWatch:
         self.accounts.append(account)
 
     def _step(self, account: Account, arguments: list[Any]) -> bool:
-        seen, optimizer = self._seen, account.optimizer
+        seen = self._seen
+        optimizer = account.optimizer
         self.settle()
         self._step_place = self._step_place or str(here() or "")
         self._used |= account.waiting
@@ -147,7 +157,8 @@ class UpdateWatch:
         account.batches = len(self._batches)
         account.stale_steps += account.applied
         account.clipped_steps += account.clipped
-        account.waiting, account.applied = set(), not account.is_clear
+        account.waiting = set()
+        account.applied = not account.is_clear
         account.rates.append(max(float(group.get("lr") or 0) for group in optimizer.param_groups))
         if account.is_clear or account.earlier_steps + len(account.rates) > _REAL_UPDATES or seen.step_crashes:
             return False
@@ -170,12 +181,14 @@ class UpdateWatch:
         parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
         limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 0))
         if not self._recorder.paused and limit < _NO_LIMIT:
-            self._clips, self._clip_place = self._clips + 1, str(here() or "")
+            self._clips = self._clips + 1
+            self._clip_place = str(here() or "")
             self._clipped_scaled |= self._scaled
             given = set(map(id, parameters))
             for account in self.accounts:
                 if not given.isdisjoint(map(id, held_by([account.optimizer]))):
-                    account.ever_clipped, account.clipped = True, not account.is_clear
+                    account.ever_clipped = True
+                    account.clipped = not account.is_clear
         # The books need the witness's gradient, which clipping could take to zero.
         return torch.ones(()) if self._recorder.faking else original(parameters, *args, **kwargs)
 
@@ -195,7 +208,8 @@ class UpdateWatch:
         return original(*args, **kwargs)
 
     def record(self, *, whole_run: bool) -> None:
-        seen, accounts = self._seen, [account for account in self.accounts if account.witness is not None]
+        seen = self._seen
+        accounts = [account for account in self.accounts if account.witness is not None]
         if not accounts or seen.step_crashes or seen.deepspeed is not None:  # DeepSpeed steps and clears by itself
             return
         updated = set(map(id, held_by([account.optimizer for account in self.accounts if account.rates])))

@@ -30,7 +30,8 @@ def peak_rate(group: dict[str, Any]) -> float | None:
 
 def can_update(seen: Observations, optimizers: Sequence[Any]) -> bool:
     """Says so where a real step would not be the script's, or would not fit."""
-    weights, asked = [one for one in held_by(optimizers) if one.requires_grad], seen.asked
+    weights = [one for one in held_by(optimizers) if one.requires_grad]
+    asked = seen.asked
     if sum(one.numel() for one in weights) > MOST_UPDATED:
         seen.not_covered(f"Real optimizer steps: more than {MOST_UPDATED:,} weights are trained.")
         return False
@@ -85,9 +86,11 @@ def count_weights(seen: Observations, trace: PassTrace, optimizers: Sequence[Any
     bodies = [module for root in roots for module in root.modules() if isinstance(module, PreTrainedModel)]
     inside = {id(weight) for body in bodies for weight in body.parameters()}
     pretrained = {id(w) for body in bodies if any(map(seen.loaded.get, body.parameters())) for w in body.parameters()}
-    unsaved, weights = {key for root in roots for key in _unsaved(root)}, {}
+    unsaved = {key for root in roots for key in _unsaved(root)}
+    weights = {}
     for name, layer, weight in _that_ran(trace, roots):
-        key, loaded = id(weight), seen.loaded.get(weight)
+        key = id(weight)
+        loaded = seen.loaded.get(weight)
         added = "lora_" in name or key in pretrained or (key not in inside and bool(bodies))
         weights[key] = Weight(
             name=name,

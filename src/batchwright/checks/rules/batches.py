@@ -78,7 +78,8 @@ class DatasetNotExamples(Rule):
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         if not (affected := facts.affected(NotExamples)):
             return
-        fault, fix = affected.fault, _EXAMPLES_FIX
+        fault = affected.fault
+        fix = _EXAMPLES_FIX
         if fault.of_a_row:
             needs = f"{facts.split.collator_name} needs a dict that names the model's arguments"
             message = f"Each row is a {fault.type_name}, but {needs}."
@@ -165,15 +166,14 @@ class ExtraDimension(Rule):
             return
         shape = tuple(facts.samples[Form.NOT_A_MATRIX][0].inputs["input_ids"].shape)
         if len(shape) == 1:
-            cause, fix = (
-                "The batch dimension is missing.",
-                "# Use squeeze(1), not squeeze(), and batch with a DataLoader.",
-            )
+            cause = "The batch dimension is missing."
+            fix = "# Use squeeze(1), not squeeze(), and batch with a DataLoader."
         elif shape[1] == 1:
             cause = 'Each row kept the batch dimension that return_tensors="pt" adds.'
             fix = "encoded = {name: value[0] for name, value in encoded.items()}  # or leave out return_tensors"
         else:
-            cause, fix = f"Each row holds {shape[1]} texts; join them, or make them rows of their own.", _SQUEEZE_FIX
+            cause = f"Each row holds {shape[1]} texts; join them, or make them rows of their own."
+            fix = _SQUEEZE_FIX
         message = f"input_ids has the shape {shape}, but the model needs (rows, tokens). {cause}"
         yield self.of_rows(facts, "error", Form.NOT_A_MATRIX, message, fix)
 
@@ -231,7 +231,8 @@ class UnexpectedColumn(Rule):
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         if not (affected := facts.affected(TextColumns)):
             return
-        columns, collator = affected.fault.columns, facts.split.collator_name
+        columns = affected.fault.columns
+        collator = facts.split.collator_name
         fix = f"dataset = dataset.remove_columns({columns})"
         if affected.fault.in_collator:
             message = f"The rows still hold {_listed(columns)}, which {collator} cannot make into tensors."
@@ -386,7 +387,8 @@ def _type_fault(view: BatchView, config: object) -> tuple[str, str] | None:
     target = view.target
     if target is None or not len(view.ids):
         return None
-    floats, per_row = target.is_floating_point(), target.numel() // len(view.ids)
+    floats = target.is_floating_point()
+    per_row = target.numel() // len(view.ids)
     if view.outside is not None and view.outside.classes is None:
         right = floats and target.dtype != torch.float64
         return None if right else ("This loss needs float32 targets.", "labels = labels.float()")

@@ -45,7 +45,8 @@ def measure(block: RowBlock) -> dict[Fact, Array]:
     facts = _doubles(block)
     if block.kind not in (LossKind.CAUSAL, LossKind.SEQ2SEQ):
         return facts
-    enders, count = block.profile.enders, block.learned.sum(1, dtype=np.int32)
+    enders = block.profile.enders
+    count = block.learned.sum(1, dtype=np.int32)
     counted = block.learned & (block.columns > 0) if block.kind is LossKind.CAUSAL else block.learned
     last_label = block.at(block.labels, block.last(block.learned))
     closers = [token for token in block.profile.specials if token not in (block.profile.unknown, block.profile.pad)]
@@ -97,7 +98,8 @@ class EosNotLearned(Rule):
         profile = facts.profile
         if not (profile and profile.enders and facts[Ending.NO_END].any()):
             return
-        eos, consequence = profile.token(profile.eos), "so the model never learns to stop."
+        eos = profile.token(profile.eos)
+        consequence = "so the model never learns to stop."
         if facts[Ending.END_MASKED].any() or (not facts[Ending.ENDS].any() and _texts_end_with_eos(seen, facts)):
             fact = Ending.END_MASKED if facts[Ending.END_MASKED].any() else Ending.NO_END
             message = f"The end token is in the text, but its label is -100, {consequence}"
@@ -148,7 +150,8 @@ class DuplicateSpecialToken(Rule):
         profile = facts.profile
         if profile is None:
             return
-        bos, fix = profile.token(profile.bos), "tokenizer(text, add_special_tokens=False)"
+        bos = profile.token(profile.bos)
+        fix = "tokenizer(text, add_special_tokens=False)"
         messages = {
             Ending.TWO_STARTS: (
                 f"Rows start with {bos} twice: the text already holds it, and the tokenizer adds another."
@@ -188,7 +191,9 @@ def _ended_before(block: RowBlock, asked: Array) -> Array:
 
 
 def _doubles(block: RowBlock) -> dict[Fact, Array]:
-    profile, start, end = block.profile, block.start, block.end
+    profile = block.profile
+    start = block.start
+    end = block.end
     is_bos = (block.ids == profile.bos) & block.real
     last = block.at(block.ids, end)
     facts: dict[Fact, Array] = {

@@ -79,7 +79,8 @@ def measure_tags(block: RowBlock) -> dict[Fact, Array]:
     inner = [not piece.startswith(("Ġ", "▁")) if marks_starts else piece.startswith("##") for piece in pieces]
     words = block.real & ~np.isin(block.ids, block.profile.specials)
     inside = words & np.isin(block.ids, known[np.array(inner, dtype=bool)])
-    first, last = block.first(block.learned), block.last(block.learned)
+    first = block.first(block.learned)
+    last = block.last(block.learned)
     unbroken = (block.learned.sum(1) == last - first + 1) & (first <= block.first(words))
     left_over = words & (block.columns > last[:, None])
     counts_words = block.learned.sum(1) == (words & ~inside).sum(1)
@@ -317,7 +318,8 @@ def _other_length_before(block: RowBlock) -> Array:
         own = _own_labels(block, row)
         if own is None or len(own[0]) == len(own[1]) or block.real[row].sum() > len(own[0]):
             continue
-        labels, width = np.asarray(own[1]), block.widths[row]
+        labels = np.asarray(own[1])
+        width = block.widths[row]
         found[row] = any(
             np.array_equal(block.labels[row, s : s + len(labels)], labels) for s in (0, width - len(labels))
         )
@@ -328,7 +330,8 @@ def _agreement(block: RowBlock, comparable: Array) -> dict[Fact, Array]:
     """A causal label must be the token above it. If not, is it that token's neighbour?"""
     filler = among(block.labels, [block.profile.pad, 0, *block.profile.enders]) & ~block.real
     judged = block.learned & ~filler & ~block.label_padding & comparable[:, None]
-    count, wrong = judged.sum(1), (judged & (block.labels != block.ids)).sum(1)
+    count = judged.sum(1)
+    wrong = (judged & (block.labels != block.ids)).sum(1)
     if not wrong.any():
         return {}
     shift = np.zeros(len(count), dtype=np.int8)
@@ -366,7 +369,8 @@ def _overwritten(block: RowBlock) -> Array:
         own = _own_labels(block, row)
         if own is None or (isinstance(own[1], list) and own[0] == own[1]):
             continue
-        ids, labels = np.asarray(own[0]), np.asarray(own[1])
+        ids = np.asarray(own[0])
+        labels = np.asarray(own[1])
         if ids.ndim == labels.ndim == 1 and block.real[row].sum() <= len(ids):  # not joined by the collator
             text = ~among(ids, [block.profile.pad, block.profile.bos, *block.profile.enders])
             found[row] = len(ids) != len(labels) or ((ids != labels) & text)[1:].any()

@@ -93,7 +93,8 @@ class NewWeightsFrozen(Rule):
     def in_events(self, seen: Observations) -> Iterator[Finding]:
         for event in seen.recorded(WeightsCounted):
             new = [one for one in event.weights if one.new and "pooler" not in one.name]
-            adapter, location = [one for one in new if "lora_" in one.name], seen.location(seen.lines.model)
+            adapter = [one for one in new if "lora_" in one.name]
+            location = seen.location(seen.lines.model)
             if frozen := [one for one in new if not one.trainable and (one.missing or one.head) and one not in adapter]:
                 layers = sorted({one.name.split(".")[-2] for one in frozen if "." in one.name})
                 fix = f"LoraConfig(..., modules_to_save={layers})" if adapter else "# Freeze pretrained layers only."
@@ -109,7 +110,8 @@ class NewWeightsFrozen(Rule):
                 yield self.finding("warning", message, _listed(cut), location, fix)
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
-        profile, taught = facts.profile, np.isin(facts[Taught.HIGHEST], list(seen.added_tokens))
+        profile = facts.profile
+        taught = np.isin(facts[Taught.HIGHEST], list(seen.added_tokens))
         if profile is None or facts.split.held_out or not taught.any():
             return
         head = profile.base.get_output_embeddings()
@@ -211,7 +213,8 @@ class WeightsDoNotMove(Rule):
         events = [event for event in seen.recorded(WeightsUpdated) if event.rate >= event.peak_rate / 2]
         if not events:
             return
-        best, location = max(events, key=lambda event: event.moved), seen.location(seen.lines.arguments)
+        best = max(events, key=lambda event: event.moved)
+        location = seen.location(seen.lines.arguments)
         evidence = f"at a rate of {best.rate:.2g}, a step changed {percent(best.moved)} of the weights with a gradient"
         if best.half and best.rate and best.moved < 0.25:
             message = f"The weights are in {best.half}, and most of each update is lost to rounding."

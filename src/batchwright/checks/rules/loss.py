@@ -134,7 +134,8 @@ class LossNotFinite(Rule):
         half = any(event.half == "float16" for event in seen.recorded(WeightsUpdated))
         fix = "# Find the first operation that gives it:\ntorch.autograd.set_detect_anomaly(True)"
         if overflowed and math.isfinite(overflowed.value) and not (seen.asked.half or overflowed.updates):
-            message, evidence = "The loss is finite, but its gradient is not.", f"the loss was {overflowed.value:.4g}"
+            message = "The loss is finite, but its gradient is not."
+            evidence = f"the loss was {overflowed.value:.4g}"
         elif not math.isfinite(value):
             message = f"The loss is {value} " + ("after an update." if steps else "before any update.")
             evidence = f"after {steps} real optimizer step(s)" + "; the trained weights are in float16" * half

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from batchwright.checks.scanning.views import RowBlock
 
 _FEWEST_OF_A_CLASS = 4
-_CLEAR, _RARE = 0.6, 0.15
+_CLEAR = 0.6
+_RARE = 0.15
 _CLASS_MAP_FIX = """# Number the classes once, and use that map for every split:
 label_id = {name: number for number, name in enumerate(sorted(set(all_class_names)))}"""
 
@@ -104,8 +105,10 @@ class ClassesNotShuffled(Rule):
         classes = facts[Classes.NUMBER_FROM_1]
         if facts is not seen.row_facts[0] or not facts.split.in_order or len(classes) < 16 or not classes.all():
             return
-        changes, shares = int((classes[1:] != classes[:-1]).sum()), np.bincount(classes) / len(classes)
-        by_chance, size = (1 - (shares**2).sum()) * len(classes), len(facts.samples[Basic.ROW][0].ids)
+        changes = int((classes[1:] != classes[:-1]).sum())
+        shares = np.bincount(classes) / len(classes)
+        by_chance = (1 - (shares**2).sum()) * len(classes)
+        size = len(facts.samples[Basic.ROW][0].ids)
         if 0 < changes < by_chance / 5 and len(classes) / (changes + 1) >= 2 * size:
             message = "The rows come sorted by class and are not shuffled, so most batches hold one class only."
             evidence = (
@@ -169,7 +172,8 @@ class AnswerStartMasked(Rule):
 
 def _swallows(profile: ModelProfile, own: int, joined: int) -> bool:
     """Where the prompt alone has a space or a special token, the row has some of the answer's text."""
-    alone, there = profile.decode([own]), profile.decode([joined])
+    alone = profile.decode([own])
+    there = profile.decode([joined])
     filler = own in profile.specials or not alone.strip()
     return joined not in profile.specials and bool(there.strip()) and (filler or there.startswith(alone))
 
@@ -195,7 +199,9 @@ def _resemblances(taught: Sequence[KeptRow], asked: Sequence[KeptRow]) -> dict[i
 
 def misplaced_spans(seen: Observations, facts: RowFacts) -> tuple[int, list[str]]:
     """How many spans could be held against their row's answer, and a line for each that holds other text."""
-    profile, judged, wrong = facts.profile, 0, []
+    profile = facts.profile
+    judged = 0
+    wrong = []
     spanned = [(row, *row.span) for row in facts.kept if row.span and 0 < row.span[0] < len(row.ids)]
     if not spanned or profile is None or profile.tokenizer is None:
         return 0, []
@@ -215,7 +221,9 @@ def misplaced_spans(seen: Observations, facts: RowFacts) -> tuple[int, list[str]
         if not answers.get(question):
             continue
         judged += 1
-        whole, first, last = letters(ids[start : end + 1]), letters(ids[start + 1 : end + 1]), letters(ids[start:end])
+        whole = letters(ids[start : end + 1])
+        first = letters(ids[start + 1 : end + 1])
+        last = letters(ids[start:end])
         if not any(
             one == whole or (one in whole and one not in first and one not in last) for one in answers[question]
         ):

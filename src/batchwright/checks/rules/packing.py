@@ -85,7 +85,8 @@ class PackingLeak(Rule):
         if marked and "flash" in seen.asked.attention and (view.mask is None or view.mask.all()):
             seen.not_covered("Whether flash attention keeps the packed examples apart: it cannot run here.")
             return
-        moved, boundary = 0.0, int(facts[Packing.BOUNDARY][facts[Packing.SEVERAL]][0])
+        moved = 0.0
+        boundary = int(facts[Packing.BOUNDARY][facts[Packing.SEVERAL]][0])
         with suppress(Exception):
             moved = experiments.change_behind(view, index, boundary, _SHORTEST_EXAMPLE, profile)
         if moved > profile.tolerance / 10:

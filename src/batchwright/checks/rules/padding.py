@@ -91,7 +91,8 @@ class NoPadToken(Rule):
         if affected := facts.affected(PadTokenNeeded):
             message = f"{facts.split.collator_name} pads the rows, but the tokenizer has no pad token."
             yield self.of_batches(facts, affected, message, (_PAD_TOKEN_FIX), collator=True)
-        profile, fact = facts.profile, _padded(facts)
+        profile = facts.profile
+        fact = _padded(facts)
         if profile and _looks_for_another_pad_id(profile) and (more := _moved_by_padding(facts, profile, fact)):
             expected = profile.text_config.pad_token_id
             message = (
@@ -103,7 +104,8 @@ class NoPadToken(Rule):
         if finding.fix == _PAD_TOKEN_FIX:
             return after_making("tokenizer", seen, _PAD_TOKEN_FIX)
         made = seen.lines.trainer or seen.lines.model
-        statement, fix = edits.statement_at(made), in_own_names(finding.fix, seen)
+        statement = edits.statement_at(made)
+        fix = in_own_names(finding.fix, seen)
         return [edits.insert(made.file, statement, fix, after=not seen.lines.trainer)] if made and statement else []
 
 
@@ -126,7 +128,8 @@ class WrongPaddingSide(Rule):
     own_remedy = RIGHT_SIDE_FIX
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
-        profile, fact = facts.profile, Padding.PADDED_LEFT
+        profile = facts.profile
+        fact = Padding.PADDED_LEFT
         if profile and not _looks_for_another_pad_id(profile) and (more := _moved_by_padding(facts, profile, fact)):
             message = (
                 "Rows are padded on the left, and this model counts positions from the first column, padding or not."
@@ -148,7 +151,8 @@ class WrongPaddingSide(Rule):
             return
         fact = _padded(facts)
         for padded, bare in experiments.remade_without_padding(seen, facts, *facts.samples[fact]):
-            with_padding, without = experiments.learned_text(padded, profile), experiments.learned_text(bare, profile)
+            with_padding = experiments.learned_text(padded, profile)
+            without = experiments.learned_text(bare, profile)
             if with_padding[0] == without[0] and without[1] and with_padding[1] != without[1]:
                 side = "left" if fact == Padding.PADDED_LEFT else "right"
                 message = f"Rows are padded on the {side}, but their labels are masked as if they were not."

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from batchwright.checks.observations import Observations, TokenizerCalls
     from batchwright.checks.scanning.row_facts import RowFacts
 
-_FEWEST_BATCHES, _FEWEST_PULLED, _FEWEST_TRACED = 3, 6, 20
+_FEWEST_BATCHES = 3
+_FEWEST_PULLED = 6
+_FEWEST_TRACED = 20
 _SURE = 0.7
 """A hinge loss rightly leaves a row alone from about this probability on."""
 
@@ -131,7 +133,9 @@ class LossAgainstLabels(Rule):
 
 
 def _wrong_pull(scores: Array, gradient: Array, labels: Array, targets: Array) -> tuple[str, str] | None:
-    rows, pulled, silent = np.arange(len(scores)), gradient.argmin(1), ~gradient.any(1)
+    rows = np.arange(len(scores))
+    pulled = gradient.argmin(1)
+    silent = ~gradient.any(1)
     # Where a column has no gradient, the others do not stand for one class each.
     if gradient.all() and (gradient[rows, targets] > 0).all() and (gradient.min(1) < 0).all():
         return "The loss pushes every row away from its own class.", "loss = -log_probabilities.mean()  # the sign"

@@ -37,7 +37,8 @@ def measure(block: RowBlock) -> dict[Fact, Array]:
     facts: dict[Fact, Any] = {Range.ID_OUTSIDE: outside.any(1)}
     if (decoder_ids := block.extra("decoder_input_ids", 0)) is not None:
         facts[Range.ID_OUTSIDE] |= ((decoder_ids < 0) | (decoder_ids >= profile.vocabulary)).any(1)
-    segments, known = block.extra("token_type_ids", 0), getattr(profile.config, "type_vocab_size", 0)
+    segments = block.extra("token_type_ids", 0)
+    known = getattr(profile.config, "type_vocab_size", 0)
     if segments is not None and known:
         facts[Range.SEGMENT_OUTSIDE] = (segments >= known).any(1)
     if block.kind in SEQUENCE_KINDS:
@@ -130,7 +131,8 @@ class LabelOutOfRange(Rule):
         labels = view.labels[index]
         value = labels[(labels != IGNORE) & ~((labels >= 0) & (labels < (view.classes or np.inf)))][0].item()
         if not np.isfinite(value):
-            message, fix = f"A label is {value}, which makes the loss NaN.", "# Drop the rows that have no label."
+            message = f"A label is {value}, which makes the loss NaN."
+            fix = "# Drop the rows that have no label."
         elif view.outside and view.outside.ignore_index != IGNORE and value == IGNORE - 1:
             message = f"Labels hold -100, but the loss ignores {view.outside.ignore_index} instead."
             fix = "loss_function = torch.nn.CrossEntropyLoss(ignore_index=-100)"
@@ -198,5 +200,6 @@ def _lengths(block: RowBlock, limit: int) -> dict[Fact, Array]:
     needed = widths if positions is None else positions.max(1) + 1
     own = np.minimum(needed, block.real.sum(1))
     if block.kind is LossKind.SEQ2SEQ:
-        needed, own = np.maximum(needed, block.label_widths), np.maximum(own, block.learned.sum(1))
+        needed = np.maximum(needed, block.label_widths)
+        own = np.maximum(own, block.learned.sum(1))
     return {Range.TOO_WIDE: needed > limit, Range.TOO_LONG: own > limit, Range.EXCESS: np.maximum(needed - limit, 0)}

@@ -104,7 +104,8 @@ class PrecisionConflict(Rule):
     def in_setup(self, seen: Observations) -> Iterator[Finding]:
         import torch
 
-        asked, location = seen.asked, seen.location(seen.lines.arguments)
+        asked = seen.asked
+        location = seen.location(seen.lines.arguments)
         for name, largest in filter(None, (event.overflow for event in seen.recorded(RanInHalf))):
             message = "This model's activations overflow in float16, so its loss is NaN and nothing is learned."
             evidence = f"{name} gives {largest:,.0f}, and float16 ends at 65,504; in float32 the pass is finite"
@@ -145,7 +146,8 @@ class ScalarInBatch(Rule):
     errors = ("chunk expects at least a 1-dimensional tensor", "zero-dimensional tensor .* cannot be concatenated")
 
     def in_events(self, seen: Observations) -> Iterator[Finding]:
-        devices, fix = seen.options.processes, f"# Upgrade: pip install -U transformers\n{LAUNCH_FIX}"
+        devices = seen.options.processes
+        fix = f"# Upgrade: pip install -U transformers\n{LAUNCH_FIX}"
         for event in seen.events:
             if isinstance(event, ScalarForDataParallel):
                 message = f"On {devices} GPUs this Trainer hands DataParallel {event.name} as a scalar, "
@@ -159,7 +161,8 @@ class ScalarInBatch(Rule):
         dispatched = facts.split.streams and facts.split.for_trainer and seen.asked.dispatches_batches
         if Basic.ROW not in facts.samples or not (dispatched or seen.uses_data_parallel):
             return
-        inputs, several = facts.samples[Basic.ROW][0].inputs, (seen.options.processes or 1) > 1
+        inputs = facts.samples[Basic.ROW][0].inputs
+        several = (seen.options.processes or 1) > 1
         tensors = {name: value for name, value in inputs.items() if torch.is_tensor(value)}
         if facts.split.for_trainer:  # what it would pass to several GPUs is asked of the Trainer itself
             tensors.pop("num_items_in_batch", None)

@@ -93,7 +93,8 @@ class PromptTruncated(Rule):
 
     def in_split(self, seen: Observations, facts: RowFacts) -> Iterator[Finding]:
         """Prompts all end in the same token, except for the longest. This sees cuts made by slicing."""
-        lengths, ends = facts[Prompts.LENGTH], facts[Prompts.END]
+        lengths = facts[Prompts.LENGTH]
+        ends = facts[Prompts.END]
         if facts.profile is None or not lengths.any():
             return
         shorter = (lengths > 0) & (lengths < lengths.max())
@@ -113,7 +114,8 @@ class PromptTruncated(Rule):
     def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
         """Where the text is `long + "cue"`, the long part is cut first."""
         place = edits.place_of(finding.location, seen.files)
-        call, calls = tokenizer_call(seen, place), seen.tokenizer_calls.get(place)
+        call = tokenizer_call(seen, place)
+        calls = seen.tokenizer_calls.get(place)
         if not (place and call and call.args and calls and calls.limit):
             return []
         text = call.args[0].elt if isinstance(call.args[0], ast.ListComp) else call.args[0]
@@ -125,7 +127,8 @@ class PromptTruncated(Rule):
             case _:
                 return []
         # Two tokens to spare: text that is decoded and encoded again may grow.
-        room, name = calls.limit - len(calls.tokenizer.encode(cue)) - 2, ast.unparse(call.func).removesuffix(".encode")
+        room = calls.limit - len(calls.tokenizer.encode(cue)) - 2
+        name = ast.unparse(call.func).removesuffix(".encode")
         cut = f"{name}.decode({name}.encode({field}, add_special_tokens=False)[:{room}]) + {cue!r}"
         return [edits.replace(place.file, text, cut)] if room > 0 else []
 

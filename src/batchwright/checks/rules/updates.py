@@ -85,10 +85,12 @@ class GradientsDiscarded(Rule):
                 yield self.finding("error", message, evidence, event.location, fix)
 
     def edits(self, seen: Observations, finding: Finding) -> list[Edit]:
-        place, clearing = edits.place_of(finding.location, seen.files), list(edits.calls_named(seen.files, "zero_grad"))
+        place = edits.place_of(finding.location, seen.files)
+        clearing = list(edits.calls_named(seen.files, "zero_grad"))
         if not (place and len(clearing) == 1 and clearing[0][0].file == place.file):
             return []
-        step, clear = edits.statement_at(place), edits.statement_at(clearing[0][0])
+        step = edits.statement_at(place)
+        clear = edits.statement_at(clearing[0][0])
         return edits.move(place.file, clear, step, after=True) if step and clear else []
 
 
@@ -248,7 +250,8 @@ class ScheduleLength(Rule):
         for event in seen.recorded(ScheduleFollowed):
             if (fault := _schedule_fault(event)) is None:
                 continue
-            rates, steps = event.rates, len(event.rates)
+            rates = event.rates
+            steps = len(event.rates)
             marks = sorted({0, steps // 4, steps // 2, 3 * steps // 4, steps - 1})
             evidence = event.error or ", ".join(f"step {mark + 1:,}: {rates[mark]:.2g}" for mark in marks)
             fix = f"# The run takes {steps:,} optimizer steps. Make the schedule that long, with a shorter warm-up,\n"
@@ -336,7 +339,9 @@ def _keeps_gradients_by_hand(seen: Observations) -> bool:
 
 
 def _schedule_fault(event: ScheduleFollowed) -> str | None:
-    steps, idle, planned = len(event.rates), event.rates.count(0), event.planned
+    steps = len(event.rates)
+    idle = event.rates.count(0)
+    planned = event.planned
     if event.error:
         return f"The scheduler ends before the run does, and raises an error at step {steps + 1:,}."
     if steps < 3:

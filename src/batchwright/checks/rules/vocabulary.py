@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 _SPARE_EMBEDDINGS = 1024
 """Tables are padded to a round size, so a gap up to this means nothing."""
-_STRAY_SHARE, _STRAY_SHARE_READ = 0.002, 0.01
+_STRAY_SHARE = 0.002
+_STRAY_SHARE_READ = 0.01
 """Any real text holds a few characters that a tokenizer lacks. They do less harm in what is only read."""
 
 
@@ -95,12 +96,15 @@ class UnknownTokens(Rule):
         profile = facts.profile
         if not (profile and (facts[Unknowns.TAUGHT].any() or facts[Unknowns.READ].any())):
             return
-        token, share = profile.token(profile.unknown), facts[Unknowns.TOKENS].sum() / max(facts[Basic.LENGTH].sum(), 1)
+        token = profile.token(profile.unknown)
+        share = facts[Unknowns.TOKENS].sum() / max(facts[Basic.LENGTH].sum(), 1)
         if facts[Unknowns.TAUGHT].any():
-            fact, sure = Unknowns.TAUGHT, facts.share(Unknowns.TAUGHT) >= 0.1
+            fact = Unknowns.TAUGHT
+            sure = facts.share(Unknowns.TAUGHT) >= 0.1
             message = f"The answers hold characters that the tokenizer lacks, so the model learns to write {token}."
         else:
-            fact, sure = Unknowns.READ, share >= 0.02 and facts.share(Unknowns.READ) >= 0.5
+            fact = Unknowns.READ
+            sure = share >= 0.02 and facts.share(Unknowns.READ) >= 0.5
             message = f"The tokenizer lacks some characters, so {percent(share)} of the input tokens are {token}."
         stray = _STRAY_SHARE if fact is Unknowns.TAUGHT else _STRAY_SHARE_READ
         if share < stray and facts.share(Unknowns.TAUGHT) < 10 * _STRAY_SHARE:
@@ -142,7 +146,8 @@ def _two_in_the_data(seen: Observations, profile: ModelProfile) -> tuple[Severit
 def _other_than_the_checkpoints(seen: Observations, profile: ModelProfile) -> tuple[Severity, str, str] | None:
     from batchwright.checks import experiments
 
-    tokenizer, name = profile.tokenizer, profile.config.name_or_path
+    tokenizer = profile.tokenizer
+    name = profile.config.name_or_path
     fitted = profile.vocabulary == len(tokenizer)
     pretrained = name in seen.asked.checkpoints
     if name and name == tokenizer.name_or_path:

@@ -142,7 +142,8 @@ def _is_filler(token: int, profile: ModelProfile) -> bool:
 
 def _shortened(tokens: list[int], profile: ModelProfile) -> str:
     """Long repeats are counted, and the middle of a long text is left out."""
-    parts, text = [], list[int]()
+    parts = []
+    text = list[int]()
     for token, group in [*((token, len(list(run))) for token, run in groupby(tokens)), (None, 0)]:
         known = token is not None and 0 <= token < profile.tokenizer_size
         if token is not None and known and (group <= 3 or (group <= _EDGE_TOKENS and not _is_filler(token, profile))):

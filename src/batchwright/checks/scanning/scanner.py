@@ -14,13 +14,15 @@ from batchwright.checks.scanning.views import BatchView, RowBlock
 
 Measure = Callable[[RowBlock], dict[Fact, Array]]
 _BLOCK_TOKENS = 1 << 16
-_FIRST_KEPT, _MOST_KEPT = 64, 1500
+_FIRST_KEPT = 64
+_MOST_KEPT = 1500
 
 
 class SplitScanner:
     def __init__(self, split: Split, seen: Observations, measures: Sequence[Measure]) -> None:
         self.facts = RowFacts(split)
-        self._seen, self._measures = seen, measures
+        self._seen = seen
+        self._measures = measures
         self._total = split.total()
         self._waiting: list[BatchView] = []
         self._rows = self._width = 0
@@ -48,7 +50,8 @@ class SplitScanner:
         if self._waiting and view.kind != self._waiting[0].kind:
             self.flush()
         self._waiting.append(view)
-        self._rows, self._width = self._rows + size, max(self._width, view.ids.shape[1])
+        self._width = max(self._width, view.ids.shape[1])
+        self._rows = self._rows + size
         if self._rows * self._width >= _BLOCK_TOKENS:
             self.flush()
 
@@ -70,7 +73,8 @@ class SplitScanner:
         """The first rows, and the others at a distance that doubles whenever there are too many."""
         kept = self.facts.kept
         for row, (view, index) in enumerate(block.origins):
-            position, real = len(self.facts) + row, block.real[row]
+            position = len(self.facts) + row
+            real = block.real[row]
             if position >= _FIRST_KEPT and position % self._distance:
                 continue
             ends = [view.inputs[name] for name in ("start_positions", "end_positions") if name in view.inputs]
@@ -80,7 +84,8 @@ class SplitScanner:
             answer = (span[0], span[1]) if len(span) == 2 else None
             kept.append(KeptRow(view.numbers[index], ids, labels, view.class_of(index), view.value_of(index), answer))
             if len(kept) > _MOST_KEPT:
-                kept[_FIRST_KEPT:], self._distance = kept[_FIRST_KEPT::2], 2 * self._distance
+                kept[_FIRST_KEPT:] = kept[_FIRST_KEPT::2]
+                self._distance = 2 * self._distance
 
     def flush(self) -> None:
         if not self._waiting:
@@ -100,4 +105,6 @@ class SplitScanner:
         self.facts.record(measured, block.origins)
         self.facts.profile = block.profile
         self.facts.kind = block.kind if block.kind is not LossKind.OTHER else self.facts.kind
-        self._waiting, self._rows, self._width = [], 0, 0
+        self._waiting = []
+        self._rows = 0
+        self._width = 0

@@ -123,5 +123,6 @@ def _to_lists(column: Any) -> list[Any]:
         return list(array.to_pylist())
     if array.null_count or array.values.null_count:
         return list(array.to_pylist())
-    values, offsets = array.values.to_numpy(), array.offsets.to_pylist()
+    values = array.values.to_numpy()
+    offsets = array.offsets.to_pylist()
     return [values[start:end].tolist() for start, end in pairwise(offsets)]

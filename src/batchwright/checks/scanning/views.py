@@ -114,7 +114,9 @@ def _take_labels(view: BatchView, profile: ModelProfile, labels: torch.Tensor) -
 
 
 def _take_outside_loss(view: BatchView, profile: ModelProfile, loss: Loss) -> None:
-    view.target, view.outside, view.classes = loss.targets, loss, loss.classes
+    view.target = loss.targets
+    view.outside = loss
+    view.classes = loss.classes
     rows, width = view.ids.shape
     targets = _array(loss.targets).reshape(-1)
     if loss.classes is None or not targets.size or targets.size % rows:
@@ -158,7 +160,8 @@ def _take_next_tokens(view: BatchView, targets: Array) -> None:
         rest = view.ids[row, last:]
         beyond = (rest == rest[0]).all() if mask is None else mask[row, last - 1] and not mask[row, last]
         if last and beyond and view.labels[row, last] >= 0:
-            view.ids[row, last], view.widths[row] = view.labels[row, last], max(width, last + 1)
+            view.ids[row, last] = view.labels[row, last]
+            view.widths[row] = max(width, last + 1)
             if mask is not None:
                 mask[row, last] = True
     view.mask = mask
@@ -172,7 +175,9 @@ class RowBlock:
     """Every matrix has the shape (rows, columns); `present` tells a row's own columns from those added here."""
 
     def __init__(self, views: Sequence[BatchView], profile: ModelProfile) -> None:
-        self.views, self.profile, self.kind = views, profile, views[0].kind
+        self.views = views
+        self.profile = profile
+        self.kind = views[0].kind
         self.origins = [(view, index) for view in views for index in range(len(view.ids))]
         labelled = [view.labels for view in views if view.labels is not None and self.kind in SEQUENCE_KINDS]
         self.columns = np.arange(max(matrix.shape[1] for matrix in [*labelled, *(view.ids for view in views)]))

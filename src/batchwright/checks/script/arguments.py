@@ -114,7 +114,8 @@ def _refuse_option(seen: Observations, parser: Any, name: str, value: Any) -> st
 def _without_removed_options(
     seen: Observations, original: Original, parser: Any, args: Any = None, namespace: Any = None
 ) -> Any:
-    words, kept = list(sys.argv[1:] if args is None else args), []
+    words = list(sys.argv[1:] if args is None else args)
+    kept = []
     while words:
         flag, equals, value = str(word := words.pop(0)).partition("=")
         if not (flag.startswith("--") and _removed_from(parser, name := flag[2:].replace("-", "_"))):
@@ -146,7 +147,8 @@ def _removed_setting(seen: Observations, args: Any, name: str) -> Any:
 
 def _pass_another_way(name: str, value: Any, kwargs: dict[str, Any], known: Any) -> tuple[str | None, str | None]:
     """Gives the argument's new name, and the class of the settings that took it."""
-    renamed, settings = _RENAMED.get(name, name), kwargs.get("args")
+    renamed = _RENAMED.get(name, name)
+    settings = kwargs.get("args")
     for new in [renamed] if renamed in known else difflib.get_close_matches(name, known, n=1, cutoff=0.9):
         kwargs.setdefault(new, value)
         return new, None
@@ -173,7 +175,11 @@ def _for_the_cpu(seen: Observations, original: Original, args: Any) -> None:
         seen.held_back("Pushing to the hub.")
     if args.report_to not in (None, "none", ["none"], []):
         seen.held_back(f"Reporting to {args.report_to}.")
-    args.deepspeed, args.push_to_hub, args.report_to, args.use_cpu, args.ddp_backend = None, False, "none", True, None
+    args.deepspeed = None
+    args.push_to_hub = False
+    args.report_to = "none"
+    args.use_cpu = True
+    args.ddp_backend = None
     args.torch_compile_backend = args.torch_compile_mode = None
     original(args)
 
@@ -186,7 +192,8 @@ def _config_of(given: Any) -> dict[str, Any]:
 
 
 def _plain_accelerator(seen: Observations, original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
-    precision, plugin = kwargs.pop("mixed_precision", None), kwargs.pop("deepspeed_plugin", None)
+    precision = kwargs.pop("mixed_precision", None)
+    plugin = kwargs.pop("deepspeed_plugin", None)
     if precision in ("fp16", "bf16", "fp8"):
         seen.asked.fp16 |= precision == "fp16"
         seen.asked.bf16 |= precision == "bf16"
@@ -207,7 +214,10 @@ def _plain_accelerator(seen: Observations, original: Original, self: Any, *args:
 class _Engine(torch.nn.Module):
     """As much of DeepSpeed's engine as a loop uses."""
 
-    device, local_rank, global_rank, world_size = torch.device("cpu"), 0, 0, 1
+    device = torch.device("cpu")
+    local_rank = 0
+    global_rank = 0
+    world_size = 1
 
     def __init__(self, module: Any) -> None:
         super().__init__()
@@ -225,9 +235,11 @@ class _Engine(torch.nn.Module):
 
 def _initialize(seen: Observations, args: Any = None, model: Any = None, optimizer: Any = None, **kwargs: Any) -> Any:
     config = _config_of(kwargs.get("config") or kwargs.get("config_params") or args.deepspeed_config)
-    seen.deepspeed, seen.lines.deepspeed = (config, ExpectedSettings(fills_auto=False)), here()
+    seen.deepspeed = (config, ExpectedSettings(fills_auto=False))
+    seen.lines.deepspeed = here()
     seen.substituted("The plain model stood in for DeepSpeed's engine.")
-    size, rows = config.get("train_micro_batch_size_per_gpu"), kwargs.get("training_data")
+    size = config.get("train_micro_batch_size_per_gpu")
+    rows = kwargs.get("training_data")
     settings: dict[str, Any] = {
         "batch_size": size if isinstance(size, int) else 2,
         "collate_fn": kwargs.get("collate_fn"),

@@ -38,7 +38,8 @@ _ACCELERATOR_ANSWERS = {"current_accelerator": torch.device("cpu"), "synchronize
 class _OnTheCpu(TorchFunctionMode):
     def __init__(self, seen: Observations) -> None:
         super().__init__()
-        self._seen, self._device_parser = seen, upstream.device_parser()
+        self._seen = seen
+        self._device_parser = upstream.device_parser()
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -122,7 +123,8 @@ def _one_process(hooks: Hooks, seen: Observations) -> None:
     def only_hold(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         seen.asked.data_parallel = isinstance(wrapper, torch.nn.DataParallel)
         torch.nn.Module.__init__(wrapper)
-        wrapper.module, wrapper.require_backward_grad_sync = module, True
+        wrapper.module = module
+        wrapper.require_backward_grad_sync = True
 
     hooks.wrap(torch, "compile", compile_nothing)
     hooks.wrap(torch.distributed, "init_process_group", join_alone)

@@ -66,7 +66,8 @@ def _aliases_of(function: Any) -> list[tuple[dict[Any, Any], Any]]:
 
 class FileGuard:
     def __init__(self, seen: Observations, covered: Sequence[Path]) -> None:
-        self._seen, self._covered = seen, covered
+        self._seen = seen
+        self._covered = covered
         self.guarded: dict[Path, Stamp | None] = {}
         self._new: dict[Path, None] = {}
         self._copies: dict[Path, Path] = {}
@@ -189,7 +190,8 @@ class FileGuard:
 
     def _os_open(self, original: Original, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
         if flags & _WRITING and kwargs.get("dir_fd") is None:
-            given, path = path, self._target(path, keep=not flags & os.O_TRUNC)
+            given = path
+            path = self._target(path, keep=not flags & os.O_TRUNC)
             flags |= os.O_CREAT if path is not given else 0
         return original(path, flags, *args, **kwargs)
 
@@ -225,7 +227,8 @@ class FileGuard:
             original(path, *args, **kwargs)
 
     def _rename(self, original: Original, src: Any, dst: Any, **kwargs: Any) -> None:
-        source, target = self._guarded(src, follow=False), self._guarded(dst, follow=False)
+        source = self._guarded(src, follow=False)
+        target = self._guarded(dst, follow=False)
         if source is not None and self._is_old(source):
             self._hold_back("Moving", source)
             self._deleted.add(source)

@@ -76,7 +76,8 @@ def _in_lazy_module(note: Note, original: Original, module: ModuleType, name: st
     try:
         return original(module, name)
     except AttributeError:
-        place, known = _asking_line(2), stand_ins.IN_LAZY_MODULES
+        place = _asking_line(2)
+        known = stand_ins.IN_LAZY_MODULES
         imported = any(alias.name == name for node in around(place, ast.ImportFrom) for alias in node.names)
         if not (place and (name in known or (imported and find_spec(f"{module.__name__}.{name}") is None))):
             raise

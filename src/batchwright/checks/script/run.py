@@ -111,7 +111,9 @@ def _cache_libraries_only(original: Original, loader: SourceFileLoader, *args: A
 
 class _Run:
     def __init__(self, seen: Observations, hooks: Hooks, files: FileGuard) -> None:
-        self._seen, self._hooks, self._files = seen, hooks, files
+        self._seen = seen
+        self._hooks = hooks
+        self._files = files
         self._trainer: Any = None
         self._evaluation_error: Exception | None = None
         self._begun = self._done = False
@@ -127,7 +129,8 @@ class _Run:
 
     def through(self, cells: list[Cell]) -> str | None:
         """Gives the reason if nothing could be checked."""
-        seen, ending = self._seen, "ended"
+        seen = self._seen
+        ending = "ended"
         try:
             for cell in cells:
                 self._execute(cell)

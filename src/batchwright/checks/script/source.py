@@ -41,7 +41,8 @@ def read_cells(path: Path, content: bytes | None = None) -> list[Cell]:
 
 def _notebook_cell(name: str, text: str) -> Cell:
     """Only a line that Python itself refuses is taken for a shell line, so strings stay as they are."""
-    lines, skipped = text.split("\n"), []
+    lines = text.split("\n")
+    skipped = []
     first = next((line.strip() for line in lines if line.strip()), "")
     if first.startswith("%%") and not first.startswith(_PYTHON_CELL_MAGICS):
         return Cell(name, "", (f"{first} (the whole cell)",))

@@ -120,7 +120,8 @@ def _seq2seq_batch(
 
 
 def _chat_format(model: Any, tokenizer: Any, **_: Any) -> tuple[Any, Any]:
-    start, end = "<|im_start|>", "<|im_end|>"
+    start = "<|im_start|>"
+    end = "<|im_end|>"
     tokenizer.add_special_tokens({"bos_token": start, "eos_token": end, "pad_token": end})
     tokenizer.chat_template = (
         "{% for turn in messages %}{{ bos_token + turn.role + '\\n' + turn.content + eos_token + '\\n' }}{% endfor %}"

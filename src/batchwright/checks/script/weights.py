@@ -45,7 +45,8 @@ def substitute_loading(hooks: Hooks, seen: Observations) -> None:
         return (model, loading) if kwargs.get("output_loading_info") else model
 
     def resized(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
-        rows, before = len(model.get_input_embeddings().weight), set(map(id, model.parameters()))
+        rows = len(model.get_input_embeddings().weight)
+        before = set(map(id, model.parameters()))
         result = original(model, *args, **kwargs)
         seen.added_tokens.update(range(rows, len(model.get_input_embeddings().weight)))
         if any(map(seen.loaded.get, model.parameters())):  # the new tensors hold the old rows
@@ -130,7 +131,8 @@ def _shrink(config: Any) -> None:
     for name in _INNER_SIZES:
         if isinstance(vars(config).get(name), int):
             setattr(config, name, min(getattr(config, name), _INNER_SIZE))
-    width, heads = getattr(config, "hidden_size", 0), getattr(config, "num_attention_heads", 0)
+    width = getattr(config, "hidden_size", 0)
+    heads = getattr(config, "num_attention_heads", 0)
     if not (isinstance(heads, int) and heads > 2 and width > _WIDEST_KEPT):
         return
     config.hidden_size = width // heads * 2

@@ -107,7 +107,10 @@ class CallRecorder(TorchFunctionMode):
 
     def take(self) -> tuple[Call | None, list[Loss]]:
         """The call that is being trained, and the losses outside the model, since the last time."""
-        calls, losses, self.calls, self.losses = self.calls, self.losses, [], []
+        calls = self.calls
+        losses = self.losses
+        self.calls = []
+        self.losses = []
         return trained_call(calls), losses
 
     def crashed(self, error: Exception) -> None:
@@ -220,7 +223,8 @@ def _loss_of(function: Any, args: Any, kwargs: dict[str, Any]) -> Loss | None:
         return Loss(targets, scores.shape[min(1, scores.ndim - 1)], kwargs.get("ignore_index", IGNORE), reduction)
     if function in _GATHERS:
         given = dict(zip(("input", "dim", "index"), args, strict=False)) | kwargs
-        scores, index = given["input"], given["index"]
+        scores = given["input"]
+        index = given["index"]
         if scores.requires_grad and scores.ndim == 3 and given["dim"] in (-1, 2) and index.shape[-1] == 1:
             return Loss(index, scores.shape[-1], reduction="none")
     return None
@@ -241,7 +245,8 @@ class FakeOutputs:
 
     def output(self, model: Any, inputs: dict[str, Any]) -> Any:
         """None where the shapes cannot be told."""
-        ids, probes = inputs["input_ids"], self._probe(model, inputs)
+        ids = inputs["input_ids"]
+        probes = self._probe(model, inputs)
         if not (probes and torch.is_tensor(ids) and ids.ndim):
             return None
         decoded = inputs.get("decoder_input_ids", inputs.get("labels", ids))

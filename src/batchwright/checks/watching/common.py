@@ -88,7 +88,8 @@ def unusable(fetched: Fetched, split: Split) -> BatchFault | None:
     """Why a batch that was collated holds no tensor of ids."""
     if fetched.batch is None or not fetched.rows:
         return None
-    batch, row = named_batch(fetched.batch), fields_of(fetched.rows[0]) | split.dropped_columns
+    batch = named_batch(fetched.batch)
+    row = fields_of(fetched.rows[0]) | split.dropped_columns
     if isinstance(batch.get("input_ids"), list):
         return ListsForTensors()
     tokens = any(getattr(value, "ndim", 0) > 1 for value in batch.values())

@@ -30,14 +30,17 @@ from batchwright.checks.watching.running_loops import Loop, call_on_leaving, run
 from batchwright.errors import brief
 
 _REAL_STEPS = 2
-_SMALL_NETWORK, _PASSES_OF_A_SMALL_NETWORK = 20_000_000, 24
+_SMALL_NETWORK = 20_000_000
+_PASSES_OF_A_SMALL_NETWORK = 24
 """A network that is not from transformers cannot be faked, so all of its passes are real."""
 
 
 class LoopWatch:
     def __init__(self, seen: Observations, begin: Callable[[], None], stop: Callable[[], NoReturn]) -> None:
         """`begin` is called at the first backward pass in a loop; `stop` ends the script."""
-        self._seen, self._begin, self._stop = seen, begin, stop
+        self._seen = seen
+        self._begin = begin
+        self._stop = stop
         self.recorder = CallRecorder(seen.step_crashes.append)
         self._rows = LoopRows(seen, self.recorder, self._end_epoch)
         self._accumulation = Accumulation()
@@ -52,7 +55,8 @@ class LoopWatch:
 
     def watch(self, hooks: Hooks) -> None:
         self._hooks = hooks
-        self.recorder.on_call, self.recorder.on_backward = self._forward, self._backward
+        self.recorder.on_call = self._forward
+        self.recorder.on_backward = self._backward
         self._rows.watch(hooks)
         self.recorder.before_backward = self._rehearsal.updates.settle
         self.recorder.on_decoder_labels = partial(common.note_decoder_labels, self._seen)
@@ -110,7 +114,8 @@ class LoopWatch:
 
     def _backward(self) -> None:
         if self._epoch_over:
-            call, (latest, training) = self.recorder.take()[0], (self._rows.latest, self._rows.training)
+            call = self.recorder.take()[0]
+            (latest, training) = (self._rows.latest, self._rows.training)
             if latest and latest.current and training and (name := self._rows.loaders.held_out_name(latest, training)):
                 self._seen.events.append(TrainedOnHeldOut(name, str(here() or "")))
             else:
@@ -136,7 +141,8 @@ class LoopWatch:
         self.finish(complete=self._rows.training is None)
 
     def _record_step(self) -> None:
-        seen, recorder = self._seen, self.recorder
+        seen = self._seen
+        recorder = self.recorder
         if not self._loops:
             self._restart()
         calls, losses = self._take_last_batch()
@@ -158,13 +164,16 @@ class LoopWatch:
 
     def _take_last_batch(self) -> tuple[list[Call], list[Loss]]:
         """One backward pass may follow several batches of a loader. The earlier ones are recorded here."""
-        calls, losses = self.recorder.calls, self.recorder.losses
+        calls = self.recorder.calls
+        losses = self.recorder.losses
         call = self.recorder.take()[0]
-        served, self._served = self._served, (last := call.batch if call else None)
+        served = self._served
+        self._served = (last := call.batch if call else None)
         batches = dict.fromkeys(one.batch for one in calls if one.learning and one.batch not in (None, last))
         earlier = [batch for batch in batches if last and batch.source is last.source]
         for batch in (batch for batch in earlier if batch is not served):
-            own_calls, own_losses = [c for c in calls if c.batch is batch], [c for c in losses if c.batch is batch]
+            own_calls = [c for c in calls if c.batch is batch]
+            own_losses = [c for c in losses if c.batch is batch]
             self._rows.add_trained(batch.fetched, self._rows.view(own_calls[-1], own_losses))
             self._rehearsal.note_passed(batch.count, [*own_calls, *own_losses])
         return [one for one in calls if one.batch not in earlier], [one for one in losses if one.batch not in earlier]
@@ -211,7 +220,8 @@ class LoopWatch:
         self._conclude(complete=self._rows.training is None)
 
     def _explain(self, error: BaseException) -> None:
-        seen, (call, losses) = self._seen, self.recorder.take()
+        seen = self._seen
+        (call, losses) = self.recorder.take()
         fetched = self._rows.current
         view = self._rows.view(call, losses) if call and (call.learning or (fetched and call.failed)) else None
         self._rows.add_crashed(error, view)
@@ -236,7 +246,8 @@ class LoopWatch:
 
     def _conclude(self, *, complete: bool) -> None:
         self._end_tracing()
-        seen, self.recorder.paused = self._seen, True
+        seen = self._seen
+        self.recorder.paused = True
         self._evaluated()
         train = self._rows.train
         self._rehearsal.updates.backup.restore()

@@ -89,7 +89,8 @@ class Loaders:
 
     def held_out_name(self, current: LoaderPass, training: LoaderPass) -> str | None:
         """The variable that holds the running loader, if its name says that these rows are not for training."""
-        names, split = variable_names(), current.split
+        names = variable_names()
+        split = current.split
         own = [names.get(id(loader), "") for loader, one in list(self._splits.items()) if one is split]
         apart = split.dataset is not training.split.dataset or split.sampler is not training.split.sampler
         return next(filter(_HELD_OUT.search, own), None) if apart else None

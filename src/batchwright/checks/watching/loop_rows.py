@@ -21,8 +21,12 @@ _BATCHES_OF_ANOTHER_LOADER = 2
 
 class LoopRows:
     def __init__(self, seen: Observations, recorder: CallRecorder, on_epoch_end: Callable[[], None]) -> None:
-        self._seen, self._recorder, self._on_epoch_end = seen, recorder, on_epoch_end
-        self.loaders, self._routes, self._repeats = Loaders(seen), Routes(), Repeats()
+        self._seen = seen
+        self._recorder = recorder
+        self._on_epoch_end = on_epoch_end
+        self.loaders = Loaders(seen)
+        self._routes = Routes()
+        self._repeats = Repeats()
         self.latest: LoaderPass | None = None
         self.training: LoaderPass | None = None
         """None where the loop cuts its own batches."""
@@ -62,7 +66,9 @@ class LoopRows:
                 if fetched is None:
                     break
                 self._recorder.batch = LentBatch(current, count, fetched, tensors_in(fetched.batch))
-            current.current, current.count, self.latest = fetched, count, current
+            current.current = fetched
+            current.count = count
+            self.latest = current
             if fetched.error is not None and (fetched.batch is None or not (fetched.faults or count)):
                 raise fetched.error
             yield fetched.batch
@@ -72,7 +78,8 @@ class LoopRows:
         self.training = None if self.latest is None or self.latest.closed else self.latest
         self.names = variable_names()
         self._seen.row_facts.clear()
-        self._scanners, self._repeats = {}, Repeats()
+        self._scanners = {}
+        self._repeats = Repeats()
 
     def view(self, call: Call, losses: list[Loss]) -> BatchView | None:
         return view_of(self._seen.use_model(call.model), call.inputs, losses)
@@ -96,7 +103,8 @@ class LoopRows:
             self._scanner("eval", None).add(None, view)
 
     def add_crashed(self, error: BaseException, view: BatchView | None) -> None:
-        scanner, fetched = self.train, self.current
+        scanner = self.train
+        fetched = self.current
         if fetched and not (view or fetched.faults):
             fault = common.unusable(fetched, scanner.facts.split) or common.stray_text(fetched, error)
             fetched.faults += [fault] if fault else []
@@ -108,7 +116,8 @@ class LoopRows:
 
     def read_the_rest(self, *, complete: bool) -> None:
         """What the loop did not take of its own loader, and all other loaders."""
-        seen, train = self._seen, self.train
+        seen = self._seen
+        train = self.train
         routed = partial(self._routes.view, seen)
         if self.training is not None:
             common.scan(train, self.training.batches, routed)

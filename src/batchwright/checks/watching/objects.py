@@ -47,7 +47,8 @@ def check_objects(options: CheckOptions, *, trainer: Any, model: Any, loader: An
             examine_trainer(seen, trainer)
         else:
             seen.tokenizer = tokenizer or getattr(getattr(loader, "collate_fn", None), "tokenizer", None)
-            seen.lines.training, seen.lines.train_rows = caller, argument_origin(caller, "dataloader", 99)
+            seen.lines.training = caller
+            seen.lines.train_rows = argument_origin(caller, "dataloader", 99)
             examine_loader(seen, model, loader)
     return report_of(seen)
 
@@ -56,7 +57,8 @@ _REAL_STEPS = 2
 
 
 def examine_loader(seen: Observations, model: Any, loader: Any) -> None:
-    profile, first = seen.use_model(model), list[Fetched]()
+    profile = seen.use_model(model)
+    first = list[Fetched]()
     split = Split.of_loader("train", getattr(loader, "base_dataloader", loader), place=seen.lines.train_rows)
     with common.left_as_found(model), Hooks() as hooks:
         if split.batch_size != 1:

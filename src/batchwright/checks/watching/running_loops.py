@@ -73,7 +73,8 @@ def _can_stop_early(loop: ast.AST) -> bool:
 
 def call_on_leaving(loop: Loop, leave: Callable[[], None]) -> Callable[[], None]:
     """Not when an exception leaves it: that is reported as a crash. Gives a function that ends the watch."""
-    before, handling = sys.gettrace(), sys.exc_info()[1]
+    before = sys.gettrace()
+    handling = sys.exc_info()[1]
 
     def trace(frame: FrameType, event: str, argument: Any) -> Any:
         outside = event == "line" and frame.f_lineno not in loop.lines and sys.exc_info()[1] is handling

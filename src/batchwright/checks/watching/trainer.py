@@ -63,10 +63,16 @@ def examine_trainer(seen: Observations, trainer: Any) -> None:
 
 def note_places(seen: Observations, call: CodeLine | None) -> None:
     """Find where the arguments of the call that made the Trainer come from."""
-    lines, origin = seen.lines, partial(argument_origin, call, files=seen.files)
-    lines.model, lines.arguments, lines.collator = origin("model", 0), origin("args", 1), origin("data_collator", 2)
-    lines.train_rows, lines.eval_rows = origin("train_dataset", 3), origin("eval_dataset", 4)
-    lines.metrics, lines.training, lines.trainer = origin("compute_metrics", 5), call, call
+    lines = seen.lines
+    origin = partial(argument_origin, call, files=seen.files)
+    lines.model = origin("model", 0)
+    lines.arguments = origin("args", 1)
+    lines.collator = origin("data_collator", 2)
+    lines.train_rows = origin("train_dataset", 3)
+    lines.eval_rows = origin("eval_dataset", 4)
+    lines.metrics = origin("compute_metrics", 5)
+    lines.training = call
+    lines.trainer = call
 
 
 def _find_tokenizer(seen: Observations, trainer: Any) -> None:
@@ -89,7 +95,8 @@ def _note_pairs(seen: Observations, trainer: Any) -> None:
 
 def _as_in_training(seen: Observations, trainer: Any, hooks: Hooks) -> None:
     """Do what `train` does before its first step, and undo it afterwards."""
-    model, args = trainer.model, trainer.args
+    model = trainer.model
+    args = trainer.args
     before = dict(vars(trainer))
     hooks.callback(lambda: (vars(trainer).clear(), vars(trainer).update(before)))
     for name in ("state", "control", upstream.TRL_METRICS, upstream.KEPT_COLUMNS):

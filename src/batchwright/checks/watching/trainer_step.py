@@ -36,7 +36,8 @@ class _Idle(torch.optim.SGD):
 
 class Stepper:
     def __init__(self, seen: Observations, trainer: Any, hooks: Hooks) -> None:
-        self._seen, self._trainer = seen, trainer
+        self._seen = seen
+        self._trainer = trainer
         self.recorder = CallRecorder(self._crashed)
         self.optimizers = [trainer.optimizer] if trainer.optimizer is not None else []
         self.pairing = PairingWatch()
@@ -79,18 +80,21 @@ class Stepper:
         return None
 
     def step(self, batch: Any, count: Any) -> Any:
-        trainer, model = self._trainer, self._trainer.model
+        trainer = self._trainer
+        model = self._trainer.model
         halves = (
             {parameter.dtype for parameter in model.parameters()} - {torch.float32} if not self.recorder.faking else ()
         )
-        asked, args = self._seen.asked, trainer.args
+        asked = self._seen.asked
+        args = trainer.args
         mixed = halves and (asked.fp16 or asked.bf16 or args.fp16 or args.bf16)
         with torch.autocast(trainer.args.device.type, dtype=next(iter(halves))) if mixed else nullcontext():
             return trainer.training_step(model, same_kind(batch, batch) if isinstance(batch, Mapping) else batch, count)
 
     def train(self, batch: Any) -> float | None:
         """A real forward and backward pass. None if it crashes."""
-        crashes, count = len(self._seen.step_crashes), self.item_count([batch])
+        crashes = len(self._seen.step_crashes)
+        count = self.item_count([batch])
         self.recorder.faking = False
         try:
             with self.recorder.watching():
@@ -127,7 +131,8 @@ class Stepper:
         """A step with fake outputs. Its errors prove nothing by themselves; the real passes report theirs."""
         if "input_features" in batch or not any(is_stock(module) for module in self._trainer.model.modules()):
             return None
-        count, model = self.item_count([batch]), self._trainer.model
+        count = self.item_count([batch])
+        model = self._trainer.model
         with changed(self.recorder, "faking", True), Hooks() as hooks, self.recorder.watching():
             hooks.set(model, "train", lambda mode=True: model)
             try:
@@ -162,7 +167,8 @@ def _two_unlike_rows(seen: Observations, chosen: Sequence[Fetched]) -> dict[str,
 
 def _step_loss(trainer: Any, stepper: Stepper, batches: list[Any]) -> float:
     losses: list[float] = []
-    model, count = trainer.model, stepper.item_count(batches)
+    model = trainer.model
+    count = stepper.item_count(batches)
     with evaluating(model), Hooks() as hooks:
         hooks.set(model, "train", lambda mode=True: model)
         hooks.set(trainer.accelerator, "backward", lambda loss, **_: losses.append(float(loss)))

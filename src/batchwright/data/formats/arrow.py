@@ -12,12 +12,15 @@ from batchwright.data.files import DataFile
 from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits, too_large
 from batchwright.errors import BatchwrightError
 
-_PARQUET, _ARROW_FILE, _ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_PARQUET = b"PAR1"
+_ARROW_FILE = b"ARROW1"
+_ARROW_STREAM = b"\xff\xff\xff\xff"
 # Equal values are stored once, so a file's size says nothing of its rows'. A few rows at the limit still fit in memory.
 _BATCH_ROWS = 8
 _PACKED_BUFFER = re.compile(rb"\x28\xb5\x2f\xfd|\x04\x22\x4d\x18")  # zstd or LZ4, after 8 bytes of unpacked length
 _REPEATING = re.compile(r"(list|map|view)<.*(dictionary<|run_end_encoded<|_view|: null)")
-_SURELY_FITS, _MOST_SWELLING = 64 * 2**20, 200
+_SURELY_FITS = 64 * 2**20
+_MOST_SWELLING = 200
 
 
 def recognises(file: DataFile) -> bool:
@@ -96,10 +99,8 @@ def _parquet_blocks(file: DataFile) -> Iterator[tuple[int, int]]:
     for number in range(layout.num_row_groups):
         group = layout.row_group(number)
         for column in map(group.column, range(group.num_columns)):
-            values, size = (
-                column.num_values * _BATCH_ROWS // max(group.num_rows, _BATCH_ROWS),
-                column.total_uncompressed_size,
-            )
+            values = column.num_values * _BATCH_ROWS // max(group.num_rows, _BATCH_ROWS)
+            size = column.total_uncompressed_size
             yield column.total_compressed_size, max(size, 8 * values)
             repeats = (
                 column.has_dictionary_page
@@ -138,7 +139,8 @@ def _arrow_blocks(file: DataFile) -> Iterator[tuple[int, int]]:
 
 
 def _rows(file: DataFile) -> Rows:
-    name, number = file.name, 0
+    name = file.name
+    number = 0
     with _opened(file) as (schema, batches):
         nested = [column.name for column in schema if "struct<" in str(column.type)]
         repeating = [at for at, column in enumerate(schema) if _REPEATING.search(str(column.type))]
@@ -177,7 +179,8 @@ def _written_out(values: Any) -> int:
     if types.is_struct(kind):
         return sum(map(_written_out, values.flatten()))
     if types.is_map(kind):
-        start, end = values.offsets[0].as_py(), values.offsets[-1].as_py()
+        start = values.offsets[0].as_py()
+        end = values.offsets[-1].as_py()
         return _written_out(values.values[start:end])
     if hasattr(values, "flatten"):
         return _written_out(values.flatten())

@@ -14,7 +14,8 @@ from batchwright.errors import BatchwrightError
 
 SUFFIXES = (".conll", ".conllu", ".iob", ".iob2", ".bio")
 _CONLL_U = ("id", "tokens", "lemma", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
-_MOST_WORDS, _MOST_TITLE_LINES = 200_000, 5
+_MOST_WORDS = 200_000
+_MOST_TITLE_LINES = 5
 _SAVED_AS_A_TABLE = re.compile(r'[^\t,;]*[,;][^\t]*|"[^\t]+"(\t"[^\t]+")+')  # with another separator, or quotes
 
 Line = tuple[int, list[str]]
@@ -87,7 +88,8 @@ def read(file: DataFile) -> Parts:
     sentences = list(_sentences(file.head_lines))
     title = _title_length(sentences)
     lines = [cells for sentence in sentences[title:] for _, cells in sentence]
-    width, start = _width(lines), sentences[title][0][0] if title else 1
+    width = _width(lines)
+    start = sentences[title][0][0] if title else 1
     header = tuple(str(number) for number in range(1, width + 1))
     if titled := len(lines[0]) == width and _is_header(lines[0]):
         header = tuple(lines[0])
@@ -129,7 +131,8 @@ def _rows(file: DataFile, header: tuple[str, ...], titled: bool, start: int) -> 
         if sentence[-1][0] < start:
             continue
         if titled:
-            sentence, titled = sentence[1:], False
+            sentence = sentence[1:]
+            titled = False
         if header == _CONLL_U:  # 1-2 and 1.1 repeat words that have lines of their own
             sentence = [(number, cells) for number, cells in sentence if not re.fullmatch(r"\d+[-.]\d+", cells[0])]
         odd = next(((number, cells) for number, cells in sentence if len(cells) != len(header)), None)

@@ -19,7 +19,8 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".psv")
 _SEPARATORS = "\t;|,"  # on a tie the first wins, as text holds it least often
 _ONE_COLUMN = "\x1f"
 _SEPARATOR_LINE = re.compile(r'"?sep=(\\t|.)"?[,;\t]*[\r\n]', re.IGNORECASE)
-_LINES_FOR_QUOTING, _CHARACTERS_FOR_QUOTING = 200_000, 50_000_000
+_LINES_FOR_QUOTING = 200_000
+_CHARACTERS_FOR_QUOTING = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,8 @@ def _lines(file: DataFile, dialect: Dialect, lines: Iterator[str] | None = None)
 
 def _parse(lines: Iterable[str], dialect: Dialect, source: str) -> Iterator[Line | BadRow]:
     csv.field_size_limit(max(csv.field_size_limit(), MOST_CHARACTERS))
-    start, held = 1, 0
+    start = 1
+    held = 0
 
     def bounded() -> Iterator[str]:
         nonlocal held
@@ -104,13 +106,15 @@ def _parse(lines: Iterable[str], dialect: Dialect, source: str) -> Iterator[Line
         try:
             for cells in reader:
                 yield start, cells
-                start, held = reader.line_num + 1, 0
+                start = reader.line_num + 1
+                held = 0
             return
         except csv.Error:
             reach = f" (it takes in the lines up to {reader.line_num})" if reader.line_num > start else ""
             cure = 'Close the quote. Inside a quoted value, write a double quote twice: "".'
             yield BadRow(Place(source, start), f"a quoted value is not closed where its cell ends{reach}", cure)
-            start, held = reader.line_num + 1, 0
+            start = reader.line_num + 1
+            held = 0
 
 
 def _head_rows(file: DataFile, dialect: Dialect) -> list[list[str]]:
@@ -168,8 +172,10 @@ def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
         return dialect
     if not any(line.startswith('"') or '\t"' in line for line in _start(file)):
         return Dialect(dialect.separator)
-    quoted, literal = Dialect(dialect.separator), Dialect(dialect.separator, quoted=False)
-    (quoted_faults, swallows_rows), (literal_faults, _) = _survey(file, quoted), _survey(file, literal)
+    quoted = Dialect(dialect.separator)
+    literal = Dialect(dialect.separator, quoted=False)
+    (quoted_faults, swallows_rows) = _survey(file, quoted)
+    (literal_faults, _) = _survey(file, literal)
     follows_csv_rules = '""' in file.head or '"\t"' in file.head_lines[0]
     if literal_faults < quoted_faults or (swallows_rows and not literal_faults and not follows_csv_rules):
         return literal
@@ -178,7 +184,8 @@ def _with_quoting(file: DataFile, dialect: Dialect) -> Dialect:
 
 def _survey(file: DataFile, dialect: Dialect) -> tuple[int, bool]:
     """How many rows below any title are broken or of an odd width, and whether a cell looks like several rows."""
-    widths, swallows_rows = [], False
+    widths = []
+    swallows_rows = False
     for line in _lines(file, dialect, _start(file)):
         if isinstance(line, BadRow):
             widths.append(0)

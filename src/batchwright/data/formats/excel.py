@@ -86,7 +86,8 @@ def _table(file: DataFile, title: str, grid: Grid, merged: Merged, notices: tupl
 
 
 def _rows(file: DataFile, title: str, grid: Grid, merged: Merged) -> Rows:
-    width, below_header = len(grid.columns), {row: spans for row, spans in merged.items() if row >= grid.first_line}
+    width = len(grid.columns)
+    below_header = {row: spans for row, spans in merged.items() if row >= grid.first_line}
     with _workbook(file) as workbook:
 
         def lines() -> Iterator[Line]:

@@ -45,7 +45,8 @@ class Grid:
             yield row
 
     def _rows(self, lines: Iterable[Line | BadRow], source: str, unit: str) -> Rows:
-        columns, width = self.columns, len(self.columns)
+        columns = self.columns
+        width = len(self.columns)
         for line in lines:
             if isinstance(line, BadRow):
                 if line.place.number >= self.first_line or self.header_cells is None:
@@ -121,7 +122,8 @@ def _find_start(rows: list[list[str]], width: int, reading: Reading) -> tuple[in
     top = list(enumerate(rows[:_MOST_TITLE_ROWS]))
     full = next((index for index, cells in top if len(filled(cells)) >= min(2, usual) and len(cells) >= usual), 0)
     for index, cells in top:
-        known, count = known_names(cells, reading), len(filled(cells))
+        known = known_names(cells, reading)
+        count = len(filled(cells))
         if known == 0 or (count < min(2, usual) and (cells[0].strip() or len(cells) < width)):
             continue
         below = rows[index + 1] if index + 1 < len(rows) else []
@@ -158,7 +160,8 @@ def _title_length(lines: list[Line], width: int) -> int:
 
 
 def _votes(cells: list[str], below: list[list[str]]) -> int:
-    below, cells = [row for row in below if row != cells], cells[:_COLUMNS_TO_JUDGE]
+    below = [row for row in below if row != cells]
+    cells = cells[:_COLUMNS_TO_JUDGE]
     columns = ([row[index] for row in below if index < len(row)] for index in range(len(cells)))
     return sum(_vote(cell, filled(column)) for cell, column in zip(cells, columns, strict=True) if cell.strip())
 

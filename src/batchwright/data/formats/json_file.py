@@ -83,10 +83,12 @@ def _unwrapped(file: DataFile, rows: Callable[[DataFile], Rows]) -> Parts:
 
 
 def _lines(file: DataFile) -> Rows:
-    name, decode = file.name, DECODER.raw_decode
+    name = file.name
+    decode = DECODER.raw_decode
     for number, line in enumerate(file.lines(), 1):
         line = line.strip().lstrip("\ufeff")  # files that were joined end to end keep their byte order marks
-        place, position = Place(name, number), 0
+        place = Place(name, number)
+        position = 0
         try:
             while position < len(line):
                 value, position = decode(line, position)
@@ -121,7 +123,8 @@ def _values(file: DataFile) -> Rows:
 def _array_rows(scanner: JsonScanner) -> Iterator[Row | BadRow]:
     last_line = scanner.place().number
     for number, (value, place) in enumerate(scanner.items(), 1):
-        shares_a_line, last_line = place.number == last_line, place.number
+        shares_a_line = place.number == last_line
+        last_line = place.number
         yield nesting.as_row(value, Place(str(place), number, "item") if shares_a_line else place)
 
 
@@ -184,7 +187,8 @@ def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
 
 def _along_records(file: DataFile, outline: Any, paths: list[Path]) -> Table:
     """Stream the first list on the path; the rest of the path is followed inside each of its items."""
-    steps, passed = nesting.steps_of(file.reading.records), []
+    steps = nesting.steps_of(file.reading.records)
+    passed = []
     above: dict[str, Any] = {}
     while steps and isinstance(outline, dict):
         if (key := names.find(outline, steps.pop(0))) is None:

@@ -32,9 +32,12 @@ class JsonScanner:
     """Raises `BatchwrightError`: after a fault in a document, there is no telling where the next row starts."""
 
     def __init__(self, stream: IO[str], source: str) -> None:
-        self._stream, self._source = stream, source
-        self._text, self._position = "", 0
-        self._line, self._counted = 1, 0
+        self._stream = stream
+        self._source = source
+        self._text = ""
+        self._position = 0
+        self._line = 1
+        self._counted = 0
 
     def place(self) -> Place:
         self._line += self._text.count("\n", self._counted, self._position)
@@ -110,7 +113,9 @@ class JsonScanner:
         more = self._stream.read(min(max(_CHUNK, held), MOST_CHARACTERS + 1 - held))
         if more:
             self.place()
-            self._text, self._position, self._counted = self._text[self._position :] + more, 0, 0
+            self._text = self._text[self._position :] + more
+            self._position = 0
+            self._counted = 0
         return bool(more)
 
     def _fault(self, reason: str, position: int) -> Exception:

@@ -24,11 +24,13 @@ def _lines(file: DataFile) -> Rows:
 
 
 def _stretches(file: DataFile) -> Rows:
-    rest, line = "", 1
+    rest = ""
+    line = 1
     with file.text() as stream:
         while text := rest + stream.read(_ROW_CHARACTERS - len(rest)):
             end = _last_break(text) if len(text) == _ROW_CHARACTERS else len(text)
-            text, rest = text[:end], text[end:]
+            rest = text[end:]
+            text = text[:end]
             if not text.isspace():
                 yield Row({"text": text}, Place(file.name, line))
             line += text.count("\n")

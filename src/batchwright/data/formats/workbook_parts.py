@@ -21,7 +21,8 @@ Merged = dict[int, list[tuple[str, int]]]
 
 def survey(archive: zipfile.ZipFile, name: str) -> dict[str, Merged]:
     """By sheet title. Sheets stream, so only each row must be small; every other part is held whole."""
-    merged, sheets = {}, dict(_sheet_parts(archive, name))
+    merged = {}
+    sheets = dict(_sheet_parts(archive, name))
     for part in archive.infolist():
         if part.filename in sheets:
             title = sheets[part.filename]

@@ -62,7 +62,8 @@ def assemble(
         if not chains or chains[-1].ids is not history:
             chains.append(Chain(history))
 
-        last, together = units[context[-1]], _joined(units, answered)
+        last = units[context[-1]]
+        together = _joined(units, answered)
         follows = together[: len(last)] == last
         room = reply_limit if limit is None else max(1, min(limit - len(history), reply_limit or limit))
         if follows and (room is None or len(together) - len(last) <= room):
@@ -85,7 +86,8 @@ def _joined(units: list[list[int]], numbers: list[int]) -> list[int]:
 
 class CausalChats:
     def __init__(self, source: ModelSource, recipe: Recipe, template: ChatTemplate) -> None:
-        self._source, self._recipe = source, recipe
+        self._source = source
+        self._recipe = recipe
         self._codec = ChatCodec(source.tokenizer)
         self._replies = Replies(template, source.tokenizer)
         self._segmenter = Segmenter(self._replies)
@@ -167,7 +169,8 @@ class CausalChats:
         ]
 
     def _notices(self) -> list[str]:
-        ending, notices = self._replies.text_ending, []
+        ending = self._replies.text_ending
+        notices = []
         if ending.borrowed:
             notices.append(
                 f"The chat template ends an assistant's turn with no special token of this tokenizer, so "

@@ -93,9 +93,11 @@ class ChatEncoder(Encoder[Record]):
 
     def _prompt(self, conversation: Conversation) -> Prompt:
         """A last turn that is the assistant's is the reference; any other is answered."""
-        turns, reference = conversation.turns, None
+        turns = conversation.turns
+        reference = None
         if turns and turns[-1].message["role"] == "assistant":
-            turns, reference = turns[:-1], _reference(turns[-1].message)
+            reference = _reference(turns[-1].message)
+            turns = turns[:-1]
         if not turns:
             raise Refusal("the conversation has no turn to answer", "Add a user's turn.")
         chats = self._chats(self._templates_by_tools[bool(conversation.tools)], None)

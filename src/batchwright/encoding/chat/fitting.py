@@ -19,7 +19,8 @@ from batchwright.encoding.chat.template import ChatTemplate, Refusal
 from batchwright.encoding.encoder import Cut
 
 # In characters: what a turn keeps where that is possible, and what it keeps in any case.
-A_SENTENCE, _LEAST = 80, 2
+A_SENTENCE = 80
+_LEAST = 2
 MOST_FOR_A_PROMPT = 0.75
 """Of an example whose answer cannot stay whole, or for a system turn that is to stay whole."""
 _UNITS_KEPT = 4096
@@ -47,7 +48,10 @@ class Fitter:
         """With `opens_a_turn`, the text ends where the assistant is to write. Otherwise it ends with the last turn."""
         self._opens_a_turn = opens_a_turn
         self._controls = controls
-        self._template, self._marks, self._codec, self._max_length = template, marks, codec, max_length
+        self._template = template
+        self._marks = marks
+        self._codec = codec
+        self._max_length = max_length
         self._unit_ids = lru_cache(_UNITS_KEPT)(lambda unit: codec.ids([unit])[0])
         self._check_shape = lru_cache(_UNITS_KEPT)(self._refuse_losses)
 
@@ -75,7 +79,8 @@ class Fitter:
         fitted = kept if len(kept.ids) <= limit else self._shortened(kept.conversation, limit, least)
         if not dropped:
             return fitted
-        lost, at = len(without(()).ids) - len(kept.ids), self._start_of(fitted, dropped[-1] + 1 - len(dropped))
+        lost = len(without(()).ids) - len(kept.ids)
+        at = self._start_of(fitted, dropped[-1] + 1 - len(dropped))
         cut = Cut("turns", as_typed("".join(_transcript(turns[i]) for i in dropped)), lost, at)
         return replace(fitted, cuts=[cut, *fitted.cuts])
 
@@ -85,7 +90,8 @@ class Fitter:
         start = end = 0
         for text in texts:
             start = max(prompt.text.find(text, end), end)
-            previous_end, end = end, start + len(text)
+            previous_end = end
+            end = start + len(text)
         mark = start - len(self._marks.units(prompt.text[:start])[-1])
         return len(self._ids(prompt.text[: mark if mark >= max(previous_end, 1) else start]))
 
@@ -114,7 +120,8 @@ class Fitter:
         return Turn(turn.message | {"content": content}, learned=False)
 
     def _middle(self, old: Turn, new: Turn, prompt: str) -> Cut:
-        whole, short = _content(old), _content(new)
+        whole = _content(old)
+        short = _content(new)
         head = len(short) // 2
         middle = whole[head : head + len(whole) - len(short)]
         at = len(self._ids(prompt[: max(prompt.find(short.strip()), 0)] + short[:head]))

@@ -91,7 +91,8 @@ class Conditions:
         self.words.add(word)
         # Half of the word may be the template's, next to a slot.
         for slot in SLOT.finditer(text):
-            before, after = text[: slot.start()][-1:], text[slot.end() :][:1]
+            before = text[: slot.start()][-1:]
+            after = text[slot.end() :][:1]
             if (before and before in word + "Z") or (after and after in word + "Z"):  # Z: another slot
                 self.edges.update(word)
         return True
@@ -126,7 +127,8 @@ class _Reporting(NodeTransformer):
 
     def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
         if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
-            method, operands = node.node, _arguments(node)
+            method = node.node
+            operands = _arguments(node)
             super().generic_visit(node)
             assert isinstance(method.node, nodes.Filter)
             method.node.args = [nodes.Const(f".{method.attr}"), *operands]

@@ -107,7 +107,8 @@ class Replies:
         self.marks = Marks(tokenizer, template.source + self.sample + whole)
         self.text_ending = ending_of_text(template, self.marks, tokenizer.eos_token)
         self.call_ending = ending_of_call(template, self.marks, self.text_ending)
-        prompt, header = template.render([QUESTION], prompt=True), whole.partition(ANSWER["content"])[0]
+        prompt = template.render([QUESTION], prompt=True)
+        header = whole.partition(ANSWER["content"])[0]
         self._prefill = prompt.removeprefix(header) if prompt.startswith(header) else ""
         self.opens_reasoning = prompt.rstrip().endswith(THINK)
         self._closes_reasoning = prompt.rstrip().endswith(END_THINK)

@@ -75,7 +75,8 @@ class Segmenter:
             raise Refusal(losses.problem, losses.cure)
         marks = self.replies.marks
         numbers: dict[str, int] = {}
-        exchanges, messages = [], [turn.message for turn in conversation.turns]
+        exchanges = []
+        messages = [turn.message for turn in conversation.turns]
 
         def reply_after(index: int) -> Reply:
             return self.replies.reply(messages[:index], messages[index], conversation.tools)

@@ -42,7 +42,8 @@ class Refusal(Exception):
 
     def __init__(self, problem: str, cure: str = ANOTHER_TEMPLATE) -> None:
         super().__init__(problem, cure)
-        self.problem, self.cure = problem, cure
+        self.problem = problem
+        self.cure = cure
 
 
 class ChatTemplate:
@@ -162,9 +163,11 @@ def default_template(source: ModelSource) -> tuple[str, str]:
             f"{source.name} has neither a chat template nor an end token.", "Give a template with --chat-template."
         )
     if source.family == Family.SEQ2SEQ:
-        body, form = _SOURCE, "User: … Assistant:"
+        body = _SOURCE
+        form = "User: … Assistant:"
     else:
-        body, form = _TURNS, rf"### User:\n…\n\n### Assistant:\n…{tokenizer.eos_token}"
+        body = _TURNS
+        form = rf"### User:\n…\n\n### Assistant:\n…{tokenizer.eos_token}"
     start = "{{- bos_token }}" if _adds_bos(tokenizer) else ""
     notice = f'The model has no chat template, so it gets a plain one, saved with it: "{form}".'
     return (start + body).strip(), notice

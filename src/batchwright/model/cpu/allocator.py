@@ -12,7 +12,9 @@ from contextlib import contextmanager
 
 import psutil
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_MMAP_MAX = -4
 _MADV_HUGEPAGE = 14
 
 

@@ -67,8 +67,11 @@ class Attention(torch.autograd.Function):
         query, key, value, bias, *kept = ctx.saved_tensors
         causal, drop, scale = ctx.settings
         scores = _Scores(query, key, value.dtype, bias, causal, scale)
-        grad_output, keys = grad_output / (1 - drop) if drop else grad_output, key.to(value.dtype)
-        for_query, for_key, for_value = torch.empty_like(query), None, None
+        grad_output = grad_output / (1 - drop) if drop else grad_output
+        keys = key.to(value.dtype)
+        for_query = torch.empty_like(query)
+        for_key = None
+        for_value = None
         for_bias = torch.zeros_like(bias, dtype=torch.float32) if ctx.needs_input_grad[3] else None
         # The last band sees every key, so the others add to its sums.
         for (rows, seen), weights, keep in zip(_bands(query, key, causal)[::-1], kept[-2::-2], kept[::-2], strict=True):
@@ -77,7 +80,8 @@ class Attention(torch.autograd.Function):
             for_weights = batched_product(for_output, value[:, :, :seen])
             if keep is not None:
                 keep = keep.to(weights.dtype)
-                for_weights, used = for_weights.mul_(keep), keep.mul_(weights)
+                for_weights = for_weights.mul_(keep)
+                used = keep.mul_(weights)
             for_scores = softmax_backward(for_weights, weights)
             for_value = _add_over_queries(for_value, used, for_output)
             for_key = _add_over_queries(for_key, for_scores, _fold(query[:, :, rows], key).to(value.dtype))

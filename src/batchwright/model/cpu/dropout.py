@@ -12,7 +12,8 @@ from torch import Tensor
 
 def keep_mask(values: Tensor, probability: float) -> Tensor:
     """uint8: 0 with that probability, else 1. For 16-bit values 16 random bits are fine enough, and twice as fast."""
-    count, size = values.numel(), min(4, values.itemsize)
+    count = values.numel()
+    size = min(4, values.itemsize)
     drawn = np.random.SFC64(int(torch.randint(2**62, ()))).random_raw(-(-count * size // 8)).view(f"u{size}")[:count]
     return torch.from_numpy((drawn >= int(probability * 256**size)).view(np.uint8)).view(values.shape)
 

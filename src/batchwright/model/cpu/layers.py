@@ -23,8 +23,10 @@ def fuse_layers(patches: Patches, model: nn.Module) -> None:
     from transformers.models.llama import modeling_llama as llama
     from transformers.models.t5 import modeling_t5 as t5
 
-    norms, silu = (_code(llama.LlamaRMSNorm.forward), _code(t5.T5LayerNorm.forward)), type(ACT2FN["silu"])
-    gated, plain = _code(llama.LlamaMLP.forward), _code(t5.T5DenseActDense.forward)
+    norms = (_code(llama.LlamaRMSNorm.forward), _code(t5.T5LayerNorm.forward))
+    silu = type(ACT2FN["silu"])
+    gated = _code(llama.LlamaMLP.forward)
+    plain = _code(t5.T5DenseActDense.forward)
     modules = upstream.all_modules(model)
     for module in modules:
         code = None if "forward" in vars(module) else _code(type(module).forward)
@@ -109,7 +111,8 @@ class _RmsNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[Tensor, Tensor | None, None]:
         states, weight, scale = (tensor.float() for tensor in ctx.saved_tensors)
-        normed, grad_output = states * scale, grad_output.float()
+        normed = states * scale
+        grad_output = grad_output.float()
         product = (grad_output * normed).reshape(-1, len(weight))
         with without_autocast(states.device):
             along = (product @ weight).view_as(scale).div_(-len(weight))

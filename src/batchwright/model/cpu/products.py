@@ -85,7 +85,8 @@ def unrounded_product(left: Tensor, right: Tensor) -> Tensor:
     """`left @ right.mT` in fp32, for operands that may be rounded to bf16 where that is faster. The result is not."""
     if (setting := getattr(torch.backends.mkldnn, "matmul", None)) is None:  # before torch 2.9
         return torch.matmul(left, right.mT)
-    before, setting.fp32_precision = setting.fp32_precision, "bf16"
+    before = setting.fp32_precision
+    setting.fp32_precision = "bf16"
     try:
         return torch.matmul(left, right.mT)
     finally:

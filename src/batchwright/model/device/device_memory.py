@@ -9,7 +9,8 @@ import torch
 
 # Apple's GPU keeps buffers and a compiled graph for every shape that it has seen, in memory that the whole machine
 # shares. Its own figures miss some of the graphs, so passes are counted as well.
-_MPS_RESERVE_SHARE, _MPS_PASSES = 0.25, 50
+_MPS_RESERVE_SHARE = 0.25
+_MPS_PASSES = 50
 _passes = count(1)
 _SIGNS = (
     "out of memory",

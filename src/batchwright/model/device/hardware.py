@@ -55,9 +55,11 @@ def gpu_count() -> int:
 
 
 def detect(*, distributed: bool) -> Hardware:
-    device, host = device_kind(distributed=distributed), host_memory()
+    device = device_kind(distributed=distributed)
+    host = host_memory()
     if device == "cpu":
-        bf16, notices = cpu_has_bf16(), _unseen_card()
+        bf16 = cpu_has_bf16()
+        notices = _unseen_card()
         return Hardware(
             device=device, name="CPU", device_memory=host, host_memory=host, native_bf16=bf16, notices=notices
         )

@@ -19,7 +19,8 @@ def with_tokens(tokenizer: Any, tokens: Sequence[str], rows: int | None) -> tupl
     if any(not token.strip() for token in tokens):
         raise BatchwrightError("--add-tokens has a token that is empty or only white space.", "Give it in quotes.")
     pieces = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens}
-    known, grown = tokenizer.get_vocab(), copy.deepcopy(tokenizer)
+    known = tokenizer.get_vocab()
+    grown = copy.deepcopy(tokenizer)
     add_to_tokenizer(grown, tokens)
 
     def learned(ids: Sequence[int]) -> list[int]:

@@ -30,7 +30,8 @@ class Quantization:
             return None
         stored = stored if isinstance(stored, dict) else stored.to_dict()
         method = stored.get("quant_method", "bitsandbytes")
-        method, size = str(getattr(method, "value", method)), None
+        method = str(getattr(method, "value", method))
+        size = None
         if stored.get("load_in_4bit"):
             size = FOUR_BIT.bytes_per_weight if stored.get("bnb_4bit_use_double_quant") else 0.5 + 4 / 64
         elif stored.get("load_in_8bit"):

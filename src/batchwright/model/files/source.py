@@ -74,7 +74,9 @@ class ModelSource:
         elif tokenizer is None:
             raise BatchwrightError("A loaded model comes without its tokenizer.", "Pass tokenizer= as well.")
         else:
-            name, loaded, config = model.config.name_or_path or type(model).__name__, model, model.config
+            name = model.config.name_or_path or type(model).__name__
+            loaded = model
+            config = model.config
         notices: tuple[str, ...] = ()
         if isinstance(tokenizer, str | Path):
             home = expand_home(tokenizer)
@@ -135,7 +137,8 @@ class ModelSource:
 
     def began_with(self) -> "ModelSource | None":
         """The model that its run began with, or that an adapter with no run lies on. None where that is not known."""
-        record, trust = self.record, self.trust_remote_code
+        record = self.record
+        trust = self.trust_remote_code
         if record and record.began_changed:
             raise BatchwrightError(
                 f"The run began with a loaded model whose weights are not those of {record.model}.",
@@ -144,7 +147,8 @@ class ModelSource:
         if record is None or not record.command:  # an uploaded record keeps only the end of a path
             name, revision = (self.adapter.base, self.adapter.base_revision) if self.adapter else (None, None)
         else:
-            name, revision = record.model, record.model_revision or record.model_commit
+            name = record.model
+            revision = record.model_revision or record.model_commit
             is_folder = Path(name).is_dir()
             if is_folder and not record.began_loaded and not is_fingerprint_of(Path(name), record.model_fingerprint):
                 raise BatchwrightError(f"{name} no longer holds the model that the run began with.", "Put it back.")

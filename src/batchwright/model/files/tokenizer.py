@@ -28,7 +28,8 @@ def follow_its_file(tokenizer: Any, name: str, revision: str | None = None) -> A
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    backend, path = getattr(tokenizer, "backend_tokenizer", None), upstream.optional_hub_file(name, _FILE, revision)
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    path = upstream.optional_hub_file(name, _FILE, revision)
     if backend is None or path is None:
         return tokenizer
     published = Tokenizer.from_file(path)
@@ -39,10 +40,12 @@ def follow_its_file(tokenizer: Any, name: str, revision: str | None = None) -> A
     if _ids(published, trials) == _ids(backend, trials):
         return tokenizer
     if hasattr(tokenizer, "src_lang"):  # only its own class knows how to switch languages
-        backend.normalizer, backend.pre_tokenizer = published.normalizer, published.pre_tokenizer
+        backend.normalizer = published.normalizer
+        backend.pre_tokenizer = published.pre_tokenizer
         return tokenizer
     plain = PreTrainedTokenizerFast.from_pretrained(name, revision=revision, **tokenizer.special_tokens_map)
-    plain.model_input_names, plain.padding_side = tokenizer.model_input_names, tokenizer.padding_side
+    plain.model_input_names = tokenizer.model_input_names
+    plain.padding_side = tokenizer.padding_side
     plain.init_kwargs["model_input_names"] = tokenizer.model_input_names
     return plain
 

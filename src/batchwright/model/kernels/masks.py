@@ -146,7 +146,8 @@ class StreamMask:
     def sees(self, query: Tensor, key: Tensor) -> Tensor:
         """Whether a query sees a key, both given as stream indices."""
         rank, query_depth, first, last, key_depth = self._places_on_device
-        zero, own = rank.new_zeros(()), rank[query]
+        zero = rank.new_zeros(())
+        own = rank[query]
         return (first[key] <= own) & (own <= last[key]) & self.rule(zero, zero, query_depth[query], key_depth[key])
 
     @cached_property

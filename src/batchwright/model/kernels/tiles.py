@@ -24,7 +24,8 @@ from batchwright.model.kernels.sdpa import ALIGNMENT
 from batchwright.model.patching import recomputed
 
 # The most queries x keys of a tile that stays in one piece. All heads and layers share a mask, but not their scores.
-_MOST_MASKED, _MOST_SCORED = 2**24, 2**22
+_MOST_MASKED = 2**24
+_MOST_SCORED = 2**22
 _BAND_CELLS = 2**21
 
 
@@ -32,7 +33,8 @@ class Tiles(AttentionKernel):
     name = "tiles"
 
     def attend(self, call: AttentionCall, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        mask, backend = call.mask, call.mask.scope.backend
+        mask = call.mask
+        backend = call.mask.scope.backend
         keeps_scores = mask.scope.eager or call.by_distance is not None or not backend.fuses(call.dropout)
         tiling = mask.once(_Tiling, call.causal, call.reach, keeps_scores)
         dtype = query.dtype if mask.scope.eager else compute_dtype(query)
@@ -53,7 +55,9 @@ def _attend(
     call: AttentionCall, stack: TileStack, states: tuple[Tensor, Tensor, Tensor], hidden: Tensor | None
 ) -> Tensor:
     """[N, H, Q or K, D] each, to [N * Q, H, D]."""
-    module, scope, options = call.module, call.mask.scope, call.options
+    module = call.module
+    scope = call.mask.scope
+    options = call.options
     if call.by_distance is not None:
         options = options | {"position_bias": _bias(call.mask, stack, call.by_distance)}
     if scope.eager:
@@ -97,7 +101,8 @@ class _Gather:
 
 class _Tiling:
     def __init__(self, mask: StreamMask, causal: bool, reach: Reach | None, keeps_scores: bool) -> None:
-        backend, most = mask.scope.backend, _MOST_SCORED if keeps_scores else _MOST_MASKED
+        backend = mask.scope.backend
+        most = _MOST_SCORED if keeps_scores else _MOST_MASKED
         self.stacks: list[TileStack] = []
         self.bands: list[TileStack] = []
         for stack in cover(mask.queries, mask.keys, tile_tokens=backend.tile_tokens, waste=backend.tile_waste):
@@ -135,7 +140,8 @@ def _additive(mask: StreamMask, stack: TileStack, dtype: torch.dtype) -> Tensor:
 
 def _bias(mask: StreamMask, stack: TileStack, by_distance: Tensor) -> Tensor:
     """[N or 1, H, Q, K] from a relative bias [1, H, 1, 2 * longest - 1]."""
-    table, length = by_distance[0, :, 0].contiguous(), stack.queries.shape[1]
+    table = by_distance[0, :, 0].contiguous()
+    length = stack.queries.shape[1]
     if stack.whole:
         made = mask.once(_WholeBiases).of(by_distance)
         if length not in made:
@@ -155,7 +161,8 @@ class _WholeBiases:
 
     def of(self, by_distance: Tensor) -> dict[int, Tensor]:
         if by_distance is not self._source:
-            self._source, self._made = by_distance, {}
+            self._source = by_distance
+            self._made = {}
         return self._made
 
 

@@ -65,7 +65,8 @@ class _Embedded(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad_output: Tensor) -> tuple[None, ...]:
-        ids, rows = ctx.saved_tensors[0].flatten(), grad_output.flatten(0, -2)
+        ids = ctx.saved_tensors[0].flatten()
+        rows = grad_output.flatten(0, -2)
         if ctx.layer.padding_idx is not None:
             rows = rows.masked_fill(ids[:, None] == ctx.layer.padding_idx, 0)
         gradient_so_far(ctx.layer.weight).index_add_(0, ids, rows)

@@ -274,7 +274,8 @@ def _add_summed_over_rows(total: Tensor, error: Tensor, states: Tensor, factor: 
     if states.dtype == torch.float16:  # no loss scale reaches this sum, so a power of two keeps it in range
         bound = states.abs().sum(0, dtype=total.dtype).max()  # no error is larger than 1
         shrink = (bound / _FP16_ROOM).log2().ceil().clamp(min=0).exp2()
-        states, factor = states / shrink, factor * shrink
+        states = states / shrink
+        factor = factor * shrink
     for part in parts_of(total, len(error)):
         summed = product(error[:, part].contiguous().T, states.T)
         if isinstance(factor, Tensor):

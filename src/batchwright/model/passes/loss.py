@@ -163,7 +163,8 @@ class ModelWithLoss(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.head.supervised(batch.labels)
-        targets, total = on_device(labels, device), _Total(batch, read, device, by_example, step)
+        targets = on_device(labels, device)
+        total = _Total(batch, read, device, by_example, step)
         select = read is not None and self.shortcuts.select
         is_accelerated = self.acceleration is not None and batch.stream is not None and batch.stream.is_rounded
         chunked: list[Tensor] = []
@@ -207,7 +208,8 @@ class ModelWithLoss(nn.Module):
         if read is None:  # a classifier that reads each example's first token; the probe finds out if it does
             rows, width = batch.inputs["input_ids"].shape
             needed = np.arange(rows) * width
-        read, needed = read if shortcuts.select else None, needed if shortcuts.skip_last_mlp else None
+        read = read if shortcuts.select else None
+        needed = needed if shortcuts.skip_last_mlp else None
         if batch.stream is None and read is None and needed is None:
             return
 
@@ -245,7 +247,11 @@ class _Total:
     def __init__(
         self, batch: MicroBatch, read: Indices | None, device: torch.device, by_example: bool, step: StepSoFar | None
     ) -> None:
-        self._batch, self._read, self._device, self._by_example, self._step = batch, read, device, by_example, step
+        self._batch = batch
+        self._read = read
+        self._device = device
+        self._by_example = by_example
+        self._step = step
 
     def of(self, losses: Tensor) -> Tensor:
         if self._by_example:

@@ -81,7 +81,8 @@ def _keep_capacity(router: Any, forward: Callable[..., Any], /, *args: Any, **kw
 
 
 def _attend_by_length(stack: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    inputs, patches = named_arguments(stack, args, kwargs), Patches(stack)
+    inputs = named_arguments(stack, args, kwargs)
+    patches = Patches(stack)
     tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
     if tokens.shape[1] <= _longest_in_full(stack):
         # The switch builds new layers and gives them the old weights. As patches, gradient checkpointing sees it too.

@@ -77,12 +77,14 @@ def _head_reads(model: Any, ids: list[int], kind: _PaddingKind) -> bool:
 
 def _relative_up_to(model: Any, ids: list[int]) -> int:
     """Move an example to the last positions, and move it back for RoPE alone. Any other reader of them then shows."""
-    stack, limit = stacks(model)[0], position_limit(model.config) or 0
+    stack = stacks(model)[0]
+    limit = position_limit(model.config) or 0
     rotaries = [m for m in stack.modules() if any(n.endswith("inv_freq") for n, _ in m.named_buffers(recurse=False))]
     if not (rotaries and takes_position_ids(stack) and limit > len(ids)):
         return 0
     tokens = torch.tensor([ids], device=model.device)
-    positions, distance = torch.arange(len(ids), device=model.device)[None], limit - len(ids)
+    positions = torch.arange(len(ids), device=model.device)[None]
+    distance = limit - len(ids)
 
     def moved_back(rotary: Any) -> Callable[..., Any]:
         def forward(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

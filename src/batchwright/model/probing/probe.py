@@ -84,7 +84,8 @@ def choose_layout(
         keeps_every_token=module.balancing is not None,
     )
     with restoring(module.model, keep_additions=sharded), evaluating(module), torch.random.fork_rng(devices=[]):
-        samples, candidates = _samples(examples, module.head), _candidates(module, examples, requested, longest)
+        samples = _samples(examples, module.head)
+        candidates = _candidates(module, examples, requested, longest)
 
         def trial_of(call: Callable[..., Any], step: float) -> _Trial:
             # A 16-bit backward that the CPU must emulate would make the probe take minutes.
@@ -92,7 +93,8 @@ def choose_layout(
             gradients = training and not sharded and not is_emulated
             return _Trial(module, call, agree or bool, samples, plan, step, gradients=gradients)
 
-        step, shortcuts = rounding(module, precision), None
+        step = rounding(module, precision)
+        shortcuts = None
         if step and call_in_fp32 and not rounding(module, "fp32"):
             plan, shortcuts = _fastest(trial_of(call_in_fp32, 0.0), plan, candidates, None, notices)
             candidates = LAYOUTS[LAYOUTS.index(plan.layout) :]
@@ -177,9 +179,13 @@ class _Trial:
         gradients: bool,
     ) -> None:
         assert module.backend is not None
-        self.module, self._call, self._agree, self._samples = module, call, agree, samples
+        self.module = module
+        self._call = call
+        self._agree = agree
+        self._samples = samples
         self._backend: Backend = replace(module.backend, tile_tokens=_PROBE_TILE_TOKENS)
-        self._alone, self._rounding = replace(plan, layout="padded", alone_above=0), rounding
+        self._alone = replace(plan, layout="padded", alone_above=0)
+        self._rounding = rounding
         self._expected = self._reference(gradients)
         self._gradients = self._expected.gradient is not None
         self._strict = Comparison(_LEAST_ROUNDINGS * rounding) if rounding else Comparison.in_training(module)
@@ -210,7 +216,8 @@ class _Trial:
 
     def mismatch_of_layout(self, plan: LayoutPlan) -> str | None:
         """Where only the back end's faster kernels are at fault, they are given up and the layout is kept."""
-        reason, backend = self.mismatch(plan, Shortcuts()), self._backend
+        reason = self.mismatch(plan, Shortcuts())
+        backend = self._backend
         if reason is None or plan.layout == "padded" or self._agree(len(backend.kernels) == 1):
             return reason
         with swapped(self, "_backend", replace(backend, kernels=(backend.safe_kernel,))):
@@ -252,7 +259,8 @@ class _Trial:
         )
 
     def _compare(self, found: Inspection, shortcuts: Shortcuts) -> str | None:
-        expected, of_logits = self._expected.logits, self._of_logits
+        expected = self._expected.logits
+        of_logits = self._of_logits
         if shortcuts.chunk:
             of_logits = self._strict  # the ramp has been through no layer
             rule = LogitRule.of(without_adapter(self.module.model))
@@ -295,7 +303,8 @@ def objection(model: Any, head: Head, layout: Layout) -> str | None:
     if layout == "padded":
         return None
     model = without_adapter(model)
-    family, config = family_of(model.config), model.config.get_text_config()
+    family = family_of(model.config)
+    config = model.config.get_text_config()
     if layout == "shared" and (family != Family.CAUSAL or not getattr(config, "is_causal", True)):
         return "only in a causal model is a prefix independent of what follows it"
     if family == Family.SEQ2SEQ and not head.has_decoder:

@@ -51,7 +51,8 @@ class PassSetup:
 
 def peak_of_pass(blueprint: Blueprint, setup: PassSetup, backend: Backend, examples: Sequence[Example]) -> int:
     """Bytes beyond the weights. It fails where a model's shapes depend on its values, and where it takes too long."""
-    head, meter = blueprint.head, _Meter()
+    head = blueprint.head
+    meter = _Meter()
     with quietly(logging.ERROR), torch.random.fork_rng(devices=[]), torch.enable_grad():
         module = _thinned_model(blueprint, setup, meter)
         module.backend = backend
@@ -133,7 +134,9 @@ class _ThinnedStack:
     """Has the surplus blocks of a stack pass on the last result, and tells the meter what they would have held."""
 
     def __init__(self, blocks: list[nn.Module], meter: _Meter, *, counts_gradients: bool) -> None:
-        self._meter, self._blocks, self._counts_gradients = meter, blocks, counts_gradients
+        self._meter = meter
+        self._blocks = blocks
+        self._counts_gradients = counts_gradients
         self._result: Any = None
         self._times: dict[nn.Module, list[int]] = {}
         self._done = False
@@ -162,11 +165,13 @@ class _ThinnedStack:
         if self._done:
             return
         self._times[block].append(self._meter.clock)
-        self._result, states = result, _tensors([result])[0]
+        self._result = result
+        states = _tensors([result])[0]
         if block is self._blocks[0] and self._counts_gradients and states.requires_grad:
             states.register_hook(lambda _: self._meter.add(self._skipped_gradients()))
         if block is self._blocks[-1]:
-            self._done, self._result = True, None
+            self._done = True
+            self._result = None
             for second, copies in self._copies.items():
                 self._meter.repeat(self._times[second][0], self._times[second][1], copies)
 
@@ -181,13 +186,15 @@ def _kind(block: nn.Module) -> Any:
 
 
 def _thinned_model(blueprint: Blueprint, setup: PassSetup, meter: _Meter) -> ModelWithLoss:
-    model, head = blueprint.skeleton(setup.weights), blueprint.head
+    model = blueprint.skeleton(setup.weights)
+    head = blueprint.head
     if setup.checkpointing:
         enable_gradient_checkpointing(model)
     for blocks in text_blocks(model):
         for skipped in _ThinnedStack(blocks, meter, counts_gradients=not setup.accumulates).skipped:
             vars(skipped)["gradient_checkpointing"] = False
-    chunk, idle = head.over_vocabulary and is_linear(model.get_output_embeddings()), towers(model)
+    chunk = head.over_vocabulary and is_linear(model.get_output_embeddings())
+    idle = towers(model)
     for tower in idle.values():
         tower.requires_grad_(False)
     if setup.lora:

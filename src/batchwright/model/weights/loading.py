@@ -155,7 +155,8 @@ def _head_layers(source: ModelSource, head: Head, labels: Sequence[str]) -> list
 
 def _with_known_rows(source: ModelSource, head: Head, labels: Sequence[str], options: dict[str, Any]) -> Loaded:
     """For other labels than the head's, of which it knows some."""
-    old, known = source.head_labels, known_labels(source, head, labels)
+    old = source.head_labels
+    known = known_labels(source, head, labels)
     model, fresh = _from_pretrained(source.name, config_for(source, head, old), head, options)
     fresh |= resize_output_layer(model, len(labels), kept={labels.index(name): old.index(name) for name in known})
     _name_labels(model.config, source, head, labels)
@@ -289,7 +290,8 @@ def _with_new_parameters(model: Any, names: set[str]) -> Loaded:
 
 
 def adopt(source: ModelSource, head: Head, labels: Sequence[str], dtype: torch.dtype, device: Any) -> Loaded:
-    model, inner = source.loaded, without_adapter(source.loaded)
+    model = source.loaded
+    inner = without_adapter(source.loaded)
     require_head(model, head, "pass its name instead")
     outputs = len(head.output_names(labels))
     if outputs and inner.config.num_labels != outputs:

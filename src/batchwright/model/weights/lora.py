@@ -176,8 +176,10 @@ def unlearned_tokens(model: Any, candidates: Sequence[int]) -> list[int]:
 def _untouched_rows(matrix: torch.Tensor, candidates: Sequence[int], noise: float) -> list[int]:
     if not candidates:
         return []
-    ids, width = torch.tensor(candidates, device=matrix.device), matrix.shape[1]
-    rows, sample = matrix[ids].float(), matrix[:: max(1, len(matrix) // _ROWS_AT_ONCE)].float()
+    ids = torch.tensor(candidates, device=matrix.device)
+    width = matrix.shape[1]
+    rows = matrix[ids].float()
+    sample = matrix[:: max(1, len(matrix) // _ROWS_AT_ONCE)].float()
     mean = sum(part.float().sum(0) for part in matrix.split(_ROWS_AT_ONCE)) / torch.tensor(len(matrix))
     near = 0.1 * (sample - mean).norm(dim=1).median()
     alike = sum((torch.cdist(rows, part.float()) < near).sum(1) for part in matrix.split(_ROWS_AT_ONCE))
@@ -189,7 +191,8 @@ def _untouched_rows(matrix: torch.Tensor, candidates: Sequence[int], noise: floa
 def _token_rows(model: Any, token_ids: Sequence[int]) -> dict[str, list[int]] | None:
     if not token_ids:
         return None
-    embedding, projection = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    projection = model.get_output_embeddings()
     # PEFT follows tied weights by itself; an untied projection has to learn to say the tokens, too.
     layers = [embedding] if projection is None or projection.weight is embedding.weight else [embedding, projection]
     return {name: list(token_ids) for name, module in model.named_modules() if any(module is layer for layer in layers)}

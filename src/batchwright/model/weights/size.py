@@ -55,9 +55,11 @@ class ModelSize:
 
 
 def measure(source: ModelSource, head: Head, labels: Sequence[str] = ()) -> ModelSize:
-    blueprint, quantization = Blueprint(source, head, labels), Quantization.of(source.config)
+    blueprint = Blueprint(source, head, labels)
+    quantization = Quantization.of(source.config)
     model = blueprint.skeleton()
-    idle, layers = towers(model), [_count(block) for stack in text_blocks(model) for block in stack]
+    idle = towers(model)
+    layers = [_count(block) for stack in text_blocks(model) for block in stack]
     packable = [layer.weight.numel() for layer in (quantization or FOUR_BIT).packed_layers(model)]
     return ModelSize(
         parameters=_count(model),

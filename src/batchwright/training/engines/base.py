@@ -38,8 +38,12 @@ class Engine:
         shares: WeightShares,
     ) -> None:
         """`new` names the parameters of a new head. `shares` holds the blocks' weights for an engine that shards."""
-        self.module, self.run, self.accelerator, self.ranks = module, run, accelerator, ranks
-        self.settings, self._shares = run.settings, shares
+        self.module = module
+        self.run = run
+        self.accelerator = accelerator
+        self.ranks = ranks
+        self.settings = run.settings
+        self._shares = shares
         self.device: torch.device = accelerator.device
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
         self._copies: dict[torch.Tensor, torch.Tensor] = {}

@@ -23,7 +23,8 @@ _READ_IN_TURN = "HF_DEACTIVATE_ASYNC_LOAD"  # transformers' threads would read a
 class WeightShares:
     def __init__(self, ranks: Ranks, home: torch.device) -> None:
         """The shares wait on `home`."""
-        self._ranks, self._home = ranks, home
+        self._ranks = ranks
+        self._home = home
         self._shares: dict[nn.Parameter, torch.Tensor] = {}
 
     @contextmanager

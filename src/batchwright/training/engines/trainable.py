@@ -55,7 +55,8 @@ def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: Weight
 def _as_it_came(model: Any, *, frozen_types: bool) -> Iterator[None]:
     """Frozen weights are only ever widened, so narrowing them again loses nothing."""
     before = {name: (parameter.requires_grad, parameter.dtype) for name, parameter in model.named_parameters()}
-    config, has_adapter = without_adapter(model).config, without_adapter(model) is not model
+    config = without_adapter(model).config
+    has_adapter = without_adapter(model) is not model
     stored = config.dtype
     try:
         yield
@@ -69,7 +70,9 @@ def _as_it_came(model: Any, *, frozen_types: bool) -> Iterator[None]:
 
 
 def _read(run: Run, device: torch.device, shares: WeightShares, resumed: Shapes) -> Loaded:
-    source, settings, recipe = run.source, run.settings, run.recipe
+    source = run.source
+    settings = run.settings
+    recipe = run.recipe
     if resumed and source.loaded is None and is_multimodal(source.config):
         source = replace(source, config=config_that_names(resumed, source.config))
     dtype = settings.weight_dtype(getattr(source.loaded, "dtype", None))
@@ -88,7 +91,8 @@ def _read(run: Run, device: torch.device, shares: WeightShares, resumed: Shapes)
 
 
 def _adapted(loaded: Loaded, run: Run, idle: list[str], resumed: Shapes, undo: ExitStack) -> Loaded:
-    plain, settings = loaded.model, run.settings
+    plain = loaded.model
+    settings = run.settings
     assert settings.lora is not None
     token_ids = tuple({*run.recipe.template_token_ids, *run.source.added_tokens})
     stored_rows = next((shape[0] for name, shape in resumed.items() if "trainable_tokens_delta" in name), 0)

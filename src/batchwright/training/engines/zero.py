@@ -92,10 +92,12 @@ class ZeroEngine(Engine):
 
     def scatter(self, name: str, moment: str | None, whole: torch.Tensor) -> None:
         parameter = self.parameters[name]
-        set_weight, set_moment = fragments.safe_set_full_fp32_param, fragments.safe_set_full_optimizer_state
+        set_weight = fragments.safe_set_full_fp32_param
+        set_moment = fragments.safe_set_full_optimizer_state
         value = whole
         if self.settings.zero_stage == 3:  # its own "full" setters forget the padding of the last shard
-            set_weight, set_moment = fragments.safe_set_local_fp32_param, fragments.safe_set_local_optimizer_state
+            set_weight = fragments.safe_set_local_fp32_param
+            set_moment = fragments.safe_set_local_optimizer_state
             padded = torch.nn.functional.pad(whole.flatten(), (0, -whole.numel() % self.ranks.count))
             value = padded.chunk(self.ranks.count)[self.ranks.rank]
         if moment is not None:

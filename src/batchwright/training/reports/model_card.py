@@ -22,7 +22,8 @@ _USUAL_LIMIT = 512
 def model_card(record: RunRecord, name: str) -> str:
     """`name` is what loads the model: its repository or its folder."""
     base = record.model if _HUB_NAME.fullmatch(record.model) else None
-    is_adapter, recipe = "adapter_config.json" in record.files, record.recipe
+    is_adapter = "adapter_config.json" in record.files
+    recipe = record.recipe
     task = task_of(recipe)
     metadata = {
         "library_name": "peft" if is_adapter else "transformers",

@@ -23,7 +23,8 @@ from batchwright.training.reports.terminal import loss_curves
 
 TITLE = "Runs compared"
 _ABSENT = "–"
-_BLOCKS, _CURVE_WIDTH = "▁▂▃▄▅▆▇█", 40
+_BLOCKS = "▁▂▃▄▅▆▇█"
+_CURVE_WIDTH = 40
 
 Rows = list[tuple[str, ...]]
 
@@ -41,7 +42,8 @@ class SideBySide:
 
     @classmethod
     def of(cls, folders: Sequence[RunFolder]) -> "SideBySide":
-        names, records = [str(folder) for folder in folders], [_record(folder) for folder in folders]
+        names = [str(folder) for folder in folders]
+        records = [_record(folder) for folder in folders]
         metrics = [record.metrics for record in records]
         losses = [loss_curves(record, folder.steps()) for record, folder in zip(records, folders, strict=True)]
         scored = [name for name in _all_keys(metrics) if name not in RUN_FIGURES and not name.endswith(BEFORE)]
@@ -145,7 +147,8 @@ def _print_curves(out: Console, curves: Mapping[str, Sequence[charts.Point]]) ->
     means = {name: _means(points, math.ceil(last / _CURVE_WIDTH)) for name, points in curves.items()}
     if not (values := [value for line in means.values() for value in line]):
         return
-    low, high = min(values), max(values)
+    low = min(values)
+    high = max(values)
     out.print(
         Text(f"\nTraining loss over {counted(int(last), 'step')}: lowest {figure(low)}, highest {figure(high)}", "bold")
     )
