@@ -41,7 +41,7 @@ class Conflict:
     fatal: bool
 
 
-def find_conflicts(config: dict[str, Any], settings: ExpectedSettings) -> list[Conflict]:
+def find_conflicts(config: dict[str, object], settings: ExpectedSettings) -> list[Conflict]:
     """Every conflict, the fatal ones first. `config` is as the user wrote it, "auto" values included."""
     judges = (_mismatches, _batch_arithmetic, _precision, _zero, _offload, _clipping, _unfilled)
     conflicts: dict[str, Conflict] = {}
@@ -51,15 +51,15 @@ def find_conflicts(config: dict[str, Any], settings: ExpectedSettings) -> list[C
     return sorted(conflicts.values(), key=lambda conflict: not conflict.fatal)
 
 
-def value_at(config: dict[str, Any], key: str) -> Any:
+def value_at(config: dict[str, object], key: str) -> object:
     """The value under a dotted key; None where it is absent."""
-    node: Any = config
+    node: object = config
     for part in key.split("."):
         node = node.get(part) if isinstance(node, dict) else None
     return node
 
 
-def _fixed(config: dict[str, Any], key: str) -> Any:
+def _fixed(config: dict[str, object], key: str) -> Any:
     value = value_at(config, key)
     return None if value == AUTO else value
 
@@ -72,7 +72,7 @@ def _entry(key: str, value: str) -> str:
     return text
 
 
-def _mismatches(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
+def _mismatches(config: dict[str, object], settings: ExpectedSettings) -> Iterator[Conflict]:
     expected = {
         "train_micro_batch_size_per_gpu": ("batch size per device", settings.micro_batch_size),
         "gradient_accumulation_steps": ("number of accumulation steps", settings.accumulation_steps),
@@ -121,7 +121,7 @@ def _batch_arithmetic(config: dict[str, Any], settings: ExpectedSettings) -> Ite
         yield Conflict("train_batch_size", message, _entry("train_batch_size", f'"{AUTO}"'), fatal=True)
 
 
-def _precision(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
+def _precision(config: dict[str, object], settings: ExpectedSettings) -> Iterator[Conflict]:
     def enabled(name: str, asked: bool | None) -> bool:
         value = value_at(config, f"{name}.enabled")
         return bool(asked) if value in (AUTO, None) else bool(value)
@@ -135,19 +135,19 @@ def _precision(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[C
         yield Conflict("amp", "Apex AMP works with neither fp16 nor ZeRO.", 'Remove "amp".', fatal=True)
 
 
-def _stage(config: dict[str, Any], settings: ExpectedSettings) -> Any:
+def _stage(config: dict[str, object], settings: ExpectedSettings) -> object:
     stage = value_at(config, "zero_optimization.stage")
     return settings.zero_stage if stage == AUTO else stage or 0
 
 
-def _zero(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
+def _zero(config: dict[str, object], settings: ExpectedSettings) -> Iterator[Conflict]:
     stage = _stage(config, settings)
     if stage not in (None, 0, 1, 2, 3):
         key = "zero_optimization.stage"
         yield Conflict(key, f"The ZeRO stage is {stage!r}; it must be 0, 1, 2 or 3.", _entry(key, "2"), fatal=True)
 
 
-def _offload(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
+def _offload(config: dict[str, object], settings: ExpectedSettings) -> Iterator[Conflict]:
     stage = _stage(config, settings)
     for name, first_stage in (("offload_param", 3), ("offload_optimizer", 1)):
         key = f"zero_optimization.{name}"
@@ -165,7 +165,7 @@ def _offload(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Con
             yield Conflict(key, f"{name} to nvme has no nvme_path.", _entry(f"{key}.nvme_path", '"..."'), fatal=True)
 
 
-def _clipping(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Conflict]:
+def _clipping(config: dict[str, object], settings: ExpectedSettings) -> Iterator[Conflict]:
     """With no key, DeepSpeed uses a default of its own, which is 1.0 today and was 0 in older releases."""
     if "gradient_clipping" not in config and settings.max_grad_norm not in (None, 1.0):
         message = (
@@ -175,7 +175,7 @@ def _clipping(config: dict[str, Any], settings: ExpectedSettings) -> Iterator[Co
         yield Conflict("gradient_clipping", message, _entry("gradient_clipping", f'"{AUTO}"'), fatal=False)
 
 
-def _unfilled(config: dict[str, Any], settings: ExpectedSettings, prefix: str = "") -> Iterator[Conflict]:
+def _unfilled(config: dict[str, object], settings: ExpectedSettings, prefix: str = "") -> Iterator[Conflict]:
     if settings.fills_auto:
         return
     for name, value in config.items():

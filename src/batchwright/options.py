@@ -24,7 +24,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")  # what Python makes of an argument's
 
 
 def option(
-    default: Any,
+    default: object,
     help: str,
     *,
     metavar: str | None = None,
@@ -45,20 +45,20 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def value_type(annotation: Any) -> Any:
+def value_type(annotation: object) -> Any:
     """The annotation without its `| None`."""
     if typing.get_origin(annotation) in (typing.Union, types.UnionType):
         return next(member for member in typing.get_args(annotation) if member is not type(None))
     return annotation
 
 
-def choices_of(field: dataclasses.Field[Any], kind: Any) -> dict[str, Any]:
+def choices_of(field: dataclasses.Field[object], kind: object) -> dict[str, Any]:
     """By the way they are typed; empty where any value of the type will do."""
     listed = typing.get_args(kind) if typing.get_origin(kind) is Literal else (field.metadata["choices"] or tuple)()
     return {str(choice): choice for choice in listed}
 
 
-def refuse_unknown(values: Mapping[str, Any], groups: Sequence[type], arguments: Sequence[str] = ()) -> None:
+def refuse_unknown(values: Mapping[str, object], groups: Sequence[type], arguments: Sequence[str] = ()) -> None:
     """`arguments`: the caller's own named ones, which a slip may have meant as well."""
     known = [*arguments, *(field.name for group in groups for field in dataclasses.fields(group))]
     for name in values:
@@ -68,7 +68,7 @@ def refuse_unknown(values: Mapping[str, Any], groups: Sequence[type], arguments:
             raise BatchwrightError(f"There is no option {name!r}.", cure)
 
 
-def build(group: type[Group], values: Mapping[str, Any]) -> Group:
+def build(group: type[Group], values: Mapping[str, object]) -> Group:
     """The group's share of `values`, checked. None stands for "not given"."""
     annotations = typing.get_type_hints(group)
     given = {
@@ -79,7 +79,7 @@ def build(group: type[Group], values: Mapping[str, Any]) -> Group:
     return group(**given)
 
 
-def _checked(field: dataclasses.Field[Any], kind: Any, value: Any) -> Any:
+def _checked(field: dataclasses.Field[object], kind: Any, value: object) -> object:
     def refuse(expected: str) -> BatchwrightError:
         return BatchwrightError(f"{flag(field.name)} cannot be {value!r:.200}.", f"Give {expected}.")
 
@@ -327,7 +327,7 @@ class ExportOptions:
 
 
 def inference_options(
-    values: Mapping[str, Any], arguments: Sequence[str], *more_groups: type
+    values: Mapping[str, object], arguments: Sequence[str], *more_groups: type
 ) -> tuple[DataOptions, InferenceOptions]:
     """The options of a command that runs a model, checked. `arguments` are the caller's own named ones."""
     refuse_unknown(values, [DataOptions, InferenceOptions, *more_groups], arguments)
@@ -342,7 +342,7 @@ _RIVALS = [("epochs", "max_steps"), ("resume", "overwrite"), ("eval_data", "eval
 _LARGEST_CONFIG = 200_000
 
 
-def with_config_file(given: Mapping[str, Any]) -> dict[str, Any]:
+def with_config_file(given: Mapping[str, object]) -> dict[str, object]:
     """The options that were given (not None), over those of the file that `config` names."""
     given = {name: value for name, value in given.items() if value is not None}
     if "config" not in given:
@@ -364,7 +364,7 @@ def _expanded_size(node: Any, sizes: dict[int, int]) -> int:
     return sizes[id(node)]
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> dict[str, object]:
     import yaml
 
     try:

@@ -1,7 +1,9 @@
 """A collator for other people's loops: pads any task's examples, and changes nothing else."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,6 +11,8 @@ from torch import Tensor
 from batchwright.errors import BatchwrightError
 from batchwright.example import IGNORE
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 _LABEL_NAMES = ("labels", "label", "label_ids")
 
 
@@ -20,13 +24,13 @@ class Collator:
     position, so the tokenizer needs no pad token and one equal to EOS does no harm.
     """
 
-    def __init__(self, tokenizer: Any, *, pad_to_multiple_of: int | None = None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, pad_to_multiple_of: int | None = None) -> None:
         if not hasattr(tokenizer, "pad_token_id"):
             raise BatchwrightError(f"Collator was given a {type(tokenizer).__name__}.", "Pass the model's tokenizer.")
         self._pad_id = next((i for i in (tokenizer.pad_token_id, tokenizer.eos_token_id) if i is not None), 0)
         self._multiple = pad_to_multiple_of or 1
 
-    def __call__(self, examples: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
+    def __call__(self, examples: Sequence[Mapping[str, object]]) -> dict[str, Tensor]:
         fields = _fields(examples)
         lengths = [len(ids) for ids in fields["input_ids"]]
         fields.setdefault("attention_mask", [torch.ones(length, dtype=torch.long) for length in lengths])
@@ -55,7 +59,7 @@ class Collator:
         return torch.stack([torch.nn.functional.pad(value, (0, width - len(value)), value=fill) for value in values])
 
 
-def _fields(examples: Sequence[Mapping[str, Any]]) -> dict[str, list[Tensor]]:
+def _fields(examples: Sequence[Mapping[str, object]]) -> dict[str, list[Tensor]]:
     if isinstance(examples, Mapping) or len(examples) == 0:
         raise BatchwrightError("The collator was not given a list of examples.", "Pass one dict for each example.")
     for index, example in enumerate(examples):
@@ -81,7 +85,7 @@ def _fields(examples: Sequence[Mapping[str, Any]]) -> dict[str, list[Tensor]]:
     }
 
 
-def _tensor(index: int, name: str, value: Any) -> Tensor:
+def _tensor(index: int, name: str, value: object) -> Tensor:
     try:
         tensor = torch.as_tensor(value)
     except (TypeError, ValueError, RuntimeError) as error:

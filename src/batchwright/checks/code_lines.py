@@ -12,7 +12,7 @@ from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 # These hand on rows that were made elsewhere.
 _PASSING_ON = frozenset((
@@ -51,7 +51,7 @@ def is_users(file: str) -> bool:
     return not (installed or generated or file.startswith(_library_folders()))
 
 
-def written_by_user(function: Any) -> bool:
+def written_by_user(function: object) -> bool:
     code = getattr(getattr(function, "__wrapped__", function), "__code__", None)
     return code is not None and is_users(code.co_filename)
 
@@ -70,7 +70,7 @@ def user_frames() -> Iterator[FrameType]:
     return (frame for frame in frames() if is_users(frame.f_code.co_filename))
 
 
-def variable_scopes() -> list[dict[str, Any]]:
+def variable_scopes() -> list[dict[str, object]]:
     """Innermost first. After a crash, only the script's globals are left."""
     scopes = [scope for frame in user_frames() for scope in (frame.f_locals, frame.f_globals)]
     return scopes or [vars(sys.modules["__main__"])]

@@ -45,5 +45,5 @@ def among(tokens: Array, wanted: Sequence[int | None]) -> Array:
     return found
 
 
-def is_sequence(value: Any) -> bool:
+def is_sequence(value: object) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0

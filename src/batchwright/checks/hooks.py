@@ -7,7 +7,6 @@ from contextlib import ExitStack, contextmanager
 from functools import wraps
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
-from typing import Any
 
 _ABSENT = object()
 
@@ -20,12 +19,12 @@ class Hooks(ExitStack):
         super().__init__()
         self._on_missing = on_missing
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         before = vars(owner).get(name, _ABSENT)
         setattr(owner, name, value)
         self.callback(_restore, owner, name, before)
 
-    def wrap(self, owner: Any, name: str, around: Callable[..., Any], *, optional: bool = False) -> None:
+    def wrap(self, owner: object, name: str, around: Callable[..., object], *, optional: bool = False) -> None:
         """Send calls to `around(original, *args, **kwargs)`. `optional`: some versions are known to lack the name."""
         if not hasattr(owner, name) and (optional or self._on_missing):
             if self._on_missing and not optional:
@@ -36,7 +35,7 @@ class Hooks(ExitStack):
         original = found.__func__ if isinstance(found, classmethod) else getattr(owner, name)
 
         @wraps(original)
-        def wrapper(*args: Any, **kwargs: Any) -> Any:
+        def wrapper(*args: object, **kwargs: object) -> object:
             return around(original, *args, **kwargs)
 
         self.set(owner, name, classmethod(wrapper) if of_class else wrapper)
@@ -51,7 +50,7 @@ class Hooks(ExitStack):
 
 
 @contextmanager
-def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
+def changed(owner: object, name: str, value: object) -> Iterator[None]:
     """Set an attribute that exists, which may be a property."""
     before = getattr(owner, name)
     setattr(owner, name, value)
@@ -61,7 +60,7 @@ def changed(owner: Any, name: str, value: Any) -> Iterator[None]:
         setattr(owner, name, before)
 
 
-def _restore(owner: Any, name: str, before: Any) -> None:
+def _restore(owner: object, name: str, before: object) -> None:
     if before is not _ABSENT:
         setattr(owner, name, before)
     elif name in vars(owner):

@@ -1,8 +1,10 @@
 """What the rules need to know about a model and its tokenizer."""
 
+from __future__ import annotations
+
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import PreTrainedModel
@@ -12,6 +14,8 @@ from batchwright.errors import BatchwrightError
 from batchwright.family import Family
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 _HEADS: dict[str, LossKind] = {
     "ForSequenceClassification": LossKind.TEXT_CLASSES,
     "ForTokenClassification": LossKind.TOKEN_CLASSES,
@@ -35,7 +39,7 @@ def is_stock(model: Any) -> bool:
 
 
 class ModelProfile:
-    def __init__(self, model: Any, tokenizer: Any) -> None:
+    def __init__(self, model: Any, tokenizer: PreTrainedTokenizerBase) -> None:
         self.model = model
         self.tokenizer = tokenizer
         self.base = without_adapter(model)

@@ -1,9 +1,11 @@
 """Everything that is known about the set-up under check. Hooks fill it in; rules read it."""
 
+from __future__ import annotations
+
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -15,6 +17,8 @@ from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.deepspeed_config import ExpectedSettings
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 STREAM_ROWS = 10_000
 _NO_LIMIT = 10**9
 Kind = TypeVar("Kind", bound=Event)
@@ -35,7 +39,7 @@ class CheckOptions:
 class TokenizerCalls:
     """A sample of the texts that one line of the script tokenized."""
 
-    tokenizer: Any
+    tokenizer: PreTrainedTokenizerBase
     limit: int | None
     special_tokens: bool
     variables: dict[str, Any] = field(default_factory=dict)
@@ -116,9 +120,9 @@ class Observations:
     """The files and hub data sets that it read, each with its subset."""
 
     profile: ModelProfile | None = None
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerBase | None = None
     """The one that was given to the Trainer or the collator."""
-    tokenizers: list[Any] = field(default_factory=list)
+    tokenizers: list[object] = field(default_factory=list)
     tokenizer_calls: dict[CodeLine | None, TokenizerCalls] = field(default_factory=dict)
     remakers: list[Callable[[], list[Any]]] = field(default_factory=list)
     """Each runs a `map` that made labels again, on a few rows."""

@@ -40,11 +40,11 @@ def rows_reached(facts: RowFacts, calls: TokenizerCalls, *texts: Sequence[Any], 
     return {number: kept[key] for number, ids in enumerate(encoded["input_ids"]) if (key := tuple(ids)) in kept}
 
 
-def decides(values: Sequence[Any], labels: Sequence[Any]) -> bool:
+def decides(values: Sequence[object], labels: Sequence[object]) -> bool:
     """Equal values have equal labels."""
     if not all(isinstance(one, Hashable) for one in (*values, *labels)):
         return False
-    most: dict[Any, int] = {}
+    most: dict[object, int] = {}
     for (value, _), count in Counter(zip(values, labels, strict=True)).items():
         most[value] = max(most.get(value, 0), count)
     return sum(most.values()) >= _AGREEING * len(values)

@@ -32,7 +32,7 @@ _RESET = "/reset"
 def command(
     model: Model,
     compare: Annotated[bool, typer.Option("--compare", help="Let the model from before training answer too.")] = False,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Talk to a model, with the template and the system prompt of its training. Piped input has one turn a line."""
     dialogue = _open(model, compare, options)

@@ -1,12 +1,14 @@
 """`batchwright check`"""
 
+from __future__ import annotations
+
 import json
 import os
 from contextlib import suppress
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -16,6 +18,9 @@ from batchwright.errors import BatchwrightError
 from batchwright.reports.progress import ProgressDisplay
 from batchwright.reports.terminal import console
 from batchwright.writing import claim_file, output_file
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase, Trainer
 
 
 class CheckReport(Report):
@@ -29,11 +34,11 @@ class CheckReport(Report):
 
 
 def check(
-    trainer: Any = None,
+    trainer: Trainer | None = None,
     *,
-    model: Any = None,
-    dataloader: Any = None,
-    tokenizer: Any = None,
+    model: object = None,
+    dataloader: object = None,
+    tokenizer: PreTrainedTokenizerBase | None = None,
     processes: int | None = None,
     stream_rows: int = 10_000,
 ) -> CheckReport:

@@ -1,5 +1,7 @@
 """`batchwright evaluate`"""
 
+from __future__ import annotations
+
 import json
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -13,13 +15,21 @@ from batchwright.versions import needs_current_libraries
 
 if TYPE_CHECKING:
     from batchwright.inference.scoring import Scores
+    from batchwright.model_types import ModelOrName, TokenizerOrName
 
 _Metric = Annotated[str | None, typer.Option(metavar="FILE.py:NAME", help=METRIC_HELP)]
 _Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @lack_of_memory_explained("evaluate")
-def evaluate(model: Any, data: Any, *, metric: Any = None, tokenizer: Any = None, **options: Any) -> Metrics:
+def evaluate(
+    model: ModelOrName,
+    data: object,
+    *,
+    metric: object = None,
+    tokenizer: TokenizerOrName | None = None,
+    **options: object,
+) -> Metrics:
     """The loss and the task's metrics, by name, and the number of "rows".
 
     `model` is a run's folder, whose own columns, template and lengths are used, or any other model, for a baseline.
@@ -31,7 +41,9 @@ def evaluate(model: Any, data: Any, *, metric: Any = None, tokenizer: Any = None
 
 
 @needs_current_libraries
-def _scores(model: Any, data: Any, metric: Any, tokenizer: Any, options: dict[str, Any]) -> "Scores":
+def _scores(
+    model: ModelOrName, data: object, metric: object, tokenizer: TokenizerOrName, options: dict[str, Any]
+) -> Scores:
     from batchwright.inference.scoring import evaluate_model
     from batchwright.inference.user_metric import UserMetric
     from batchwright.model.files.source import ModelSource
@@ -43,7 +55,7 @@ def _scores(model: Any, data: Any, metric: Any, tokenizer: Any, options: dict[st
 
 
 @with_options(DataOptions, InferenceOptions, without=TRAINING_ONLY)
-def command(model: Model, data: Data, as_json: _Json = False, metric: _Metric = None, **options: Any) -> None:
+def command(model: Model, data: Data, as_json: _Json = False, metric: _Metric = None, **options: object) -> None:
     """Score a run, or any model, on rows that have targets."""
     from batchwright.inference.answers_report import print_listings
     from batchwright.reports.terminal import console

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -36,7 +36,7 @@ class ExportResult:
 
 @needs_current_libraries
 @lack_of_memory_explained("export")
-def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportResult:
+def export(run: str | Path, output_dir: str | Path, **options: object) -> ExportResult:
     """Write the model in `run` to `output_dir`: as a folder that needs only transformers, or in another `format`.
 
     The result is run and compared with the run's model; if it is wrong, nothing is written. The options are those of
@@ -62,7 +62,7 @@ def export(run: str | Path, output_dir: str | Path, **options: Any) -> ExportRes
 
 
 @with_options(ExportOptions, HubOptions)
-def command(run: _Run, output_dir: _Out, **options: Any) -> None:
+def command(run: _Run, output_dir: _Out, **options: object) -> None:
     """Write a model for transformers, llama.cpp, Ollama or ONNX, with LoRA merged, and verify its outputs."""
     result = export(run, output_dir, **options)
     if result.report:

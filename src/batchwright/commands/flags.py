@@ -39,7 +39,7 @@ class GroupedHelp(TyperCommand):
                 formatter.write_dl(records, col_max=_NAME_COLUMNS)
 
 
-def as_data(words: list[str] | None) -> Any:
+def as_data(words: list[str] | None) -> object:
     from batchwright.data.several import Several
 
     return None if not words else words[0] if len(words) == 1 else Several(words)
@@ -53,7 +53,7 @@ def with_options(*groups: type, without: Collection[str] = ()) -> Callable[[Comm
         added = [p for group in groups for p in _parameters(group) if p.name not in without]
         added_names = {parameter.name for parameter in added}
 
-        def run(**values: Any) -> None:
+        def run(**values: object) -> None:
             unset = {name for name in added_names if values[name] is None or values[name] == []}
             command(**{name: value for name, value in values.items() if name not in unset})
 

@@ -1,9 +1,11 @@
 """`batchwright predict`"""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -22,6 +24,8 @@ from batchwright.options import (
 from batchwright.reports.terminal import console, print_notice, printable
 from batchwright.versions import needs_current_libraries
 
+if TYPE_CHECKING:
+    from batchwright.model_types import ModelOrName, TokenizerOrName
 _Data = Annotated[
     str | None, typer.Argument(metavar="[DATA]", help="A file, a folder, a glob or a hub data set.", show_default=False)
 ]
@@ -37,14 +41,14 @@ _Overwrite = Annotated[bool, typer.Option("--overwrite", help="Let --output repl
 
 @lack_of_memory_explained("predict")
 def predict(
-    model: Any,
-    data: Any = None,
+    model: ModelOrName,
+    data: object = None,
     *,
     text: str | Sequence[str] | None = None,
     output: str | Path | None = None,
     overwrite: bool = False,
-    tokenizer: Any = None,
-    **options: Any,
+    tokenizer: TokenizerOrName | None = None,
+    **options: object,
 ) -> list[dict[str, Any]] | None:
     """Give each row of `data`, in order, a "prediction". Rows need no target.
 
@@ -69,7 +73,11 @@ def predict(
 
 @needs_current_libraries
 def _predictions(
-    model: Any, data: Any, text: str | Sequence[str] | None, tokenizer: Any, options: dict[str, Any]
+    model: ModelOrName,
+    data: object,
+    text: str | Sequence[str] | None,
+    tokenizer: TokenizerOrName,
+    options: dict[str, Any],
 ) -> Any:
     from batchwright.inference.predictions import Predictions
     from batchwright.inference.sampling import Sampling
@@ -91,7 +99,7 @@ def command(
     output: _Output = None,
     text: _Text = None,
     overwrite: _Overwrite = False,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Give each row a prediction, with the prompt that the model was trained on."""
     from batchwright.inference.output import as_json, readable

@@ -1,11 +1,16 @@
 """`batchwright.prepare`: examples for someone else's training loop."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
 
 from batchwright.options import DataOptions, build, refuse_unknown
 
+if TYPE_CHECKING:
+    from batchwright.model_types import ModelOrName, TokenizerOrName
 
-def prepare(model: Any, data: Any, *, tokenizer: Any = None, **options: Any) -> Any:
+
+def prepare(model: ModelOrName, data: object, *, tokenizer: TokenizerOrName | None = None, **options: object) -> object:
     """Encode `data` for `model`, as `batchwright train` would. No weights are loaded.
 
     Returns a `datasets.Dataset` of `input_ids` and `labels` (and `token_type_ids` for sentence pairs) with every row's

@@ -1,7 +1,9 @@
 """`batchwright preview`"""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -11,17 +13,18 @@ from batchwright.options import DataOptions, build, refuse_unknown
 
 if TYPE_CHECKING:
     from batchwright.dataset.preview_report import Preview
+    from batchwright.model_types import ModelOrName, TokenizerOrName
 
 
 def preview(
-    model: Any,
-    data: Any,
+    model: ModelOrName,
+    data: object,
     *,
-    tokenizer: Any = None,
+    tokenizer: TokenizerOrName | None = None,
     rows: int | None = None,
     batch_size: int | None = None,
-    **options: Any,
-) -> "Preview":
+    **options: object,
+) -> Preview:
     """What `model` will see and learn from `data`. No weights are loaded.
 
     A notebook shows the result as a page, and `print` as the command does. The arguments are those of `train`, with
@@ -53,7 +56,7 @@ def command(
     batch_size: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Rows in a step, for comparing the layouts.")
     ] = None,
-    **options: Any,
+    **options: object,
 ) -> None:
     """Show what the model will see and learn. Loads no weights."""
     from batchwright.dataset.preview import show_preview

@@ -10,7 +10,7 @@ from typing import Any
 from batchwright.data import names
 from batchwright.data.records import Turn
 from batchwright.data.rows import Table
-from batchwright.data.values import BadValue, as_json, as_text, flag_of, is_blank, kind_of, shown, unpacked
+from batchwright.data.values import BadValue, Cell, as_json, as_text, flag_of, is_blank, kind_of, shown, unpacked
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -34,7 +34,7 @@ _EXCHANGE_KEYS = (("input", "output"), ("human", "assistant"), ("user", "assista
 _READ_KEYS = frozenset((*_ROLE_KEYS, *_CONTENT_KEYS, *_WEIGHT_KEYS, "tool_calls", "function_call"))
 
 
-def is_message(value: Any) -> bool:
+def is_message(value: Cell) -> bool:
     value = unpacked(value)
     if not isinstance(value, dict):
         return False
@@ -50,17 +50,17 @@ def is_a_message_a_row(table: Table) -> bool:
     return {role_at([row.values], 0) for row in table.sample} >= {"user", "assistant"}
 
 
-def is_conversation(value: Any) -> bool:
+def is_conversation(value: Cell) -> bool:
     value = unpacked(value)
     return isinstance(value, list) and any(map(is_message, value[:3]))
 
 
-def are_exchanges(value: Any) -> bool:
+def are_exchanges(value: Cell) -> bool:
     """A list in which each object holds a user's turn and its answer."""
     return isinstance(value, list) and bool(value) and all(map(_exchange, value))
 
 
-def _exchange(item: Any) -> list[dict[str, Any]]:
+def _exchange(item: Cell) -> list[dict[str, object]]:
     if not isinstance(item, dict) or is_message(item):
         return []
     keys = next((pair for pair in _EXCHANGE_KEYS if all(key in item for key in pair)), ())
@@ -70,21 +70,21 @@ def _exchange(item: Any) -> list[dict[str, Any]]:
     ]
 
 
-def _as_messages(items: list[Any]) -> list[Any]:
+def _as_messages(items: list[object]) -> list[Any]:
     """Bare texts take turns, from the user's on."""
     if all(isinstance(item, str) and not is_message(item) for item in items):
         return [{"role": ("user", "assistant")[index % 2], "content": item} for index, item in enumerate(items)]
     return [message for item in items for message in _exchange(item)] if are_exchanges(items) else items
 
 
-def read_system(value: Any) -> str:
+def read_system(value: Cell) -> str:
     """Text, or the parts that Gemini and Bedrock wrap it in."""
     if isinstance(value, dict):
         value = _first(value, _CONTENT_KEYS) or [value]
     return "" if is_blank(value) else str(_message({"role": "system", "content": value})["content"])
 
 
-def role_at(value: Any, position: int) -> str | None:
+def role_at(value: Cell, position: int) -> str | None:
     """Of a conversation's first (0) or last (-1) message."""
     message = unpacked(unpacked(value)[position]) if is_conversation(value) else None
     key = names.find(map(str, message), *_ROLE_KEYS) if isinstance(message, dict) else None
@@ -108,7 +108,7 @@ def without_reasoning_field(given: Turn, *, inline: bool) -> Turn:
     return Turn(message, given.learned)
 
 
-def read_turns(value: Any, *, learned: bool = True) -> list[Turn]:
+def read_turns(value: Cell, *, learned: bool = True) -> list[Turn]:
     """`learned=False` makes every turn context, as the earlier turns in a prompt are."""
     value = unpacked(value)
     if is_blank(value) or value == []:
@@ -165,7 +165,7 @@ def _read_turn(source: Any, learned: bool) -> Turn:
     return Turn(message, learned)
 
 
-def _tool_results(source: Any) -> list[dict[str, Any]]:
+def _tool_results(source: object) -> list[dict[str, Any]]:
     """Gemini, Bedrock and Anthropic put the results of calls among the parts of a user's message."""
     parts = source.get("parts") or source.get("content") if isinstance(source, dict) else None
     results = []
@@ -180,11 +180,11 @@ def _tool_results(source: Any) -> list[dict[str, Any]]:
     return results + ([{"role": "user", "content": others}] if results and others else [])
 
 
-def _first(source: dict[str, Any], keys: tuple[str, ...]) -> Any:
+def _first(source: dict[str, object], keys: tuple[str, ...]) -> object:
     return next((source[key] for key in keys if key in source), None)
 
 
-def _message(source: dict[str, Any]) -> dict[str, Any]:
+def _message(source: dict[str, object]) -> dict[str, Any]:
     given = _first(source, _ROLE_KEYS)
     speaker = names.plain(str(given))
     if speaker not in _ROLES:
@@ -208,13 +208,13 @@ def _message(source: dict[str, Any]) -> dict[str, Any]:
     return message | {key: value for key, value in source.items() if key not in _READ_KEYS}
 
 
-def _are_parts(content: Any) -> bool:
+def _are_parts(content: object) -> bool:
     return isinstance(content, list) and any(
         isinstance(part, dict) and (part.get("type") == "text" or list(part) == ["text"]) for part in content
     )
 
 
-def _add_parts(message: dict[str, Any], parts: list[Any]) -> list[Any]:
+def _add_parts(message: dict[str, Any], parts: list[object]) -> list[object]:
     """Join typed parts into the message's text, and give back the tool calls among them."""
     calls = []
     for part in parts:
@@ -237,7 +237,7 @@ def _add_parts(message: dict[str, Any], parts: list[Any]) -> list[Any]:
     return calls
 
 
-def _weight(source: dict[str, Any], role: str) -> bool:
+def _weight(source: dict[str, object], role: str) -> bool:
     weight = _first(source, _WEIGHT_KEYS)
     if weight is None:
         return role == "assistant"
@@ -248,12 +248,12 @@ def _weight(source: dict[str, Any], role: str) -> bool:
     return learned
 
 
-def _listed(value: Any) -> list[Any]:
+def _listed(value: Cell) -> list[object]:
     value = unpacked(value)
     return [] if is_blank(value) else value if isinstance(value, list) else [value]
 
 
-def _function(entry: Any, what: str) -> dict[str, Any]:
+def _function(entry: object, what: str) -> dict[str, Any]:
     entry = unpacked(entry)
     function = (entry.get("function") or entry) if isinstance(entry, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
@@ -261,7 +261,7 @@ def _function(entry: Any, what: str) -> dict[str, Any]:
     return function
 
 
-def _tool_call(call: Any) -> dict[str, Any]:
+def _tool_call(call: object) -> dict[str, object]:
     function = _function(call, "a tool call")
     arguments = _first(function, ("arguments", "parameters", "input", "args"))
     arguments = {} if is_blank(arguments) else unpacked(arguments)
@@ -273,7 +273,7 @@ def _tool_call(call: Any) -> dict[str, Any]:
     return {**identity, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _declared(entry: Any) -> list[Any]:
+def _declared(entry: object) -> list[object]:
     """Gemini and Bedrock wrap their tools."""
     if not isinstance(entry, dict) or "name" in entry:
         return [entry]
@@ -285,7 +285,7 @@ def _declared(entry: Any) -> list[Any]:
     return [tool for each in inner for tool in _declared(each)] if isinstance(inner, list) else [entry]
 
 
-def read_tools(value: Any) -> list[dict[str, Any]] | None:
+def read_tools(value: Cell) -> list[dict[str, object]] | None:
     functions = [_function(tool, "a tool") for entry in _listed(value) for tool in _declared(entry)]
     as_json(functions)
     return [
@@ -294,7 +294,7 @@ def read_tools(value: Any) -> list[dict[str, Any]] | None:
     ] or None
 
 
-def read_history(value: Any) -> list[Turn]:
+def read_history(value: Cell) -> list[Turn]:
     """Alpaca's earlier exchanges: [user, assistant] pairs."""
     if is_conversation(value) or are_exchanges(value):
         return read_turns(value)

@@ -159,7 +159,7 @@ def _refuse_mixed_encodings(content: bytes, name: str, guess: str) -> None:
 
 def _decompressed(raw: Any) -> IO[bytes]:
     magic = raw.peek(10)
-    stream: Any = raw
+    stream: object = raw
     if magic.startswith(b"\x1f\x8b"):
         stream = gzip.GzipFile(fileobj=raw)
     elif re.match(rb"BZh\d1AY&SY", magic):

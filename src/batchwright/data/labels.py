@@ -4,17 +4,16 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
-from typing import Any
 
 from batchwright.data import names
 from batchwright.data.target_kind import TargetKind
-from batchwright.data.values import BadValue, as_label, flag_of, is_missing, readings, shown, unpacked
+from batchwright.data.values import BadValue, Cell, as_label, flag_of, is_missing, readings, shown, unpacked
 
 _MOST_NUMBERED_CLASSES = 20  # unless the column's name says that they are labels, or they count up like ids
 _SLIGHT = re.compile(r"(?<=\d)\.0+$|[\s\u0300-\u036f\u200b-\u200f\ufeff_'\"!]|(?<=\w)-(?=\w)|\.(?!\d)")
 
 
-def several(value: Any, separator: str) -> list[str]:
+def several(value: Cell, separator: str) -> list[str]:
     """A multilabel row's labels. An empty cell or list means that none applies."""
     if is_missing(value):
         raise BadValue("the labels are missing", "Fill them in; an empty list or string means that none applies.")
@@ -30,13 +29,13 @@ def parts(text: str, kind: TargetKind, separator: str) -> list[str]:
     return text.split() if kind is TargetKind.TAGS else [text]
 
 
-def is_set(value: Any) -> bool:
+def is_set(value: Cell) -> bool:
     if (flag := flag_of(value)) is None:
         raise BadValue(f"expected 0 or 1, found {shown(value)}", "Write 1 if the label applies, and 0 if not.")
     return flag
 
 
-def flagged(value: Any, count: int) -> list[str]:
+def flagged(value: Cell, count: int) -> list[str]:
     """The ids that a list such as [0, 1, 1] sets."""
     flags = unpacked(value)
     if not isinstance(flags, list) or len(flags) != count:
@@ -44,7 +43,7 @@ def flagged(value: Any, count: int) -> list[str]:
     return [str(position) for position, flag in enumerate(flags) if is_set(flag)]
 
 
-def flag_count(values: list[Any]) -> int:
+def flag_count(values: list[object]) -> int:
     """The length of the lists, if they are flags. Lists of ids would differ in length, or go beyond 1."""
     lists = [found for found in map(unpacked, values) if isinstance(found, list)]
     flags = [[flag_of(item) for item in found] for found in lists]

@@ -3,11 +3,10 @@
 import dataclasses
 import re
 from functools import partial
-from typing import Any
 
 from batchwright.data import conversations, names
 from batchwright.data.rows import BadRow, Place, Row, Rows, Table
-from batchwright.data.values import kind_of, shown, unpacked
+from batchwright.data.values import Cell, kind_of, shown, unpacked
 
 
 def steps_of(path: str | None) -> list[str]:
@@ -15,7 +14,7 @@ def steps_of(path: str | None) -> list[str]:
     return [step for step in re.sub(r"^\$|\[\*?\]", "", path or "").split(".") if step]
 
 
-def as_row(value: Any, place: Place) -> Row | BadRow:
+def as_row(value: Cell, place: Place) -> Row | BadRow:
     if isinstance(value, dict):
         return Row(value, place)
     if isinstance(value, str):
@@ -28,7 +27,7 @@ def as_row(value: Any, place: Place) -> Row | BadRow:
     return BadRow(place, problem, 'Write each row as {"column": value}.')
 
 
-def descended(table: Table, path: str | None, above: dict[str, Any] | None = None, passed: str = "") -> Table:
+def descended(table: Table, path: str | None, above: dict[str, object] | None = None, passed: str = "") -> Table:
     """`passed` is the part of --records that led to the table's own rows, and `above` the fields along it."""
     steps = steps_of(path)
     if not steps and not above:
@@ -42,7 +41,7 @@ def descended(table: Table, path: str | None, above: dict[str, Any] | None = Non
     )
 
 
-def _descended_rows(table: Table, steps: list[str], above: dict[str, Any]) -> Rows:
+def _descended_rows(table: Table, steps: list[str], above: dict[str, object]) -> Rows:
     for row in table:
         if isinstance(row, BadRow):
             yield row
@@ -50,7 +49,9 @@ def _descended_rows(table: Table, steps: list[str], above: dict[str, Any]) -> Ro
             yield from _descend(row.values, steps, above, row.place, "", steps_of(table.records)[-1:])
 
 
-def _descend(value: Any, steps: list[str], above: dict[str, Any], place: Place, trail: str, level: list[str]) -> Rows:
+def _descend(
+    value: Cell, steps: list[str], above: dict[str, object], place: Place, trail: str, level: list[str]
+) -> Rows:
     here = Place(str(place), 0, trail) if trail else place
     if isinstance(value, list) and (steps or not conversations.is_conversation(value)):
         for index, item in enumerate(value):
@@ -68,7 +69,7 @@ def _descend(value: Any, steps: list[str], above: dict[str, Any], place: Place, 
         yield from _descend(inner, steps[1:], above | own | hidden, place, f"{trail}.{key}".lstrip("."), [key])
 
 
-def _hidden(own: dict[str, Any], below: Any, steps: list[str], level: str) -> dict[str, Any]:
+def _hidden(own: dict[str, object], below: object, steps: list[str], level: str) -> dict[str, object]:
     """A field that a deeper level has too stays reachable under its level's name, as in `paragraphs.id`."""
     deeper: set[str] = set()
     for step in (*steps, None):

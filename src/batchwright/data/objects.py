@@ -3,21 +3,26 @@
 None of those libraries is imported here; their objects are known by what they can do.
 """
 
+from __future__ import annotations
+
 import dataclasses
 import hashlib
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright.data import names, nesting
 from batchwright.data.files import Reading
 from batchwright.data.formats import arrow, grid
 from batchwright.data.rows import UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits
 from batchwright.data.target_kind import TargetKind
+from batchwright.data.values import Cell
 from batchwright.errors import BatchwrightError
 
+if TYPE_CHECKING:
+    import datasets
 _BATCH_ROWS = 512
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 _MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")
@@ -31,23 +36,23 @@ class _Unreadable:
     kind: str
 
 
-def read_object(data: Any, name: str, reading: Reading) -> Parts:
+def read_object(data: object, name: str, reading: Reading) -> Parts:
     of_datasets = isinstance(data, Mapping) and all(hasattr(part, "features") for part in data.values())
     if isinstance(data, Mapping) and data and (of_datasets or all(map(_is_split, data))):
         return {str(split): _descended(part, f"{name}, split {str(split)!r}", reading) for split, part in data.items()}
     return {UNSPLIT: _descended(data, name, reading)}
 
 
-def _is_split(name: Any) -> bool:
+def _is_split(name: object) -> bool:
     return names.split_named(str(name)) is not None
 
 
-def _descended(data: Any, name: str, reading: Reading) -> Table:
+def _descended(data: object, name: str, reading: Reading) -> Table:
     data = [data] if reading.records and isinstance(data, Mapping) else data
     return nesting.descended(table_of(data, name, reading), reading.records)
 
 
-def table_of(data: Any, name: str, reading: Reading) -> Table:
+def table_of(data: object, name: str, reading: Reading) -> Table:
     if isinstance(data, Mapping) and _are_texts_by_label(data, reading):
         return _by_label(data, name, reading)
     values = _values_of(data, name)
@@ -62,7 +67,7 @@ def table_of(data: Any, name: str, reading: Reading) -> Table:
     return with_header_found(table, reading)
 
 
-def _values_of(data: Any, name: str) -> Callable[[], Iterable[Any]]:
+def _values_of(data: object, name: str) -> Callable[[], Iterable[object]]:
     if hasattr(data, "itertuples"):
         return partial(_frame_rows, data)
     if hasattr(data, "iter_rows"):  # Polars
@@ -82,7 +87,7 @@ def _values_of(data: Any, name: str) -> Callable[[], Iterable[Any]]:
     raise BatchwrightError(f"Data of type {type(data).__name__} cannot be read.", cure)
 
 
-def _undecoded(dataset: Any) -> Any:
+def _undecoded(dataset: datasets.Dataset) -> Any:
     """With its images and sounds as they are stored. Decoding them is slow, and may need another library."""
     for column, feature in (getattr(dataset, "features", None) or {}).items():
         if type(feature).__name__ in _MEDIA:
@@ -90,7 +95,7 @@ def _undecoded(dataset: Any) -> Any:
     return dataset
 
 
-def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
+def _frame_rows(frame: Any) -> Iterator[dict[str, object]]:
     columns = [str(column) for column in frame.columns]
     for start in range(0, len(frame), 10 * _BATCH_ROWS):
         part = frame.iloc[start : start + 10 * _BATCH_ROWS].astype(object)
@@ -98,17 +103,17 @@ def _frame_rows(frame: Any) -> Iterator[dict[str, Any]]:
             yield dict(zip(columns, cells, strict=True))
 
 
-def _arrow_rows(table: Any) -> Iterator[dict[str, Any]]:
+def _arrow_rows(table: Any) -> Iterator[dict[str, object]]:
     for batch in table.to_batches(_BATCH_ROWS):
         yield from _column_rows(batch.to_pydict())
 
 
-def _dataset_rows(dataset: Any) -> Iterator[dict[str, Any]]:
+def _dataset_rows(dataset: datasets.Dataset) -> Iterator[dict[str, Any]]:
     for batch in dataset.iter(_BATCH_ROWS):
         yield from _column_rows(batch)
 
 
-def _column_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _column_rows(batch: Mapping[str, Any]) -> Iterator[dict[str, object]]:
     columns = [map(arrow.without_null_fields, column) for column in batch.values()]
     return (dict(zip(batch, cells, strict=True)) for cells in zip(*columns, strict=True))
 
@@ -143,7 +148,7 @@ def _by_label(data: Mapping[str, Any], name: str, reading: Reading) -> Table:
     return dataclasses.replace(table_of(rows, name, reading), notices=(notice,), reading=("by label",))
 
 
-def _mapping_rows(data: Mapping[str, Any], name: str) -> list[Any]:
+def _mapping_rows(data: Mapping[str, Any], name: str) -> list[object]:
     if isinstance(data.get("columns"), list) and isinstance(data.get("data"), list):
         return [dict(zip(data["columns"], cells, strict=False)) for cells in data["data"]]
     if is_by_columns(data):
@@ -159,13 +164,13 @@ def _mapping_rows(data: Mapping[str, Any], name: str) -> list[Any]:
     return [dict(zip(data, cells, strict=True)) for cells in zip(*data.values(), strict=True)]
 
 
-def _rows(values: Callable[[], Iterable[Any]], name: str) -> Rows:
+def _rows(values: Callable[[], Iterable[object]], name: str) -> Rows:
     for number, value in enumerate(values(), 1):
         place = Place(name, number, "row")
         yield beyond_limits(value, place) or nesting.as_row(_plain(value), place)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Cell) -> Any:
     """Without NumPy's and torch's types, tuples, or keys that are not text."""
     if type(value) in _SCALARS:
         return value

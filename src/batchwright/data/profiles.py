@@ -11,7 +11,7 @@ from typing import Any, cast
 from batchwright.data import conversations, names, words
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.templates import Template, column_of, reach
-from batchwright.data.values import flag_of, is_blank, looks_numeric, shown, unpacked
+from batchwright.data.values import Cell, flag_of, is_blank, looks_numeric, shown, unpacked
 from batchwright.errors import BatchwrightError
 from batchwright.shell import option
 
@@ -120,7 +120,7 @@ def profile(table: Table, column: str | Template) -> ColumnProfile:
     return cast(ColumnProfile, table.profiles[path])
 
 
-def _kind(path: str, values: list[Any]) -> str:
+def _kind(path: str, values: list[object]) -> str:
     shapes = Counter(_shape(value) for value in values if value not in ([], "[]"))
     kind = shapes.most_common(1)[0][0] if shapes else "empty"
     if kind == "text":
@@ -129,7 +129,7 @@ def _kind(path: str, values: list[Any]) -> str:
     return "messages" if exchanges or (kind in MESSAGES and "messages" in shapes) else kind
 
 
-def _shape(value: Any) -> str:
+def _shape(value: Cell) -> str:
     if isinstance(value, dict):
         return "images" if "bytes" in value else "other" if conversations.is_message(value) else "object"
     if not isinstance(items := unpacked(value), list):
@@ -146,7 +146,7 @@ def _shape(value: Any) -> str:
     return "images" if items and _is_media(items[0]) else "passages" if is_prose else "list"
 
 
-def _is_media(value: Any) -> bool:
+def _is_media(value: Cell) -> bool:
     return isinstance(value, str) and _MEDIA.fullmatch(value) is not None
 
 
@@ -184,7 +184,7 @@ def listing(table: Table) -> str:
 def deeper_records(table: Table) -> list[str]:
     """The paths that --records could take to the lists of objects inside the rows."""
 
-    def below(value: Any, path: str) -> Iterator[str]:
+    def below(value: Cell, path: str) -> Iterator[str]:
         if isinstance(value, list) and value and _shape(value) == "objects":
             yield path
             value = value[0]

@@ -64,7 +64,7 @@ class Chunk(NamedTuple):
     start: int
     rows: list[Row | BadRow]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """As tuples, which pickle several times as fast as dataclasses."""
         rows = [
             row if isinstance(row, BadRow) else (row.values, row.place.source, row.place.number, row.place.unit)

@@ -57,11 +57,11 @@ def _has(table: Table, path: str) -> bool:
     return any(reach(row.values, path) is not None for row in table.sample)
 
 
-def _cells(table: Table, column: str) -> list[Any]:
+def _cells(table: Table, column: str) -> list[object]:
     return [row.values.get(column) for row in table.sample]
 
 
-def _mostly(cells: list[Any], test: Callable[[Any], Any]) -> bool:
+def _mostly(cells: list[object], test: Callable[[object], object]) -> bool:
     return sum(bool(test(cell)) for cell in cells) >= 0.8 * len(cells)
 
 
@@ -81,7 +81,7 @@ def _group_column(table: Table, pattern: str) -> str | None:
     return max(shared, key=runs.__getitem__, default=None)
 
 
-def _groups(table: Table, column: str | None, join: Callable[[list[Row]], dict[str, Any]]) -> Rows:
+def _groups(table: Table, column: str | None, join: Callable[[list[Row]], dict[str, object]]) -> Rows:
     """With no column, a skipped line ends a group. A row that cannot be read spoils its group."""
     group: list[Row] = []
     key = None
@@ -126,7 +126,7 @@ def _word_rows(table: Table, reading: Reading) -> Read | None:
     if not (named_so or ((spans or reading.kind) and (key or 0 < gaps < len(table.sample) / 2))):
         return None
 
-    def sentence(rows: list[Row]) -> dict[str, Any]:
+    def sentence(rows: list[Row]) -> dict[str, object]:
         lists = {column: [row.values.get(column) for row in rows] for column in table.columns if column != key}
         return lists | ({key: rows[0].values.get(key)} if key else {})
 
@@ -142,7 +142,7 @@ def _message_rows(table: Table, reading: Reading) -> Read | None:
     return partial(_groups, table, key, lambda rows: _conversation([row.values for row in rows]))
 
 
-def _conversation(messages: list[dict[str, Any]]) -> dict[str, Any]:
+def _conversation(messages: list[dict[str, object]]) -> dict[str, Any]:
     """What is no part of a message stays a column, so that it is accounted for."""
     read = [{key: cell for key, cell in each.items() if conversations.reads(key) and cell != ""} for each in messages]
     return {key: cell for key, cell in messages[0].items() if not conversations.reads(key)} | {"messages": read}
@@ -168,7 +168,7 @@ def _reply_trees(table: Table, reading: Reading) -> Read | None:
     return partial(_each, table, best_branch) if trees and reading.kind in (None, TargetKind.ANSWER) else None
 
 
-def _rank(reply: Any) -> float:
+def _rank(reply: object) -> float:
     rank = reply.get("rank") if isinstance(reply, dict) else None
     return rank if isinstance(rank, int) else float("inf")
 
@@ -224,7 +224,7 @@ def _label_studio(table: Table, reading: Reading) -> Read | None:
     return partial(_each, table, flat)
 
 
-def _results(annotations: Any) -> list[dict[str, Any]] | None:
+def _results(annotations: object) -> list[dict[str, Any]] | None:
     for annotation in annotations if isinstance(annotations, list) else ():
         if isinstance(annotation, dict) and not annotation.get("was_cancelled"):
             results = annotation.get("result")

@@ -69,7 +69,7 @@ class Table:
     read: Callable[[], Rows]
     digest: Callable[[], str]
     """Hashes the content alone."""
-    reading: tuple[Any, ...] = ()
+    reading: tuple[object, ...] = ()
     """Every choice that decided how the content became rows."""
     notices: tuple[str, ...] = ()
     """What the reader decided for the user: an encoding, a skipped title, a missing header."""
@@ -101,7 +101,7 @@ class Table:
         return self.header or tuple(dict.fromkeys(name for row in self.sample for name in row.values))
 
     @cached_property
-    def profiles(self) -> dict[str | None, Any]:
+    def profiles(self) -> dict[str | None, object]:
         """What `profiles.profile` has found, by path. Under None, the list of all columns."""
         return {}
 
@@ -169,7 +169,7 @@ def first_few(items: Iterable[Item], content: Callable[[Item], Sized]) -> list[I
     return found
 
 
-def size_of(value: Any) -> int:
+def size_of(value: object) -> int:
     """About in bytes. Every row is measured, so text, which most items are, takes no call of its own."""
     if isinstance(value, dict):
         value = value.values()
@@ -190,11 +190,11 @@ def too_deep(place: Place) -> BadRow:
     return BadRow(place, f"the row is nested deeper than the limit of {MOST_LEVELS} levels", "Flatten it.")
 
 
-def beyond_limits(value: Any, place: Place) -> BadRow | None:
+def beyond_limits(value: object, place: Place) -> BadRow | None:
     level = [value]
     size = 0
     for _ in range(MOST_LEVELS + 1):
-        below: list[Any] = []
+        below: list[object] = []
         for item in level:
             if isinstance(item, str):
                 size += len(item)

@@ -4,6 +4,7 @@ import os
 import re
 from typing import Any
 
+from batchwright.data.values import Cell
 from batchwright.writing import expand_home
 
 _HUB_NAME_OR_GLOB = re.compile(r"[\w.-]+/[\w.-]+|\S*\*\S*\.\w+")
@@ -13,7 +14,7 @@ class Several(tuple[Any, ...]):
     """DATA that the command line or a config file lists, where a list is never rows."""
 
 
-def each_source(data: Any) -> list[Any]:
+def each_source(data: object) -> list[object]:
     """In Python, a list is several DATA if it holds paths, tables or lists of dicts. Any other list is rows."""
     if isinstance(data, Several):
         return list(data)
@@ -23,7 +24,7 @@ def each_source(data: Any) -> list[Any]:
     return list(data) if names_a_file or all(map(_is_source, data)) else [data]
 
 
-def _is_source(item: Any) -> bool:
+def _is_source(item: Cell) -> bool:
     if isinstance(item, list):  # a conversation is a list of dicts too
         return bool(item) and isinstance(item[0], dict) and not item[0].keys() & {"role", "from", "content"}
     if isinstance(item, str):

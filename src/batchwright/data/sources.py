@@ -21,13 +21,14 @@ from batchwright.data.regrouping import regrouped
 from batchwright.data.rows import UNSPLIT, BadRow, Parts, Rows, Splits, Table
 from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template
+from batchwright.data.values import Cell
 from batchwright.errors import BatchwrightError
 from batchwright.options import DataOptions
 from batchwright.shell import option
 from batchwright.writing import expand_home
 
 
-def open_splits(data: Any, options: DataOptions, reading: Reading) -> Splits:
+def open_splits(data: object, options: DataOptions, reading: Reading) -> Splits:
     parts = _read(data, "the data", reading)
     split = _main_split(parts, options.split)
     main = regrouped(parts[split], reading)
@@ -65,7 +66,7 @@ def reading_of(options: DataOptions, kind: TargetKind | None) -> Reading:
     )
 
 
-def _is_location(data: Any) -> bool:
+def _is_location(data: object) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
@@ -106,7 +107,7 @@ def _by_split_column(table: Table) -> Parts:
     }
 
 
-def _split_of(value: Any) -> str | None:
+def _split_of(value: Cell) -> str | None:
     return names.split_named(value) if isinstance(value, str) else None
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from batchwright.data import names
 from batchwright.data.records import Piece, Text
-from batchwright.data.values import BadValue, as_json, as_lines, as_text, is_missing, unpacked
+from batchwright.data.values import BadValue, Cell, as_json, as_lines, as_text, is_missing, unpacked
 
 _PARTS = re.compile(r"\{\{|\}\}|\\[nt\\]|\{([^{}\"\n]+)\}")
 _ESCAPES = {"{{": "{", "}}": "}", "\\n": "\n", "\\t": "\t", "\\\\": "\\"}
 
 
-def reach(values: dict[str, Any], path: str) -> Any:
+def reach(values: dict[str, object], path: str) -> object:
     """The value at a column or a dotted path such as `answers.0.text`; None where there is none."""
     if path in values:
         return values[path]
@@ -45,7 +45,7 @@ def column_of(path: str, columns: Iterable[str]) -> str | None:
     return None
 
 
-def choices_of(value: Any) -> list[tuple[Any, Any]]:
+def choices_of(value: Cell) -> list[tuple[Any, Any]]:
     """Each choice's own mark, if it has one, and its text."""
     value = unpacked(value)
     if isinstance(value, dict):
@@ -64,13 +64,13 @@ def choice_mark(first: str, index: int) -> str:
     return str(int(first) + index) if first.isdecimal() else chr(ord(first) + index % 26) * (index // 26 + 1)
 
 
-def _as_choices(first: str, value: Any) -> str:
+def _as_choices(first: str, value: Cell) -> str:
     choices = [(own or choice_mark(first, n), as_lines(text)) for n, (own, text) in enumerate(choices_of(value))]
     marked = all(re.match(rf"\(?{re.escape(str(mark))} ?[.):](?!(?<=\d.)\d)", text) for mark, text in choices)
     return "\n".join(text if marked else f"{mark}. {text}" for mark, text in choices) or as_lines(value)
 
 
-STYLES: dict[str, Callable[[Any], str]] = {
+STYLES: dict[str, Callable[[object], str]] = {
     "lines": lambda value: as_lines(unpacked(value) if str(value)[:1] == "[" else value),
     "json": lambda value: value if isinstance(value, str) and as_text(value) else as_json(value),
     **{first: partial(_as_choices, first) for first in "Aa01"},
@@ -126,7 +126,7 @@ class Template:
         """The path, where the template is nothing but one field."""
         return self.fields[0] if len(self.parts) == 1 and not self.styles else None
 
-    def fill(self, values: dict[str, Any], what: str) -> Text:
+    def fill(self, values: dict[str, object], what: str) -> Text:
         """The text for one row. A field may be empty as long as another is not."""
         pieces = []
         filled = False
@@ -143,7 +143,7 @@ class Template:
             raise BadValue(f"the {what} is empty", "Fill it in.", self.fields[0])
         return tuple(pieces)
 
-    def _text(self, value: Any, values: dict[str, Any], path: str, what: str) -> str:
+    def _text(self, value: Cell, values: dict[str, object], path: str, what: str) -> str:
         if is_missing(value):
             if len(self.fields) > 1 and names.find(values, path) is not None:
                 return ""  # null is how Parquet and pandas spell an empty cell

@@ -35,26 +35,26 @@ class TypedFloat(float):
     __repr__ = __str__
 
 
-def shown(value: Any, width: int = 60) -> str:
+def shown(value: Cell, width: int = 60) -> str:
     """A short, one-line form for messages, with control characters escaped."""
     text = repr(value[: width + 1] if isinstance(value, str | bytes | list) else value)
     return text if len(text) <= width else text[: width - 1] + "…"
 
 
-def kind_of(value: Any) -> str:
+def kind_of(value: Cell) -> str:
     kinds = {dict: "an object", list: "a list", str: "text", bytes: "binary data", type(None): "null"}
     return kinds.get(type(value), "a number" if isinstance(value, int | float) else f"a {type(value).__name__}")
 
 
-def is_missing(value: Any) -> bool:
+def is_missing(value: Cell) -> bool:
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: Cell) -> bool:
     return not value or value.isspace() if isinstance(value, str) else is_missing(value)
 
 
-def as_text(value: Any) -> str:
+def as_text(value: Cell) -> str:
     if isinstance(value, str):
         if not value.isascii():
             _refuse_surrogates(value)
@@ -72,7 +72,7 @@ def as_text(value: Any) -> str:
     raise BadValue(f"expected text, found {kind_of(value)}: {shown(value)}", cure)
 
 
-def as_json(value: Any) -> str:
+def as_json(value: Cell) -> str:
     """Also the check that every string inside is sound text."""
     try:
         return as_text(json.dumps(value, ensure_ascii=False, default=str))
@@ -80,7 +80,7 @@ def as_json(value: Any) -> str:
         raise BadValue(f"{shown(value)} cannot be written as JSON", "Give its objects names as keys.") from None
 
 
-def as_lines(value: Any) -> str:
+def as_lines(value: Cell) -> str:
     """A list an item a line, and an object as JSON."""
     if isinstance(value, list):
         return "\n".join(as_json(item) if isinstance(item, dict | list) else as_text(item) for item in value)
@@ -98,7 +98,7 @@ def _refuse_surrogates(text: str) -> None:
         raise BadValue(problem, "Remove it.") from None
 
 
-def as_label(value: Any) -> str:
+def as_label(value: Cell) -> str:
     if is_blank(value):
         raise BadValue("the label is missing", "Fill it in.")
     if isinstance(value, list):
@@ -108,13 +108,13 @@ def as_label(value: Any) -> str:
     return as_text(value)
 
 
-def flag_of(value: Any) -> bool | None:
+def flag_of(value: Cell) -> bool | None:
     """None for anything but a spelling of 0, 1, false or true."""
     spelled = re.fullmatch(r"(1(?:\.0*)?|true)|0(?:\.0*)?|false", str(value).strip().lower())
     return None if spelled is None else spelled[1] is not None
 
 
-def unpacked(value: Any) -> Any:
+def unpacked(value: Cell) -> Any:
     """The list or object that a cell spells in JSON or Python, as tables store them; else the value itself."""
     if not isinstance(value, str) or value.lstrip()[:1] + value.rstrip()[-1:] not in ("[]", "{}"):
         return value
@@ -171,7 +171,7 @@ def looks_numeric(text: str) -> bool:
     return len(text) < 80 and bool(_NUMBER_OR_IDS.fullmatch(text) or readings(text))
 
 
-def as_number(value: Any, decimal_mark: str | None) -> float:
+def as_number(value: Cell, decimal_mark: str | None) -> float:
     """`decimal_mark` is the column's own, where its other values show it."""
     if is_blank(value):
         raise BadValue("the number is missing", "Fill it in.")

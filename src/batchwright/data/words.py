@@ -6,7 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from batchwright.data import names
-from batchwright.data.values import BadValue, as_label, is_missing, shown, unpacked
+from batchwright.data.values import BadValue, Cell, as_label, is_missing, shown, unpacked
 from batchwright.data.word_rule import Offsets
 
 SPAN_TAG = re.compile(r"O|[BIESLU](-\S+)?")
@@ -15,7 +15,7 @@ _ENDS = ("end", "end_offset", "end_char")
 _SPAN_LABELS = ("label", "labels", "type", "entity", "tag", "entity_group")
 
 
-def _span(item: Any) -> tuple[Any, Any, Any, Any] | None:
+def _span(item: Cell) -> tuple[Any, Any, Any, Any] | None:
     """Start, end, label and, where the file repeats it, the text."""
     if isinstance(item, dict):
         start, end, label, text = (
@@ -33,7 +33,7 @@ def are_spans(items: Any) -> bool:
     return span is not None and (isinstance(items[0], dict) or isinstance(span[2], str))
 
 
-def read_spans(value: Any, text: str) -> list[tuple[int, int, str]]:
+def read_spans(value: Cell, text: str) -> list[tuple[int, int, str]]:
     """In order. A row with no entities may leave them out."""
     items = [] if is_missing(value) or value == "" else unpacked(value)
     spans = []

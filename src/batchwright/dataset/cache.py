@@ -17,7 +17,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import pyarrow as pa
 from filelock import FileLock
@@ -50,7 +50,7 @@ def cached(key: str, write: Write) -> tuple[ExampleStore, tuple[str, ...]]:
         raise BatchwrightError(f"{problem}, nor can a temporary folder ({error.strerror or error}).", cure) from error
 
 
-def key_of(*parts: Any) -> str:
+def key_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps([_code_version(), *parts], sort_keys=True).encode()).hexdigest()[:40]
 
 

@@ -69,7 +69,7 @@ class Dataset:
 
 def prepare_dataset(
     source: ModelSource,
-    data: Any,
+    data: object,
     options: DataOptions,
     *,
     hold_out: bool = True,
@@ -105,7 +105,13 @@ def prepare_dataset(
 
 
 def _encoded(
-    source: ModelSource, data: Any, options: DataOptions, resumed: RunRecord | None, *, hold_out: bool, on_rows: OnRows
+    source: ModelSource,
+    data: object,
+    options: DataOptions,
+    resumed: RunRecord | None,
+    *,
+    hold_out: bool,
+    on_rows: OnRows,
 ) -> list[DataSource]:
     return [
         encode_source(source, draft.name, draft.splits, draft.recipe, draft.options, hold_out=hold_out, on_rows=on_rows)
@@ -128,7 +134,7 @@ def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, drawing: 
     return hashlib.sha256(b"|".join(parts)).hexdigest()
 
 
-def _history_of(source: ModelSource, record: RunRecord, data: Any) -> tuple[RowHistory, list[str]]:
+def _history_of(source: ModelSource, record: RunRecord, data: object) -> tuple[RowHistory, list[str]]:
     """What the model of `record` was trained on, and a notice if some of that cannot be known.
 
     The first release kept no history, so its runs are divided again, back to the first of them.
@@ -151,7 +157,7 @@ def _history_of(source: ModelSource, record: RunRecord, data: Any) -> tuple[RowH
     return history, []
 
 
-def _divided_again(source: ModelSource, run: RunRecord, data: Any) -> RowHistory | None:
+def _divided_again(source: ModelSource, run: RunRecord, data: object) -> RowHistory | None:
     """From its own file or from this run's DATA, if that still gives its examples, or begins with them."""
     if not run.command:
         return None
@@ -261,7 +267,7 @@ def _idle_tokens(source: ModelSource, train: ExampleStore) -> Iterator[str]:
         )
 
 
-def prepare_for_others(source: ModelSource, data: Any, options: DataOptions) -> Any:
+def prepare_for_others(source: ModelSource, data: object, options: DataOptions) -> Any:
     """A `datasets.Dataset` of every row; or a `DatasetDict`, where the options ask for eval rows."""
     import datasets
 

@@ -1,17 +1,21 @@
 """The files that a command reads, none of which it may replace."""
 
+from __future__ import annotations
+
 import glob
 import os
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from batchwright.data import names
 from batchwright.data.several import each_source
 from batchwright.run_files import STEP_LOG, written_by_a_run
 from batchwright.writing import expand_home
 
+if TYPE_CHECKING:
+    from batchwright.model_types import ModelOrName
 _OF_A_MODEL = (
     "*config.json",
     "*token*",
@@ -27,7 +31,7 @@ _OF_A_MODEL = (
 )
 
 
-def data_files(*sources: Any) -> Iterator[Path]:
+def data_files(*sources: object) -> Iterator[Path]:
     """Every file that each DATA, or another option's value, may stand for."""
     for source in chain.from_iterable(map(each_source, sources)):
         if not isinstance(source, str | Path):
@@ -42,7 +46,7 @@ def data_files(*sources: Any) -> Iterator[Path]:
         yield from [file for file in files if names.split_in(file.relative_to(path).as_posix())] or files
 
 
-def model_files(model: Any) -> list[Path]:
+def model_files(model: ModelOrName) -> list[Path]:
     """Those of a model's folder, and of an adapter's base. Pages or predictions beside them are not among them."""
     if not (isinstance(model, str | Path) and os.path.isdir(expand_home(model))):  # noqa: PTH112
         return []

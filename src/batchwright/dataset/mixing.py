@@ -46,7 +46,7 @@ class Draft:
         return replace(self, splits=replace(self.splits, main=main))
 
 
-def draft_sources(source: ModelSource, data: Any, options: DataOptions, resumed: RunRecord | None) -> list[Draft]:
+def draft_sources(source: ModelSource, data: object, options: DataOptions, resumed: RunRecord | None) -> list[Draft]:
     given = each_source(data)
     reading = replace(reading_of(options, asked_kind(options)), in_first_release=is_of_first_release(resumed))
     if len(given) == 1:
@@ -109,10 +109,10 @@ def _fits(table: Table, options: DataOptions, option: str) -> bool:
     return True
 
 
-def _short_names(given: Sequence[Any]) -> list[str]:
+def _short_names(given: Sequence[object]) -> list[str]:
     """A file's own, or its folder's where that is only a split's. Where two are alike, each gets its number."""
 
-    def short(data: Any) -> str:
+    def short(data: object) -> str:
         if not isinstance(data, str | os.PathLike):
             return "data"
         path = Path(data).resolve()
@@ -123,7 +123,7 @@ def _short_names(given: Sequence[Any]) -> list[str]:
     return [name if found.count(name) == 1 else f"{name}-{number}" for number, name in enumerate(found, 1)]
 
 
-def _refuse_merged_splits(given: Sequence[Any]) -> None:
+def _refuse_merged_splits(given: Sequence[object]) -> None:
     """As a shell makes them of `data/*`."""
     files = [Path(data) for data in given if isinstance(data, str | os.PathLike)]
     trained = {file.resolve().parent for file in files if names.split_in(file.name) == "train"}

@@ -1,5 +1,7 @@
 """`batchwright preview`: what the model will see and learn. No weights are loaded."""
 
+from __future__ import annotations
+
 import json
 import math
 import sys
@@ -7,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -23,6 +25,8 @@ from batchwright.reports.charts import Bin, round_step
 from batchwright.reports.page import claim_page, save_page
 from batchwright.reports.terminal import console, counted, elided, print_notice
 
+if TYPE_CHECKING:
+    from batchwright.model_types import ModelOrName, TokenizerOrName
 _ROWS_SHOWN = 3
 _PLACES_SHOWN = 5
 _CUT_CHARACTERS_SHOWN = 600
@@ -32,7 +36,13 @@ _MICRO_BATCH_TOKENS = 4096
 
 
 def preview_of(
-    model: Any, tokenizer: Any, data: Any, options: DataOptions, *, rows: int | None, batch_size: int | None
+    model: ModelOrName,
+    tokenizer: TokenizerOrName,
+    data: object,
+    options: DataOptions,
+    *,
+    rows: int | None,
+    batch_size: int | None,
 ) -> Preview:
     source = ModelSource.as_asked(model, tokenizer, options)
     dataset = prepare_dataset(source, data, options, hold_out=bool(options.eval_fraction))
@@ -41,7 +51,7 @@ def preview_of(
 
 def show_preview(
     model: str,
-    data: Any,
+    data: object,
     options: DataOptions,
     *,
     rows: int | None,

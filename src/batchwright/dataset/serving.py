@@ -6,12 +6,11 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 DONE = b"done\n"
 
 
-def answer(compute: Callable[[Any], Any], file: Path) -> None:
+def answer(compute: Callable[[object], object], file: Path) -> None:
     file.write_bytes(pickle.dumps(compute(pickle.loads(file.read_bytes()))))
 
 

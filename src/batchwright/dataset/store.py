@@ -111,14 +111,14 @@ def to_batch(rows: Sequence[EncodedRow], task: Task) -> pa.RecordBatch:
 
 
 class Writer:
-    def __init__(self, sink: Any, head: Head) -> None:
+    def __init__(self, sink: object, head: Head) -> None:
         self._schema = schema_of(head)
         self._file = pa.ipc.new_file(sink, self._schema)
 
     def write(self, batch: pa.RecordBatch) -> None:
         self._file.write_batch(batch)
 
-    def finish(self, facts: dict[str, Any]) -> None:
+    def finish(self, facts: dict[str, object]) -> None:
         empty = pa.RecordBatch.from_pylist([], self._schema)
         self._file.write_batch(empty, custom_metadata={"facts": json.dumps({"format": 1, **facts})})
         self._file.close()
@@ -177,7 +177,7 @@ def _supervised(labels: pa.Array, head: Head) -> np.ndarray:
     return counts.astype(np.int32)
 
 
-def _origins(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
+def _origins(rows: Sequence[EncodedRow]) -> dict[str, list[object]]:
     return {
         "source_row": [row.source_row for row in rows],
         "place_source": [row.record.place.source for row in rows],
@@ -187,7 +187,7 @@ def _origins(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
     }
 
 
-def _findings(rows: Sequence[EncodedRow]) -> dict[str, list[Any]]:
+def _findings(rows: Sequence[EncodedRow]) -> dict[str, list[object]]:
     names = ["cuts", *(f"{kind}_{part}" for kind in ("cut", "unknown") for part in PARTS)]
     columns: dict[str, list[Any]] = {name: [None] * len(rows) for name in names}
     for index, encoded in enumerate(row.encoded for row in rows):
@@ -211,7 +211,9 @@ def _row_bytes(column: pa.Array, starts: np.ndarray) -> list[memoryview]:
     return [values[start:end] for start, end in pairwise(bounds)]
 
 
-def _keys(rows: Sequence[EncodedRow], head: Head, inputs: list[memoryview], labels: list[memoryview]) -> dict[str, Any]:
+def _keys(
+    rows: Sequence[EncodedRow], head: Head, inputs: list[memoryview], labels: list[memoryview]
+) -> dict[str, object]:
     """Rows with one `input_key` ask the model the same thing; rows with one `row_key` also want the same answer.
 
     The other keys depend on no tokenizer and no system prompt. `prompt_key` is of the input as text, `words_key` of the
@@ -299,7 +301,7 @@ class ExampleStore:
         self._starts = edges[:-1][chosen]
         self._counts = np.diff(edges)[chosen]
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ExampleStore, (self.paths, self.selection)
 
     @classmethod

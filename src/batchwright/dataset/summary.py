@@ -1,10 +1,12 @@
 """What was understood of the data: as plain values, as sentences, and as an example with its learned part marked."""
 
+from __future__ import annotations
+
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
@@ -21,6 +23,8 @@ from batchwright.recipe import Recipe
 from batchwright.tasks import task_of
 from batchwright.tasks.base import Task
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 SegmentKind = Literal["context", "learned", "cut"]
 Segment = tuple[SegmentKind, str]
 
@@ -30,7 +34,7 @@ _LEAD_IN = 4
 
 
 def mark(
-    example: Example, cuts: Sequence[Cut], task: Task, tokenizer: Any, labels: Sequence[str] = ()
+    example: Example, cuts: Sequence[Cut], task: Task, tokenizer: PreTrainedTokenizerBase, labels: Sequence[str] = ()
 ) -> list[Segment]:
     """`cuts` are this example's own. A target that is not part of the sequence follows an arrow."""
     segments = _segments(example, cuts, task, Codec(tokenizer), labels)

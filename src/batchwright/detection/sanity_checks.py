@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 from batchwright.data import labels
 from batchwright.data.columns import Columns
@@ -99,7 +98,7 @@ def _not_running_text(texts: list[str]) -> Iterator[Doubt]:
         yield Doubt(problem, "To learn one from the other, save them in two columns.", stops=False)
 
 
-def are_letters(values: list[Any]) -> bool:
+def are_letters(values: list[object]) -> bool:
     answers = {str(value).strip("(). ") for value in values}
     return len(answers) > 1 and answers <= set("ABCDEFGHIJ")
 

@@ -4,18 +4,22 @@ Calls go straight to the Rust tokenizer, which skips transformers' per-row Pytho
 the tracking of offsets. A tokenizer written in Python works too, more slowly and with estimated offsets.
 """
 
+from __future__ import annotations
+
 import json
 import unicodedata
 from collections.abc import Callable, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright.encoding.encoder import Part, Unknown
 from batchwright.encoding.long_texts import LONG_TEXT, in_slices
 from batchwright.errors import BatchwrightError
 from batchwright.model.files.source import ModelSource
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 Encode = Callable[[Sequence[str]], list[list[int]]]
 Offsets = Sequence[tuple[int, int]]
 
@@ -24,7 +28,7 @@ _TEXTS_A_CALL = 512  # the tokenizer's results are large, and few enough of them
 
 
 class Codec:
-    def __init__(self, tokenizer: Any, *, target: bool = False) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, *, target: bool = False) -> None:
         """`target`: encode a seq2seq model's answers, which may have a vocabulary of their own."""
         self.tokenizer = tokenizer
         self.argument = "text_target" if target else "text"
@@ -109,7 +113,7 @@ class Codec:
         return partial(_fast_ids, edited) if _fast_ids(edited, [" a b"]) == self.ids(["a b"]) else self._encode
 
 
-def _fast_ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
+def _fast_ids(backend: object, texts: Sequence[str]) -> list[list[int]]:
     encode = partial(_unlimited(backend).encode_batch_fast, add_special_tokens=False)
     if max(map(len, texts), default=0) > LONG_TEXT:
         short = zip(texts, _fast_ids(backend, _without_long_ones(texts)), strict=True)
@@ -129,7 +133,7 @@ def _unlimited(backend: Any) -> Any:
     return backend
 
 
-def _without_leading_space(stage: dict[str, Any] | None) -> dict[str, Any] | None:
+def _without_leading_space(stage: dict[str, Any] | None) -> dict[str, object] | None:
     if stage is None or stage["type"] == "Prepend":
         return None
     if stage["type"] == "Sequence":
@@ -167,12 +171,12 @@ class Frame:
     """The token type of a pair's first and second half."""
 
     @classmethod
-    def around(cls, codec: Codec, rows: Sequence[Sized]) -> "Frame":
+    def around(cls, codec: Codec, rows: Sequence[Sized]) -> Frame:
         """For rows of one text each, or of two."""
         return cls.around_pair(codec) if rows and len(rows[0]) == 2 else cls.around_text(codec)
 
     @classmethod
-    def around_text(cls, codec: Codec) -> "Frame":
+    def around_text(cls, codec: Codec) -> Frame:
         try:
             framed = codec.tokenizer(**{codec.argument: "a"})["input_ids"]
         except (TypeError, ValueError, KeyError) as error:
@@ -184,7 +188,7 @@ class Frame:
         return cls(codec, head, tail, [])
 
     @classmethod
-    def around_pair(cls, codec: Codec) -> "Frame":
+    def around_pair(cls, codec: Codec) -> Frame:
         framed = codec.tokenizer("a", "b", return_token_type_ids=True)
         first, second = codec.ids(["a", "b"])
         head, rest = _split(framed["input_ids"], first)
@@ -195,7 +199,7 @@ class Frame:
             middle = codec.continuation_ids(["\n"])[0]
         return cls(codec, head, tail, middle, types)
 
-    def open_ended(self) -> "Frame":
+    def open_ended(self) -> Frame:
         """For a causal model's prompt, which its answer follows."""
         return replace(self, tail=[])
 

@@ -38,7 +38,7 @@ class PackedOffsets(Sequence[Span]):
         return start, end
 
 
-def in_slices(backend: Any, text: str) -> tuple[list[int], PackedOffsets]:
+def in_slices(backend: object, text: str) -> tuple[list[int], PackedOffsets]:
     """The ids, and the characters that each token covers."""
     ids: list[int] = []
     offsets = []

@@ -4,10 +4,12 @@ Two right programs round differently, so their answers may part where the run's 
 An answer that parts anywhere else shows a fault.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import torch
 from torch import Tensor
@@ -24,6 +26,10 @@ from batchwright.model.anatomy import without_adapter
 from batchwright.model.comparison import rounding
 from batchwright.model.patching import evaluating
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from batchwright.model_types import Model
 MOST_TOKENS = 48
 # In log-probability. Measured on SmolLM2 in fp16: 0.01. A fault in the weights or positions gives several units.
 _ALLOWED = 0.1
@@ -62,7 +68,14 @@ class RunAnswer:
 
 
 class RunAnswers:
-    def __init__(self, model: Any, tokenizer: Any, samples: Sequence[ChatSample], stops: Ids, most_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Model,
+        tokenizer: PreTrainedTokenizerBase,
+        samples: Sequence[ChatSample],
+        stops: Ids,
+        most_tokens: int,
+    ) -> None:
         """Keeps no reference to the model, so that a runtime has the memory."""
         self._codec = Codec(tokenizer)
         self._stops = stops
@@ -162,7 +175,7 @@ def other_ids(runtime: str, name: str, found: Ids, expected: Ids, tokens: Callab
     return f"{runtime} gives other token ids for {name}: from token {at + 1} it has {its}, and the run {own}."
 
 
-def _scored(model: Any, sample: ChatSample, ids: Ids) -> RunAnswer:
+def _scored(model: Model, sample: ChatSample, ids: Ids) -> RunAnswer:
     fed = torch.tensor([sample.ids + ids[:-1]], device=model.device)
     scores = model(input_ids=fed).logits[0, -len(ids) :].float().log_softmax(-1).cpu()
     best = scores.topk(2).values

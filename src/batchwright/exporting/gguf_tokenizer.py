@@ -3,15 +3,19 @@
 Left as transformers saves it, a SentencePiece tokenizer converts without an error and then splits every text otherwise.
 """
 
+from __future__ import annotations
+
 import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from batchwright.errors import require
 from batchwright.exporting.prompting import ChatSample, Prompting
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 EXTRA = "batchwright[gguf]"
 _SPACE = "\u2581"
 
@@ -27,7 +31,7 @@ class PromptStart:
     template_adds_space: bool
 
     @classmethod
-    def of(cls, prompting: Prompting, samples: Sequence[ChatSample]) -> "PromptStart":
+    def of(cls, prompting: Prompting, samples: Sequence[ChatSample]) -> PromptStart:
         tokenizer = prompting.tokenizer
         first = samples[0]
         start = prompting.start if first.ids[0] == tokenizer.bos_token_id else ""
@@ -67,11 +71,11 @@ def print_tokens(file: Path, ids: Collection[int]) -> None:
         types.parts[types.data[token]][0] = gguf.TokenType.USER_DEFINED
 
 
-def _update(file: Path, settings: dict[str, Any]) -> None:
+def _update(file: Path, settings: dict[str, object]) -> None:
     file.write_text(json.dumps(json.loads(file.read_bytes()) | settings), encoding="utf-8")
 
 
-def _write_sentencepiece(folder: Path, tokenizer: Any) -> bool:
+def _write_sentencepiece(folder: Path, tokenizer: PreTrainedTokenizerBase) -> bool:
     """The converter reads the order of merges only from tokenizer.model, which transformers no longer saves.
 
     It is built from the run's own tokenizer, so it has the added tokens and needs no file of the base model.

@@ -1,5 +1,7 @@
 """Merge an adapter, save a plain model, and prove that what was saved computes what the run's model did."""
 
+from __future__ import annotations
+
 import copy
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -7,7 +9,7 @@ from contextlib import contextmanager
 from functools import cached_property, partial
 from itertools import cycle, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +42,8 @@ from batchwright.reports.terminal import Notify
 from batchwright.tasks import all_tasks, saved_task, task_for, task_of, usual_task
 from batchwright.tasks.base import Task
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 _LENGTHS = (48, 20, 7)
 _OPERATIONS_ON_ROWS = 1e13
 _LONGEST_ROW = 2048
@@ -73,7 +77,7 @@ class PlainModel:
     def own_rows(self) -> OwnRows:
         return OwnRows.of(self._source, self._notify)
 
-    def unmerged(self) -> Any:
+    def unmerged(self) -> Model:
         """The run's model as `predict` loads it, which the other formats are compared with."""
         return load_for_use(self._source, self.head, self.labels, InferenceOptions(), self._notify).model
 
@@ -248,7 +252,7 @@ def _merged_outside_blocks(model: Any, widening: Widening) -> tuple[Any, Tuners]
     return plain, tuners
 
 
-def _take_out_tuners(block: nn.Module) -> list[Any]:
+def _take_out_tuners(block: nn.Module) -> list[object]:
     """Each keeps its reference to the layer that it adapts, which takes its place."""
     from peft.tuners.tuners_utils import BaseTunerLayer
 
@@ -258,7 +262,7 @@ def _take_out_tuners(block: nn.Module) -> list[Any]:
     return [tuner for _, tuner in tuners]
 
 
-def _merged_parts(plain: Any, tuners: Tuners, widening: Widening, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _merged_parts(plain: Model, tuners: Tuners, widening: Widening, dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
     """The model's tensors in `dtype`, one file's worth at a time. Each block is merged in fp32, and rounded once."""
     prefixes = {block: f"{name}." for name, block in plain.named_modules() if block in widening.blocks}
     in_blocks = tuple(prefixes.values())

@@ -1,11 +1,13 @@
 """Run a Modelfile in an Ollama of our own, with its own port and home. The user's server and models are not touched."""
 
+from __future__ import annotations
+
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,13 +26,15 @@ from batchwright.inference.batches import Ids
 from batchwright.model import upstream
 from batchwright.writing import staging_folder
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 _MODEL = "export"
 
 
 @dataclass(frozen=True)
 class OllamaRuntime:
     _server: LocalServer
-    _tokenizer: Any
+    _tokenizer: PreTrainedTokenizerBase
     name = "Ollama"
 
     def prompt_ids(self, messages: Sequence[Message]) -> Ids:
@@ -59,13 +63,15 @@ class OllamaRuntime:
             raise RuntimeFailure("this version does not show its prompts; upgrade it")
         return str(rendered["rendered_template"])
 
-    def _ask(self, path: str, most_tokens: int, **question: Any) -> Any:
+    def _ask(self, path: str, most_tokens: int, **question: object) -> Any:
         options = {"temperature": 0, "num_predict": most_tokens, "num_thread": torch.get_num_threads()}
         return self._server.ask(path, {"model": _MODEL, "stream": False, "options": options, **question})
 
 
 @contextmanager
-def in_ollama(program: str, modelfile: Path, tokenizer: Any, scratch: Path) -> Iterator[OllamaRuntime]:
+def in_ollama(
+    program: str, modelfile: Path, tokenizer: PreTrainedTokenizerBase, scratch: Path
+) -> Iterator[OllamaRuntime]:
     port = free_port()
     with staging_folder(scratch / "ollama") as home:
         environment = environment_without("OLLAMA_") | {

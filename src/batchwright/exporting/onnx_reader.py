@@ -187,7 +187,7 @@ class OnnxModel:
         self.reader = TextReader(Path(folder))
         self.session = onnxruntime.InferenceSession(Path(folder) / "model.onnx")
 
-    def predict(self, *texts: str, document: bool = False) -> Any:
+    def predict(self, *texts: str, document: bool = False) -> object:
         """Takes one text for each field of the run's input. An embedding model reads a query, or a `document`."""
         read = self.reader.read(texts, document=document)
         return self.reader.decide(read, [self.logits(window) for window in read.windows])

@@ -3,7 +3,6 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from batchwright.data.records import Piece
 from batchwright.encoding.codec import Codec, Frame
@@ -31,7 +30,7 @@ def write_reader(source: ModelSource, recipe: Recipe, folder: Path) -> None:
     _limit_tokenizer(source, recipe, folder)
 
 
-def _settings(source: ModelSource, recipe: Recipe) -> dict[str, Any]:
+def _settings(source: ModelSource, recipe: Recipe) -> dict[str, object]:
     columns = recipe.columns
     task = task_of(recipe)
     frame = Frame.around(Codec(source.tokenizer), [columns.inputs])

@@ -34,7 +34,7 @@ class RequestRefused(RuntimeFailure):
 class LocalServer:
     port: int
 
-    def ask(self, path: str, question: Mapping[str, Any] | None = None) -> Any:
+    def ask(self, path: str, question: Mapping[str, object] | None = None) -> Any:
         try:
             with closing(HTTPConnection(HOST, self.port, timeout=_SECONDS_TO_ANSWER)) as connection:
                 method, body = ("GET", None) if question is None else ("POST", json.dumps(question))

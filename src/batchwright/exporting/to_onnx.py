@@ -1,5 +1,7 @@
 """--format onnx: torch writes the graph of a model that labels or scores, and onnxruntime runs it."""
 
+from __future__ import annotations
+
 import contextlib
 import io
 import logging
@@ -40,6 +42,7 @@ from batchwright.tasks.base import RowOutput
 
 if TYPE_CHECKING:
     from batchwright.exporting.onnx_reader import TextReader
+    from batchwright.model_types import Model
 
 ONNX = "model.onnx"
 _EXTRA = "batchwright[onnx]"
@@ -70,7 +73,7 @@ class TextSample:
 
 
 class _Logits(torch.nn.Module):
-    def __init__(self, model: Any, head: Head, names: Sequence[str]) -> None:
+    def __init__(self, model: Model, head: Head, names: Sequence[str]) -> None:
         super().__init__()
         self.model = model
         self._head = head
@@ -179,7 +182,7 @@ class OnnxExport:
         (prompt,) = self._encoder.prompts([record])
         return TextSample(texts, record, prompt) if isinstance(prompt, Prompt) else None
 
-    def _id_problem(self, reader: "TextReader", sample: TextSample) -> str | None:
+    def _id_problem(self, reader: TextReader, sample: TextSample) -> str | None:
         is_built_in = sample.record.place == BUILT_IN
         name = repr(sample.texts[0]) if is_built_in else str(sample.record.place)
         found = reader.read(sample.texts).windows
@@ -220,7 +223,7 @@ class OnnxExport:
         _save(program.model, file)
 
     def _compared(
-        self, files: dict[str, Path], reader: "TextReader", rows: Sequence[TextSample], tokenized: Agreement
+        self, files: dict[str, Path], reader: TextReader, rows: Sequence[TextSample], tokenized: Agreement
     ) -> Iterator[Agreement]:
         """The rows go in padded batches. One short and one long input go alone, since a graph may fix a size."""
         model = self._plain.unmerged()
@@ -252,7 +255,7 @@ class OnnxExport:
             changes_results = weights == _QUANTIZED and same < len(rows)
             yield replace(agreement, answers=len(rows), same_answers=same, changes_results=changes_results)
 
-    def _its_decision(self, reader: "TextReader", sample: TextSample, logits: list[Tensor]) -> object:
+    def _its_decision(self, reader: TextReader, sample: TextSample, logits: list[Tensor]) -> object:
         read = reader.read(sample.texts)
         if [window.ids for window in read.windows] != [window.input_ids for window in sample.windows]:
             return None
@@ -274,7 +277,7 @@ class OnnxExport:
         first, *body, last = prompt.input_ids if prompt.input_ids[2:] else prompt.input_ids * 3
         return Prompt([first, *(body * length)[: length - 2], last])
 
-    def _run_alone(self, model: Any, prompt: Prompt) -> Tensor:
+    def _run_alone(self, model: Model, prompt: Prompt) -> Tensor:
         """[N, V] at each token, or [1, V]."""
         inputs = {name: ids.to(model.device) for name, ids in self._batch([prompt], 0).items()}
         logits = self._plain.head.read(without_adapter(model)(**inputs), inputs["attention_mask"])
@@ -310,7 +313,7 @@ def _by_row(rows: Sequence[TextSample], logits: Sequence[Tensor]) -> list[list[T
     return [[next(remaining) for _ in row.windows] for row in rows]
 
 
-def _save(model: Any, file: Path) -> None:
+def _save(model: Model, file: Path) -> None:
     import onnx_ir
     from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 

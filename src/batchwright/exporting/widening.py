@@ -4,10 +4,12 @@ The blocks' frozen matrices stay as they are stored: mapped from their files, or
 embeddings, the adapter and one block in fp32, whatever the model's depth.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +17,14 @@ from transformers.pytorch_utils import Conv1D
 
 from batchwright.model.weights.size import text_blocks
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
+
 
 class Widening:
     """Holds a model's blocks as they are stored, and puts the rest of it in fp32."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self.blocks = list(dict.fromkeys(block for stack in text_blocks(model) for block in stack))
         self._in_fp32: dict[nn.Parameter, Callable[[], Tensor]] = {}
         in_blocks = {parameter for block in self.blocks for parameter in block.parameters()}
@@ -32,7 +37,7 @@ class Widening:
         for buffer in filter(Tensor.is_floating_point, model.buffers()):
             buffer.data = buffer.data.float()
 
-    def unpack(self, model: Any) -> None:
+    def unpack(self, model: Model) -> None:
         """Replace each layer of bitsandbytes with a plain one. In a block, its weight has values only when widened."""
         from bitsandbytes.nn import Linear4bit, Linear8bitLt
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
@@ -104,6 +104,6 @@ def answer_of(sample: "Prediction") -> str:
     return f"{shown} ✓" if shown_value(sample, sample.value) == shown_value(sample, sample.reference) else shown
 
 
-def shown_value(sample: "Prediction", value: Any) -> str:
+def shown_value(sample: "Prediction", value: object) -> str:
     value = sample.task.shown(sample.record, value)
     return figure(value) if isinstance(value, float) else elided((value or "").strip(), _MOST_CHARACTERS) or "(none)"

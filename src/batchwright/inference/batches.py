@@ -1,11 +1,13 @@
 """Prompts of unequal length as batches, each of which gives what its rows would alone."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cache
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +25,8 @@ from batchwright.model.passes.state import batch_limit, keep_state, stateful_lay
 from batchwright.model.patching import Patches
 from batchwright.reports.terminal import Notify
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 Ids = list[int]
 Result = TypeVar("Result")
 
@@ -82,7 +86,7 @@ def halving(run: Callable[[list[int]], list[Result]], batch: list[int], device: 
     return halving(run, batch[:middle], device) + halving(run, batch[middle:], device)
 
 
-def in_use(model: Any) -> AbstractContextManager[None]:
+def in_use(model: Model) -> AbstractContextManager[None]:
     """To surround all passes, the plain references too. It changes no result of a freshly loaded model."""
     patches = Patches(model)
     keep_state(patches, stateful_layers(model))
@@ -95,7 +99,7 @@ def in_use(model: Any) -> AbstractContextManager[None]:
     return patches.applied()
 
 
-def probed_kernels(model: Any, sample: Callable[[], Tensor], notify: Notify) -> Patches:
+def probed_kernels(model: Model, sample: Callable[[], Tensor], notify: Notify) -> Patches:
     """The CPU kernels, if the logits that `sample` gives are the same with them. Otherwise no patches."""
     patches = Patches(model)
     if model.device.type == "cpu":
@@ -114,7 +118,7 @@ def probed_kernels(model: Any, sample: Callable[[], Tensor], notify: Notify) -> 
     return patches
 
 
-def difference(model: Any, found: Tensor, reference: Callable[[], Tensor]) -> float | None:
+def difference(model: Model, found: Tensor, reference: Callable[[], Tensor]) -> float | None:
     """How far `found` is from the plain model's logits; None if rounding explains it."""
     expected = reference()
     comparison = Comparison.in_use(model)
@@ -125,7 +129,7 @@ def difference(model: Any, found: Tensor, reference: Callable[[], Tensor]) -> fl
     return None if error <= comparison.allowed else error
 
 
-def longest_in_a_batch(model: Any, longest: int, notify: Notify) -> float:
+def longest_in_a_batch(model: Model, longest: int, notify: Notify) -> float:
     """Longer rows must run alone. If `longest` is among them, the user is told."""
     limit = batch_limit(model, training=False)
     if limit is not None and longest > limit.length:
@@ -136,7 +140,7 @@ def longest_in_a_batch(model: Any, longest: int, notify: Notify) -> float:
 class Labeller:
     """Batches by length. The first padded row is run again alone, and if that differs, all rows go alone."""
 
-    def __init__(self, model: Any, head: Head, batch_limits: BatchLimits, notify: Notify) -> None:
+    def __init__(self, model: Model, head: Head, batch_limits: BatchLimits, notify: Notify) -> None:
         self._head = head
         self._model = model
         self._limits = batch_limits

@@ -52,7 +52,7 @@ class BoundRows:
 
     @classmethod
     def open(
-        cls, source: ModelSource, data: Any, options: DataOptions, *, need_target: bool, notify: Notify | None = None
+        cls, source: ModelSource, data: object, options: DataOptions, *, need_target: bool, notify: Notify | None = None
     ) -> "BoundRows":
         source = source.with_its_own_head()
         notify = notify or notices_once()
@@ -148,7 +148,7 @@ def text_fields(source: ModelSource, options: DataOptions) -> list[str]:
     return fields_of([Template.parse(text, ()) for text in options.input or ("text",)])
 
 
-def _row_of_texts(texts: Sequence[str], templates: Sequence[Template], *, as_messages: bool) -> dict[str, Any]:
+def _row_of_texts(texts: Sequence[str], templates: Sequence[Template], *, as_messages: bool) -> dict[str, object]:
     """Each text fills one of the templates' fields."""
     fields = fields_of(templates)
     if len(texts) != len(fields):
@@ -175,7 +175,7 @@ def _head_task(source: ModelSource, need_target: bool) -> str | None:
     return None if task is None else task.name
 
 
-def _open_table(source: ModelSource, data: Any, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
+def _open_table(source: ModelSource, data: object, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
     """The held-out split, where the data has one and --split names no other.
 
     `by_line`: a plain text file gives a row for each line, even to a model of running text.

@@ -1,11 +1,13 @@
 """A batch of prompts, advanced one token at a time, over keys and values that grow in place."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -16,6 +18,10 @@ from transformers.modeling_outputs import BaseModelOutput
 from batchwright.inference.batches import Ids, by_length, padded
 from batchwright.model.anatomy import pad_id
 
+if TYPE_CHECKING:
+    from transformers import Cache
+
+    from batchwright.model_types import Model
 _SPARE_TOKENS = 32
 
 
@@ -34,7 +40,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         self.__dict__.update(vars(layer))
         self._buffers = [layer.keys, layer.values]
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         start = self.keys.shape[2]
         end = start + keys.shape[2]
         if end > self._buffers[0].shape[2]:
@@ -52,7 +58,7 @@ class GrowingLayer(DynamicLayer):  # type: ignore[misc]
         return self.keys, self.values
 
 
-def grow_in_place(cache: Any) -> None:
+def grow_in_place(cache: Cache) -> None:
     layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", [])
     for index, layer in enumerate(layers):
         if type(layer) is DynamicLayer and layer.get_seq_length():
@@ -76,7 +82,7 @@ class Prefix:
             for layer in layers or ()
         )
 
-    def for_batch(self, padding: Tensor) -> Any:
+    def for_batch(self, padding: Tensor) -> object:
         """The cache of a left-padded batch's first `len(ids)` columns.
 
         Each row gets the prefix moved right by its padding, and is left to compute the few tokens that this pushes out.
@@ -96,7 +102,7 @@ class Decoding:
     logits: Tensor
     """[B, V] for each row's next token."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Model) -> None:
         self._model = model
         self.cache: Any = None
         self.per_row: dict[str, Tensor] = {}
@@ -109,13 +115,13 @@ class Decoding:
         self.cache.reorder_cache(rows)
         self.per_row = {name: values[rows] for name, values in self.per_row.items()}
 
-    def _run(self, **inputs: Any) -> None:
+    def _run(self, **inputs: object) -> None:
         self.logits, self.cache = next_logits(self._model, self.cache, **inputs)
         grow_in_place(self.cache)
 
 
 class CausalDecoding(Decoding):
-    def __init__(self, model: Any, prompts: Sequence[Ids], prefix: Prefix | None = None) -> None:
+    def __init__(self, model: Model, prompts: Sequence[Ids], prefix: Prefix | None = None) -> None:
         super().__init__(model)
         ids, mask = padded(prompts, pad_id(model), model.device, left=True)
         self.per_row["mask"] = mask
@@ -137,7 +143,7 @@ class CausalDecoding(Decoding):
 
 
 class Seq2SeqDecoding(Decoding):
-    def __init__(self, model: Any, sources: Sequence[Ids], start: Ids, pass_tokens: int) -> None:
+    def __init__(self, model: Model, sources: Sequence[Ids], start: Ids, pass_tokens: int) -> None:
         super().__init__(model)
         _, mask = padded(sources, 0, model.device)
         self.per_row = {"mask": mask, "memory": _encoded(model, sources, pass_tokens)}
@@ -151,11 +157,11 @@ class Seq2SeqDecoding(Decoding):
         self._run(encoder_outputs=memory, attention_mask=self.per_row["mask"], decoder_input_ids=ids)
 
 
-def compute_prefix(model: Any, ids: Ids) -> Prefix:
+def compute_prefix(model: Model, ids: Ids) -> Prefix:
     return Prefix(ids, next_logits(model, None, input_ids=torch.tensor([ids], device=model.device))[1])
 
 
-def next_logits(model: Any, held: Any, **inputs: Any) -> tuple[Tensor, Any]:
+def next_logits(model: Model, held: Cache, **inputs: object) -> tuple[Tensor, object]:
     """[B, V] after the inputs, and the cache that then holds them."""
     arguments = _arguments(model.__class__)
     name = next((name for name in ("cache", "cache_params") if name in arguments), "past_key_values")
@@ -165,7 +171,7 @@ def next_logits(model: Any, held: Any, **inputs: Any) -> tuple[Tensor, Any]:
     return output.logits[:, -1], output[name]
 
 
-def _encoded(model: Any, sources: Sequence[Ids], pass_tokens: int) -> Tensor:
+def _encoded(model: Model, sources: Sequence[Ids], pass_tokens: int) -> Tensor:
     """[B, L, H] The encoder's memory is quadratic in length, so it takes fewer rows at once than the decoder."""
     states: dict[int, Tensor] = {}
     for batch in by_length([len(source) for source in sources], len(sources), pass_tokens):
@@ -174,7 +180,7 @@ def _encoded(model: Any, sources: Sequence[Ids], pass_tokens: int) -> Tensor:
     return torch.nn.utils.rnn.pad_sequence([states[row] for row in range(len(sources))], batch_first=True)
 
 
-def takes_positions(model: Any) -> bool:
+def takes_positions(model: Model) -> bool:
     return "position_ids" in _arguments(model.__class__)
 
 

@@ -4,9 +4,11 @@ The model's own forward pass needs a copy of the common prefix for each row, rea
 spends as long in Python as in its products. Here the rows attend to one copy, and padding goes through no product.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,8 @@ from batchwright.inference.decoding import Decoding, Prefix, with_room
 from batchwright.model import upstream
 from batchwright.model.cpu.products import product, suits_onednn
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 _CLASSES = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}ForCausalLM"
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3")
@@ -27,7 +31,7 @@ Attend = Callable[[int, Tensor, Tensor, Tensor], Tensor]
 """From a layer's number and its [tokens, heads, head size] queries, keys and values, to [tokens, heads * head size]."""
 
 
-def can_decode_directly(model: Any) -> bool:
+def can_decode_directly(model: Model) -> bool:
     """Its layers are not called, so nobody may have changed what a call of them does."""
     if f"{type(model).__module__}.{type(model).__name__}" not in _CLASSES:
         return False
@@ -51,7 +55,7 @@ class DirectDecoding(Decoding):
     its score. Attention over the row's own keys then gives what attention over the prefix and those keys would.
     """
 
-    def __init__(self, model: Any, prompts: Sequence[Ids], prefix: Prefix | None = None) -> None:
+    def __init__(self, model: Model, prompts: Sequence[Ids], prefix: Prefix | None = None) -> None:
         super().__init__(model)
         config = model.config
         self._layers = model.model.layers[: model.config.num_hidden_layers]
@@ -153,7 +157,7 @@ def _normed(norm: Any, states: Tensor) -> Tensor:
     return torch.rms_norm(states, states.shape[-1:], norm.weight, norm.variance_epsilon)
 
 
-def _projected(layer: Any, states: Tensor) -> Tensor:
+def _projected(layer: nn.Module, states: Tensor) -> Tensor:
     if type(layer) is not nn.Linear:  # with an adapter, or quantized
         return torch.as_tensor(layer(states))
     weight = layer.weight

@@ -6,12 +6,14 @@ short prompts. If they differ, replayed or direct decoding is given up, then the
 one by one through `generate`.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, cached_property, partial
 from itertools import takewhile
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
 from torch import Tensor
@@ -38,6 +40,8 @@ from batchwright.model.patching import Patches
 from batchwright.reports.progress import OnRows
 from batchwright.reports.terminal import Notify
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 Route = Literal["replayed", "direct", "shared", "batched", "alone"]
 
 _SHARING = ("replayed", "direct", "shared")
@@ -52,7 +56,7 @@ _FINISHED_SHARE = 0.2  # dropping rows copies the cache, so it waits until it pa
 class Generator:
     def __init__(
         self,
-        model: Any,
+        model: Model,
         stops: Collection[int],
         batch_limits: BatchLimits,
         notify: Notify,

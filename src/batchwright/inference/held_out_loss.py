@@ -25,7 +25,7 @@ from batchwright.model.probing.probe import choose_layout
 _LOSS_EXAMPLES = 128
 
 
-def without_bad(items: Sequence[Any], bad_rows: BadRows) -> list[Any]:
+def without_bad(items: Sequence[object], bad_rows: BadRows) -> list[Any]:
     for item in items:
         if isinstance(item, BadRow):
             bad_rows.meet(item)

@@ -55,16 +55,16 @@ def write_file(path: Path, lines: Iterable[Line], columns: Callable[[], Sequence
     _remember(Path(expand_home(path)))
 
 
-def as_json(value: Any, *, ascii_only: bool = False) -> str:
+def as_json(value: object, *, ascii_only: bool = False) -> str:
     return json.dumps(_plain(value), ensure_ascii=ascii_only, default=str)
 
 
-def readable(prediction: Any) -> str:
+def readable(prediction: object) -> str:
     """For a person to read."""
     return prediction if isinstance(prediction, str) else as_json(prediction)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """Parquet files and data frames hold arrays, and NaN for an empty cell."""
     if isinstance(value, dict):
         return {str(name): _plain(item) for name, item in value.items()}
@@ -102,12 +102,12 @@ def _write_table(delimiter: str, file: TextIO, lines: Iterable[Line], columns: C
         )
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     value = _plain(value)
     return "" if value is None else as_json(value) if isinstance(value, dict | list | bool) else str(value)
 
 
-_WRITERS: dict[str, Callable[[TextIO, Iterable[Line], Any], None]] = {
+_WRITERS: dict[str, Callable[[TextIO, Iterable[Line], object], None]] = {
     ".jsonl": _write_lines,
     ".ndjson": _write_lines,
     ".json": _write_array,

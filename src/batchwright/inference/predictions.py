@@ -1,7 +1,6 @@
 """Rows with their predictions, in the input's order, computed a window at a time."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from batchwright.data.reading import BadRows, windows
 from batchwright.data.records import Record
@@ -21,7 +20,7 @@ class Predictions:
     def __init__(
         self,
         source: ModelSource,
-        data: Any,
+        data: object,
         text: str | Sequence[str] | None,
         options: DataOptions,
         speed: InferenceOptions,

@@ -1,12 +1,14 @@
 """Records to predictions, for any task, by a run's recipe."""
 
+from __future__ import annotations
+
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import cycle, islice
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -34,6 +36,8 @@ from batchwright.reports.terminal import Notify
 from batchwright.tasks import task_of
 from batchwright.tasks.base import Answer, Fields, RowOutput, Task
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
 BATCH_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
 """The most rows in a batch, unless the user says otherwise."""
@@ -111,7 +115,7 @@ def no_trained_head(source: ModelSource) -> BatchwrightError:
     )
 
 
-def _stop_tokens(model: Any, recipe: Recipe) -> list[int]:
+def _stop_tokens(model: Model, recipe: Recipe) -> list[int]:
     """The taught ones first, then the model's own."""
     own = getattr(getattr(model, "generation_config", None), "eos_token_id", None)
     own = [own] if isinstance(own, int) else own or []
@@ -149,7 +153,7 @@ class Predictor:
         *,
         seed: int = 0,
         most_tokens: int | None = None,
-    ) -> "Predictor":
+    ) -> Predictor:
         """Reads the weights. `most_tokens` limits an answer; `seed` draws a head that the model lacks."""
         head = task_of(recipe).head
         options = in_training_precision(options, source, head, hardware.detect(distributed=False))

@@ -4,8 +4,10 @@ The prompts are computed as usual, and their keys and values are then moved into
 stays in it and idles, so a whole batch takes one graph, and the next batch of its size takes the same.
 """
 
+from __future__ import annotations
+
 import copy
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,11 +23,15 @@ from batchwright.model.hooks import outside_hooks
 from batchwright.model.passes.trained_rows import TrainedRows
 from batchwright.model.patching import Patches
 
+if TYPE_CHECKING:
+    from transformers import Cache
+
+    from batchwright.model_types import Model
 _LENGTH_UNIT = 64
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer)
 
 
-def can_replay(model: Any) -> bool:
+def can_replay(model: Model) -> bool:
     """A graph calls no hook, and runs on one device."""
     plain = without_adapter(model)
     return (
@@ -46,7 +52,7 @@ class _FixedLayer(StaticLayer):  # type: ignore[misc]
         self.cumulative_length = column
         self.is_initialized = True
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+    def update(self, keys: Tensor, values: Tensor, *_: object, **__: object) -> tuple[Tensor, Tensor]:
         self.keys.index_copy_(2, self.cumulative_length[None], keys.to(self.keys.dtype))
         self.values.index_copy_(2, self.cumulative_length[None], values.to(self.values.dtype))
         return self.keys, self.values
@@ -55,7 +61,7 @@ class _FixedLayer(StaticLayer):  # type: ignore[misc]
 class FixedDecoder:
     """The fixed memory that a graph reads, and that graph."""
 
-    def __init__(self, model: Any, recorder: Recorder) -> None:
+    def __init__(self, model: Model, recorder: Recorder) -> None:
         self._model = model
         self._graphs = Graphs(recorder)
         self._trained_rows = Patches(model)
@@ -68,7 +74,7 @@ class FixedDecoder:
         self._graphs.clear()
         self._buffers: dict[object, Tensor] = {}
         self._size: tuple[int, ...] = ()
-        self._cache: Any = None
+        self._cache: Cache | None = None
 
     def take_over(self, begun: Decoding, most: int) -> int:
         """Move a batch in that has computed its prompts and may write `most` more tokens. Gives the rows it now has."""
@@ -91,7 +97,7 @@ class FixedDecoder:
             for number, layer in enumerate(own.layers)
         ]
         self._cache = fixed
-        self._inputs: dict[str, Any] = {}
+        self._inputs: dict[str, object] = {}
         if memory is None:
             self._inputs["attention_mask"] = self._filled("mask", mask, (rows, length), fill=1)
         else:
@@ -113,7 +119,7 @@ class FixedDecoder:
         with self._trained_rows.in_force(), without_cached_casts():
             return next_logits(self._model, self._cache, **inputs)[0]
 
-    def _take_over_the_source(self, cache: Any, memory: Tensor, mask: Tensor, source: int) -> None:
+    def _take_over_the_source(self, cache: Cache, memory: Tensor, mask: Tensor, source: int) -> None:
         rows = self._size[0]
         whole = copy.copy(cache)
         whole.self_attention_cache = self._cache

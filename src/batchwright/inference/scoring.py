@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from batchwright import metrics
 from batchwright.batching.reference_scores import ReferenceScores
@@ -52,7 +51,7 @@ class Scores:
 
 
 def evaluate_model(
-    source: ModelSource, data: Any, options: DataOptions, speed: InferenceOptions, metric: UserMetric | None
+    source: ModelSource, data: object, options: DataOptions, speed: InferenceOptions, metric: UserMetric | None
 ) -> Scores:
     rows = BoundRows.open(source, data, options, need_target=True)
     if metric is not None and not rows.task.scores_predictions:

@@ -20,12 +20,12 @@ _CURE = "Give a function of predictions and references, or name one as FILE.py:N
 
 @dataclass(frozen=True)
 class UserMetric:
-    function: Callable[..., Any]
+    function: Callable[..., object]
     """Takes predictions and references, and the rows if it has a parameter `rows`."""
     file: Path | None = None
 
     @classmethod
-    def of(cls, metric: Any) -> "UserMetric | None":
+    def of(cls, metric: object) -> "UserMetric | None":
         if metric is None or callable(metric):
             return None if metric is None else cls(metric)
         path, _, name = metric.rpartition(":") if isinstance(metric, str) else ("", "", "")
@@ -46,7 +46,7 @@ class UserMetric:
             return "rows" in inspect.signature(self.function).parameters
         return False
 
-    def compute(self, predictions: Answers, references: Answers, rows: Sequence[Any]) -> Metrics:
+    def compute(self, predictions: Answers, references: Answers, rows: Sequence[object]) -> Metrics:
         def call() -> Any:
             return self.function(list(predictions), list(references), **{"rows": list(rows)} if self.wants_rows else {})
 
@@ -61,7 +61,7 @@ class UserMetric:
             ) from error
 
 
-def _explained(file: Path, run: Callable[[], Any]) -> Any:
+def _explained(file: Path, run: Callable[[], object]) -> Any:
     """A fault in the user's file is named by its line, and what the file prints stays out of our results."""
     try:
         with redirect_stdout(sys.stderr):

@@ -1,8 +1,10 @@
 """Find the parts of a transformers model, and what its config says of them."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -14,10 +16,14 @@ from batchwright.family import Family
 from batchwright.model import upstream
 from batchwright.model.multimodal import is_multimodal
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from batchwright.model_types import Model
 _POSITION_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "max_sequence_length")
 
 
-def without_adapter(model: Any) -> Any:
+def without_adapter(model: Any) -> Model:
     """The transformers model inside a PEFT wrapper. Its layers still hold the adapters."""
     return model.get_base_model() if hasattr(type(model), "get_base_model") else model
 
@@ -90,7 +96,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, enabled=False) if torch.amp.is_autocast_available(device.type) else nullcontext()
 
 
-def family_of(config: Any) -> Family:
+def family_of(config: PreTrainedConfig) -> Family:
     from transformers.models.auto import modeling_auto
 
     if getattr(config, "is_encoder_decoder", False):
@@ -111,7 +117,7 @@ def family_of(config: Any) -> Family:
     )
 
 
-def position_limit(config: Any) -> int | None:
+def position_limit(config: PreTrainedConfig) -> int | None:
     config = config.get_text_config()
     if hasattr(config, "relative_attention_num_buckets") and getattr(config, "is_encoder_decoder", False):
         return None
@@ -121,7 +127,7 @@ def position_limit(config: Any) -> int | None:
     return int(limit) - first_position(config)
 
 
-def first_position(config: Any) -> int:
+def first_position(config: PreTrainedConfig) -> int:
     """RoBERTa and its descendants number positions from just after the pad id."""
     after_pad = {
         "camembert", "data2vec-text", "ibert", "longformer", "luke", "mpnet", "roberta", "roberta-prelayernorm",

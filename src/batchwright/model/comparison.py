@@ -1,14 +1,18 @@
 """Whether two ways of running a model gave the same logits or gradients, up to rounding."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from batchwright.model.device.hardware import DTYPES
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 Gradient = dict[str, Tensor]
 
 GRADIENT_IN_FP32 = 1e-2
@@ -25,7 +29,7 @@ _MOST_IN_A_GRADIENT = 0.9
 """A deep model's worst gradient can be mostly noise in bf16. One that is missing is off by 1."""
 
 
-def rounding(model: Any, precision: str = "fp32") -> float:
+def rounding(model: Model, precision: str = "fp32") -> float:
     """The relative step between neighbouring numbers in the model's products; 0 where they have all of fp32's bits."""
     device = next(model.parameters()).device
     stored = {parameter.dtype for parameter in model.parameters()}
@@ -52,17 +56,17 @@ class Comparison:
     """Smaller logits are measured against this size."""
 
     @classmethod
-    def in_training(cls, model: Any, precision: str = "fp32") -> "Comparison":
+    def in_training(cls, model: Model, precision: str = "fp32") -> Comparison:
         """What most models keep to. Where a model's own noise can be measured, `widened_by` says more."""
         step = rounding(model, precision)
         return cls(_BF16 if step > torch.finfo(torch.float16).eps else _FP16 if step else _FP32)
 
-    def widened_by(self, noise: float, most: float = _MOST_ALLOWED) -> "Comparison":
+    def widened_by(self, noise: float, most: float = _MOST_ALLOWED) -> Comparison:
         """`noise` is the error between two runs of the plain model that differ by rounding alone."""
         return replace(self, allowed=max(self.allowed, min(_NOISES * noise, most)))
 
     @classmethod
-    def in_use(cls, model: Any) -> "Comparison":
+    def in_use(cls, model: Model) -> Comparison:
         """4-bit kernels change with the batch's size, and a lone row's one score may lie near 0."""
         allowed = cls.in_training(model).allowed
         return cls(max(allowed, _FP16) if getattr(model, "is_quantized", False) else allowed, least_size=1e-2)

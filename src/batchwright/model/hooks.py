@@ -1,8 +1,10 @@
 """Hooks that someone else put on a model. They were written for the padded batch, so they must never see a stream."""
 
+from __future__ import annotations
+
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,9 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import on_device
 from batchwright.model.patching import Patches
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
+
 
 def outside_hooks(module: nn.Module | None) -> list[Callable[..., Any]]:
     """Those on one module, or with None those on every module, but for the libraries' own that ignore the batch."""
@@ -19,7 +24,7 @@ def outside_hooks(module: nn.Module | None) -> list[Callable[..., Any]]:
     return [hook for table in tables for hook in table.values() if not upstream.ignores_the_batch(hook)]
 
 
-def hook_on_a_layer(model: Any) -> str | None:
+def hook_on_a_layer(model: Model) -> str | None:
     """Where a hook would see the stream, if anywhere.
 
     One on the model itself sees what its caller does, and `embed_padded` serves one on the input embedding.

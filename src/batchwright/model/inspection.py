@@ -4,10 +4,12 @@ The gradient that reaches them has been through the backward of every layer, ker
 taken inside the forward call and touches no weight's `grad`, so an engine around the model never sees a backward pass.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +17,8 @@ from torch import Tensor
 from batchwright.model.anatomy import embeddings, without_autocast
 from batchwright.model.patching import Patches
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 _ROWS = 61
 
 
@@ -29,7 +33,7 @@ class Inspection:
 
 
 class EmbeddingGradient:
-    def __init__(self, patches: Patches, model: Any) -> None:
+    def __init__(self, patches: Patches, model: Model) -> None:
         self._calls: list[tuple[Tensor, Tensor]] = []
         _wrap_embeddings(patches, model, self._embed)
 
@@ -50,7 +54,7 @@ class EmbeddingGradient:
         return total
 
 
-def jittered(model: Any, size: float, seed: int) -> Patches:
+def jittered(model: Model, size: float, seed: int) -> Patches:
     """Move each embedded number by about the share `size`. One rounding's worth makes all later ones fall anew."""
     patches = Patches(model)
     _wrap_embeddings(patches, model, partial(_jitter, size, torch.Generator().manual_seed(seed)))
@@ -58,7 +62,7 @@ def jittered(model: Any, size: float, seed: int) -> Patches:
 
 
 def _jitter(
-    size: float, generator: torch.Generator, plain: Callable[..., Tensor], /, *args: Any, **kwargs: Any
+    size: float, generator: torch.Generator, plain: Callable[..., Tensor], /, *args: object, **kwargs: object
 ) -> Tensor:
     return jitter(plain(*args, **kwargs), size, generator)
 
@@ -68,6 +72,6 @@ def jitter(values: Tensor, size: float, generator: torch.Generator) -> Tensor:
     return (values * (1 + size * noise)).to(values.dtype)
 
 
-def _wrap_embeddings(patches: Patches, model: Any, wrapper: Callable[..., Tensor]) -> None:
+def _wrap_embeddings(patches: Patches, model: Model, wrapper: Callable[..., Tensor]) -> None:
     for embedding in embeddings(model):
         patches.wrap(embedding, "forward", wrapper)

@@ -1,5 +1,7 @@
 """Checkpoints that also read images or sound. They train on text, and stay whole models of their own class."""
 
+from __future__ import annotations
+
 import copy
 import inspect
 import json
@@ -7,17 +9,21 @@ import shutil
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 from torch import nn
 
 from batchwright.model import upstream
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from batchwright.model_types import Model
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
 
 
-def is_multimodal(config: Any) -> bool:
+def is_multimodal(config: PreTrainedConfig) -> bool:
     """Whether this is a causal model with towers for other media, which also runs on text alone."""
     if getattr(config, "text_config", None) is None or getattr(config, "is_encoder_decoder", False):
         return False
@@ -26,7 +32,7 @@ def is_multimodal(config: Any) -> bool:
     return images is not None and images.default is None
 
 
-def language_model(backbone: Any) -> Any:
+def language_model(backbone: Model) -> Model:
     """The part that holds the token embeddings, whatever its name. A model for text alone is its own."""
     if getattr(backbone.config, "text_config", None) is None or getattr(backbone.config, "is_encoder_decoder", False):
         return backbone
@@ -43,7 +49,7 @@ def towers(model: Any) -> dict[str, nn.Module]:
     return {name: part for name, part in model.named_modules() if part in parts and list(part.parameters())}
 
 
-def config_that_names(tensor_names: Iterable[str], config: Any) -> Any:
+def config_that_names(tensor_names: Iterable[str], config: PreTrainedConfig) -> PreTrainedConfig:
     """The text-only config, if the tensors are of that class. AutoModelForCausalLM gives it for Qwen3.5."""
     if any(part in name for name in tensor_names for part in ("language_model.", "text_model.")):
         return config
@@ -53,7 +59,7 @@ def config_that_names(tensor_names: Iterable[str], config: Any) -> Any:
     return text_config
 
 
-def copy_processor_files(config: Any, homes: Mapping[str, str | None], folder: Path) -> None:
+def copy_processor_files(config: PreTrainedConfig, homes: Mapping[str, str | None], folder: Path) -> None:
     """As they are, since opening a processor needs libraries for images. The first home that has a file gives it."""
     if not is_multimodal(config):
         return

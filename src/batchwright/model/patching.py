@@ -27,19 +27,19 @@ class Patches:
 
     def __init__(self, root: nn.Module) -> None:
         self._root = root
-        self._attributes: list[tuple[Any, str, Any]] = []
-        self._contexts: list[Callable[[], AbstractContextManager[Any]]] = []
+        self._attributes: list[tuple[object, str, object]] = []
+        self._contexts: list[Callable[[], AbstractContextManager[object]]] = []
         self._active = False
 
-    def set(self, owner: Any, name: str, value: Any) -> None:
+    def set(self, owner: object, name: str, value: object) -> None:
         self._attributes.append((owner, name, value))
 
-    def wrap(self, owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
         """`wrapper` gets the method as patched so far, then the call's arguments."""
         earlier = (value for each, key, value in reversed(self._attributes) if each is owner and key == name)
         self.set(owner, name, partial(wrapper, next(earlier, getattr(owner, name))))
 
-    def enter(self, context: Callable[[], AbstractContextManager[Any]]) -> None:
+    def enter(self, context: Callable[[], AbstractContextManager[object]]) -> None:
         self._contexts.append(context)
 
     @contextmanager
@@ -86,9 +86,14 @@ def apart_from_the_pass() -> Iterator[None]:
 
 
 def _replayed(
-    patches: tuple[Patches, ...], run: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    patches: tuple[Patches, ...],
+    run: Callable[..., object],
+    function: Callable[..., object],
+    /,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
-    def patched(*args: Any, **kwargs: Any) -> Any:
+    def patched(*args: object, **kwargs: object) -> object:
         with ExitStack() as undo:
             for each in patches:
                 undo.enter_context(each.in_force())
@@ -111,7 +116,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
+def swapped(owner: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(owner)
     previous = attributes.get(name, _ABSENT)
     attributes[name] = value

@@ -7,14 +7,16 @@ a cache or a hook on a layer, goes to the plain model. What the caller does with
 there it draws a warning, and later calls go to the plain model.
 """
 
+from __future__ import annotations
+
 import warnings
 from collections.abc import Callable
 from functools import partial, update_wrapper
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.loss.loss_utils import ForCausalLMLoss
 
 from batchwright.batching.grouping import LayoutPlan
@@ -51,11 +53,16 @@ from batchwright.model.probing.padding import PaddingHabits, on_gradient_at_padd
 from batchwright.model.probing.probe import choose_layout
 from batchwright.model.weights.loading import has_head
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
+    from transformers.utils import ModelOutput
+
+    from batchwright.model_types import Model
 _INSTALLED = "_batchwright_fast_forward"
 _KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encoder_attention_mask", "shift_labels")
 
 
-def speed_up_in_place(model: Any) -> str | None:
+def speed_up_in_place(model: Model) -> str | None:
     """Gives the reason where the model is left as it was."""
     head = _head_of(model)
     inner = without_adapter(model)
@@ -74,7 +81,7 @@ def speed_up_in_place(model: Any) -> str | None:
     return None
 
 
-def _head_of(model: Any) -> Head:
+def _head_of(model: Model) -> Head:
     if hasattr(model, "config"):
         for head in (*PRETRAINING_HEADS.values(), ClassHead(), TagHead()):
             if has_head(without_adapter(model), head):
@@ -85,7 +92,7 @@ def _head_of(model: Any) -> Head:
     )
 
 
-def _probe_examples(config: Any, head: Head) -> list[Example]:
+def _probe_examples(config: PreTrainedConfig, head: Head) -> list[Example]:
     """No data is at hand, so the probe gets ordinary ids from the middle of the vocabulary."""
     text_config = config.get_text_config()
     end = getattr(text_config, "eos_token_id", None)
@@ -95,7 +102,7 @@ def _probe_examples(config: Any, head: Head) -> list[Example]:
     return [Example(row, row if head.per_token else 0) for row in rows]
 
 
-def _install(model: Any, fast: "_FastForward") -> None:
+def _install(model: Model, fast: _FastForward) -> None:
     vars(model)[_INSTALLED] = fast
     _replace_forward(model, fast.run_model)
     for stack in stacks(model):
@@ -103,13 +110,13 @@ def _install(model: Any, fast: "_FastForward") -> None:
             _replace_forward(stack, fast.run_stack)
 
 
-def _replace_forward(module: Any, wrapper: Callable[..., Any]) -> None:
+def _replace_forward(module: nn.Module, wrapper: Callable[..., Any]) -> None:
     # Trainer reads the signature to learn which columns to keep.
     module.forward = update_wrapper(partial(wrapper, module, module.forward), module.forward)
     setattr(module, upstream.REPLICATE, partial(_plain_replica, module))
 
 
-def _plain_replica(module: Any) -> Any:
+def _plain_replica(module: nn.Module) -> object:
     """A replica would inherit a `forward` that is bound to the first device's module."""
     _warn("DataParallel is in use; launch with torchrun instead")
     replica = getattr(type(module), upstream.REPLICATE)(module)
@@ -122,7 +129,7 @@ def _warn(reason: str) -> None:
 
 
 class _FastForward:
-    def __init__(self, model: Any, plan: LayoutPlan, shortcuts: Shortcuts, habits: PaddingHabits) -> None:
+    def __init__(self, model: Model, plan: LayoutPlan, shortcuts: Shortcuts, habits: PaddingHabits) -> None:
         self._model = model
         self._plan = plan
         self._shortcuts = shortcuts
@@ -134,7 +141,7 @@ class _FastForward:
         self._stream: Stream | None = None
         self._loss_without_logits: Tensor | None = None
 
-    def run_model(self, model: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_model(self, model: Model, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> object:
         inputs = named_arguments(model, args, kwargs)
         targets = self._targets(inputs)
         mask = inputs.get("decoder_attention_mask" if self._plan.head.has_decoder else "attention_mask")
@@ -152,7 +159,7 @@ class _FastForward:
                 self._watch_side_outputs(self._loss_without_logits, [output[1]])  # the logits follow the loss
             return output
 
-    def run_stack(self, stack: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def run_stack(self, stack: PreTrainedModel, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         inputs = named_arguments(stack, args, kwargs)
         if self._is_generating(stack, inputs):
             return forward(*args, **kwargs)
@@ -201,7 +208,7 @@ class _FastForward:
             stack.accelerated = AcceleratedStack(stack.core, Acceleration(compiler=Compiler(compiler, notify)))
         return stack.accelerated is not None and stack.accelerated.acceleration.compiles
 
-    def _pad_hidden_states(self, output: Any, stream: Stream) -> None:
+    def _pad_hidden_states(self, output: ModelOutput, stream: Stream) -> None:
         copies = {
             index: self._watched_states(padded_states(states, stream), stream)
             for index, states in enumerate(output.hidden_states)
@@ -245,14 +252,14 @@ class _FastForward:
             return None
         return torch.nn.functional.pad(labels[:, 1:], (0, 1), value=IGNORE) if self._plan.head.predicts_next else labels
 
-    def _is_generating(self, stack: Any, inputs: dict[str, Any]) -> bool:
+    def _is_generating(self, stack: PreTrainedModel, inputs: dict[str, object]) -> bool:
         if inputs.get("use_cache") or any(inputs.get(name) is not None for name in ("cache", "past_key_values")):
             return True
         if inputs.get("input_ids") is None and inputs.get("inputs_embeds") is None:
             return True  # the plain model names the mistake
         return not (stack.training or torch.is_grad_enabled() or self._labelled)
 
-    def _obstacle(self, stack: Any, inputs: dict[str, Any], tokens: Tensor) -> str | None:
+    def _obstacle(self, stack: PreTrainedModel, inputs: dict[str, Any], tokens: Tensor) -> str | None:
         mask = inputs.get("attention_mask")
         config = stack.config.get_text_config()
         if (reason := self._seen_in_backward or hook_on_a_layer(self._model)) is not None:
@@ -289,13 +296,13 @@ class _FastForward:
         parts = (inputs.get(name) for name in ("input_ids", "token_type_ids", "position_ids"))
         return token_identity(*(0 if part is None else part.long() for part in parts)).cpu().numpy()
 
-    def _kernels(self, module: Any, device: torch.device) -> Patches:
+    def _kernels(self, module: nn.Module, device: torch.device) -> Patches:
         patches = Patches(module)
         if self._shortcuts.kernels:
             use_cpu_kernels(patches, module, device)
         return patches
 
-    def _patch_head(self, patches: Patches, model: Any, targets: Tensor | None) -> None:
+    def _patch_head(self, patches: Patches, model: Model, targets: Tensor | None) -> None:
         projection = model.get_output_embeddings()
         plain_loss = model.loss_function
         sums = []
@@ -316,7 +323,7 @@ class _FastForward:
             self._watch_padding(logits, stream)
             return logits.view(*stream.slots.shape, -1)
 
-        def loss_function(*args: Any, **kwargs: Any) -> Any:
+        def loss_function(*args: object, **kwargs: object) -> object:
             if not sums:
                 return plain_loss(*args, **kwargs)
             (total, read) = sums[0]

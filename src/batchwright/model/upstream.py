@@ -4,10 +4,17 @@ Any of them may go in a new release of its library. tests/model/test_upstream.py
 no other module uses one. A library is imported where it is used, since `check` also runs on older ones.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+    from transformers import PreTrainedConfig, Trainer
+
+    from batchwright.model_types import Model
 # transformers: attributes of a config
 ATTENTION = "_attn_implementation"
 STORED_ATTENTION = "_attn_implementation_internal"
@@ -51,20 +58,20 @@ def has_avx512_bf16() -> bool:
     return bool(torch.cpu._is_avx512_bf16_supported())
 
 
-def has_hooks(tensor: Any) -> bool:
+def has_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-def uses_attention_interface(model: Any) -> bool:
+def uses_attention_interface(model: Model) -> bool:
     return bool(model._can_set_attn_implementation())
 
 
-def takes_a_static_cache(model: Any) -> bool:
+def takes_a_static_cache(model: Model) -> bool:
     """transformers' own condition for compiling `generate`."""
     return bool(model._can_compile_fullgraph)
 
 
-def model_class(auto_class: Any, config: Any) -> Any:
+def model_class(auto_class: Any, config: PreTrainedConfig) -> Any:
     """What `auto_class` would build for this config; None where it knows no such model."""
     return auto_class._model_mapping.get(type(config), None)
 
@@ -102,24 +109,24 @@ def without_transformers_bars() -> Iterator[None]:
         logging._tqdm_active = before
 
 
-def kept_columns(trainer: Any) -> list[str]:
+def kept_columns(trainer: Trainer) -> list[str]:
     """Those that a Trainer leaves in a row when it removes the unused ones."""
     trainer._set_signature_columns_if_needed()
     return list(trainer._signature_columns)
 
 
-def column_removing_collator(trainer: Any) -> Any:
+def column_removing_collator(trainer: Trainer) -> Any:
     return trainer._get_collator_with_removed_columns(trainer.data_collator)
 
 
-def aligns_special_tokens(trainer: Any) -> bool:
+def aligns_special_tokens(trainer: Trainer) -> bool:
     """Whether `train()` gives the model's config the tokenizer's pad token. The function has moved between releases."""
     import transformers
 
     return hasattr(transformers.trainer, "align_special_tokens") or hasattr(trainer, "_align_special_tokens")
 
 
-def accelerate_states() -> list[dict[str, Any]]:
+def accelerate_states() -> list[dict[str, object]]:
     """The global state that every Accelerator shares."""
     from accelerate.state import AcceleratorState, PartialState
 
@@ -150,34 +157,34 @@ def fake_tensors() -> Any:
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def dispatch_mode() -> Any:
+def dispatch_mode() -> object:
     from torch.utils._python_dispatch import TorchDispatchMode
 
     return TorchDispatchMode
 
 
-def scalar_read() -> Any:
+def scalar_read() -> object:
     """The operator behind `Tensor.item()`."""
     import torch
 
     return torch.ops.aten._local_scalar_dense.default
 
 
-def grouped_product() -> Any:
+def grouped_product() -> object:
     """The operator behind the experts of a mixture. None in a release of torch without it."""
     import torch
 
     return getattr(getattr(torch.ops.aten, "_grouped_mm", None), "default", None)
 
 
-def device_parser() -> Any:
+def device_parser() -> object:
     """The function through which `Module.to` reads its arguments."""
     import torch
 
     return torch._C._nn._parse_to
 
 
-def is_stored_buffer(module: Any, name: str) -> bool:
+def is_stored_buffer(module: nn.Module, name: str) -> bool:
     return name not in module._non_persistent_buffers_set
 
 
@@ -187,7 +194,7 @@ def global_hooks() -> list[dict[int, Any]]:
     return [getattr(module, f"_global{name}") for name in HOOKS]
 
 
-def ignores_the_batch(hook: Any) -> bool:
+def ignores_the_batch(hook: object) -> bool:
     """Whether it is a library's own hook that only fetches weights, keeps outputs or asks for gradients."""
     hook = getattr(hook, "func", hook)
     name = f"{getattr(hook, '__module__', '')}.{getattr(hook, '__qualname__', '')}"
@@ -199,7 +206,7 @@ def ignores_the_batch(hook: Any) -> bool:
     return name.startswith(homes) or (name.startswith(("transformers.", "peft.")) and "make_inputs_require" in name)
 
 
-def is_view(tensor: Any) -> bool:
+def is_view(tensor: Tensor) -> bool:
     return bool(tensor._is_view())
 
 
@@ -210,7 +217,7 @@ def map_tensors(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree_map_only(torch.Tensor, function, tree)
 
 
-def tensors_in(tree: Any) -> list[Any]:
+def tensors_in(tree: object) -> list[Any]:
     """In the order in which `map_tensors` meets them."""
     import torch
     from torch.utils._pytree import tree_leaves
@@ -254,7 +261,7 @@ def is_compiler_error(error: Exception) -> bool:
     return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit)
 
 
-def softmax_backward(upstream: Any, weights: Any) -> Any:
+def softmax_backward(upstream: Any, weights: Any) -> Tensor:
     import torch
 
     return torch._softmax_backward_data(upstream, weights, -1, weights.dtype)

@@ -6,7 +6,6 @@ A plain string is escaped in HTML, and its control characters are made visible e
 from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import jinja2
 from markupsafe import Markup, escape
@@ -17,7 +16,7 @@ from batchwright.writing import claim_file, is_sealed, output_file, sealed
 _LARGEST_PAGE = 2**28
 
 
-def render(template: str, **values: Any) -> str:
+def render(template: str, **values: object) -> str:
     return _environment().get_template(template).render(values)
 
 

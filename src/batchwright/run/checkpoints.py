@@ -250,7 +250,7 @@ def _in_files(tensors: Iterable[tuple[str, torch.Tensor]]) -> Iterator[dict[str,
         yield group
 
 
-def _own_checksum(state: dict[str, Any]) -> int:
+def _own_checksum(state: dict[str, object]) -> int:
     return zlib.crc32(json.dumps(state).encode())
 
 

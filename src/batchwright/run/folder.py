@@ -232,7 +232,7 @@ class RunFolder:
     def write_steps(self, lines: Iterable[dict[str, Any]]) -> None:
         write_text(self.path / STEP_LOG, "".join(json.dumps(line) + "\n" for line in lines))
 
-    def append_step(self, line: dict[str, Any]) -> None:
+    def append_step(self, line: dict[str, object]) -> None:
         with (self.path / STEP_LOG).open("a", encoding="utf-8", newline="\n") as log:
             log.write(json.dumps(line) + "\n")
 
@@ -382,7 +382,7 @@ def is_write_error(error: BaseException) -> bool:
     return isinstance(error, OSError | SafetensorError) or "(os error " in str(error)
 
 
-def _is_a_step(line: dict[str, Any]) -> bool:
+def _is_a_step(line: dict[str, object]) -> bool:
     numbers = [line.get(key) for key in _STEP_KEYS] + [value for value in line.values() if value is not None]
     return all(isinstance(number, int | float) for number in numbers)
 

@@ -88,7 +88,7 @@ class RunRecord:
         A system prompt, tools or a common start that came from the rows are only said to have existed. The recipe stays
         whole, since the model needs it: its templates, its labels and the prompt that --system gave.
         """
-        summary: dict[str, Any] = {"preamble": dict.fromkeys(self.shared_context)}
+        summary: dict[str, object] = {"preamble": dict.fromkeys(self.shared_context)}
         if "split_seed" in self.summary:  # a run from this model holds its rows out in the same order
             summary["split_seed"] = self.summary["split_seed"]
         if "prompt_frame" in self.summary:
@@ -104,7 +104,7 @@ class RunRecord:
             metrics=self._metrics_by_source_number(),
         )
 
-    def _metrics_by_source_number(self) -> dict[str, Any]:
+    def _metrics_by_source_number(self) -> dict[str, object]:
         numbered = {}
         for number, source in enumerate(self.summary.get("sources", ()), 1):
             for ending in ("", BEFORE):

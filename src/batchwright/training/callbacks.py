@@ -28,7 +28,7 @@ class Callbacks:
     def __bool__(self) -> bool:
         return bool(self._functions)
 
-    def hear(self, line: dict[str, Any]) -> bool:
+    def hear(self, line: dict[str, object]) -> bool:
         """Whether one of them ends the run. One that fails stops it as Ctrl-C would, so that no step is lost."""
         try:
             answers = [function(dict(line)) for function in self._functions]
@@ -54,7 +54,7 @@ class WithCallbacks:
         self._observer = observer
         self._callbacks = callbacks
 
-    def stepped(self, line: dict[str, Any]) -> bool:
+    def stepped(self, line: dict[str, object]) -> bool:
         self._observer.stepped(line)
         if ends := self._callbacks.hear(line):
             self.notice(f"A callback ended the run after step {line['step']:,}.")

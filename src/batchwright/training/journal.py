@@ -41,7 +41,7 @@ class RunWriter:
         self.folder = self.engine.run.folder
         self._steps_before = state.step
         self._begun = False
-        self._unwritten: list[dict[str, Any]] = []
+        self._unwritten: list[dict[str, object]] = []
         self._saved_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -52,7 +52,7 @@ class RunWriter:
             with suppress(OSError):
                 self._write_steps(self.folder)
 
-    def add_step(self, line: dict[str, Any]) -> None:
+    def add_step(self, line: dict[str, object]) -> None:
         """A line that the disk refuses is kept for the next save."""
         if not self.engine.ranks.is_main:
             return
@@ -206,14 +206,14 @@ class RunWriter:
         }
         return dataclasses.replace(record, settings=record.settings | chosen)
 
-    def _checkpoint_metrics(self) -> dict[str, Any]:
+    def _checkpoint_metrics(self) -> dict[str, object]:
         """An eval loss counts only if it is that of this step's weights."""
         lines = self._steps()
         loss = lines[-1].get("eval_loss") if lines else None
         scores = {} if loss is None else {"eval_loss_before": self.state.eval_loss_before, "eval_loss": loss}
         return self._metrics(lines, scores)
 
-    def _final_metrics(self) -> dict[str, Any]:
+    def _final_metrics(self) -> dict[str, object]:
         state = self.state
         scores = {
             "eval_loss_before": state.eval_loss_before,
@@ -234,7 +234,7 @@ class RunWriter:
         return _known(metrics)
 
 
-def _known(values: dict[str, Any]) -> dict[str, Any]:
+def _known(values: dict[str, object]) -> dict[str, object]:
     return {name: value for name, value in values.items() if value is not None}
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
 from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
@@ -154,7 +153,7 @@ def _out_of_memory_explained(settings: Settings) -> Iterator[None]:
     except (RuntimeError, MemoryError) as error:
         if not is_out_of_memory(error):
             raise
-        cures: dict[str, Any] = {
+        cures: dict[str, object] = {
             f"lower --micro-batch-tokens from {settings.micro_batch_tokens}": settings.engine,
             "lower --max-length": True,
             "add --gradient-checkpointing": not settings.gradient_checkpointing,

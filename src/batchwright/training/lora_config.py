@@ -20,7 +20,7 @@ _OURS = (
 _OPTIONS = {"r": "lora", "lora_alpha": "lora_alpha", "lora_dropout": "lora_dropout"}
 
 
-def unpack_lora_config(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any] | None]:
+def unpack_lora_config(given: dict[str, object]) -> tuple[dict[str, object], dict[str, object] | None]:
     """The options with the config's values among them, and those of its arguments that have no option."""
     config = given.get("lora")
     if not (dataclasses.is_dataclass(config) and getattr(config, "peft_type", None) == "LORA"):
@@ -36,13 +36,13 @@ def unpack_lora_config(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str,
     return given | options, more or None
 
 
-def _plain_values(config: Any) -> dict[str, Any]:
+def _plain_values(config: Any) -> dict[str, object]:
     values = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
     kept = {name: value for name, value in values.items() if name not in _OURS}
     return {name: sorted(value) if isinstance(value, set) else value for name, value in kept.items()}
 
 
-def _refuse_what_cannot_be_stored(more: dict[str, Any]) -> None:
+def _refuse_what_cannot_be_stored(more: dict[str, object]) -> None:
     if more.get("init_lora_weights", True) not in (True, False, "gaussian", "orthogonal"):
         raise BatchwrightError(
             f"init_lora_weights={more['init_lora_weights']!r} changes the frozen weights, or needs data to start from.",

@@ -1,10 +1,12 @@
 """Write an ordinary Hugging Face folder: weights (or a PEFT adapter), tokenizer and generation settings."""
 
+from __future__ import annotations
+
 import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 import transformers
@@ -19,6 +21,8 @@ from batchwright.run_files import CARD
 from batchwright.training.engines.base import Engine
 from batchwright.training.run import Run
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 BYTES_PER_FILE = saving.BYTES_PER_FILE
 
 Weights = dict[str, torch.Tensor]
@@ -93,7 +97,7 @@ def write_model(engine: Engine, groups: Iterator[Weights], folder: Path) -> None
         _let_table_grow(folder / embedding_files.LENGTH, run.source.vocabulary_size)
 
 
-def _has_adapter(model: Any) -> bool:
+def _has_adapter(model: Model) -> bool:
     return without_adapter(model) is not model
 
 
@@ -121,7 +125,7 @@ def _let_table_grow(file: Path, size: int | None) -> None:
     file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
 
-def _generation_config(model: Any, run: Run) -> Any:
+def _generation_config(model: Model, run: Run) -> object:
     """Greedy, and ending where training taught it to. Inherited beams, penalties and lengths suit another task."""
     inherited = model.generation_config
     tokenizer = run.source.tokenizer

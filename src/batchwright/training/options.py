@@ -1,5 +1,7 @@
 """What the user asked `train` for: options from every source, checked, and the command that says the same."""
 
+from __future__ import annotations
+
 import dataclasses
 import os
 import re
@@ -7,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright import shell
 from batchwright.data.several import Several, each_source
@@ -33,14 +35,18 @@ from batchwright.training.ranks import Ranks
 from batchwright.training.run import Settings
 from batchwright.writing import expand_home
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from batchwright.model_types import ModelOrName
 GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions, ResultOptions)
 _NAMED_DATA = 3
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    model: Any
-    data: Any
+    model: ModelOrName
+    data: object
     given: dict[str, Any]
     """The options that the call and its config file name."""
     data_options: DataOptions
@@ -51,7 +57,7 @@ class Request:
     lora_config: dict[str, Any] | None
     """What a LoraConfig says beyond the options."""
     deepspeed_config: dict[str, Any] | None
-    config_file: Any
+    config_file: object
 
     @property
     def folder(self) -> Path:
@@ -103,7 +109,7 @@ class Request:
         return files + model_files(self.data_options.reference)
 
 
-def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks) -> Request:
+def read_request(model: ModelOrName, data: object, options: Mapping[str, Any], ranks: Ranks) -> Request:
     """The call wins over its config file, that over a DeepSpeed config, and that over `accelerate launch`."""
     given = with_config_file({"model": model, "data": data, **options})
     listed_in_file = data is None
@@ -143,7 +149,7 @@ def read_request(model: Any, data: Any, options: Mapping[str, Any], ranks: Ranks
     )
 
 
-def _refuse_code_of_a_config(given: Mapping[str, Any], of_the_call: Mapping[str, Any]) -> None:
+def _refuse_code_of_a_config(given: Mapping[str, object], of_the_call: Mapping[str, object]) -> None:
     """A config file may come from anyone, and looks as if it held only settings."""
     if "metric" in given and of_the_call.get("metric") is None:
         raise BatchwrightError(
@@ -162,11 +168,11 @@ def absolute_name(model: str | None) -> Any:
     return str(Path(model).resolve()) if model and Path(model).is_dir() else model
 
 
-def _name(source: Any) -> str | None:
+def _name(source: object) -> str | None:
     return os.fspath(source) if isinstance(source, str | os.PathLike) else None
 
 
-def _flag_words(name: str, value: Any) -> list[str]:
+def _flag_words(name: str, value: object) -> list[str]:
     if value is False:
         is_off = any(f.name == name and f.default is False for g in GROUPS for f in dataclasses.fields(g))
         return [] if is_off else [flag(f"no_{name}")]
@@ -185,7 +191,7 @@ def _typed_template(text: str) -> str:
     return typed if Template.parse(typed, ()) == Template.parse(text, ()) else text
 
 
-def _literal(name: str, value: Any) -> str:
+def _literal(name: str, value: object) -> str:
     if name == "data" and len(sources := each_source(value)) > 1 and all(map(_name, sources)):
         return repr(list(map(_name, sources)))
     if name in ("model", "data", "eval_data") or dataclasses.is_dataclass(value):
@@ -193,7 +199,7 @@ def _literal(name: str, value: Any) -> str:
     return repr(_name(value) or value)
 
 
-def options_from_accelerate() -> dict[str, Any]:
+def options_from_accelerate() -> dict[str, object]:
     """What `accelerate launch` was asked for, by our names."""
     environment = {
         name.removeprefix("ACCELERATE_"): value for name, value in os.environ.items() if name.startswith("ACCELERATE_")
@@ -247,7 +253,7 @@ def choose_engine(options: ScaleOptions, ranks: Ranks) -> ScaleOptions:
     return replace(options, processes=processes, engine=engine, zero_stage=stage)
 
 
-def refuse_what_cannot_shard(settings: Settings, config: Any) -> None:
+def refuse_what_cannot_shard(settings: Settings, config: PreTrainedConfig) -> None:
     if settings.engine not in ("fsdp", "deepspeed"):
         return
     dropping = [name for name, value in config.to_dict().items() if name.endswith("layerdrop") and value]

@@ -174,7 +174,7 @@ def derive(options: TrainingOptions, workload: Workload) -> dict[str, Any]:
     }
 
 
-def _or(given: Any, default: Any) -> Any:
+def _or(given: object, default: object) -> Any:
     return default if given is None else given
 
 

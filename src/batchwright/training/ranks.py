@@ -95,7 +95,7 @@ class Ranks:
             raise mistake
         return result
 
-    def _gather(self, value: Any) -> list[Any]:
+    def _gather(self, value: object) -> list[Any]:
         values = [value] * self.count
         if self.count > 1:
             dist.all_gather_object(values, value, group=self.group)

@@ -3,12 +3,14 @@
 The scores are those that `evaluate` gives.
 """
 
+from __future__ import annotations
+
 import gc
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -38,6 +40,8 @@ from batchwright.training.scored_rows import choose_sample, is_scored
 from batchwright.training.signals import ending_by_exception
 from batchwright.training.stored_loss import StoredLoss, stored_loss
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 _SAMPLED_STEPS = 20
 
 
@@ -161,7 +165,7 @@ class HeldOutScoring:
         return model is None or not outputs or model.config.num_labels == outputs
 
     @contextmanager
-    def _on_the_device(self, model: Any) -> Iterator[None]:
+    def _on_the_device(self, model: Model) -> Iterator[None]:
         """A loaded model often waits on the CPU for training to move it."""
         moves = self._has_work and not self._run.settings.engine and str(getattr(model, "device", "")) == "cpu"
         if moves:

@@ -104,8 +104,8 @@ def _model_change(then: RunRecord, now: RunRecord) -> list[str]:
     return [f"The model was {then.model}, and is now {now.model}"]
 
 
-def _changes(then: dict[str, Any], now: dict[str, Any], names: list[str]) -> list[str]:
-    def shown(value: Any) -> str:
+def _changes(then: dict[str, object], now: dict[str, object], names: list[str]) -> list[str]:
+    def shown(value: object) -> str:
         return "not set" if value in (None, []) else repr(value)
 
     def label(name: str) -> str:

@@ -183,7 +183,7 @@ class Observer(Protocol):
 
     def began(self, steps_done: int, layout: str, engine: str) -> None: ...
 
-    def stepped(self, line: dict[str, Any]) -> bool:
+    def stepped(self, line: dict[str, object]) -> bool:
         """`line` is the step's line of metrics.jsonl. True makes this step the run's last."""
 
 
@@ -194,7 +194,7 @@ class Unobserved:
     def began(self, steps_done: int, layout: str, engine: str) -> None:
         pass
 
-    def stepped(self, line: dict[str, Any]) -> bool:
+    def stepped(self, line: dict[str, object]) -> bool:
         return False
 
 

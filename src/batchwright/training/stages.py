@@ -3,11 +3,13 @@
 Under an outside launcher every rank comes through here.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from batchwright.dataset.dataset import Dataset, prepare_dataset
 from batchwright.errors import BatchwrightError
@@ -36,9 +38,17 @@ from batchwright.training.signals import StopRequest, exit_for
 from batchwright.training.trackers import Trackers, WithTrackers
 from batchwright.versions import library_versions
 
+if TYPE_CHECKING:
+    from batchwright.model_types import ModelOrName, TokenizerOrName
+
 
 def run_training(
-    model: Any, data: Any, tokenizer: Any, metric: Any, functions: Any, options: dict[str, Any]
+    model: ModelOrName,
+    data: object,
+    tokenizer: TokenizerOrName,
+    metric: object,
+    functions: object,
+    options: dict[str, Any],
 ) -> tuple[Path, RunRecord]:
     ranks = join() if launched_from_outside() else Ranks()
     request = read_request(model, data, options | {"metric": metric}, ranks)
@@ -90,7 +100,7 @@ def run_training(
 
 
 def _understand(
-    request: Request, tokenizer: Any, previous: PreviousRun | None, *, shown: bool
+    request: Request, tokenizer: TokenizerOrName, previous: PreviousRun | None, *, shown: bool
 ) -> tuple[ModelSource, Dataset]:
     options = request.data_options
     begun = previous.record if previous else None
@@ -156,7 +166,7 @@ def _plan(
 
 
 def _new_tokens_kept_in_step(
-    source: ModelSource, tokenizer: Any, request: Request, settings: Settings, ranks: Ranks
+    source: ModelSource, tokenizer: TokenizerOrName, request: Request, settings: Settings, ranks: Ranks
 ) -> AbstractContextManager[None]:
     """The caller's model and tokenizer both get the new tokens, or neither does."""
     if settings.lora or (settings.engine and not ranks.group):

@@ -29,7 +29,7 @@ class _Tracker:
         from accelerate.tracking import LOGGER_TYPE_TO_CLASS
 
         self.name = name
-        self._unsent: list[tuple[int, Mapping[str, Any]]] = []
+        self._unsent: list[tuple[int, Mapping[str, object]]] = []
         earlier = run.previous.record.tracker_runs.get(name) if run.previous else None
         kind = LOGGER_TYPE_TO_CLASS[name]
         project = os.environ.get(_PROJECT_VARIABLES[name]) if name in _PROJECT_VARIABLES else None
@@ -46,7 +46,7 @@ class _Tracker:
             return str(self._tracker.run.id)
         return str(self._tracker.active_run.info.run_id) if self.name == "mlflow" else None
 
-    def log(self, values: Mapping[str, Any], step: int) -> None:
+    def log(self, values: Mapping[str, object], step: int) -> None:
         """After a failure it is left alone until the end, since each try may wait minutes for a server."""
         failed = f"{self.name} failed at step {step:,}, and gets the rest when the run ends"
         if self._unsent or not _works(lambda: self._tracker.log(values, step=step), failed):
@@ -108,7 +108,7 @@ class Trackers:
         scores = {f"final/{name}": value for name, value in metrics.items() if name not in RUN_FIGURES}
         self._log(scores, metrics["steps"])
 
-    def _log(self, values: Mapping[str, Any], step: int) -> None:
+    def _log(self, values: Mapping[str, object], step: int) -> None:
         known = {name: value for name, value in values.items() if value is not None}
         for tracker in self._started if known else ():
             with _accelerate_state():
@@ -124,12 +124,12 @@ class WithTrackers:
         self._observer = observer
         self._trackers = trackers
 
-    def stepped(self, line: dict[str, Any]) -> bool:
+    def stepped(self, line: dict[str, object]) -> bool:
         self._trackers.add_step(line)
         return self._observer.stepped(line)
 
 
-def _options(name: str, run: Run, earlier: str | None) -> dict[str, Any]:
+def _options(name: str, run: Run, earlier: str | None) -> dict[str, object]:
     if name == "tensorboard" and not run.was_finished:
         checkpoint = Checkpoint.open(run.checkpoint) if run.checkpoint else None
         # It hides what an earlier or a crashed run logged from that step on.

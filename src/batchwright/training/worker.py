@@ -41,7 +41,7 @@ class _Relay:
         self._answers = path.with_name(ANSWERS)
         self._steps = 0
 
-    def stepped(self, line: dict[str, Any]) -> bool:
+    def stepped(self, line: dict[str, object]) -> bool:
         """Waits for the callbacks, so that they end a run at the same step on any number of processes."""
         self.__getattr__("stepped")(line)
         if not self._answers.exists():

@@ -5,10 +5,12 @@ worst weight tensor, as a share of its gradient, so that a fault in one small ma
 plain model itself strays from the truth by rounding, and a layout may stray by as many times that as the probe allows.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -30,6 +32,8 @@ from batchwright.verification.results import GradientCheck
 from batchwright.verification.specimens import Specimen
 from batchwright.verification.stock import at_precision, summed_loss
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 # The error of a right result lies near the noise, so no tolerance can be much closer to it than this.
 _FEWEST_NOISES = 2
 
@@ -86,7 +90,7 @@ def check_gradients(
             yield check
 
 
-def _layouts(model: Any, head: Head, *, known: bool) -> Sequence[Layout]:
+def _layouts(model: Model, head: Head, *, known: bool) -> Sequence[Layout]:
     if known:  # without asking the probe's module, which is under test
         return LAYOUTS if head.predicts_next else LAYOUTS[1:]
     return [layout for layout in LAYOUTS if objection(model, head, layout) is None]
@@ -104,7 +108,7 @@ def _model(specimen: Specimen, device: str, precision: Precision, *, lora: bool)
 
 
 def _reference(
-    model: Any, head: Head, examples: Sequence[Example], precision: Precision, *, lora: bool
+    model: Model, head: Head, examples: Sequence[Example], precision: Precision, *, lora: bool
 ) -> tuple[Gradient, float, float]:
     """The truth, the plain model's own error, and the error allowed. Leaves frozen weights in the run's precision."""
     if precision == "fp32":
@@ -123,7 +127,7 @@ def _reference(
     return truth, noise, in_fp32.widened_by(noise).allowed
 
 
-def _one_at_a_time(model: Any, head: Head, examples: Sequence[Example], precision: Precision) -> Gradient:
+def _one_at_a_time(model: Model, head: Head, examples: Sequence[Example], precision: Precision) -> Gradient:
     items = sum(map(head.items, examples))
     scale = LossScale() if precision == "fp16" else LossScale(1.0)
     while True:
@@ -137,14 +141,14 @@ def _one_at_a_time(model: Any, head: Head, examples: Sequence[Example], precisio
             return gradient
 
 
-def _gradient_of(model: Any) -> Gradient:
+def _gradient_of(model: Model) -> Gradient:
     trained = ((name, parameter) for name, parameter in model.named_parameters() if parameter.requires_grad)
     return {
         name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad for name, parameter in trained
     }
 
 
-def _stepped(check: GradientCheck, run: Rehearsal, model: Any, truth: Gradient, *, known: bool) -> GradientCheck:
+def _stepped(check: GradientCheck, run: Rehearsal, model: Model, truth: Gradient, *, known: bool) -> GradientCheck:
     errors: list[float] = []
     engine = run.passes.engine
     engine.optimizer.register_step_pre_hook(lambda *_: errors.append(worst_error(_gradient_of(model), truth)))

@@ -1,10 +1,12 @@
 """Training steps through the very engine, probe and passes of `train`, on examples in memory. Nothing is written."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +30,8 @@ from batchwright.training.run import Run, Settings, Unobserved
 from batchwright.verification.rows import RowShape
 from batchwright.verification.specimens import LORA_RANK, Specimen
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 Steps = Sequence[list[Example]]
 
 
@@ -97,7 +101,7 @@ class _StepsInMemory:
         return []
 
     @property
-    def train(self) -> "_StepsInMemory":
+    def train(self) -> _StepsInMemory:
         return self
 
     @property
@@ -136,7 +140,7 @@ class Rehearsal:
 
 @contextmanager
 def rehearsal(
-    specimen: Specimen, model: Any, settings: Settings, steps: Steps, ways: Ways | None = None
+    specimen: Specimen, model: Model, settings: Settings, steps: Steps, ways: Ways | None = None
 ) -> Iterator[Rehearsal]:
     """`model` is trained in place. It takes only the faster `ways` that are asked for."""
     task = next(task for task in all_variants() if task.head == specimen.head)

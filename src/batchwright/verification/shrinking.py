@@ -1,13 +1,17 @@
 """Cut an architecture down until it fits. Depth goes first, since the layers repeat; a head keeps its size."""
 
+from __future__ import annotations
+
 import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright.verification.specimens import Specimen
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 Sizes = dict[str, Any]
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")
@@ -56,7 +60,7 @@ def _smaller(specimen: Specimen) -> Specimen | None:
     return next(_built(specimen, _fewer_layers), None) or min(narrower, key=lambda cut: cut.parameters, default=None)
 
 
-def _built(specimen: Specimen, *cuts: Callable[[Any], Sizes]) -> Iterator[Specimen]:
+def _built(specimen: Specimen, *cuts: Callable[[object], Sizes]) -> Iterator[Specimen]:
     """Those of the cuts that the architecture accepts, and that leave it smaller."""
     config = specimen.config
     for sizes in filter(None, (cut(config) for cut in cuts)):
@@ -68,17 +72,17 @@ def _built(specimen: Specimen, *cuts: Callable[[Any], Sizes]) -> Iterator[Specim
                 yield smaller
 
 
-def _sizes(config: Any, keys: tuple[str, ...]) -> dict[str, int]:
+def _sizes(config: PreTrainedConfig, keys: tuple[str, ...]) -> dict[str, int]:
     stored = config.to_dict()
     return {key: size for key in keys if type(size := stored.get(config.attribute_map.get(key, key))) is int}
 
 
-def _halved(config: Any, keys: tuple[str, ...], least: int, multiple: int = 1) -> Sizes:
+def _halved(config: PreTrainedConfig, keys: tuple[str, ...], least: int, multiple: int = 1) -> Sizes:
     halves = {key: max(least, size // 2 // multiple * multiple) for key, size in _sizes(config, keys).items()}
     return {key: half for key, half in halves.items() if half < getattr(config, key)}
 
 
-def _fewer_layers(config: Any) -> Sizes:
+def _fewer_layers(config: PreTrainedConfig) -> Sizes:
     """Every kind of layer stays, and a pattern of them stays whole."""
     depth = getattr(config, "num_hidden_layers", None)
     stored = config.to_dict()
@@ -95,24 +99,24 @@ def _fewer_layers(config: Any) -> Sizes:
     return sizes | ({"num_kv_shared_layers": min(shared, kept - least)} if shared else {})
 
 
-def _smaller_vocabulary(config: Any) -> Sizes:
+def _smaller_vocabulary(config: PreTrainedConfig) -> Sizes:
     sizes = _halved(config, _VOCABULARIES, _SMALLEST_VOCABULARY, multiple=64)
     special = {key: ids for key, ids in config.to_dict().items() if key.endswith("token_id") and ids is not None}
     last = {key: max(ids, default=0) if isinstance(ids, list) else ids for key, ids in special.items()}
     return sizes and sizes | {key: 0 for key in special if last[key] >= min(sizes.values())}
 
 
-def _fewer_experts(config: Any) -> Sizes:
+def _fewer_experts(config: PreTrainedConfig) -> Sizes:
     chosen = getattr(config, "num_experts_per_tok", None) or 1
     groups = getattr(config, "n_group", None) or 1
     return _halved(config, _EXPERTS, 2 * max(chosen, groups), multiple=groups)
 
 
-def _narrower_mlp(config: Any) -> Sizes:
+def _narrower_mlp(config: PreTrainedConfig) -> Sizes:
     return _halved(config, _MLP_WIDTHS, _NARROWEST, multiple=64)
 
 
-def _fewer_heads(config: Any) -> Sizes:
+def _fewer_heads(config: PreTrainedConfig) -> Sizes:
     """The width falls with them. Queries that were grouped stay so."""
     heads = getattr(config, "num_attention_heads", None) or 1
     keys = _sizes(config, _KEY_HEADS)

@@ -1,9 +1,11 @@
 """The architectures that are tried, as configs from which models with random weights are built."""
 
+from __future__ import annotations
+
 import copy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -16,6 +18,10 @@ from batchwright.model.files.source import ModelSource
 from batchwright.model.weights.loading import auto_class, config_for, load_model
 from batchwright.model.weights.lora import LoraChoices, add_lora
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from batchwright.model_types import Model
 LORA_RANK = 16
 
 _TINY = {"vocab_size": 256, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
@@ -42,12 +48,12 @@ _QWEN_FOR_A_CPU = _QWEN | _TINY | {"vocab_size": 4096, "hidden_size": 256, "inte
 @dataclass(frozen=True)
 class Specimen:
     name: str
-    config: Any
+    config: PreTrainedConfig
     head: Head
     labels: tuple[str, ...] = ()
     trust_remote_code: bool = False
 
-    def source(self, model: Any = None) -> ModelSource:
+    def source(self, model: Model | None = None) -> ModelSource:
         config = self.config if model is None else model.config
         return ModelSource(
             name=self.name, config=config, tokenizer=_no_words(), loaded=model, trust_remote_code=self.trust_remote_code
@@ -67,7 +73,7 @@ class Specimen:
                 module.p = 0.0
         return model.train()
 
-    def adapted(self, model: Any) -> Any:
+    def adapted(self, model: Model) -> Any:
         """With adapters as they are later in a run. At first, half of each is zero and the other gets no gradient."""
         source = load_model(self.source(model), self.head, self.labels, device=model.device)
         adapted = add_lora(source, self.head, LoraChoices(LORA_RANK)).model
@@ -81,7 +87,7 @@ class Specimen:
         return family_of(self.config)
 
     @cached_property
-    def outline(self) -> Any:
+    def outline(self) -> Model:
         """The model without weights."""
         return self.build("meta")
 
@@ -131,7 +137,7 @@ def _built_in(model_type: str, settings: dict[str, Any]) -> Specimen:
     return Specimen(model_type, _repeatable(config), PRETRAINING_HEADS[family_of(config)])
 
 
-def _repeatable(config: Any) -> Any:
+def _repeatable(config: PreTrainedConfig) -> object:
     """Nothing random in a forward pass, and no loss but the head's."""
     random = [
         key for key, value in vars(config).items() if isinstance(value, float) and ("drop" in key or "jitter" in key)
@@ -141,6 +147,6 @@ def _repeatable(config: Any) -> Any:
     return config
 
 
-def _no_words() -> Any:
+def _no_words() -> object:
     """The examples are made as ids, but a source has a tokenizer."""
     return transformers.PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel()))

@@ -1,8 +1,10 @@
 """Training steps as a stock loop takes them, with transformers' own collators and loss."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -15,11 +17,13 @@ from batchwright.model.anatomy import on_device, pad_id
 from batchwright.model.device.hardware import DTYPES
 from batchwright.training.run import Settings
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 Inputs = dict[str, Any]
 Collate = Callable[[Any, Head, Sequence[Example]], Inputs]
 
 
-def padded(model: Any, head: Head, examples: Sequence[Example]) -> Inputs:
+def padded(model: Model, head: Head, examples: Sequence[Example]) -> Inputs:
     arrays = {
         "input_ids": padded_rows([example.input_ids for example in examples], pad_id(model)),
         "attention_mask": padded_rows([[1] * len(example.input_ids) for example in examples], 0),
@@ -28,7 +32,7 @@ def padded(model: Any, head: Head, examples: Sequence[Example]) -> Inputs:
     return {name: on_device(array, model.device) for name, array in arrays.items()}
 
 
-def padding_free(model: Any, head: Head, examples: Sequence[Example]) -> Inputs:
+def padding_free(model: Model, head: Head, examples: Sequence[Example]) -> Inputs:
     """One row with no mask, in which transformers finds the examples by their positions."""
     batch = transformers.DataCollatorWithFlattening()(
         [{"input_ids": e.input_ids, "labels": e.labels} for e in examples]
@@ -37,7 +41,7 @@ def padding_free(model: Any, head: Head, examples: Sequence[Example]) -> Inputs:
 
 
 @contextmanager
-def at_precision(model: Any, precision: str) -> Iterator[None]:
+def at_precision(model: Model, precision: str) -> Iterator[None]:
     """Without cuDNN's attention, which builds a plan for each new shape. That would flatter us, and take minutes."""
     if precision == "fp32":
         yield
@@ -47,7 +51,7 @@ def at_precision(model: Any, precision: str) -> Iterator[None]:
         yield
 
 
-def summed_loss(model: Any, head: Head, examples: Sequence[Example], collate: Collate = padded) -> Tensor:
+def summed_loss(model: Model, head: Head, examples: Sequence[Example], collate: Collate = padded) -> Tensor:
     mean: Tensor = model(**collate(model, head, examples)).loss
     return mean * sum(map(head.items, examples))
 
@@ -55,7 +59,7 @@ def summed_loss(model: Any, head: Head, examples: Sequence[Example], collate: Co
 class StockLoop:
     """Autocast, accumulation, clipping and fused AdamW, as in `Trainer`. It never waits to read the loss."""
 
-    def __init__(self, model: Any, head: Head, settings: Settings, collate: Collate, rows: int) -> None:
+    def __init__(self, model: Model, head: Head, settings: Settings, collate: Collate, rows: int) -> None:
         """`rows` go through the model at a time."""
         self._model = model
         self._head = head

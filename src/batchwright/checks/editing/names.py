@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchwright.checks.code_lines import CodeLine, syntax
 from batchwright.checks.editing import edits
@@ -23,7 +23,7 @@ _IMPORTS = {
 _USED = r"(?<![\w.\"'])({})(?![\w\"']|=(?!=))"
 
 
-def note_names(seen: Observations, scopes: Iterable[Mapping[str, Any]], optimizers: Iterable[Any] = ()) -> None:
+def note_names(seen: Observations, scopes: Iterable[Mapping[str, object]], optimizers: Iterable[object] = ()) -> None:
     """`scopes` are the script's variables, innermost first."""
     variables = [pair for scope in scopes for pair in list(scope.items()) if not pair[0].startswith("_")]
     model = seen.profile.model if seen.profile else None

@@ -118,7 +118,7 @@ def with_labels(seen: Observations, classes: int) -> list[Edit]:
     return made
 
 
-def _are_classes(values: list[Any], classes: int) -> bool:
+def _are_classes(values: list[object], classes: int) -> bool:
     numbers = all(isinstance(value, Integral) and not isinstance(value, bool) for value in values)
     return numbers and len(set(values)) > 1 and set(values) <= set(range(classes))
 

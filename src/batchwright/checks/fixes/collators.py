@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from batchwright.checks.editing import edits
 from batchwright.checks.editing.edits import Edit
@@ -86,7 +85,7 @@ def edits_for(code: str, seen: Observations, split: str) -> list[Edit]:
     ]
 
 
-def _rows_that_show(sign: Fact | type[BatchFault] | None, facts: RowFacts) -> Sequence[Any]:
+def _rows_that_show(sign: Fact | type[BatchFault] | None, facts: RowFacts) -> Sequence[object]:
     if isinstance(sign, Fact):
         return facts.samples[sign][0].rows if sign in facts.samples else ()
     return affected.rows if sign and (affected := facts.affected(sign)) else ()
@@ -124,7 +123,7 @@ def _answers_stand_apart(facts: RowFacts) -> bool:
     return False
 
 
-def _cures(code: str, rule: Rule, rows: list[Any], seen: Observations, facts: RowFacts) -> bool:
+def _cures(code: str, rule: Rule, rows: list[object], seen: Observations, facts: RowFacts) -> bool:
     profile = facts.profile
     assert profile is not None
     quiet = replace(seen, options=replace(seen.options, on_progress=None), other_crashes=[], remakers=[])

@@ -15,7 +15,7 @@ class _ColumnPath(str):
     """A column's path, among a template's own words."""
 
 
-def flattened(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
+def flattened(value: object, path: str = "") -> Iterator[tuple[str, object]]:
     """Every value in a row, by its dotted path."""
     if not isinstance(value, dict):
         yield path, value

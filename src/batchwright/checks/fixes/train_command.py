@@ -159,7 +159,7 @@ def _classifying(seen: Observations, calls: TokenizerCalls, rows: list[Fields], 
     return {"task": task, "input": tuple(map(spelt, sides)), "target": fits[0]}
 
 
-def _could_be_labels(values: list[Any], classes: int | None) -> bool:
+def _could_be_labels(values: list[object], classes: int | None) -> bool:
     if classes == 1:
         return any(isinstance(value, float) for value in values)
     return len(set(map(str, values))) == classes

@@ -26,7 +26,7 @@ _UNCOVERED = (
 )
 
 
-def check_apart(script: Path, arguments: Sequence[str], content: bytes | None = None, **options: Any) -> Outcome:
+def check_apart(script: Path, arguments: Sequence[str], content: bytes | None = None, **options: object) -> Outcome:
     """`content` is run in place of the script's own. `options` are those of `CheckOptions`."""
     near = [Path.cwd().resolve(), script.resolve().parent]
     before = stamps_under(near, cache_folders())
@@ -59,7 +59,7 @@ def _named_in(notes: Sequence[str], path: Path) -> bool:
     return any(note.endswith(f" {name}.") or f" {name} (" in note for note in notes for name in names)
 
 
-def _in_a_process(*task: Any) -> Outcome:
+def _in_a_process(*task: object) -> Outcome:
     context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
     answers, sender = context.Pipe(duplex=False)
     process = context.Process(target=_check, args=(sender, *task))

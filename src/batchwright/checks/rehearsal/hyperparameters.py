@@ -1,6 +1,8 @@
 """How long and how fast the script means to train, in the terms of `batchwright train`."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 from batchwright.checks.facts import Basic
 from batchwright.checks.observations import Observations
@@ -8,8 +10,11 @@ from batchwright.checks.rehearsal.events import ScheduleFollowed
 from batchwright.checks.rehearsal.updates import Account
 from batchwright.checks.rehearsal.weights import peak_rate
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def note_trainers(seen: Observations, trainer: Any) -> None:
+
+def note_trainers(seen: Observations, trainer: Trainer) -> None:
     args = trainer.args
     seen.asked.max_length = getattr(args, "max_length", getattr(args, "max_seq_length", None))
     length = {"max_steps": args.max_steps} if args.max_steps > 0 else {"epochs": args.num_train_epochs}
@@ -36,12 +41,12 @@ def note_loops(seen: Observations, accounts: list[Account], epochs: int | None) 
     seen.asked.training |= _of_optimizer(account.optimizer, max(rates, default=None))
 
 
-def _of_optimizer(optimizer: Any, rate: float | None = None) -> dict[str, Any]:
+def _of_optimizer(optimizer: Any, rate: float | None = None) -> dict[str, object]:
     largest = max(optimizer.param_groups, key=lambda group: sum(weight.numel() for weight in group["params"]))
     return _optimizing(type(optimizer).__name__, rate or peak_rate(largest))
 
 
-def _optimizing(name: str, rate: float | None) -> dict[str, Any]:
+def _optimizing(name: str, rate: float | None) -> dict[str, object]:
     """A rate means nothing to another kind of optimizer."""
     kind = next((kind for kind in ("adam", "adafactor", "sgd") if kind in name.lower()), None)
     return {"optimizer": None if kind == "adam" else kind, "learning_rate": rate} if kind else {}

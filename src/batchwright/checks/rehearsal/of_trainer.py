@@ -1,9 +1,11 @@
 """The rehearsal of a Trainer. Its loop is the library's, so only its optimizer, schedule and step are tried."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -16,6 +18,9 @@ from batchwright.checks.rehearsal.hyperparameters import rows_in_a_step
 from batchwright.checks.rehearsal.weights import can_update, count_weights
 from batchwright.checks.scanning.collation import Fetched, collate
 from batchwright.checks.watching.trainer_step import Stepper
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 def rehearse_trainer(seen: Observations, trainer: Any, stepper: Stepper, fetched: Fetched) -> None:
@@ -43,7 +48,7 @@ def rehearse_trainer(seen: Observations, trainer: Any, stepper: Stepper, fetched
     trials.descend(seen, model, [optimizer], backward, tokens)
 
 
-def _optimizer_of(seen: Observations, trainer: Any, stepper: Stepper) -> Any:
+def _optimizer_of(seen: Observations, trainer: Trainer, stepper: Stepper) -> Any:
     if stepper.optimizers:
         return getattr(stepper.optimizers[0], "optimizer", stepper.optimizers[0])
     name = str(getattr(trainer.args.optim, "value", trainer.args.optim))
@@ -64,7 +69,7 @@ def _optimizer_of(seen: Observations, trainer: Any, stepper: Stepper) -> Any:
         return None
 
 
-def _follow_schedule(seen: Observations, trainer: Any, optimizer: Any, scheduler: Any) -> None:
+def _follow_schedule(seen: Observations, trainer: Trainer, optimizer: object, scheduler: object) -> None:
     args = trainer.args
     split = seen.row_facts[0].split
     each_epoch = math.ceil((split.total() or 0) / rows_in_a_step(seen, args))

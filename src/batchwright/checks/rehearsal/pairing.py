@@ -19,13 +19,13 @@ class PairingWatch:
         self._made: set[int] = set()
         self._fed: set[int] = set()
         self._batches = self._kept = self._parted = 0
-        self._moved: list[tuple[Any, Any]] = []
+        self._moved: list[tuple[object, object]] = []
         """A row's value and its target, where the rows stayed in place and the targets did not."""
         self._pulls: list[Event] = []
 
     def add(
         self,
-        made: Mapping[Any, torch.Tensor],
+        made: Mapping[object, torch.Tensor],
         calls: Sequence[Call],
         losses: Sequence[Loss],
         pull: tuple[torch.Tensor, torch.Tensor] | None = None,
@@ -74,7 +74,7 @@ class PairingWatch:
         return [BatchesFollowed(batches=self._batches, **counts, location=location), *self._pulls]
 
 
-def _has_rows(targets: Any, rows: int) -> bool:
+def _has_rows(targets: object, rows: int) -> bool:
     return torch.is_tensor(targets) and targets.numel() > 0 and targets.numel() % rows == 0
 
 

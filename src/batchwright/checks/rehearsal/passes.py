@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 
 from batchwright.checks.code_lines import here
@@ -64,7 +65,9 @@ class PassTrace:
         self._depth = 0
         self._going_back = False
 
-    def call(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], forward: Callable[[], Any]) -> Any:
+    def call(
+        self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object], forward: Callable[[], object]
+    ) -> Any:
         outer = None
         if torch.is_grad_enabled():
             self.ran[id(module)] = module
@@ -124,7 +127,7 @@ class PassTrace:
         self._pull = None
         return pull
 
-    def _crossings(self, function: Any, scores: torch.Tensor) -> Iterator[tuple[Any, str]]:
+    def _crossings(self, function: object, scores: torch.Tensor) -> Iterator[tuple[Any, str]]:
         encoded = self.encoded
         if not (torch.is_tensor(encoded) and encoded.requires_grad):
             return
@@ -183,7 +186,7 @@ class PassTrace:
         self.outer = self.encoded = None
 
 
-def scores_of(output: Any) -> Any:
+def scores_of(output: object) -> Any:
     if isinstance(output, Mapping):
         return output.get("logits", output.get("last_hidden_state"))
     return output[0] if isinstance(output, tuple) and output else output

@@ -14,7 +14,7 @@ from batchwright.errors import brief
 _LONGEST_RUN = 200_000
 
 
-def weightless(optimizer: Any) -> Any:
+def weightless(optimizer: Any) -> object:
     """An optimizer with the same settings, for a scheduler to change."""
     groups = [group | {"params": [torch.zeros(1)]} for group in optimizer.param_groups]
     stand_in = torch.optim.SGD([{"params": group["params"]} for group in groups], lr=0.0)

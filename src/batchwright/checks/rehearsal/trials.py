@@ -159,7 +159,7 @@ def _is_finite(profile: ModelProfile, inputs: dict[str, Any]) -> bool:
 def _in_half(profile: ModelProfile, inputs: dict[str, Any]) -> tuple[bool, tuple[str, float] | None]:
     overflows = []
 
-    def rounded(name: str, layer: Any, given: Any, output: torch.Tensor) -> torch.Tensor:
+    def rounded(name: str, layer: object, given: Any, output: torch.Tensor) -> torch.Tensor:
         if (largest := float(output.abs().max())) > torch.finfo(torch.float16).max:
             overflows.append((name, largest))
         return output.half().to(output.dtype)

@@ -67,13 +67,13 @@ class UpdateWatch:
         self._lost: set[Hashable] = set()
         """Cleared before some step. What is left of a cycle when the epoch ends may be dropped."""
         self._batches: set[Hashable] = set()
-        self._scalers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._scalers: weakref.WeakSet[object] = weakref.WeakSet()
         self._scaled = self._clipped_scaled = False
         self._clips = 0
         self._clip_place = self._step_place = ""
 
     @property
-    def optimizers(self) -> list[Any]:
+    def optimizers(self) -> list[object]:
         return [account.optimizer for account in self.accounts]
 
     def watch(self, hooks: Hooks) -> None:
@@ -119,8 +119,8 @@ class UpdateWatch:
                 account.waiting.add(batch)
                 account.clipped = False
 
-    def _optimizer_made(self, original: Original, optimizer: Any, *args: Any, **kwargs: Any) -> None:
-        def step(optimizer: Any, closure: Any = None, **_: Any) -> Any:
+    def _optimizer_made(self, original: Original, optimizer: Any, *args: object, **kwargs: object) -> None:
+        def step(optimizer: torch.optim.Optimizer, closure: Any = None, **_: object) -> Any:
             loss = closure() if closure else None
             if account := next((one for one in self.accounts if one.optimizer is optimizer), None):
                 with changed(self._recorder, "paused", True):
@@ -133,7 +133,7 @@ class UpdateWatch:
         if not self._recorder.paused:
             self._open_account(optimizer)
 
-    def _open_account(self, optimizer: Any) -> None:
+    def _open_account(self, optimizer: object) -> None:
         account = Account(optimizer, batches=len(self._batches))
         weights = set(map(id, held_by([optimizer])))
         earlier = [one for one in self.accounts if one.rates and set(map(id, held_by([one.optimizer]))) == weights]
@@ -173,11 +173,11 @@ class UpdateWatch:
         account.real_steps += 1
         return True
 
-    def _scheduler_made(self, original: Original, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+    def _scheduler_made(self, original: Original, scheduler: object, *args: object, **kwargs: object) -> None:
         original(scheduler, *args, **kwargs)
         self.schedulers.append((scheduler, str(here() or "")))
 
-    def _clip(self, original: Original, parameters: Any, *args: Any, **kwargs: Any) -> Any:
+    def _clip(self, original: Original, parameters: Any, *args: Any, **kwargs: Any) -> object:
         parameters = [parameters] if torch.is_tensor(parameters) else list(parameters)
         limit = args[0] if args else kwargs.get("max_norm", kwargs.get("clip_value", 0))
         if not self._recorder.paused and limit < _NO_LIMIT:
@@ -192,18 +192,18 @@ class UpdateWatch:
         # The books need the witness's gradient, which clipping could take to zero.
         return torch.ones(()) if self._recorder.faking else original(parameters, *args, **kwargs)
 
-    def _scaler_made(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> None:
+    def _scaler_made(self, original: Original, scaler: Any, *args: object, **kwargs: object) -> None:
         """A scaler that is on skips steps when it likes."""
         wanted = args[5] if len(args) > 5 else kwargs.get("enabled", True)
         original(scaler, *args[:5], **kwargs | {"enabled": False})
         if wanted:
             self._scalers.add(scaler)
 
-    def _scale(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+    def _scale(self, original: Original, scaler: Any, *args: object, **kwargs: object) -> object:
         self._scaled = scaler in self._scalers
         return original(scaler, *args, **kwargs)
 
-    def _unscale(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def _unscale(self, original: Original, *args: object, **kwargs: object) -> object:
         self._scaled = False
         return original(*args, **kwargs)
 

@@ -55,7 +55,7 @@ class Backup:
             weight.data.copy_(copy)
 
 
-def measured_step(seen: Observations, optimizer: Any, step: Callable[[], Any]) -> None:
+def measured_step(seen: Observations, optimizer: torch.optim.Optimizer, step: Callable[[], object]) -> None:
     groups = [(group, [w for w in group["params"] if _is_dense(w.grad)]) for group in optimizer.param_groups]
     groups = [(group, weights) for group, weights in groups if weights and peak_rate(group) is not None]
     before = [(_sample(weights), _sample([weight.grad for weight in weights])) for _, weights in groups]
@@ -115,7 +115,7 @@ def _that_ran(trace: PassTrace, roots: Sequence[Any]) -> Iterator[tuple[str, Any
                 yield name, layer, weight
 
 
-def _unsaved(model: Any) -> set[int]:
+def _unsaved(model: object) -> set[int]:
     """An adapter's `save_pretrained` writes only what its config names."""
     peft = sys.modules.get("peft")
     with suppress(Exception):

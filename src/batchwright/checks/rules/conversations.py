@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from batchwright.checks.events import PairsEncoded
 from batchwright.checks.facts import LossKind
@@ -13,6 +13,8 @@ from batchwright.checks.rules.base import Rule
 from batchwright.example import IGNORE
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
     from batchwright.checks.observations import Observations
     from batchwright.checks.scanning.row_facts import RowFacts
 
@@ -60,7 +62,7 @@ class ChatTemplateMismatch(Rule):
             texts = [facts.profile.decode(row.ids.tolist()) for row in rows]
             yield from self._in_texts(facts.profile.tokenizer, texts, facts.location())
 
-    def _in_texts(self, tokenizer: Any, texts: list[str], location: str) -> Iterator[Finding]:
+    def _in_texts(self, tokenizer: PreTrainedTokenizerBase, texts: list[str], location: str) -> Iterator[Finding]:
         opening, cue = _headers(tokenizer)
         if not (texts and opening.strip()):
             return
@@ -108,7 +110,7 @@ class PairSidesEqual(Rule):
                 yield self.finding(error_if(share > 0.25), message, evidence, seen.location(seen.lines.train_rows), fix)
 
 
-def _headers(tokenizer: Any) -> tuple[str, str]:
+def _headers(tokenizer: PreTrainedTokenizerBase) -> tuple[str, str]:
     """What the template puts before a first user turn's text, and what it adds to ask for an answer."""
     turns = [{"role": "user", "content": "\0"}]
     with suppress(Exception):

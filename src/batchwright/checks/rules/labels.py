@@ -306,7 +306,7 @@ class NoSupervisedTokens(Rule):
 
 def _own_labels(block: RowBlock, row: SupportsIndex) -> tuple[Any, Any] | None:
     view, index = block.origins[row]
-    before: Mapping[str, Any] = view.before(index) or {}
+    before: Mapping[str, object] = view.before(index) or {}
     labels = before.get("labels", before.get("label"))
     return (before["input_ids"], labels) if is_sequence(labels) else None
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -88,14 +88,14 @@ def _contradiction(facts: RowFacts, calls: TokenizerCalls) -> str | None:
     return None
 
 
-def _places(texts: dict[str, int], values: list[Any]) -> dict[str, int]:
+def _places(texts: dict[str, int], values: list[object]) -> dict[str, int]:
     """Of the texts that stand in the column once."""
     found = [(value, place) for place, value in enumerate(values) if isinstance(value, str) and value in texts]
     counts = Counter(text for text, _ in found)
     return {text: place for text, place in found if counts[text] == 1}
 
 
-def _as_common(values: Sequence[Any], labels: Sequence[int]) -> bool:
+def _as_common(values: Sequence[object], labels: Sequence[int]) -> bool:
     own, other = (sorted(Counter(one).values()) for one in (values, labels))
     return len(own) == len(other) > 1 and np.allclose(own, other, rtol=0, atol=0.1 * len(labels))
 

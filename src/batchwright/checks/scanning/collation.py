@@ -68,7 +68,7 @@ def collate(split: Split, numbers: list[int], rows: list[Any], seen: Observation
     return fetched
 
 
-def _empty_labels(rows: list[Any]) -> Iterator[BatchFault]:
+def _empty_labels(rows: list[object]) -> Iterator[BatchFault]:
     if empty := [index for index, row in enumerate(rows) if salvage.fields_of(row).get("labels", 0) is None]:
         yield EmptyLabels(only=empty)
 
@@ -81,7 +81,7 @@ def _pad_id(seen: Observations) -> int:
     return getattr(seen.encoding_tokenizer, "pad_token_id", None) or 0
 
 
-def _attempt(function: Callable[[Any], Any], rows: list[Any]) -> Any:
+def _attempt(function: Callable[[object], object], rows: list[Any]) -> Any:
     with suppress(Exception):
         return function([dict(row) if isinstance(row, Mapping) else row for row in rows])
     return None
@@ -109,7 +109,7 @@ def _look_past(split: Split, rows: list[Any], seen: Observations) -> tuple[Any, 
     return _attempt(_padder(seen), rows), faults
 
 
-def _faults_of_form(split: Split, rows: list[Any]) -> Iterator[BatchFault]:
+def _faults_of_form(split: Split, rows: list[object]) -> Iterator[BatchFault]:
     """Faults that the rows show by themselves. A collator of the user's own may expect any form, so it is spared."""
     first = salvage.fields_of(rows[0])
     stock = type(getattr(split.collate, "data_collator", split.collate)).__module__.startswith(("transformers", "trl"))
@@ -130,13 +130,13 @@ def _faults_of_form(split: Split, rows: list[Any]) -> Iterator[BatchFault]:
     yield from _empty_labels(rows)
 
 
-def _has_tokens(fields: dict[str, Any]) -> bool:
+def _has_tokens(fields: dict[str, object]) -> bool:
     return any(
         salvage.holds_numbers(value) and salvage.depth(value) and "ids" in name for name, value in fields.items()
     )
 
 
-def raw_text(fields: Mapping[str, Any]) -> RawText:
+def raw_text(fields: Mapping[str, object]) -> RawText:
     return RawText(list(fields), next((name for name, value in fields.items() if isinstance(value, str)), "text"))
 
 
@@ -145,7 +145,7 @@ def _columns_for_rows(dataset: Any) -> NotExamples:
     return NotExamples(kind, of_a_row=False, splits=list(dataset) if kind.endswith("DatasetDict") else ())
 
 
-def _text_columns(rows: list[Any]) -> list[str]:
+def _text_columns(rows: list[object]) -> list[str]:
     if not isinstance(rows[0], Mapping):
         return []
     return [name for name, value in rows[0].items() if not salvage.holds_numbers(value)]
@@ -170,7 +170,7 @@ def _ragged(split: Split, rows: list[Any], singles: list[Any], seen: Observation
     return UnevenFields(uneven)
 
 
-def _tensors(batch: Any) -> dict[str, Any]:
+def _tensors(batch: object) -> dict[str, Any]:
     return {name: value for name, value in salvage.named_batch(batch).items() if getattr(value, "ndim", 0)}
 
 

@@ -19,7 +19,7 @@ def depth(value: Any) -> int:
     return 1 + (depth(value[0]) if len(value) else 0) if is_sequence(value) else 0
 
 
-def holds_text(value: Any) -> bool:
+def holds_text(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(holds_text(item) for item in value.values())
     return holds_text(value[0]) if isinstance(value, list | tuple) and value else isinstance(value, str)
@@ -40,7 +40,7 @@ def fields_of(row: Any) -> dict[str, Any]:
     )
 
 
-def _numeric(values: Sequence[Any]) -> list[Any]:
+def _numeric(values: Sequence[object]) -> list[object]:
     return [value for value in values if not holds_text(value)]
 
 
@@ -58,7 +58,7 @@ def _names(values: Sequence[Any], token_dimensions: int) -> list[str]:
     return names
 
 
-def named_batch(batch: Any) -> dict[str, Any]:
+def named_batch(batch: object) -> dict[str, object]:
     """A batch's values by name, where the loop's own use of them was not seen."""
     if isinstance(batch, Mapping):
         return fields_of(batch)
@@ -66,7 +66,7 @@ def named_batch(batch: Any) -> dict[str, Any]:
     return dict(zip(_names(parts, 2), parts, strict=True))
 
 
-def tensors_in(batch: Any) -> dict[Any, Any]:
+def tensors_in(batch: object) -> dict[Any, Any]:
     """By the path of keys and positions that leads to each."""
     if isinstance(batch, Mapping):
         return {(key, *inner): part for key, value in batch.items() for inner, part in tensors_in(value).items()}
@@ -91,7 +91,7 @@ def rows_of_columns(dataset: Any) -> Any:
     return None
 
 
-def pad_rows(rows: Sequence[Any], pad: int) -> dict[str, Any] | None:
+def pad_rows(rows: Sequence[object], pad: int) -> dict[str, Any] | None:
     """Collate the numbers in the rows, whatever their form."""
     named = [fields_of(row) for row in rows]
     names = [name for name in named[0] if all(holds_numbers(row.get(name)) for row in named)]
@@ -118,7 +118,7 @@ def merge(batches: Sequence[Any], pad: int, name: str = "input_ids") -> Any:
     return [item for batch in batches for item in batch] if isinstance(first, list | tuple) else first
 
 
-def same_kind(batch: Any, values: Mapping[str, Any]) -> Any:
+def same_kind(batch: object, values: Mapping[str, object]) -> object:
     """A new batch of the same class: a loop may call `.to()` on a BatchEncoding."""
     return type(batch)(dict(values)) if isinstance(batch, dict | UserDict) else dict(values)
 
@@ -129,7 +129,7 @@ def _grown(tensor: torch.Tensor, shape: list[int], filler: int) -> torch.Tensor:
     return grown
 
 
-def holds_numbers(value: Any) -> bool:
+def holds_numbers(value: object) -> bool:
     if isinstance(value, list | tuple):
         return not value or holds_numbers(value[0])
     return isinstance(value, Number | np.ndarray | torch.Tensor)

@@ -64,7 +64,7 @@ class Split:
         return str(getattr(collate, "__name__", type(collate).__name__))
 
     def total(self) -> int | None:
-        sized: Any = self.dataset if self.sampler is None else self.sampler
+        sized: object = self.dataset if self.sampler is None else self.sampler
         return None if self.streams or self.batch_size is None or not hasattr(sized, "__len__") else len(sized)
 
     def read(self, stream_rows: int) -> Iterator[tuple[list[int], list[Any]]]:
@@ -97,7 +97,7 @@ class Split:
             start = max(0, min(start, len(numbers) - size)) if self.drop_last else start
             yield numbers[start : start + size]
 
-    def _stream(self, size: int, limit: int) -> Iterator[tuple[list[int], list[Any]]]:
+    def _stream(self, size: int, limit: int) -> Iterator[tuple[list[int], list[object]]]:
         rows = islice(self.dataset, limit)
         start = 0
         while batch := list(islice(rows, size)):
@@ -116,7 +116,7 @@ def _is_plain_arrow(dataset: Any) -> bool:
     return all(type(feature).__name__ in ("Value", "ClassLabel") for feature in simple)
 
 
-def _to_lists(column: Any) -> list[Any]:
+def _to_lists(column: Any) -> list[object]:
     """Going through numpy is many times faster than `to_pylist` for lists of token ids."""
     array = column.combine_chunks()
     if not (pa.types.is_list(array.type) and pa.types.is_integer(array.type.value_type)):

@@ -233,7 +233,9 @@ class _Engine(torch.nn.Module):
         pass
 
 
-def _initialize(seen: Observations, args: Any = None, model: Any = None, optimizer: Any = None, **kwargs: Any) -> Any:
+def _initialize(
+    seen: Observations, args: Any = None, model: Any = None, optimizer: object = None, **kwargs: Any
+) -> Any:
     config = _config_of(kwargs.get("config") or kwargs.get("config_params") or args.deepspeed_config)
     seen.deepspeed = (config, ExpectedSettings(fills_auto=False))
     seen.lines.deepspeed = here()

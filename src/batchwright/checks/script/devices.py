@@ -25,7 +25,7 @@ _INSISTS_ON_CUDA = re.compile(
     r"|(?m:^( *)if torch\.cuda\.is_available\(\):(\n\2 .*)+\n\2else:(\n\2 +print.*)*\n +(raise|sys\.exit|exit))"
 )
 _READS_RANK = re.compile(r"""environ\[["'](LOCAL_RANK|RANK|WORLD_SIZE)["']\](?!\s*=[^=])""")
-_GPU_ANSWERS: dict[str, Any] = {
+_GPU_ANSWERS: dict[str, object] = {
     "set_device": None, "synchronize": None, "reset_peak_memory_stats": None, "current_device": 0,
     "get_device_name": "CPU", "get_device_capability": (8, 0), "is_bf16_supported": True,
     "mem_get_info": (1 << 36, 1 << 36),
@@ -41,7 +41,7 @@ class _OnTheCpu(TorchFunctionMode):
         self._seen = seen
         self._device_parser = upstream.device_parser()
 
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, function: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
         if function is torch.Tensor.pin_memory:
             return args[0]
@@ -53,7 +53,7 @@ class _OnTheCpu(TorchFunctionMode):
             kwargs = kwargs | {"device": self.moved(kwargs["device"])}
         return function(*args, **kwargs)
 
-    def moved(self, device: Any) -> Any:
+    def moved(self, device: object) -> object:
         if type(device) is int or (isinstance(device, str | torch.device) and str(device).startswith(_ACCELERATORS)):
             self._seen.substituted("The CPU stood in for the GPU (.cuda(), .to(device)).")
             return "cpu"
@@ -81,7 +81,7 @@ def substitute_devices(hooks: Hooks, seen: Observations) -> None:
 
 
 def _autocast(
-    seen: Observations, original: Callable[..., None], self: Any, device_type: str, *args: Any, **kwargs: Any
+    seen: Observations, original: Callable[..., None], self: Any, device_type: str, *args: object, **kwargs: object
 ) -> None:
     """Only a model in half precision needs it, to work with layers in float32."""
     dtype = args[0] if args else kwargs.get("dtype")
@@ -97,7 +97,9 @@ def _autocast(
         original(self, "cpu", dtype=seen.asked.half or torch.bfloat16, enabled=enabled)
 
 
-def _answer_the_user(mode: _OnTheCpu, answer: Any, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _answer_the_user(
+    mode: _OnTheCpu, answer: object, original: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     """Libraries get the truth."""
     if not is_users(sys._getframe(2).f_code.co_filename):
         return original(*args, **kwargs)
@@ -107,20 +109,20 @@ def _answer_the_user(mode: _OnTheCpu, answer: Any, original: Callable[..., Any],
 
 
 def _one_process(hooks: Hooks, seen: Observations) -> None:
-    def compile_nothing(original: Any, model: Any = None, **kwargs: Any) -> Any:
+    def compile_nothing(original: Any, model: Any = None, **kwargs: object) -> object:
         if not is_users(sys._getframe(2).f_code.co_filename):
             return original(model, **kwargs)
         seen.substituted("torch.compile was left out.")
         return model if model is not None else lambda function: function
 
-    def join_alone(original: Any, *args: Any, **kwargs: Any) -> None:
+    def join_alone(original: Any, *args: object, **kwargs: object) -> None:
         seen.asked.distributed = True
         seen.substituted("One process stood in for the process group.")
         folder = hooks.enter_context(tempfile.TemporaryDirectory())
         original("gloo", init_method=Path(folder, "store").as_uri(), rank=0, world_size=1)
         hooks.callback(lambda: torch.distributed.is_initialized() and torch.distributed.destroy_process_group())
 
-    def only_hold(original: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+    def only_hold(original: object, wrapper: Any, module: object, *args: object, **kwargs: object) -> None:
         seen.asked.data_parallel = isinstance(wrapper, torch.nn.DataParallel)
         torch.nn.Module.__init__(wrapper)
         wrapper.module = module

@@ -56,7 +56,7 @@ def _is_read_as_data() -> bool:
     return readers <= {"batchwright", "pandas", "pathlib", "codecs", "numpy"}
 
 
-def _aliases_of(function: Any) -> list[tuple[dict[Any, Any], Any]]:
+def _aliases_of(function: object) -> list[tuple[dict[Any, Any], Any]]:
     """Libraries keep `open` under names of their own, and NumPy keeps it in a table."""
     modules = [vars(module) for module in list(sys.modules.values()) if isinstance(module, ModuleType)]
     tables = {id(table): table for table in (*modules, *gc.get_referrers(function)) if type(table) is dict}
@@ -100,13 +100,15 @@ class FileGuard:
             hooks.when_imported(module, partial(self._guard_writer, hooks, kind, name, position, keyword))
         hooks.when_imported("pyarrow", lambda pyarrow: hooks.wrap(pyarrow, "OSFile", self._native_file))
 
-    def _native_file(self, original: Original, path: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def _native_file(
+        self, original: Original, path: object, mode: str = "r", *args: object, **kwargs: object
+    ) -> object:
         return self._open(original, path, mode, *args, **kwargs)
 
-    def _guard_writer(self, hooks: Hooks, owner: str, name: str, position: int, keyword: str, module: Any) -> None:
+    def _guard_writer(self, hooks: Hooks, owner: str, name: str, position: int, keyword: str, module: object) -> None:
         hooks.wrap(getattr(module, owner) if owner else module, name, partial(self._write, position, keyword))
 
-    def save_folder(self, original: Original, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def save_folder(self, original: Original, owner: object, *args: object, **kwargs: object) -> object:
         """For `save_pretrained`: save elsewhere, then copy each file through the guard."""
         folder = self._guarded(args[0] if args else kwargs.get("save_directory"))
         if folder is None:
@@ -119,7 +121,7 @@ class FileGuard:
             shutil.copyfile(file, folder / file.relative_to(staging))
         return result
 
-    def _guarded(self, name: Any, *, follow: bool = True) -> Path | None:
+    def _guarded(self, name: object, *, follow: bool = True) -> Path | None:
         if self._busy or not isinstance(name, str | bytes | os.PathLike):
             return None
         given = Path(os.fsdecode(name))
@@ -149,7 +151,7 @@ class FileGuard:
             self.guarded.setdefault(path, stamp(path))
         self._seen.held_back(f"{action} {shown_path(path)}" + (f" ({place})." if (place := here()) else "."))
 
-    def _target(self, name: Any, *, keep: bool) -> Any:
+    def _target(self, name: object, *, keep: bool) -> object:
         """Where a write to `name` goes. With `keep`, the private copy starts with the file's content."""
         path = self._guarded(name)
         if path is None or (os.path.lexists(path) and not path.is_file()):
@@ -172,14 +174,14 @@ class FileGuard:
                     shutil.copyfile(path, self._copies[path])
         return str(self._copies[path])
 
-    def _current(self, name: Any) -> Any:
+    def _current(self, name: object) -> object:
         path = self._guarded(name) if self._copies else None
         return str(self._copies[path]) if path in self._copies and path is not None else name
 
     def _was_deleted(self, path: Path) -> bool:
         return any(one in self._deleted for one in (path, *path.parents))
 
-    def _open(self, original: Original, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+    def _open(self, original: Original, file: object, mode: str = "r", *args: object, **kwargs: object) -> object:
         if not set(mode) & set("wax+") or kwargs.get("opener"):
             if isinstance(file, str | Path) and Path(file).suffix.lower() in _DATA_SUFFIXES and _is_read_as_data():
                 self._seen.data_sources[str(file), None] = None
@@ -188,28 +190,28 @@ class FileGuard:
             return original(file, mode, *args, **kwargs)  # fails, as it would have
         return original(self._target(file, keep=not set(mode) & set("wx")), mode, *args, **kwargs)
 
-    def _os_open(self, original: Original, path: Any, flags: int, *args: Any, **kwargs: Any) -> Any:
+    def _os_open(self, original: Original, path: object, flags: int, *args: object, **kwargs: object) -> object:
         if flags & _WRITING and kwargs.get("dir_fd") is None:
             given = path
             path = self._target(path, keep=not flags & os.O_TRUNC)
             flags |= os.O_CREAT if path is not given else 0
         return original(path, flags, *args, **kwargs)
 
-    def _write(self, position: int, keyword: str, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def _write(self, position: int, keyword: str, original: Original, *args: object, **kwargs: object) -> object:
         if len(args) > position:
             args = (*args[:position], self._target(args[position], keep=not position), *args[position + 1 :])
         elif keyword in kwargs:
             kwargs[keyword] = self._target(kwargs[keyword], keep=not position)
         return original(*args, **kwargs)
 
-    def _set_status(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+    def _set_status(self, original: Original, path: object, *args: object, **kwargs: object) -> None:
         target = self._guarded(path) if kwargs.get("dir_fd") is None else None
         if target is not None and self._is_old(target):
             self._hold_back("Changing the mode, owner or time of", target)
         else:
             original(path, *args, **kwargs)
 
-    def _mkdir(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+    def _mkdir(self, original: Original, path: object, *args: object, **kwargs: object) -> None:
         folder = self._guarded(path)
         if folder is not None and self._is_old(folder) and self._was_deleted(folder):
             return
@@ -217,7 +219,7 @@ class FileGuard:
         if folder is not None:
             self._new[folder] = None
 
-    def _delete(self, original: Original, path: Any, *args: Any, **kwargs: Any) -> None:
+    def _delete(self, original: Original, path: object, *args: object, **kwargs: object) -> None:
         target = self._guarded(path, follow=False) if kwargs.get("dir_fd") is None else None
         if target is not None and self._is_old(target):
             self._hold_back("Deleting", target)
@@ -226,7 +228,7 @@ class FileGuard:
         with changed(self, "_busy", True):
             original(path, *args, **kwargs)
 
-    def _rename(self, original: Original, src: Any, dst: Any, **kwargs: Any) -> None:
+    def _rename(self, original: Original, src: Any, dst: Any, **kwargs: object) -> None:
         source = self._guarded(src, follow=False)
         target = self._guarded(dst, follow=False)
         if source is not None and self._is_old(source):

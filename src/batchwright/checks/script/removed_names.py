@@ -1,5 +1,7 @@
 """Stand in for names that the libraries have removed, so that one check finds them all, and what lies behind them."""
 
+from __future__ import annotations
+
 import ast
 import dis
 import inspect
@@ -8,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
 
@@ -19,6 +21,8 @@ from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.checks.script import stand_ins
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 Original = Callable[..., Any]
 Note = Callable[[str], None]
 _FILLS = {"ffill": "ffill", "pad": "ffill", "bfill": "bfill", "backfill": "bfill"}
@@ -72,7 +76,7 @@ def _asking_line(depth: int) -> CodeLine | None:
     return place if is_users(place.file) and not expects_failure(*place) else None
 
 
-def _in_lazy_module(note: Note, original: Original, module: ModuleType, name: str) -> Any:
+def _in_lazy_module(note: Note, original: Original, module: ModuleType, name: str) -> object:
     try:
         return original(module, name)
     except AttributeError:
@@ -85,7 +89,7 @@ def _in_lazy_module(note: Note, original: Original, module: ModuleType, name: st
     return known[name] if name in known else stand_ins.placeholder(module.__name__, name)
 
 
-def _in_tokenizer(note: Note, original: Original, tokenizer: Any, name: str) -> Any:
+def _in_tokenizer(note: Note, original: Original, tokenizer: PreTrainedTokenizerBase, name: str) -> object:
     try:
         return original(tokenizer, name)
     except AttributeError:
@@ -95,7 +99,7 @@ def _in_tokenizer(note: Note, original: Original, tokenizer: Any, name: str) -> 
     return tokenizer.model_max_length if name == "max_len" else partial(stand_ins.IN_TOKENIZERS[name], tokenizer)
 
 
-def _in_table(note: Note, original: Original, table: Any, name: str) -> Any:
+def _in_table(note: Note, original: Original, table: Any, name: str) -> object:
     try:
         return original(table, name)
     except AttributeError:
@@ -105,10 +109,10 @@ def _in_table(note: Note, original: Original, table: Any, name: str) -> Any:
     return partial(stand_ins.IN_TABLES[name], table)
 
 
-def _watch_module(hooks: Hooks, note: Note, names: dict[str, Any], module: ModuleType) -> None:
+def _watch_module(hooks: Hooks, note: Note, names: dict[str, object], module: ModuleType) -> None:
     own = vars(module).get("__getattr__")
 
-    def look_up(name: str) -> Any:
+    def look_up(name: str) -> object:
         if name in names and _asking_line(1):
             note(f"numpy.{name}" if module.__name__ == "numpy" else name)
             return names[name]
@@ -120,7 +124,7 @@ def _watch_module(hooks: Hooks, note: Note, names: dict[str, Any], module: Modul
 
 
 def _watch_class_weights(hooks: Hooks, note: Note, utils: ModuleType) -> None:
-    def by_name(original: Original, *args: Any, **kwargs: Any) -> Any:
+    def by_name(original: Original, *args: object, **kwargs: object) -> object:
         if len(args) > 1:
             note("compute_class_weight by position")
         return original(**dict(zip(("class_weight", "classes", "y"), args, strict=False)), **kwargs)
@@ -129,7 +133,9 @@ def _watch_class_weights(hooks: Hooks, note: Note, utils: ModuleType) -> None:
         hooks.wrap(owner, "compute_class_weight", by_name)
 
 
-def _encode_as_before(note: Note, original: Original, tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _encode_as_before(
+    note: Note, original: Original, tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+) -> object:
     if kwargs.pop("pad_to_max_length", False) and not kwargs.get("padding"):
         note("pad_to_max_length")
         kwargs["padding"] = "max_length" if kwargs.get("max_length") else "longest"
@@ -140,14 +146,14 @@ def _encode_as_before(note: Note, original: Original, tokenizer: Any, *args: Any
     return original(tokenizer, *args, **kwargs)
 
 
-def _fill_as_before(note: Note, original: Original, table: Any, *args: Any, **kwargs: Any) -> Any:
+def _fill_as_before(note: Note, original: Original, table: Any, *args: object, **kwargs: Any) -> object:
     if kwargs.get("method") not in _FILLS:
         return original(table, *args, **kwargs)
     note("fillna(method=...)")
     return getattr(table, _FILLS[kwargs.pop("method")])(**kwargs)
 
 
-def _unpack_as_before(record: Callable[[Event], None], original: Original, output: Any) -> Any:
+def _unpack_as_before(record: Callable[[Event], None], original: Original, output: Any) -> object:
     frame = sys._getframe(2)
     unpacks = dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("UNPACK_")
     if not (unpacks and is_users(frame.f_code.co_filename)):

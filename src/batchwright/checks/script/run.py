@@ -1,5 +1,7 @@
 """Run a script as `python script.py` would, under guards, and check it where its training begins."""
 
+from __future__ import annotations
+
 import io
 import linecache
 import os
@@ -10,7 +12,7 @@ from contextlib import redirect_stderr, redirect_stdout, suppress
 from dataclasses import replace
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import transformers
@@ -35,6 +37,8 @@ from batchwright.checks.watching.tokenization import watch_maps, watch_tokenizer
 from batchwright.checks.watching.trainer import examine_trainer, note_places
 from batchwright.errors import brief
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 Original = Callable[..., Any]
 _NO_TRAINING = "The script {} before any training began: no Trainer was made, and no loop called backward()."
 _BASELINE_ROWS = 32
@@ -103,7 +107,7 @@ def _become_main(hooks: Hooks, path: Path, arguments: Sequence[str]) -> None:
             os.dup2(stand_in, descriptor)
 
 
-def _cache_libraries_only(original: Original, loader: SourceFileLoader, *args: Any, **kwargs: Any) -> None:
+def _cache_libraries_only(original: Original, loader: SourceFileLoader, *args: object, **kwargs: object) -> None:
     """No __pycache__ appears beside the user's modules."""
     if not is_users(loader.path):
         original(loader, *args, **kwargs)
@@ -114,7 +118,7 @@ class _Run:
         self._seen = seen
         self._hooks = hooks
         self._files = files
-        self._trainer: Any = None
+        self._trainer: Trainer | None = None
         self._evaluation_error: Exception | None = None
         self._begun = self._done = False
         self._loop = LoopWatch(seen, self._begin, self._stop)
@@ -184,26 +188,26 @@ class _Run:
         self._begun = self._done = True
         raise _Checked
 
-    def _examine(self, trainer: Any) -> None:
+    def _examine(self, trainer: Trainer) -> None:
         self._loop.recorder.paused = True
         self._seen.row_facts.clear()
         self._seen.step_crashes.clear()
         examine_trainer(self._seen, trainer)
 
     def _watch_trainers(self) -> None:
-        def made(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        def made(original: Original, trainer: Trainer, *args: object, **kwargs: object) -> None:
             original(trainer, *args, **kwargs)
             self._trainer = trainer
             note_places(self._seen, here())
 
-        def train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> NoReturn:
+        def train(original: Original, trainer: Any, *args: object, **kwargs: object) -> NoReturn:
             if not self._done:
                 self._seen.lines.training = here()
                 self._examine(trainer)
                 self._seen.not_covered(f"Whatever follows train() at {here()}.")
             self._stop()
 
-        def predict(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        def predict(original: Original, trainer: Trainer, *args: object, **kwargs: object) -> object:
             try:
                 with changed(self._loop.recorder, "paused", True):
                     return original(trainer, *args, **kwargs)
@@ -217,10 +221,10 @@ class _Run:
         self._hooks.wrap(transformers.Trainer, "evaluate", predict)
         self._hooks.wrap(transformers.Trainer, "evaluate", self._evaluate_briefly)
 
-    def _evaluate_briefly(self, original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _evaluate_briefly(self, original: Original, trainer: Trainer, *args: object, **kwargs: object) -> object:
         """A score before training could take hours on a CPU."""
 
-        def first_batches(make: Original, *args: Any, **kwargs: Any) -> Any:
+        def first_batches(make: Original, *args: object, **kwargs: object) -> object:
             loader = make(*args, **kwargs)
             if not hasattr(loader.dataset, "__len__") or len(loader.dataset) <= _BASELINE_ROWS:
                 return loader
@@ -235,10 +239,10 @@ class _Run:
         return original(trainer, *args, **kwargs)
 
     def _watch_saving(self) -> None:
-        def unless_begun(original: Original, *args: Any, **kwargs: Any) -> Any:
+        def unless_begun(original: Original, *args: object, **kwargs: object) -> object:
             return None if self._begun else original(*args, **kwargs)
 
-        def watch(owner: Any) -> None:
+        def watch(owner: object) -> None:
             self._hooks.wrap(owner, "save_pretrained", self._files.save_folder)
             self._hooks.wrap(owner, "save_pretrained", unless_begun)
 

@@ -40,7 +40,7 @@ _TRACKERS = {
 class Inert:
     """Takes any call, and does nothing. It remembers values, because scripts read their settings back from a run."""
 
-    def __init__(self, **values: Any) -> None:
+    def __init__(self, **values: object) -> None:
         vars(self).update(values)
 
     def __getattr__(self, name: str) -> "Inert":
@@ -48,13 +48,13 @@ class Inert:
             raise AttributeError(name)
         return Inert()
 
-    def __call__(self, *args: Any, **kwargs: Any) -> "Inert":
+    def __call__(self, *args: object, **kwargs: object) -> "Inert":
         return self
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> object:
         return getattr(self, name)
 
-    def __setitem__(self, name: str, value: Any) -> None:
+    def __setitem__(self, name: str, value: object) -> None:
         setattr(self, name, value)
 
     def __enter__(self) -> "Inert":
@@ -66,19 +66,19 @@ class Inert:
     def __str__(self) -> str:
         return "check"
 
-    def update(self, values: Any = (), **_: Any) -> None:
+    def update(self, values: Any = (), **_: object) -> None:
         vars(self).update(vars(values) if hasattr(values, "__dict__") else values)
 
 
 def hold_back_services(hooks: Hooks, seen: Observations) -> None:
     def held(what: str) -> Callable[..., Any]:
-        def hold(original: Any, *args: Any, **kwargs: Any) -> Inert:
+        def hold(original: object, *args: object, **kwargs: object) -> Inert:
             seen.held_back(what)
             return Inert()
 
         return hold
 
-    def hold_pushes(*owners: Any) -> None:
+    def hold_pushes(*owners: object) -> None:
         for owner in owners:
             hooks.wrap(owner, "push_to_hub", held("Pushing to the hub."))
 
@@ -99,7 +99,7 @@ def _silence(hooks: Hooks, seen: Observations, module: ModuleType) -> None:
     run = Inert(config=Inert())
 
     class Entry(Inert):
-        def __call__(self, *args: Any, **kwargs: Any) -> Inert:
+        def __call__(self, *args: object, **kwargs: object) -> Inert:
             seen.held_back(f"Tracking with {module.__name__}.")
             run.config.update(kwargs.get("config") or {})
             return run

@@ -1,5 +1,7 @@
 """What the names that libraries have removed used to do."""
 
+from __future__ import annotations
+
 import importlib
 import math
 import sys
@@ -7,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 import transformers
@@ -16,6 +18,8 @@ from batchwright.checks.hooks import Hooks
 from batchwright.checks.script.services import Inert
 from batchwright.example import IGNORE
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 Original = Callable[..., Any]
 
 
@@ -35,7 +39,9 @@ class _AdamW(torch.optim.AdamW):
         super().__init__(params, lr, betas, eps, weight_decay)
 
 
-def _blocks(tokenizer: Any, file_path: str, block_size: int, *_: Any, **__: Any) -> list[torch.Tensor]:
+def _blocks(
+    tokenizer: PreTrainedTokenizerBase, file_path: str, block_size: int, *_: object, **__: object
+) -> list[torch.Tensor]:
     ids = tokenizer.encode(Path(file_path).read_text(encoding="utf-8"), add_special_tokens=False, verbose=False)
     frame = tokenizer.encode("")
     size = block_size - len(frame)
@@ -43,7 +49,7 @@ def _blocks(tokenizer: Any, file_path: str, block_size: int, *_: Any, **__: Any)
     return [torch.tensor([*frame[:1], *ids[start : start + size], *frame[1:]]) for start in starts]
 
 
-def _lines(tokenizer: Any, file_path: str, block_size: int) -> list[dict[str, torch.Tensor]]:
+def _lines(tokenizer: PreTrainedTokenizerBase, file_path: str, block_size: int) -> list[dict[str, torch.Tensor]]:
     lines = [line for line in Path(file_path).read_text(encoding="utf-8").splitlines() if line.strip()]
     return [
         {"input_ids": torch.tensor(ids)} for ids in tokenizer(lines, truncation=True, max_length=block_size).input_ids
@@ -52,7 +58,7 @@ def _lines(tokenizer: Any, file_path: str, block_size: int) -> list[dict[str, to
 
 class _AutoWithHead:
     @staticmethod
-    def from_pretrained(name: str, **kwargs: Any) -> Any:
+    def from_pretrained(name: str, **kwargs: object) -> Any:
         config = kwargs.get("config") or transformers.AutoConfig.from_pretrained(name)
         kind = "MaskedLM" if type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING else "CausalLM"
         kind = "Seq2SeqLM" if getattr(config, "is_encoder_decoder", False) else kind
@@ -62,20 +68,20 @@ class _AutoWithHead:
 class _Metric:
     """Loaded at its first use, so that training is checked also where `evaluate` or the hub is missing."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self._load = cache(lambda: importlib.import_module("evaluate").load(*args, **kwargs))
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._load(), name)
 
 
-def _linear_schedule(optimizer: Any, warmup_steps: int, t_total: int, last_epoch: int = -1) -> Any:
+def _linear_schedule(optimizer: torch.optim.Optimizer, warmup_steps: int, t_total: int, last_epoch: int = -1) -> object:
     return transformers.get_linear_schedule_with_warmup(optimizer, warmup_steps, t_total, last_epoch)
 
 
-def _appended(table: Any, other: Any, ignore_index: bool = False, **kwargs: Any) -> Any:
+def _appended(table: Any, other: object, ignore_index: bool = False, **kwargs: object) -> object:
     pandas = sys.modules["pandas"]
     parts = other if isinstance(other, list) else [other]
     if table.ndim == 2:
@@ -86,7 +92,7 @@ def _appended(table: Any, other: Any, ignore_index: bool = False, **kwargs: Any)
 def placeholder(module: str, name: str) -> type:
     """For a name that has no stand-in. Many a script imports more than it uses."""
 
-    def fail(*_: Any, **__: Any) -> NoReturn:
+    def fail(*_: object, **__: object) -> NoReturn:
         raise ImportError(f"cannot import name {name!r} from {module!r}")
 
     def look_up(cls: type, attribute: str) -> NoReturn:
@@ -99,8 +105,8 @@ def placeholder(module: str, name: str) -> type:
 
 
 @contextmanager
-def _as_target(tokenizer: Any) -> Iterator[None]:
-    def as_target(original: Original, self: Any, text: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _as_target(tokenizer: PreTrainedTokenizerBase) -> Iterator[None]:
+    def as_target(original: Original, self: Any, text: object = None, *args: object, **kwargs: object) -> object:
         return original(self, *args, **{"text_target": text} | kwargs)
 
     with Hooks() as hooks:
@@ -109,8 +115,12 @@ def _as_target(tokenizer: Any) -> Iterator[None]:
 
 
 def _seq2seq_batch(
-    tokenizer: Any, src_texts: Any, tgt_texts: Any = None, max_target_length: int | None = None, **kwargs: Any
-) -> Any:
+    tokenizer: PreTrainedTokenizerBase,
+    src_texts: object,
+    tgt_texts: object = None,
+    max_target_length: int | None = None,
+    **kwargs: object,
+) -> object:
     kwargs = {"padding": "longest", "truncation": True} | kwargs
     batch = tokenizer(src_texts, **kwargs)
     if tgt_texts is not None:
@@ -119,7 +129,7 @@ def _seq2seq_batch(
     return batch
 
 
-def _chat_format(model: Any, tokenizer: Any, **_: Any) -> tuple[Any, Any]:
+def _chat_format(model: Any, tokenizer: PreTrainedTokenizerBase, **_: object) -> tuple[object, object]:
     start = "<|im_start|>"
     end = "<|im_end|>"
     tokenizer.add_special_tokens({"bos_token": start, "eos_token": end, "pad_token": end})
@@ -131,7 +141,9 @@ def _chat_format(model: Any, tokenizer: Any, **_: Any) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _answers_only(response_template: Any, *_: Any, tokenizer: Any, **__: Any) -> Callable[[Any], Any]:
+def _answers_only(
+    response_template: Any, *_: object, tokenizer: PreTrainedTokenizerBase, **__: object
+) -> Callable[[object], object]:
     """It learned what follows the last marker, and nothing of a row without one."""
     is_text = isinstance(response_template, str)
     marker = tokenizer.encode(response_template, add_special_tokens=False) if is_text else list(response_template)
@@ -157,7 +169,7 @@ IN_LAZY_MODULES = {
     "MODEL_WITH_LM_HEAD_MAPPING": transformers.MODEL_FOR_CAUSAL_LM_MAPPING,
     "WarmupLinearSchedule": _linear_schedule,
 }
-IN_MODULES: dict[str, dict[str, Any]] = {
+IN_MODULES: dict[str, dict[str, object]] = {
     "transformers.optimization": {"AdamW": _AdamW},
     "transformers.utils": {"send_example_telemetry": Inert()},
     "datasets": {"load_metric": _Metric},

@@ -1,9 +1,11 @@
 """Load models without what needs a GPU; with --no-weights, build a shrunken one from the config instead."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -14,6 +16,8 @@ from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.model import upstream
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan")
 _QUANTIZATION = ("quantization_config", "load_in_4bit", "load_in_8bit")
 _INNER_SIZES = (
@@ -27,7 +31,7 @@ _WIDEST_KEPT = 1024
 
 
 def substitute_loading(hooks: Hooks, seen: Observations) -> None:
-    def from_pretrained(original: Callable[..., Any], cls: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(original: Callable[..., Any], cls: Any, *args: object, **kwargs: object) -> Any:
         name = args[0] if args else kwargs.get("pretrained_model_name_or_path")
         quantized = _without_gpu_options(seen, kwargs)
         if seen.options.no_weights:
@@ -44,7 +48,7 @@ def substitute_loading(hooks: Hooks, seen: Observations) -> None:
             model.enable_input_require_grads()  # as PEFT would do for a model that it sees to be quantized
         return (model, loading) if kwargs.get("output_loading_info") else model
 
-    def resized(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    def resized(original: Callable[..., object], model: Any, *args: object, **kwargs: object) -> object:
         rows = len(model.get_input_embeddings().weight)
         before = set(map(id, model.parameters()))
         result = original(model, *args, **kwargs)
@@ -53,17 +57,19 @@ def substitute_loading(hooks: Hooks, seen: Observations) -> None:
             seen.loaded.update({weight: True for weight in model.parameters() if id(weight) not in before})
         return result
 
-    def state_loaded(original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    def state_loaded(original: Callable[..., object], module: Any, *args: object, **kwargs: object) -> object:
         seen.loaded.update(dict.fromkeys(module.parameters(), True))
         return original(module, *args, **kwargs)
 
-    def built(original: Callable[..., Any], model: Any, config: Any, *args: Any, **kwargs: Any) -> None:
+    def built(
+        original: Callable[..., object], model: object, config: PreTrainedConfig, *args: object, **kwargs: object
+    ) -> None:
         if _is_gpu_attention(seen, getattr(config, upstream.ATTENTION, None)):
             setattr(config, upstream.ATTENTION, "eager")
         seen.lines.model = here() or seen.lines.model
         original(model, config, *args, **kwargs)
 
-    def from_config(original: Callable[..., Any], cls: Any, config: Any, **kwargs: Any) -> Any:
+    def from_config(original: Callable[..., object], cls: Any, config: PreTrainedConfig, **kwargs: object) -> Any:
         _without_gpu_options(seen, kwargs)
         return original(cls, config, **kwargs)
 
@@ -84,7 +90,7 @@ def _note_origins(seen: Observations, model: Any, loading: dict[str, Any]) -> No
         seen.loaded[weight] = name not in random
 
 
-def _is_gpu_attention(seen: Observations, name: Any) -> bool:
+def _is_gpu_attention(seen: Observations, name: object) -> bool:
     if not (isinstance(name, str) and ("flash" in name or "flex" in name)):
         return False
     seen.asked.attention = name
@@ -92,7 +98,7 @@ def _is_gpu_attention(seen: Observations, name: Any) -> bool:
     return True
 
 
-def _without_gpu_options(seen: Observations, kwargs: dict[str, Any]) -> bool:
+def _without_gpu_options(seen: Observations, kwargs: dict[str, object]) -> bool:
     """Whether the model was to be quantized."""
     placement = {name: kwargs.pop(name, None) for name in _PLACEMENT}["device_map"]
     if placement not in (None, "cpu"):
@@ -111,7 +117,7 @@ def _without_gpu_options(seen: Observations, kwargs: dict[str, Any]) -> bool:
     return quantized
 
 
-def _shrunken(cls: Any, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _shrunken(cls: Any, name: object, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
     dtype = kwargs.pop("dtype", None) or kwargs.pop("torch_dtype", None)
     config = copy.deepcopy(kwargs.pop("config", None))
     if not isinstance(config, transformers.PretrainedConfig):
@@ -123,7 +129,7 @@ def _shrunken(cls: Any, name: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
     return model.eval()
 
 
-def _shrink(config: Any) -> None:
+def _shrink(config: PreTrainedConfig) -> None:
     """The vocabulary, the positions, the depth and the size of a head stay, since scripts and rules depend on them."""
     for part in vars(config).values():
         if isinstance(part, transformers.PretrainedConfig):
@@ -146,7 +152,9 @@ def _shrink(config: Any) -> None:
 def _fresh_adapters(hooks: Hooks, peft: ModuleType) -> None:
     """A saved adapter does not fit the shrunken model."""
 
-    def from_pretrained(original: Any, cls: Any, model: Any, model_id: Any, *args: Any, **kwargs: Any) -> Any:
+    def from_pretrained(
+        original: object, cls: Any, model: object, model_id: object, *args: object, **kwargs: object
+    ) -> Any:
         config = peft.PeftConfig.from_pretrained(model_id)
         config.inference_mode = not kwargs.get("is_trainable", False)
         return peft.get_peft_model(model, config)

@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -42,7 +43,7 @@ class Weighed:
     reached: bool = field(default=False, kw_only=True)
     """A gradient came back, through this loss or past it."""
 
-    def listen_to(self, loss: Any, output: Any = None) -> None:
+    def listen_to(self, loss: Any, output: object = None) -> None:
         if torch.is_tensor(loss) and loss.requires_grad:
             self.has_loss = True
             loss.register_hook(lambda gradient: vars(self).update(weight=gradient, reached=True))
@@ -51,7 +52,7 @@ class Weighed:
                 tensor.register_hook(lambda gradient: setattr(self, "reached", True))
 
 
-def _leaves(output: Any) -> list[Any]:
+def _leaves(output: Any) -> list[object]:
     parts = output.values() if isinstance(output, Mapping) else output
     return [leaf for part in parts for leaf in _leaves(part)] if isinstance(output, Mapping | tuple) else [output]
 
@@ -92,7 +93,7 @@ class CallRecorder(TorchFunctionMode):
         self.on_call: Callable[[Any], None] = lambda model: None
         self.on_backward: Callable[[], None] = lambda: None
         self.before_backward: Callable[[], None] = lambda: None
-        self.on_decoder_labels: Callable[[Any, torch.Tensor], None] = lambda model, labels: None
+        self.on_decoder_labels: Callable[[object, torch.Tensor], None] = lambda model, labels: None
         """For an encoder-decoder that reads something other than text."""
         self.trace = PassTrace()
         self._dropouts: dict[int, list[Any]] = {}
@@ -122,12 +123,12 @@ class CallRecorder(TorchFunctionMode):
             self._dropouts[id(model)] = [one for one in model.modules() if isinstance(one, torch.nn.Dropout) and one.p]
         return any(layer.training for layer in layers) if (layers := self._dropouts[id(model)]) else None
 
-    def _call(self, original: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, original: Callable[..., object], module: nn.Module, *args: object, **kwargs: object) -> Any:
         if self.faking:
             return self._recorded(original, module, args, kwargs)
         return self.trace.call(module, args, kwargs, lambda: self._recorded(original, module, args, kwargs))
 
-    def _recorded(self, original: Callable[..., Any], module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _recorded(self, original: Callable[..., Any], module: object, args: Any, kwargs: dict[str, Any]) -> object:
         if self.paused:
             return original(module, *args, **kwargs)
         if not is_stock(module):
@@ -148,7 +149,7 @@ class CallRecorder(TorchFunctionMode):
         self.trace.encoded = None if self.faking else scores_of(output)
         return output
 
-    def _answer(self, call: Call, forward: Callable[[], Any]) -> Any:
+    def _answer(self, call: Call, forward: Callable[[], object]) -> object:
         if self.faking and (output := self._zeros.output(call.model, call.inputs)) is not None:
             return output
         try:
@@ -187,7 +188,7 @@ class CallRecorder(TorchFunctionMode):
                     self.crashed(error)
             self.on_backward()
 
-    def _loss(self, loss: Loss, compute: Callable[[], Any]) -> Any:
+    def _loss(self, loss: Loss, compute: Callable[[], object]) -> Any:
         loss.batch = self.batch
         self.losses.append(loss)
         value = None
@@ -203,7 +204,7 @@ class CallRecorder(TorchFunctionMode):
         return value
 
 
-def _named(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def _named(module: Any, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, object]:
     if not args:
         return kwargs
     names = list(inspect.signature(module.forward).parameters)
@@ -241,7 +242,7 @@ _KEEP_THE_SHAPE = (
 class FakeOutputs:
     def __init__(self) -> None:
         self._zeros: dict[tuple[Any, Any], torch.Tensor] = {}
-        self._probes: dict[tuple[Any, ...], list[Any]] = {}
+        self._probes: dict[tuple[object, ...], list[object]] = {}
 
     def output(self, model: Any, inputs: dict[str, Any]) -> Any:
         """None where the shapes cannot be told."""
@@ -258,7 +259,7 @@ class FakeOutputs:
         output = type(small)(**fields)
         return output if inputs.get("return_dict", without_adapter(model).config.return_dict) else output.to_tuple()
 
-    def shortcut(self, function: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    def shortcut(self, function: Any, args: Any, kwargs: dict[str, object]) -> torch.Tensor | None:
         """The result of an operation that would otherwise fill memory with zeros."""
         argmax = function in (torch.argmax, torch.Tensor.argmax)
         if not ((argmax or function in _KEEP_THE_SHAPE) and args and self._holds(args[0])):
@@ -272,7 +273,7 @@ class FakeOutputs:
     def _holds(self, tensor: torch.Tensor) -> bool:
         return any(tensor.data_ptr() == zero.data_ptr() for zero in self._zeros.values())
 
-    def _probe(self, model: Any, inputs: dict[str, Any]) -> list[Any]:
+    def _probe(self, model: Any, inputs: dict[str, object]) -> list[Any]:
         flags = {name: True for name in _FLAGS if inputs.get(name)}
         key = (id(model), *flags)
         if key not in self._probes:
@@ -295,7 +296,7 @@ class FakeOutputs:
         return self._zeros[key].expand(shape)
 
 
-def _tiny_pass(model: Any, sizes: tuple[int, int, int], flags: dict[str, bool]) -> Any:
+def _tiny_pass(model: Any, sizes: tuple[int, int, int], flags: dict[str, bool]) -> object:
     base = without_adapter(model)
     rows, length, decoder_length = sizes
     ids = torch.full((rows, length), 5, device=base.device)

@@ -47,7 +47,7 @@ class LoopWatch:
         self._rehearsal = LoopRehearsal(seen, self.recorder, self._stepped)
         self._epoch_over = self._whole_run = self._in_a_loop = False
         self._loops: list[Loop] = []
-        self._forward_lines: dict[Any, int] = {}
+        self._forward_lines: dict[object, int] = {}
         self._end_tracing: Callable[[], None] = lambda: None
         self._steps = self._real_steps = self._batch = 0
         self._served: LentBatch | None = None
@@ -192,7 +192,7 @@ class LoopWatch:
         self._steps = 0
         self._rehearsal.restart()
 
-    def _trained(self, call: Call | None) -> Any:
+    def _trained(self, call: Call | None) -> object:
         """A frozen backbone may well serve a head that is trained."""
         learning = any(parameter.grad is not None for parameter in held_by(self._optimizers))
         return None if call is None or learning else call.model

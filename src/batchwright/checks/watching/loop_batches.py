@@ -70,7 +70,7 @@ class Loaders:
         for kind in (DataLoader, DataLoaderShard, DataLoaderDispatcher):
             hooks.wrap(kind, "__iter__", iterate)
 
-    def _made(self, original: Callable[..., Any], loader: Any, *args: Any, **kwargs: Any) -> None:
+    def _made(self, original: Callable[..., Any], loader: Any, *args: object, **kwargs: object) -> None:
         original(loader, *args, **kwargs)
         caller = next(frame for frame in frames() if not frame.f_globals["__name__"].startswith("batchwright."))
         if is_users(caller.f_code.co_filename):
@@ -81,7 +81,9 @@ class Loaders:
             self._splits[loader] = Split.of_loader("train", loader, **places)
             self._late += [self._splits[loader]] * self.closed
 
-    def _prepared(self, original: Callable[..., Any], accelerator: Any, loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepared(
+        self, original: Callable[..., Any], accelerator: Any, loader: Any, *args: object, **kwargs: object
+    ) -> Any:
         prepared = original(accelerator, loader, *args, **kwargs)
         if loader in self._splits:
             self._splits[prepared] = self._splits[loader]

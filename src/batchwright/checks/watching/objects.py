@@ -1,8 +1,10 @@
 """Check a Trainer, or a model and a data loader, from inside the user's own program."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import Trainer
@@ -26,10 +28,14 @@ from batchwright.checks.watching.tokenization import watch_tokenizers
 from batchwright.checks.watching.trainer import examine_trainer, note_places
 from batchwright.errors import BatchwrightError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 _USAGE = "Call check(trainer), or check(model=model, dataloader=loader, tokenizer=tokenizer)."
 
 
-def check_objects(options: CheckOptions, *, trainer: Any, model: Any, loader: Any, tokenizer: Any) -> Report:
+def check_objects(
+    options: CheckOptions, *, trainer: Any, model: Any, loader: object, tokenizer: PreTrainedTokenizerBase
+) -> Report:
     if trainer is None and (model is None or loader is None):
         raise BatchwrightError("There is nothing to check.", _USAGE)
     if trainer is not None and not (isinstance(trainer, Trainer) and model is None and loader is None):
@@ -56,7 +62,7 @@ def check_objects(options: CheckOptions, *, trainer: Any, model: Any, loader: An
 _REAL_STEPS = 2
 
 
-def examine_loader(seen: Observations, model: Any, loader: Any) -> None:
+def examine_loader(seen: Observations, model: Any, loader: object) -> None:
     profile = seen.use_model(model)
     first = list[Fetched]()
     split = Split.of_loader("train", getattr(loader, "base_dataloader", loader), place=seen.lines.train_rows)

@@ -76,7 +76,7 @@ def call_on_leaving(loop: Loop, leave: Callable[[], None]) -> Callable[[], None]
     before = sys.gettrace()
     handling = sys.exc_info()[1]
 
-    def trace(frame: FrameType, event: str, argument: Any) -> Any:
+    def trace(frame: FrameType, event: str, argument: object) -> Any:
         outside = event == "line" and frame.f_lineno not in loop.lines and sys.exc_info()[1] is handling
         returns = event == "return" and dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
         if outside or returns:

@@ -26,16 +26,22 @@ _ROWS_REMADE = 16
 
 
 def watch_tokenizers(hooks: Hooks, seen: Observations) -> None:
-    def note_tokenizer(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> None:
+    def note_tokenizer(
+        original: Callable[..., object], tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+    ) -> None:
         original(tokenizer, *args, **kwargs)
         seen.tokenizers[:] = [*seen.tokenizers[-3:], tokenizer]
 
-    def note_texts(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def note_texts(
+        original: Callable[..., object], tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+    ) -> object:
         encoded = original(tokenizer, *args, **kwargs)
         _note_texts(seen, tokenizer, args, kwargs, encoded)
         return encoded
 
-    def lend_pad_token(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def lend_pad_token(
+        original: Callable[..., object], tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+    ) -> object:
         try:
             return original(tokenizer, *args, **kwargs)
         except ValueError as error:
@@ -55,7 +61,7 @@ def watch_tokenizers(hooks: Hooks, seen: Observations) -> None:
 
 
 def _note_texts(
-    seen: Observations, tokenizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: Any
+    seen: Observations, tokenizer: PreTrainedTokenizerBase, args: tuple[Any, ...], kwargs: dict[str, Any], encoded: Any
 ) -> None:
     texts = args[0] if args else kwargs.get("text") or kwargs.get("text_target")
     texts = [texts] if isinstance(texts, str) else texts
@@ -112,7 +118,7 @@ def _note_answers(seen: Observations, first: list[str], second: list[str]) -> No
                 seen.answers.setdefault(question, set()).update(_strings(answer))
 
 
-def _strings(value: Any) -> list[str]:
+def _strings(value: object) -> list[str]:
     if isinstance(value, Mapping):
         return _strings(value.get("text"))
     if isinstance(value, list):
@@ -132,7 +138,9 @@ def _lengths(encoded: Any) -> list[int]:
 def without_padding() -> Iterator[None]:
     """Every tokenizer ignores requests to pad."""
 
-    def unpadded(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+    def unpadded(
+        original: Callable[..., object], tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+    ) -> object:
         return original(tokenizer, *args, **kwargs | {"padding": False})
 
     with Hooks() as hooks:
@@ -140,11 +148,11 @@ def without_padding() -> Iterator[None]:
         yield
 
 
-def _no_bar(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _no_bar(original: Callable[..., object], *args: object, **kwargs: object) -> object:
     return original(*args, **kwargs | {"disable": True})
 
 
-def _unhashed(settings: dict[str, Any]) -> dict[str, Any]:
+def _unhashed(settings: dict[str, object]) -> dict[str, object]:
     """For a `map` that looks for no cache. To name its result, it would spend seconds hashing the tokenizer."""
     return settings | {"new_fingerprint": settings.get("new_fingerprint") or secrets.token_hex(8)}
 
@@ -155,7 +163,7 @@ def watch_maps(hooks: Hooks, seen: Observations) -> None:
     def texts_seen() -> int:
         return sum(calls.count for calls in seen.tokenizer_calls.values())
 
-    def watched_map(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched_map(original: Callable[..., Any], source: Any, *args: object, **kwargs: object) -> object:
         before = texts_seen()
         result = original(source, *args, **(kwargs if source.cache_files else _unhashed(kwargs)))
         settings = inspect.signature(original).bind(source, *args, **kwargs).arguments
@@ -180,7 +188,7 @@ def watch_maps(hooks: Hooks, seen: Observations) -> None:
             seen.remakers.append(lambda: replay(_ROWS_REMADE).with_format(None).to_list())
         return result
 
-    def watched_filter(original: Callable[..., Any], source: Any, *args: Any, **kwargs: Any) -> Any:
+    def watched_filter(original: Callable[..., Any], source: Any, *args: object, **kwargs: object) -> object:
         result = original(source, *args, **kwargs)
         if len(result) < len(source) and any(frame.f_globals["__name__"].startswith("trl.") for frame in frames()):
             seen.events.append(RowsDropped(len(source), len(result), str(here() or "")))
@@ -191,7 +199,7 @@ def watch_maps(hooks: Hooks, seen: Observations) -> None:
         hooks.wrap(module.Dataset, "map", watched_map)
         hooks.wrap(module.Dataset, "filter", watched_filter)
 
-    def watched_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def watched_load(original: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
         given = dict(zip(("path", "name"), args, strict=False)) | kwargs
         files = given.get("data_files")
         files = files.get("train") if isinstance(files, Mapping) else files

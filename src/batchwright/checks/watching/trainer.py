@@ -1,11 +1,13 @@
 """Check a Trainer: its own data loaders, its own training step and its own evaluation, and leave it as it was."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -32,11 +34,13 @@ from batchwright.deepspeed_config import ExpectedSettings
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 _TRIAL_TOKENS = 512
 _PAIRS_READ = 1000
 
 
-def examine_trainer(seen: Observations, trainer: Any) -> None:
+def examine_trainer(seen: Observations, trainer: Trainer) -> None:
     model = trainer.model
     with common.left_as_found(model), Hooks() as hooks:
         _find_tokenizer(seen, trainer)
@@ -75,14 +79,14 @@ def note_places(seen: Observations, call: CodeLine | None) -> None:
     lines.trainer = call
 
 
-def _find_tokenizer(seen: Observations, trainer: Any) -> None:
+def _find_tokenizer(seen: Observations, trainer: Trainer) -> None:
     given = getattr(trainer, "processing_class", None)
     candidates = (given, getattr(given, "tokenizer", None), getattr(trainer.data_collator, "tokenizer", None))
     known = (one for one in (seen.tokenizer, *candidates) if isinstance(one, transformers.PreTrainedTokenizerBase))
     seen.tokenizer = next(known, None)
 
 
-def _note_pairs(seen: Observations, trainer: Any) -> None:
+def _note_pairs(seen: Observations, trainer: Trainer) -> None:
     rows = trainer.train_dataset
     for ending in ("ids", "input_ids"):  # TRL has renamed them
         columns = [f"{side}_{ending}" for side in ("prompt", "chosen", "rejected")]
@@ -93,7 +97,7 @@ def _note_pairs(seen: Observations, trainer: Any) -> None:
             seen.covered(f"Both sides of the first {len(pairs):,} preference pairs.")
 
 
-def _as_in_training(seen: Observations, trainer: Any, hooks: Hooks) -> None:
+def _as_in_training(seen: Observations, trainer: Trainer, hooks: Hooks) -> None:
     """Do what `train` does before its first step, and undo it afterwards."""
     model = trainer.model
     args = trainer.args
@@ -145,7 +149,7 @@ def _first_batch(seen: Observations) -> list[Fetched]:
     return [first] if first and first.batch is not None and not seen.row_facts[0].faults else []
 
 
-def _small(seen: Observations, facts: RowFacts, fetched: Fetched) -> Any:
+def _small(seen: Observations, facts: RowFacts, fetched: Fetched) -> object:
     """Two rows of a large batch prove as much as all of them, and fit in a laptop's memory."""
     ids = fetched.batch.get("input_ids") if isinstance(fetched.batch, Mapping) else None
     if ids is None or len(fetched.rows) <= 2 or fetched.faults or ids.numel() <= _TRIAL_TOKENS:
@@ -154,7 +158,7 @@ def _small(seen: Observations, facts: RowFacts, fetched: Fetched) -> Any:
     return fetched.batch if smaller.error else smaller.batch
 
 
-def _try_training(seen: Observations, trainer: Any, stepper: Stepper, chosen: Sequence[Fetched]) -> None:
+def _try_training(seen: Observations, trainer: Trainer, stepper: Stepper, chosen: Sequence[Fetched]) -> None:
     facts = seen.row_facts[0]
     batches = [_small(seen, facts, fetched) for fetched in chosen] if common.is_safe(seen, facts) else []
     losses = []

@@ -1,10 +1,12 @@
 """A Trainer's splits, and the columns that it removes although the user's code needs them."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright.checks.events import RemovedColumnWanted
 from batchwright.checks.observations import Observations
@@ -13,8 +15,11 @@ from batchwright.checks.scanning.splits import Split
 from batchwright.checks.watching.trainer_step import Stepper
 from batchwright.model import upstream
 
+if TYPE_CHECKING:
+    from transformers import Trainer
 
-def open_splits(seen: Observations, trainer: Any, stepper: Stepper) -> Iterator[Split]:
+
+def open_splits(seen: Observations, trainer: Trainer, stepper: Stepper) -> Iterator[Split]:
     evals = trainer.eval_dataset
     several = isinstance(evals, dict) and all(
         not isinstance(value, list) or _has_rows(value) for value in evals.values()
@@ -35,7 +40,7 @@ def open_splits(seen: Observations, trainer: Any, stepper: Stepper) -> Iterator[
             return
 
 
-def _has_rows(values: list[Any]) -> bool:
+def _has_rows(values: list[object]) -> bool:
     return bool(values) and isinstance(values[0], Mapping)
 
 
@@ -73,10 +78,10 @@ def _needed_column(split: Split, stepper: Stepper) -> str | None:
     """Hand the collator and the loss dicts that note which absent keys are asked for."""
     if not split.dropped_columns or split.batch_size is None:
         return None
-    missed: list[Any] = []
+    missed: list[object] = []
 
     class Listening(dict[str, Any]):
-        def __missing__(self, key: str) -> Any:
+        def __missing__(self, key: str) -> object:
             missed.append(key)
             raise KeyError(key)
 
@@ -84,7 +89,7 @@ def _needed_column(split: Split, stepper: Stepper) -> str | None:
             missed.append(key)
             return super().__contains__(key)
 
-        def get(self, key: str, default: Any = None) -> Any:
+        def get(self, key: str, default: object = None) -> Any:
             return self[key] if key in self else default  # noqa: SIM401
 
         def pop(self, key: str, *default: Any) -> Any:

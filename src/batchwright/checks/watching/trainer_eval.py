@@ -1,7 +1,9 @@
 """Run a Trainer's evaluation, `compute_metrics` included, on a few batches of different widths."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -13,6 +15,9 @@ from batchwright.checks.hooks import Hooks
 from batchwright.checks.observations import Observations
 from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.errors import brief
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 
 def try_evaluation(seen: Observations, trainer: Any, facts: RowFacts, batches: list[Any]) -> None:
@@ -45,7 +50,7 @@ def try_evaluation(seen: Observations, trainer: Any, facts: RowFacts, batches: l
         seen.events.append(Evaluated(list(metrics), chooses_by))
 
 
-def _stock_evaluate(seen: Observations, trainer: Any, hooks: Hooks) -> Callable[[], Any]:
+def _stock_evaluate(seen: Observations, trainer: Trainer, hooks: Hooks) -> Callable[[], Any]:
     methods = (vars(cls)["evaluate"] for cls in type(trainer).__mro__ if "evaluate" in vars(cls))
     stock = next(method for method in methods if not written_by_user(method))
     if written_by_user(trainer.evaluate):
@@ -54,8 +59,12 @@ def _stock_evaluate(seen: Observations, trainer: Any, hooks: Hooks) -> Callable[
     return lambda: stock(trainer)
 
 
-def _guarded(seen: Observations, compute_metrics: Callable[..., Any], failures: list[Exception]) -> Callable[..., Any]:
-    def decode(original: Callable[..., Any], tokenizer: Any, *args: Any, **kwargs: Any) -> Any:
+def _guarded(
+    seen: Observations, compute_metrics: Callable[..., object], failures: list[Exception]
+) -> Callable[..., Any]:
+    def decode(
+        original: Callable[..., object], tokenizer: PreTrainedTokenizerBase, *args: object, **kwargs: object
+    ) -> Any:
         try:
             return original(tokenizer, *args, **kwargs)
         except Exception as error:
@@ -65,7 +74,7 @@ def _guarded(seen: Observations, compute_metrics: Callable[..., Any], failures: 
             seen.events.append(IgnoreIndexDecoded(brief(error), str(here())))
             return text
 
-    def guarded(*args: Any, **kwargs: Any) -> Any:
+    def guarded(*args: object, **kwargs: object) -> object:
         with Hooks() as hooks:
             for name in ("decode", "batch_decode"):
                 hooks.wrap(PreTrainedTokenizerBase, name, decode)
@@ -79,11 +88,11 @@ def _guarded(seen: Observations, compute_metrics: Callable[..., Any], failures: 
     return guarded
 
 
-def _has_ignore_index(ids: Any) -> bool:
+def _has_ignore_index(ids: object) -> bool:
     return any(map(_has_ignore_index, ids)) if isinstance(ids, list | tuple) else bool(np.any(np.asarray(ids) == -100))
 
 
-def _without_negatives(ids: Any) -> Any:
+def _without_negatives(ids: Any) -> object:
     return [_without_negatives(part) for part in ids] if np.iterable(ids) else max(int(ids), 0)
 
 

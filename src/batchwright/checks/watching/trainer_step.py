@@ -1,10 +1,12 @@
 """Run a Trainer's own training step: for real, with fake outputs, in micro-batches, or as if on several GPUs."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -23,6 +25,9 @@ from batchwright.checks.watching.common import note_decoder_labels
 from batchwright.model import upstream
 from batchwright.model.patching import evaluating
 
+if TYPE_CHECKING:
+    from transformers import Trainer
+
 
 class _Idle(torch.optim.SGD):
     """For a training step that calls the optimizer itself."""
@@ -35,7 +40,7 @@ class _Idle(torch.optim.SGD):
 
 
 class Stepper:
-    def __init__(self, seen: Observations, trainer: Any, hooks: Hooks) -> None:
+    def __init__(self, seen: Observations, trainer: Trainer, hooks: Hooks) -> None:
         self._seen = seen
         self._trainer = trainer
         self.recorder = CallRecorder(self._crashed)
@@ -71,7 +76,7 @@ class Stepper:
             line = CodeLine(method.__code__.co_filename, method.__code__.co_firstlineno)
             self._seen.events.append(OverrideWithoutItemCount(name, list(map(str, parameters)), str(line)))
 
-    def item_count(self, batches: list[Any]) -> Any:
+    def item_count(self, batches: list[object]) -> object:
         """What this version of Trainer passes as num_items_in_batch."""
         samples = self._trainer.get_batch_samples
         device = [self._trainer.args.device] if "device" in inspect.signature(samples).parameters else []
@@ -79,7 +84,7 @@ class Stepper:
             return samples(iter(batches), len(batches), *device)[1]
         return None
 
-    def step(self, batch: Any, count: Any) -> Any:
+    def step(self, batch: object, count: object) -> Any:
         trainer = self._trainer
         model = self._trainer.model
         halves = (
@@ -91,7 +96,7 @@ class Stepper:
         with torch.autocast(trainer.args.device.type, dtype=next(iter(halves))) if mixed else nullcontext():
             return trainer.training_step(model, same_kind(batch, batch) if isinstance(batch, Mapping) else batch, count)
 
-    def train(self, batch: Any) -> float | None:
+    def train(self, batch: object) -> float | None:
         """A real forward and backward pass. None if it crashes."""
         crashes = len(self._seen.step_crashes)
         count = self.item_count([batch])
@@ -118,12 +123,12 @@ class Stepper:
         call, losses = self.recorder.take()
         return None if call is None else view_of(seen.use_model(call.model), call.inputs, losses)
 
-    def _follow(self, batch: Any) -> None:
+    def _follow(self, batch: object) -> None:
         recorder = self.recorder
         if self.is_custom:
             self.pairing.add(tensors_in(batch), recorder.calls, recorder.losses, recorder.trace.take_pull())
 
-    def _as_trl_calls(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    def _as_trl_calls(self, batch: Mapping[str, object]) -> Mapping[str, object]:
         from_trl = self._trainer.compute_loss.__module__.startswith("trl")
         return {**batch, "use_cache": False} if from_trl and "position_ids" in batch else batch
 
@@ -184,14 +189,14 @@ class _Seen(Exception):
     pass
 
 
-def try_several_devices(seen: Observations, trainer: Any, stepper: Stepper, batch: Any) -> None:
+def try_several_devices(seen: Observations, trainer: Trainer, stepper: Stepper, batch: object) -> None:
     """Let the Trainer believe that it has N GPUs, and look at what it hands to the model."""
     devices = seen.options.processes or 1
     if devices == 1 or not isinstance(batch, Mapping) or not seen.uses_data_parallel:
         return
-    given: dict[str, Any] = {}
+    given: dict[str, object] = {}
 
-    def note(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def note(module: object, args: object, kwargs: dict[str, object]) -> None:
         given.update(kwargs)
         raise _Seen
 

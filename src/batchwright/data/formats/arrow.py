@@ -10,6 +10,7 @@ from typing import Any
 from batchwright.data import nesting
 from batchwright.data.files import DataFile
 from batchwright.data.rows import MOST_CHARACTERS, UNSPLIT, Parts, Place, Row, Rows, Table, beyond_limits, too_large
+from batchwright.data.values import Cell
 from batchwright.errors import BatchwrightError
 
 _PARQUET = b"PAR1"
@@ -51,7 +52,7 @@ def label_names(features: dict[str, Any]) -> dict[str, tuple[str, ...]]:
     return found
 
 
-def without_null_fields(value: Any) -> Any:
+def without_null_fields(value: Cell) -> Any:
     """Arrow gives every object the keys of all the others in its column. A tool call must not gain arguments so."""
     if isinstance(value, dict):
         return {key: without_null_fields(inner) for key, inner in value.items() if inner is not None}

@@ -137,14 +137,14 @@ def _outline(scanner: JsonScanner, depth: int) -> Any:
     return [item for index, (item, _) in enumerate(scanner.items()) if index == 0 or not isinstance(item, dict)]
 
 
-def _whole(scanner: JsonScanner, depth: int) -> Any:
+def _whole(scanner: JsonScanner, depth: int) -> object:
     """In pieces, as the limit on size is for a row and not for a column."""
     if scanner.peek() == "{" and depth < 2:
         return {key: _whole(scanner, depth + 1) for key in scanner.keys()}  # noqa: SIM118 - not a dict
     return [item for item, _ in scanner.items()] if scanner.peek() == "[" else scanner.value()[0]
 
 
-def _lists(outline: Any, path: Path = ()) -> Iterator[Path]:
+def _lists(outline: object, path: Path = ()) -> Iterator[Path]:
     """Where an object holds lists of rows."""
     if isinstance(outline, dict):
         for key, inner in outline.items():
@@ -157,7 +157,7 @@ def _lists(outline: Any, path: Path = ()) -> Iterator[Path]:
             yield path  # rows that are lists
 
 
-def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
+def _from_object(file: DataFile, outline: dict[str, object]) -> Parts:
     """The file is one object: a wrapper around rows, a table by columns, or a single row."""
     paths = list(_lists(outline))
     if file.reading.records:
@@ -185,11 +185,11 @@ def _from_object(file: DataFile, outline: dict[str, Any]) -> Parts:
     return {UNSPLIT: replace(table, notices=(*table.notices, notice))}
 
 
-def _along_records(file: DataFile, outline: Any, paths: list[Path]) -> Table:
+def _along_records(file: DataFile, outline: object, paths: list[Path]) -> Table:
     """Stream the first list on the path; the rest of the path is followed inside each of its items."""
     steps = nesting.steps_of(file.reading.records)
     passed = []
-    above: dict[str, Any] = {}
+    above: dict[str, object] = {}
     while steps and isinstance(outline, dict):
         if (key := names.find(outline, steps.pop(0))) is None:
             cure = _records_cure(paths) if paths else f"The fields there are: {', '.join(list(outline)[:20])}."

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from batchwright.data.rows import MOST_CHARACTERS, MOST_LEVELS, BadRow, Place, beyond_limits, too_deep, too_large
-from batchwright.data.values import TypedFloat
+from batchwright.data.values import Cell, TypedFloat
 
 DECODER = json.JSONDecoder(parse_float=TypedFloat, strict=False)
 _NOT_SPACE = re.compile(r"[^ \t\r\n\ufeff]")
@@ -23,7 +23,7 @@ def broken(place: Place, reason: str, text: str, position: int) -> BadRow:
     return BadRow(place, f"broken JSON ({reason.removesuffix(' at').lower()}) near {near!r}", cure)
 
 
-def nested_too_deep(value: Any, text: str, start: int, end: int, place: Place) -> BadRow | None:
+def nested_too_deep(value: Cell, text: str, start: int, end: int, place: Place) -> BadRow | None:
     brackets = text.count("[", start, end) + text.count("{", start, end)
     return beyond_limits(value, place) if brackets > MOST_LEVELS else None
 

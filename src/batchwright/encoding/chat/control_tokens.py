@@ -4,10 +4,12 @@ Each gets a `BREAK` after its first character. The template copies it like any c
 more, and `ChatCodec` tokenizes the two sides apart.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright.data.conversations import END_THINK, THINK
 from batchwright.data.records import Conversation, Turn
@@ -16,13 +18,17 @@ from batchwright.encoding.chat.template import ANSWER, FOLLOW_UP, QUESTION, Chat
 from batchwright.encoding.codec import Codec
 from batchwright.encoding.encoder import Part, Unknown
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 BREAK = "\udfff"
 """A lone surrogate, which no row's text may hold."""
 _TAG = re.compile(r"[<\[].+[>\]]")
 
 
 class ControlTokens:
-    def __init__(self, tokenizer: Any, template: ChatTemplate, marks: Marks, stop_token_ids: Collection[int]) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, marks: Marks, stop_token_ids: Collection[int]
+    ) -> None:
         self._special = {
             token.content
             for token in tokenizer.added_tokens_decoder.values()
@@ -108,7 +114,7 @@ def _starts_of(tokens: Collection[str]) -> re.Pattern[str]:
     return re.compile(f"(?={any_of(tokens).pattern}).", re.DOTALL)
 
 
-def _with_texts_changed(value: Any, change: Callable[[str], str]) -> Any:
+def _with_texts_changed(value: object, change: Callable[[str], str]) -> Any:
     if isinstance(value, str):
         return change(value)
     if isinstance(value, list):

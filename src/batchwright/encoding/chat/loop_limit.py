@@ -1,7 +1,6 @@
 """Ends a chat template that would run for hours. It comes with the model, and Jinja's sandbox limits only one range."""
 
 from collections.abc import Iterable, Sized
-from typing import Any
 
 import jinja2
 from jinja2 import nodes
@@ -44,7 +43,7 @@ def _through_filter(items: nodes.Node) -> nodes.Filter:
 
 
 @jinja2.pass_context
-def _counted(context: jinja2.runtime.Context, items: Iterable[Any]) -> Iterable[Any]:
+def _counted(context: jinja2.runtime.Context, items: Iterable[object]) -> Iterable[object]:
     sized = items if isinstance(items, Sized) else list(items)
     context[STEPS_LEFT].take(1 + len(sized))
     return sized

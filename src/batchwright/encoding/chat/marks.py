@@ -5,16 +5,20 @@ a *unit*, has the same tokens wherever it stands, and a conversation needs each 
 prompts hold it. A mark that reaches into the text before it is found by experiment, and starts no unit.
 """
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterable
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 _NEVER = "(?!)"
 
 
 class Marks:
-    def __init__(self, tokenizer: Any, written: str) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, written: str) -> None:
         """`written`: the template's source and some of its output."""
         added = {
             token.content: number for number, token in tokenizer.added_tokens_decoder.items() if token.content.strip()
@@ -35,7 +39,7 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or _NEVER)
 
 
-def _starts_a_unit(mark: str, added: Iterable[str], tokenizer: Any) -> bool:
+def _starts_a_unit(mark: str, added: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> bool:
     beginnings = tuple(mark[:end] for end in range(1, len(mark)))
     if any(mark in other[1:] or other.endswith(beginnings) for other in added):
         return False

@@ -55,12 +55,12 @@ class Conditions:
             return False
         return not self.edges or not any(text[0] in self.edges or text[-1] in self.edges for text in texts)
 
-    def note(self, subject: Any, operation: str, *others: Any) -> Any:
+    def note(self, subject: object, operation: str, *others: object) -> object:
         if self.proven and operation not in _OF_ANY_VALUE:
             self.proven = self._allows(subject, operation, others)
         return subject
 
-    def _allows(self, subject: Any, operation: str, others: tuple[Any, ...]) -> bool:
+    def _allows(self, subject: object, operation: str, others: tuple[object, ...]) -> bool:
         if operation in ("in", "notin") and not _has_slot(subject):
             among = list(others[0]) if isinstance(others[0], dict) else others[0]
             return not _has_slot(among) or (isinstance(among, str) and self._avoid(among, subject))
@@ -85,7 +85,7 @@ class Conditions:
             return not hasattr(text, others[0])
         return operation == "string"
 
-    def _avoid(self, text: str, word: Any) -> bool:
+    def _avoid(self, text: str, word: object) -> bool:
         if not isinstance(word, str) or not word or word in "".join(m.group() for m in SLOT.finditer(text)):
             return False
         self.words.add(word)
@@ -118,14 +118,14 @@ class Watcher:
         finally:
             self._template.on_render = None
 
-    def _note(self, subject: Any, operation: str, *others: Any) -> Any:
+    def _note(self, subject: object, operation: str, *others: object) -> object:
         return self._conditions.note(subject, operation, *others)
 
 
 class _Reporting(NodeTransformer):
     """Pass the subject of each operation through the filter `watched`, along with the other operands."""
 
-    def generic_visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> nodes.Node:
+    def generic_visit(self, node: nodes.Node, *args: object, **kwargs: object) -> nodes.Node:
         if isinstance(node, nodes.Call) and isinstance(node.node, nodes.Getattr):
             method = node.node
             operands = _arguments(node)
@@ -174,10 +174,10 @@ def _arguments(node: nodes.Call | nodes.Filter | nodes.Test) -> list[nodes.Expr]
     return [copy.deepcopy(argument, _shared(node)) for argument in given if argument is not None]
 
 
-def _shared(node: nodes.Node) -> dict[int, Any]:
+def _shared(node: nodes.Node) -> dict[int, object]:
     """Keeps `deepcopy` from copying the environment that every node points to."""
     return {id(node.environment): node.environment}
 
 
-def _has_slot(value: Any) -> bool:
+def _has_slot(value: object) -> bool:
     return SLOT.search(value if isinstance(value, str) else repr(value)) is not None

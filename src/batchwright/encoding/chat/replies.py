@@ -10,10 +10,12 @@ its last added token is the end of the turn. Templates differ: some add EOS afte
 another token than earlier ones, and some end a turn only by opening the next.
 """
 
+from __future__ import annotations
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from os.path import commonprefix
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from batchwright.data.conversations import END_THINK, REASONING_FIELDS, THINK, reasoning_of
 from batchwright.data.records import Conversation
@@ -31,6 +33,9 @@ from batchwright.encoding.chat.template import (
     Tools,
 )
 from batchwright.errors import BatchwrightError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 @dataclass(frozen=True)
@@ -100,7 +105,7 @@ class Reply(NamedTuple):
 
 
 class Replies:
-    def __init__(self, template: ChatTemplate, tokenizer: Any) -> None:
+    def __init__(self, template: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> None:
         self.template = template
         self.sample = template.render([QUESTION, ANSWER, FOLLOW_UP], prompt=True)
         whole = template.render([QUESTION, ANSWER], prompt=False)

@@ -4,11 +4,13 @@ The compiled template is called directly, for two reasons: the date that it prin
 sees the same tokens, and the messages, which are plain data already, are not copied three times for each turn.
 """
 
+from __future__ import annotations
+
 import json
 from collections.abc import Callable, Sequence
 from datetime import date
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jinja2
 
@@ -19,6 +21,8 @@ from batchwright.family import Family
 from batchwright.model import upstream
 from batchwright.model.files.source import ModelSource
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 
@@ -49,14 +53,14 @@ class Refusal(Exception):
 class ChatTemplate:
     """One template, with the form of message that it was found to take."""
 
-    def __init__(self, source: str, special_tokens: dict[str, Any], day: date | None = None) -> None:
+    def __init__(self, source: str, special_tokens: dict[str, object], day: date | None = None) -> None:
         self.source = source
         self.compiled = _compile(source)
         self._variables = {**special_tokens, "documents": None}
         if day is not None:
             self._variables["strftime_now"] = lambda pattern: day.strftime(pattern)
         self._typed_parts = self._arguments_as_text = False
-        self.on_render: Callable[[dict[str, Any]], object] | None = None
+        self.on_render: Callable[[dict[str, object]], object] | None = None
         """Is shown the variables of each rendering."""
         self._find_forms()
 
@@ -118,7 +122,7 @@ def _compile(source: str) -> jinja2.Template:
     return compiled
 
 
-def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, Any]:
+def _with_arguments_as_text(call: dict[str, Any]) -> dict[str, object]:
     function = call["function"]
     if isinstance(function.get("arguments"), str):
         return call
@@ -173,5 +177,5 @@ def default_template(source: ModelSource) -> tuple[str, str]:
     return (start + body).strip(), notice
 
 
-def _adds_bos(tokenizer: Any) -> bool:
+def _adds_bos(tokenizer: PreTrainedTokenizerBase) -> bool:
     return bool(tokenizer("a")["input_ids"][0] == tokenizer.bos_token_id)

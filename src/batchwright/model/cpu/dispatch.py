@@ -1,7 +1,6 @@
 """Send a model's calls to the CPU kernels, without knowing its architecture."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -29,11 +28,11 @@ def use_cpu_kernels(patches: Patches, model: torch.nn.Module, device: torch.devi
         patches.wrap(functional, "scaled_dot_product_attention", _attention_call)
 
 
-def _linear_call(stock: _Stock, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def _linear_call(stock: _Stock, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return Linear.apply(input, weight, bias) if suits_onednn(input, weight) else stock(input, weight, bias)
 
 
-def _dropout_call(stock: _Stock, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+def _dropout_call(stock: _Stock, input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> object:
     if training and 0 < p < 1 and not inplace and input.is_cpu:
         return Dropout.apply(input, p)
     return stock(input, p, training, inplace)
@@ -49,7 +48,7 @@ def _attention_call(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
-) -> Any:
+) -> object:
     unfused = dropout_p > 0 or (attn_mask is not None and attn_mask.requires_grad)
     dtype = compute_dtype(value)
     if dtype == torch.bfloat16:  # the fused kernel's forward is fast, and its backward is not

@@ -41,12 +41,12 @@ def fuse_layers(patches: Patches, model: nn.Module) -> None:
             patches.wrap(source, "apply_rotary_pos_emb", _rotate)
 
 
-def _code(function: Any) -> Any:
+def _code(function: object) -> Any:
     code = getattr(function, "__code__", None)
     return code and (code.co_code, code.co_names, code.co_consts)
 
 
-def _rotation_code(source: Any) -> Any:
+def _rotation_code(source: object) -> Any:
     names = vars(source) if source else {}
     rotate = names.get("apply_rotary_pos_emb")
     if isinstance(rotate, nn.Module):  # the kernels package makes a layer of it
@@ -54,7 +54,7 @@ def _rotation_code(source: Any) -> Any:
     return _code(rotate) and (_code(rotate), _code(names.get("rotate_half")))
 
 
-def _norm(module: Any, hidden_states: Tensor) -> Any:
+def _norm(module: nn.Module, hidden_states: Tensor) -> Any:
     if not {hidden_states.dtype, module.weight.dtype} <= {torch.float32, torch.bfloat16}:
         return type(module).forward(module, hidden_states)
     return _RmsNorm.apply(hidden_states, module.weight, module.variance_epsilon)
@@ -71,7 +71,9 @@ def _plain_mlp(module: Any, stock: Callable[[Tensor], Tensor], hidden_states: Te
     return module.wo(module.dropout(module.act(module.wi(hidden_states))))
 
 
-def _rotate(stock: Callable[..., Any], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: Any, **how: Any) -> Any:
+def _rotate(
+    stock: Callable[..., object], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *more: object, **how: object
+) -> Any:
     if more or how or not q.is_cpu or cos.requires_grad or not q.shape[-1] == k.shape[-1] == cos.shape[-1]:
         return stock(q, k, cos, sin, *more, **how)
     return tuple(_Rotation.apply(states, *(t.unsqueeze(1).to(states.dtype) for t in (cos, sin))) for states in (q, k))

@@ -1,11 +1,13 @@
 """What this machine offers: its device, its precision and its memory."""
 
+from __future__ import annotations
+
 import os
 import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import psutil
 import torch
@@ -15,6 +17,8 @@ from batchwright.model import upstream
 from batchwright.model.device.device_memory import held_and_free_on_the_card
 from batchwright.options import Precision
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 DeviceKind = Literal["cpu", "cuda", "mps"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CUDA_BUILDS = "https://download.pytorch.org/whl/cu130"
@@ -121,7 +125,7 @@ def _unseen_card() -> tuple[str, ...]:
     )
 
 
-def choose_precision(requested: Precision | Literal["auto"], hardware: Hardware, config: Any) -> Precision:
+def choose_precision(requested: Precision | Literal["auto"], hardware: Hardware, config: PreTrainedConfig) -> Precision:
     if requested == "bf16" and hardware.device == "cuda" and not hardware.native_bf16:
         raise BatchwrightError(f"A {hardware.name} has no native bf16.", "Use --precision fp16 or fp32.")
     if requested != "auto":

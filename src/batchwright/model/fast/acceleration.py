@@ -180,7 +180,9 @@ class AcceleratedStack:
         self._output_type = type(output)
         return output
 
-    def _run_block(self, block: nn.Module, is_checkpointed: bool, draws: bool, /, *args: Any, **kwargs: Any) -> object:
+    def _run_block(
+        self, block: nn.Module, is_checkpointed: bool, draws: bool, /, *args: object, **kwargs: object
+    ) -> object:
         function = self._compiled.function_for(block, args, kwargs) if self._compiled else partial(plain_forward, block)
         if is_checkpointed:
             return recomputed(partial(function, **kwargs), *args, draws=draws)

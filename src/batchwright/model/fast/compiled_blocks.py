@@ -34,7 +34,7 @@ class CompiledBlocks:
         self._compiled = Compiled(plain_forward, compiler)
         self._tried: set[nn.Module] = set()
 
-    def function_for(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> BlockFunction:
+    def function_for(self, block: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> BlockFunction:
         """The block's forward for this call, and for its repeat under gradient checkpointing."""
         if block not in self._tried and torch.is_grad_enabled() and self._compiler.failure is None:
             self._tried.add(block)
@@ -52,7 +52,7 @@ class CompiledBlocks:
             upstream.leave_open(tensor, range(tensor.ndim))
         return self._compiled(block, states, *rest, **kwargs)
 
-    def _mismatch(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
+    def _mismatch(self, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, object]) -> str | None:
         gradient = partial(_gradient, block, args, kwargs)
         try:
             step = rounding_of(compute_dtype(args[0]), args[0].device)

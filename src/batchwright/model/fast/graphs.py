@@ -33,7 +33,7 @@ class Recorder(Protocol):
 
     def new_pool(self) -> object: ...
 
-    def record(self, work: Callable[[], None], pool: Any) -> Replay:
+    def record(self, work: Callable[[], None], pool: object) -> Replay:
         """`work` is not carried out."""
 
 

@@ -1,17 +1,22 @@
 """Ask the hub, or its cache, which version of a model a name stands for and which files that has."""
 
+from __future__ import annotations
+
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from batchwright.errors import BatchwrightError
 from batchwright.model.multimodal import file_of
+
+if TYPE_CHECKING:
+    from batchwright.model_types import ModelOrName
 
 
 class NotCachedError(BatchwrightError):
     """The hub cannot be asked whether a model has a file, and the cache does not know."""
 
 
-def pinned_commit(model: Any, revision: str) -> str:
+def pinned_commit(model: ModelOrName, revision: str) -> str:
     """A branch may move, between two files of a model or before a run is resumed."""
     if not isinstance(model, str | Path) or Path(model).is_dir():
         raise BatchwrightError("--revision chooses among the versions of a hub model, and this is none.", "Drop it.")

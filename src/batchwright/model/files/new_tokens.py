@@ -1,20 +1,28 @@
 """Give a tokenizer new tokens, and a model the rows for them."""
 
+from __future__ import annotations
+
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+    from batchwright.model_types import Model
 AddedTokens = Mapping[int, Sequence[int]]
 """Each token's id, with the ids whose mean its rows start from. With none, they start from the mean of all."""
 
 
-def with_tokens(tokenizer: Any, tokens: Sequence[str], rows: int | None) -> tuple[Any, AddedTokens]:
+def with_tokens(
+    tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str], rows: int | None
+) -> tuple[object, AddedTokens]:
     """A copy that reads each text as one token. `rows` is the number of the model's embeddings."""
     if any(not token.strip() for token in tokens):
         raise BatchwrightError("--add-tokens has a token that is empty or only white space.", "Give it in quotes.")
@@ -32,7 +40,7 @@ def with_tokens(tokenizer: Any, tokens: Sequence[str], rows: int | None) -> tupl
     }
 
 
-def add_to_tokenizer(tokenizer: Any, tokens: Sequence[str]) -> None:
+def add_to_tokenizer(tokenizer: PreTrainedTokenizerBase, tokens: Sequence[str]) -> None:
     """They are not special, so decoding keeps them. A word that is one token already must not split longer words."""
     from tokenizers import AddedToken
 
@@ -40,7 +48,7 @@ def add_to_tokenizer(tokenizer: Any, tokens: Sequence[str]) -> None:
     tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in new])
 
 
-def add_rows(model: Any, tokens: AddedTokens) -> None:
+def add_rows(model: Model, tokens: AddedTokens) -> None:
     """A new token starts out meaning what its pieces meant, and no seed has a say in that."""
     if not tokens:
         return
@@ -56,7 +64,7 @@ def add_rows(model: Any, tokens: AddedTokens) -> None:
 
 
 @contextmanager
-def rows_restored(model: Any, tokens: AddedTokens) -> Iterator[None]:
+def rows_restored(model: Model, tokens: AddedTokens) -> Iterator[None]:
     """For a loaded model that a run must leave as it came."""
     size = len(model.get_input_embeddings().weight)
     spare = [token for token in tokens if token < size]
@@ -69,7 +77,7 @@ def rows_restored(model: Any, tokens: AddedTokens) -> Iterator[None]:
             tensor[spare] = rows.to(tensor)
 
 
-def _resize(model: Any, size: int) -> None:
+def _resize(model: Model, size: int) -> None:
     if size != len(model.get_input_embeddings().weight):
         embedding = model.get_input_embeddings()
         # transformers resizes the parameter in place, while any graph that the caller still holds pins its old shape.
@@ -78,7 +86,7 @@ def _resize(model: Any, size: int) -> None:
             model.resize_token_embeddings(size, mean_resizing=False)
 
 
-def _by_token(model: Any) -> list[torch.Tensor]:
+def _by_token(model: Model) -> list[torch.Tensor]:
     """The embeddings, the projection and its bias, each once."""
     plain = without_adapter(model)
     projection = plain.get_output_embeddings()

@@ -1,8 +1,10 @@
 """Load a model's config and tokenizer, or say why they cannot be loaded."""
 
+from __future__ import annotations
+
 import json
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import TYPE_CHECKING
 
 from batchwright.errors import BatchwrightError, first_line
 from batchwright.model.files.adapter import Adapter, adapter_tensor_names
@@ -11,6 +13,8 @@ from batchwright.model.files.quantization import gguf_refusal
 from batchwright.model.multimodal import config_that_names, is_multimodal
 from batchwright.run.folder import RunFolder
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 _TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
 
 
@@ -20,10 +24,10 @@ def tokenizer_home(name: str) -> str:
     return adapter.base if is_bare and (adapter := Adapter.at(name)) else name
 
 
-def load_config(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def load_config(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:
     from transformers import AutoConfig
 
-    def load(source: str, revision: str | None) -> Any:
+    def load(source: str, revision: str | None) -> object:
         return AutoConfig.from_pretrained(source, revision=revision, trust_remote_code=trust_remote_code)
 
     try:
@@ -41,7 +45,7 @@ def load_config(name: str, revision: str | None, trust_remote_code: bool) -> Any
     return config_that_names(adapter_tensor_names(name, revision), config) if is_multimodal(config) else config
 
 
-def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> Any:
+def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
     absent = BatchwrightError(f"{name} holds no tokenizer.", "Save one there with tokenizer.save_pretrained().")

@@ -1,8 +1,10 @@
 """Weights in fewer than 16 bits: how a checkpoint holds them, what they take, and which cannot be used."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -12,6 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from batchwright.errors import BatchwrightError, require
 from batchwright.run.folder import RunFolder
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from batchwright.model_types import Model
 USE_THE_ORIGINAL = "Give the model that it was made from; --lora 16 --four-bit trains that in little memory."
 
 
@@ -24,7 +30,7 @@ class Quantization:
     """Patterns for the layers that stay whole. None means the head."""
 
     @classmethod
-    def of(cls, config: Any) -> "Quantization | None":
+    def of(cls, config: PreTrainedConfig) -> Quantization | None:
         stored = getattr(config, "quantization_config", None)
         if stored is None:
             return None
@@ -41,7 +47,7 @@ class Quantization:
         skipped = stored.get("llm_int8_skip_modules") or stored.get("modules_to_not_convert")
         return cls(method, size, tuple(skipped) if skipped else None)
 
-    def packed_layers(self, model: Any) -> list[Any]:
+    def packed_layers(self, model: Model) -> list[Any]:
         """Only linear layers are packed: never embeddings, nor experts that share one tensor."""
         from transformers.quantizers.quantizers_utils import should_convert_module
 
@@ -61,7 +67,7 @@ class Quantization:
 FOUR_BIT = Quantization("bitsandbytes", 0.5 + 1 / 64 + 4 / (64 * 256))
 
 
-def four_bit_config(dtype: torch.dtype, spared: list[str] | None = None) -> Any:
+def four_bit_config(dtype: torch.dtype, spared: list[str] | None = None) -> object:
     """`spared` names the modules that stay whole. None leaves that to transformers, which spares the output layer."""
     require("bitsandbytes", package="bitsandbytes", purpose="4-bit loading")
     return transformers.BitsAndBytesConfig(

@@ -1,12 +1,14 @@
 """Where a model comes from, and all that is known of it before its weights are read."""
 
+from __future__ import annotations
+
 import copy
 import hashlib
 import json
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from batchwright.errors import BatchwrightError
 from batchwright.family import Family
@@ -25,6 +27,10 @@ from batchwright.run.record import RunRecord
 from batchwright.run_files import RECORD
 from batchwright.writing import expand_home
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from batchwright.model_types import ModelOrName, TokenizerOrName
 # Relative positions set no hard limit, but T5's quality and cost past this length are poor.
 _RELATIVE_SOURCE_LIMIT = 1024
 _REMEMBERED_RUN = "_batchwright_run"
@@ -35,8 +41,8 @@ class ModelSource:
     """A hub name, a folder (an adapter's or a run's too), or a model that is loaded already."""
 
     name: str
-    config: Any
-    tokenizer: Any
+    config: PreTrainedConfig
+    tokenizer: PreTrainedTokenizerBase
     loaded: Any = None
     """The caller's own model, which is used in place."""
     revision: str | None = None
@@ -50,13 +56,13 @@ class ModelSource:
     @classmethod
     def open(
         cls,
-        model: Any,
-        tokenizer: Any = None,
+        model: ModelOrName,
+        tokenizer: TokenizerOrName | None = None,
         *,
         revision: str | None = None,
         trust_remote_code: bool = False,
         follow_tokenizer_file: bool = True,
-    ) -> "ModelSource":
+    ) -> ModelSource:
         """`tokenizer` is a name or a loaded one. Left out, it is the one saved with the model."""
         model = expand_home(model) if isinstance(model, str | Path) else model
         revision = revision and pinned_commit(model, revision)
@@ -80,13 +86,14 @@ class ModelSource:
         notices: tuple[str, ...] = ()
         if isinstance(tokenizer, str | Path):
             home = expand_home(tokenizer)
-            tokenizer = automatic = load_tokenizer(home, own_revision, trust_remote_code)
-            if follow_tokenizer_file and (tokenizer := follow_its_file(automatic, home, own_revision)) is not automatic:
+            opened = automatic = load_tokenizer(home, own_revision, trust_remote_code)
+            if follow_tokenizer_file and (opened := follow_its_file(automatic, home, own_revision)) is not automatic:
                 notices = (
                     f"AutoTokenizer gives other tokens than the tokenizer.json of {home}, so the file is followed.",
                 )
-            if not tokenizer.chat_template and is_multimodal(config):
-                tokenizer.chat_template = processor_template(home, own_revision)
+            if not opened.chat_template and is_multimodal(config):
+                opened.chat_template = processor_template(home, own_revision)
+            tokenizer = opened
         family_of(config)  # refuses a model that is not for text
         return cls(
             name=name,
@@ -101,8 +108,8 @@ class ModelSource:
 
     @classmethod
     def as_asked(
-        cls, model: Any, tokenizer: Any, options: DataOptions, *, follow_tokenizer_file: bool = True
-    ) -> "ModelSource":
+        cls, model: ModelOrName, tokenizer: TokenizerOrName, options: DataOptions, *, follow_tokenizer_file: bool = True
+    ) -> ModelSource:
         """With the revision, the trust and the new tokens that the options give."""
         source = cls.open(
             model,
@@ -123,7 +130,7 @@ class ModelSource:
             )
         return source
 
-    def reference_for(self, options: DataOptions) -> "ModelSource | None":
+    def reference_for(self, options: DataOptions) -> ModelSource | None:
         """The model that --reference names, which must read this one's tokens."""
         if options.reference is None:
             return None
@@ -135,7 +142,7 @@ class ModelSource:
             )
         return replace(other, tokenizer=self.tokenizer)
 
-    def began_with(self) -> "ModelSource | None":
+    def began_with(self) -> ModelSource | None:
         """The model that its run began with, or that an adapter with no run lies on. None where that is not known."""
         record = self.record
         trust = self.trust_remote_code
@@ -162,7 +169,7 @@ class ModelSource:
         )
         return replace(start, tokenizer=self.tokenizer)
 
-    def with_its_own_head(self) -> "ModelSource":
+    def with_its_own_head(self) -> ModelSource:
         """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
         if self.loaded is None:
             return self
@@ -210,7 +217,7 @@ class ModelSource:
         """By id. Every config has some, with or without a head."""
         return tuple(str(label) for _, label in sorted(self.config.id2label.items()))
 
-    def json_file(self, path: str) -> Any:
+    def json_file(self, path: str) -> object:
         """None only where the model is known to lack that file."""
         for home, revision in self.homes.items():
             if found := file_of(home, path, revision) or unless_absent(home, path, revision):

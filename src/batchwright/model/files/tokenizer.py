@@ -4,11 +4,16 @@
 has. The model learned the file's tokens, and other programs follow the file.
 """
 
+from __future__ import annotations
+
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from batchwright.model import upstream
 
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerBase
 TRAINED_ON_CHATS = "batchwright_trained_on_chats"
 """A key of tokenizer_config.json. Other trainers save that file again, though they drop the run's record."""
 _FILE = "tokenizer.json"
@@ -23,7 +28,9 @@ _TRIALS = (
 )
 
 
-def follow_its_file(tokenizer: Any, name: str, revision: str | None = None) -> Any:
+def follow_its_file(
+    tokenizer: PreTrainedTokenizerBase, name: str, revision: str | None = None
+) -> PreTrainedTokenizerBase:
     """Gives `AutoTokenizer`'s tokenizer or, if their ids differ, one that reads tokenizer.json as it is."""
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
@@ -61,7 +68,7 @@ def jinja_literal(text: str) -> str:
     return '"' + text.translate(str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r"})) + '"'
 
 
-def _ids(backend: Any, texts: Sequence[str]) -> list[list[int]]:
+def _ids(backend: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     backend.no_truncation()
     backend.no_padding()
     return [encoding.ids for encoding in backend.encode_batch(list(texts), add_special_tokens=False)]

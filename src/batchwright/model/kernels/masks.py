@@ -124,7 +124,7 @@ class StreamMask:
     def key_offsets(self) -> Offsets:
         return self.scope.key_offsets(cross=self.cross)
 
-    def __getitem__(self, index: Any) -> "StreamMask":
+    def __getitem__(self, index: object) -> "StreamMask":
         """Gemma 4 slices its masks to the queries whose logits are kept, which here are all of them."""
         parts = index if isinstance(index, tuple) else (index,)
         if not all(isinstance(part, slice) and part in (slice(None), slice(0, None)) for part in parts):
@@ -175,7 +175,7 @@ def _sliding_reach(rule: MaskRule, window: int) -> Reach | None:
     )
 
 
-def _structure(part: Any) -> Any:
+def _structure(part: object) -> object:
     if isinstance(part, FunctionType):
         return part.__code__, [_structure(cell.cell_contents) for cell in part.__closure__ or ()]
     if isinstance(part, tuple):

@@ -4,10 +4,12 @@ Autograd gives each weight a new gradient in every pass, and then adds it to the
 so large that this costs time and memory, so the head and the embedding add to `grad` themselves.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +17,9 @@ from torch import Tensor, nn
 from batchwright.model import upstream
 from batchwright.model.anatomy import compute_dtype, embeddings
 from batchwright.model.patching import Patches
+
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 
 
 @dataclass(frozen=True)
@@ -44,7 +49,7 @@ def gradient_so_far(weight: Tensor) -> Tensor:
     return weight.grad
 
 
-def embed_in_place(patches: Patches, model: Any) -> None:
+def embed_in_place(patches: Patches, model: Model) -> None:
     """On a CPU only: on a GPU, `index_add_` sums in an order that varies."""
     for layer in embeddings(model):
         plain = type(layer) is nn.Embedding and not (layer.max_norm or layer.scale_grad_by_freq or layer.sparse)
@@ -52,7 +57,7 @@ def embed_in_place(patches: Patches, model: Any) -> None:
             patches.wrap(layer, "forward", partial(_embed, layer))
 
 
-def _embed(layer: nn.Embedding, run: Callable[[Tensor], Tensor], input: Tensor) -> Any:
+def _embed(layer: nn.Embedding, run: Callable[[Tensor], Tensor], input: Tensor) -> object:
     return _Embedded.apply(layer.weight, layer, run, input)
 
 

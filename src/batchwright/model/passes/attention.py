@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 
 from batchwright.model import upstream
@@ -28,7 +28,12 @@ def attend_over(patches: Patches, configs: Sequence[PreTrainedConfig], scope: St
 
 
 def _mask(
-    *, config: Any, mask_function: MaskRule, device: Any, local_size: int | None = None, **other: Any
+    *,
+    config: PreTrainedConfig,
+    mask_function: MaskRule,
+    device: torch.device,
+    local_size: int | None = None,
+    **other: object,
 ) -> StreamMask:
     # transformers asks for vmap where a model adds rules of its own to the window.
     window = None if other.get("use_vmap") else local_size
@@ -36,7 +41,7 @@ def _mask(
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
     """[1, heads, T, head size] each, to [1, T, heads, head size]."""
     mask = attention_mask

@@ -6,11 +6,13 @@ probability. The shares have no gradient. So once they are known for the step, e
 Shapes: E experts; N positions that a pass computes.
 """
 
+from __future__ import annotations
+
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,6 +22,8 @@ from batchwright.batching.layouts import MicroBatch
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import on_device, without_adapter
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 ROUTER_LOGITS = "output_router_logits"
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 
@@ -30,7 +34,7 @@ class Balancing:
     experts_per_token: int
 
     @classmethod
-    def of(cls, model: Any) -> "Balancing | None":
+    def of(cls, model: Model) -> Balancing | None:
         """None unless transformers would add such a loss, which it does where the config asks for router logits."""
         model = without_adapter(model)
         config = model.config.get_text_config()

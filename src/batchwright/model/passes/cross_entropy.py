@@ -5,11 +5,13 @@ computed twice. Backward only scales what forward left. A CPU works through a ch
 a run compiles, a chunk's softmax and its gradient are one kernel.
 """
 
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from batchwright.model import upstream
 from batchwright.model.anatomy import compute_dtype
@@ -18,6 +20,8 @@ from batchwright.model.fast.compiler import Compiled, Compiler
 from batchwright.model.passes.accumulation import StepSoFar, gradient_so_far, takes_gradient_in_place
 from batchwright.model.passes.trained_rows import TrainedRows
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 _CHUNK_LOGITS = {"cpu": 2**25}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
 _FUSED_CHUNK_LOGITS = 2**28
@@ -35,7 +39,7 @@ class LogitRule:
     cap: float | None = None
 
     @classmethod
-    def of(cls, model: Any) -> "LogitRule":
+    def of(cls, model: Model) -> LogitRule:
         """Read from the config; the probe checks it against the model's own code."""
         config = model.config.get_text_config()
 
@@ -54,7 +58,7 @@ class LogitRule:
         return logits if self.cap is None else logits.div_(self.cap).tanh_().mul_(self.cap)
 
 
-def is_linear(projection: Any) -> bool:
+def is_linear(projection: object) -> bool:
     """Whether `weight`, `bias` and some trained rows are all there is to it."""
     return type(plain_layer(projection)) is torch.nn.Linear
 
@@ -85,7 +89,7 @@ class FusedSoftmax:
 
 def chunked_cross_entropy(
     hidden: Tensor,
-    projection: Any,
+    projection: nn.Module,
     targets: Tensor,
     rule: LogitRule,
     factors: Tensor | None = None,
@@ -112,7 +116,7 @@ def chunked_cross_entropy(
 @torch.no_grad()
 def cross_entropies(
     hidden: Tensor,
-    projection: Any,
+    projection: object,
     targets: Tensor,
     rule: LogitRule,
     step: StepSoFar | None = None,
@@ -141,7 +145,7 @@ class _Projection:
     factor: Tensor | float = 1.0
 
     @classmethod
-    def of(cls, projection: Any, rule: LogitRule, step: StepSoFar | None, fused: FusedSoftmax | None) -> "_Projection":
+    def of(cls, projection: Any, rule: LogitRule, step: StepSoFar | None, fused: FusedSoftmax | None) -> _Projection:
         layer = plain_layer(projection)
         weight = _working_copy(layer.weight, step)
         bias = None if layer.bias is None else layer.bias.detach()

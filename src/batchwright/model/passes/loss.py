@@ -1,9 +1,11 @@
 """The model and its loss as one module, which is what every engine wraps."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -33,6 +35,9 @@ from batchwright.model.passes.state import keep_state, stateful_layers
 from batchwright.model.passes.trained_rows import TrainedRows
 from batchwright.model.patching import Patches, swapped
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shortcuts:
@@ -50,7 +55,7 @@ class Shortcuts:
 
 
 class ModelWithLoss(nn.Module):
-    def __init__(self, model: Any, head: Head) -> None:
+    def __init__(self, model: Model, head: Head) -> None:
         super().__init__()
         self.model = model
         self.head = head
@@ -135,7 +140,7 @@ class ModelWithLoss(nn.Module):
         assert self.balancing is not None
         router_logits: list[Tensor] = []
 
-        def keep_router_logits(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def keep_router_logits(forward: Callable[..., Any], *args: object, **kwargs: object) -> object:
             output = forward(*args, **kwargs | {ROUTER_LOGITS: True})
             router_logits.extend(output.router_logits)
             # The model would take them for a padded batch's. ZeRO-3 brings back one that is only set to None.
@@ -194,7 +199,7 @@ class ModelWithLoss(nn.Module):
 
     def _inputs(self, batch: MicroBatch, device: torch.device) -> dict[str, Any]:
         model = without_adapter(self.model)
-        inputs: dict[str, Any] = {name: on_device(array, device) for name, array in batch.inputs.items()}
+        inputs: dict[str, object] = {name: on_device(array, device) for name, array in batch.inputs.items()}
         if self.head.has_decoder:
             inputs["decoder_input_ids"] = _decoder_inputs(model, on_device(batch.labels, device))
         for setting in ("use_cache", ROUTER_LOGITS, "output_hidden_states", "output_attentions"):
@@ -227,7 +232,7 @@ class ModelWithLoss(nn.Module):
             patch(self.stacks[1], stream=batch.target_stream, memory=batch.stream, read=read)
 
     def _patch_projection(
-        self, patches: Patches, targets: Tensor, total: "_Total", keep: Callable[[Tensor], None], *, fuses: bool
+        self, patches: Patches, targets: Tensor, total: _Total, keep: Callable[[Tensor], None], *, fuses: bool
     ) -> None:
         model = without_adapter(self.model)
         projection = model.get_output_embeddings()
@@ -264,7 +269,7 @@ class _Total:
         return losses.sum() if losses.ndim == 1 else (losses * ramp(losses.shape[1], losses.device).cos()).sum()
 
     def in_chunks(
-        self, hidden: Tensor, projection: Any, targets: Tensor, rule: LogitRule, fused: FusedSoftmax | None
+        self, hidden: Tensor, projection: nn.Module, targets: Tensor, rule: LogitRule, fused: FusedSoftmax | None
     ) -> Tensor:
         """A chunk's gradient is taken with its logits, so weights that follow from the values need the head twice."""
         arguments = hidden, projection, targets, rule
@@ -300,7 +305,7 @@ def ramp(size: int, device: torch.device) -> Tensor:
     return torch.linspace(-200, 200, size, device=device)[None]
 
 
-def _decoder_inputs(model: Any, labels: Tensor) -> Tensor:
+def _decoder_inputs(model: Model, labels: Tensor) -> Tensor:
     if hasattr(model, "prepare_decoder_input_ids_from_labels"):
         return torch.as_tensor(model.prepare_decoder_input_ids_from_labels(labels=labels))
     shifted = functional.pad(labels[:, :-1], (1, 0), value=model.config.decoder_start_token_id)

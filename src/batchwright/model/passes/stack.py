@@ -1,11 +1,13 @@
 """Run one stack of layers on a stream: padded inputs go in, and the hidden states that were asked for come out."""
 
+from __future__ import annotations
+
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -20,6 +22,9 @@ from batchwright.model.multimodal import language_model
 from batchwright.model.passes.attention import attend_over
 from batchwright.model.patching import Patches
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+    from transformers.utils import ModelOutput
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 
@@ -39,11 +44,11 @@ class StackPass:
     """None for the default of the device that the inputs are on."""
 
 
-def named_arguments(stack: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def named_arguments(stack: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, object]) -> dict[str, Any]:
     return dict(zip(_argument_names(stack.__class__), args, strict=False)) | kwargs
 
 
-def takes_position_ids(stack: Any) -> bool:
+def takes_position_ids(stack: PreTrainedModel) -> bool:
     return "position_ids" in _argument_names(stack.__class__)
 
 
@@ -52,7 +57,7 @@ def _argument_names(module_class: type[nn.Module]) -> list[str]:
     return list(inspect.signature(module_class.forward).parameters)[1:]
 
 
-def default_positions(stack: Any, tokens: Tensor) -> Tensor:
+def default_positions(stack: PreTrainedModel, tokens: Tensor) -> Tensor:
     """[B, L] The positions that the stack gives a padded batch when it is passed none."""
     if first_position(stack.config) and tokens.ndim == 2:
         counted = tokens != stack.config.pad_token_id
@@ -63,7 +68,7 @@ def default_positions(stack: Any, tokens: Tensor) -> Tensor:
 class Stack:
     """The module that turns ids into hidden states, with what is known of it once and for all."""
 
-    def __init__(self, module: Any) -> None:
+    def __init__(self, module: nn.Module) -> None:
         self.module = module
         # A pooler sits inside the stack and takes each example's first token, so it needs the padded form.
         self._is_pooled = getattr(module, "pooler", None) is not None and hasattr(module, "encoder")
@@ -73,7 +78,7 @@ class Stack:
         self.scope: StackScope | None = None
         """Of the pass in progress."""
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         """A copy of a model compiles for itself."""
         return vars(self) | {"accelerated": None}
 
@@ -91,7 +96,7 @@ class Stack:
         def computed_at(positions: Indices) -> Indices:
             return positions if stream is None else stream.slots.ravel()[positions]
 
-        def unpack(output: Any) -> Any:
+        def unpack(output: ModelOutput) -> object:
             if how.read is not None:
                 output.last_hidden_state = _rows(output.last_hidden_state, on_device(computed_at(how.read), device))
             elif stream is not None:
@@ -130,7 +135,7 @@ class Stack:
         return scope
 
     @cached_property
-    def _configs(self) -> list[Any]:
+    def _configs(self) -> list[object]:
         return configs(self.module)
 
     @cached_property
@@ -139,12 +144,12 @@ class Stack:
         biased = (each for each in self.module.modules() if vars(each).get("has_relative_attention_bias"))
         return [(module, partial(_bias_by_distance, self, module)) for module in biased]
 
-    def _embed_depth(self, embed: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    def _embed_depth(self, embed: Callable[..., Tensor], *args: object, **kwargs: object) -> Tensor:
         assert self.scope is not None
         return embed(*args, **kwargs | {"position_ids": self.scope.offsets.depth})
 
 
-def _bias_by_distance(stack: Stack, attention: Any, *_: Any, **__: Any) -> Any:
+def _bias_by_distance(stack: Stack, attention: Any, *_: object, **__: object) -> Any:
     assert stack.scope is not None
     longest = stack.scope.offsets.longest
     return type(attention).compute_bias(attention, 1, 2 * longest - 1, past_seen_tokens=longest - 1)
@@ -161,8 +166,8 @@ def _rows(padded: Tensor, positions: Tensor) -> Tensor:
 
 
 def _packed_inputs(
-    stack: Any, inputs: dict[str, Any], tokens: Tensor, stream: Stream, memory: Stream | None
-) -> dict[str, Any]:
+    stack: object, inputs: dict[str, Any], tokens: Tensor, stream: Stream, memory: Stream | None
+) -> dict[str, object]:
     packed = dict(inputs)
     if packed.get("position_ids") is None and takes_position_ids(stack):
         packed["position_ids"] = default_positions(stack, tokens)
@@ -179,7 +184,7 @@ def _packed_inputs(
     return packed
 
 
-def _skip_last_mlp(patches: Patches, stack: Any, needed: Tensor, poison: bool) -> None:
+def _skip_last_mlp(patches: Patches, stack: PreTrainedModel, needed: Tensor, poison: bool) -> None:
     def only_needed(mlp: Callable[[Tensor], Tensor], states: Tensor) -> Tensor:
         result = mlp(_rows(states, needed)).squeeze(0)
         everywhere = result.new_full((states.shape[0] * states.shape[1], result.shape[-1]), torch.nan if poison else 0)

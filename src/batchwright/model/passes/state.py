@@ -4,11 +4,13 @@ A short probe sees neither, so both are read from the config and the layers. Her
 freshly loaded model that is given it alone.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,6 +18,10 @@ from torch import nn
 from batchwright.model.passes.stack import named_arguments
 from batchwright.model.patching import Patches, swapped
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from batchwright.model_types import Model
 _LARGEST_COPIED_BUFFER = 2**16
 
 
@@ -31,7 +37,7 @@ class BatchLimit:
         return f"{which} run one at a time: {self.reason}."
 
 
-def batch_limit(model: Any, *, training: bool = True) -> BatchLimit | None:
+def batch_limit(model: Model, *, training: bool = True) -> BatchLimit | None:
     limits = [BatchLimit(length, "this model's RoPE depends on length") for length in _rope_limits(model)]
     for layer in stateful_layers(model):
         if _is_block_sparse(layer):
@@ -41,7 +47,7 @@ def batch_limit(model: Any, *, training: bool = True) -> BatchLimit | None:
     return min(limits, key=lambda limit: limit.length, default=None)
 
 
-def _rope_limits(model: Any) -> list[int]:
+def _rope_limits(model: Model) -> list[int]:
     """Dynamic and long RoPE change every position's angle once a batch holds a sequence longer than these."""
     config = model.config.get_text_config()
     rope = getattr(config, "rope_parameters", None) or {}
@@ -70,17 +76,17 @@ def _is_block_sparse(module: nn.Module) -> bool:
     return vars(module).get("attention_type") == "block_sparse" and hasattr(module, "set_attention_type")
 
 
-def _longest_in_full(stack: Any) -> int:
+def _longest_in_full(stack: PreTrainedModel) -> int:
     """Two global blocks, three sliding ones, and twice the random ones."""
     return int((5 + 2 * stack.config.num_random_blocks) * stack.config.block_size)
 
 
-def _keep_capacity(router: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _keep_capacity(router: Any, forward: Callable[..., object], /, *args: object, **kwargs: object) -> object:
     with swapped(router, "expert_capacity", router.expert_capacity):
         return forward(*args, **kwargs)
 
 
-def _attend_by_length(stack: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _attend_by_length(stack: PreTrainedModel, forward: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
     inputs = named_arguments(stack, args, kwargs)
     patches = Patches(stack)
     tokens = inputs["input_ids"] if inputs.get("input_ids") is not None else inputs["inputs_embeds"]
@@ -123,7 +129,7 @@ class ModelState:
                 buffer.detach().copy_(content)
 
 
-def _held_by(module: nn.Module) -> dict[str, Any]:
+def _held_by(module: nn.Module) -> dict[str, object]:
     return vars(module) | dict(module.named_children()) | dict(module.named_buffers(recurse=False))
 
 

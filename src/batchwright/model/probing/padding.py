@@ -4,10 +4,12 @@ Both experiments run the plain model twice on inputs of one shape, and ask wheth
 tolerance, and a device that is not deterministic errs towards padding.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import product, starmap
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +20,9 @@ from batchwright.heads import Head
 from batchwright.model.anatomy import blocks, on_device, pad_id, position_limit, stacks
 from batchwright.model.passes.stack import named_arguments, takes_position_ids
 from batchwright.model.patching import Patches, evaluating
+
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 
 
 class _PaddingKind(NamedTuple):
@@ -33,7 +38,7 @@ class PaddingHabits:
     """In a batch up to this long, moving an example changes nothing, because only RoPE sees its positions."""
 
     @classmethod
-    def of(cls, model: Any, head: Head, ids: list[int]) -> "PaddingHabits":
+    def of(cls, model: Model, head: Head, ids: list[int]) -> PaddingHabits:
         """`ids` are an ordinary example's."""
         kinds = () if head.per_token else starmap(_PaddingKind, product((True, False), repeat=2))
         with evaluating(model):
@@ -42,7 +47,7 @@ class PaddingHabits:
                 0 if head.has_decoder else _relative_up_to(model, ids),
             )
 
-    def head_reads_padding(self, model: Any, input_ids: Tensor | None, real: NDArray[np.bool_]) -> bool:
+    def head_reads_padding(self, model: Model, input_ids: Tensor | None, real: NDArray[np.bool_]) -> bool:
         if not self.head_reads or real.all():
             return False
         configured = getattr(model.config.get_text_config(), "pad_token_id", None)
@@ -53,7 +58,7 @@ class PaddingHabits:
         return any(_PaddingKind(left, bool(is_pad[~real].all())) in self.head_reads for left in sides)
 
 
-def _head_reads(model: Any, ids: list[int], kind: _PaddingKind) -> bool:
+def _head_reads(model: Model, ids: list[int], kind: _PaddingKind) -> bool:
     """Whether the scores change when the last layer's output is disturbed at padded positions."""
     filler = pad_id(model) if kind.with_pad_id else next(token for token in ids if token != pad_id(model))
     real = np.roll(np.arange(len(ids) + 3) < len(ids), 3 * kind.left)
@@ -61,7 +66,7 @@ def _head_reads(model: Any, ids: list[int], kind: _PaddingKind) -> bool:
     row[real] = ids
     tokens, mask = (on_device(array[None].astype(np.int64), model.device) for array in (row, real))
 
-    def disturbed(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def disturbed(layer: Callable[..., Any], *args: Any, **kwargs: Any) -> object:
         output = layer(*args, **kwargs)
         states = output[0] if isinstance(output, tuple) else output
         padding = mask.to(states.device) == 0
@@ -75,7 +80,7 @@ def _head_reads(model: Any, ids: list[int], kind: _PaddingKind) -> bool:
         return not torch.equal(model(input_ids=tokens, attention_mask=mask).logits, expected)
 
 
-def _relative_up_to(model: Any, ids: list[int]) -> int:
+def _relative_up_to(model: Model, ids: list[int]) -> int:
     """Move an example to the last positions, and move it back for RoPE alone. Any other reader of them then shows."""
     stack = stacks(model)[0]
     limit = position_limit(model.config) or 0
@@ -87,7 +92,7 @@ def _relative_up_to(model: Any, ids: list[int]) -> int:
     distance = limit - len(ids)
 
     def moved_back(rotary: Any) -> Callable[..., Any]:
-        def forward(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        def forward(plain: Callable[..., Any], *args: object, **kwargs: object) -> Any:
             given = named_arguments(rotary, args, kwargs)
             return plain(**{name: v - distance if name == "position_ids" else v for name, v in given.items()})
 

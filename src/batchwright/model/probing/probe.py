@@ -10,11 +10,13 @@ then tried in the run's own precision.
 What a short probe cannot see is read from the model's config and layers instead.
 """
 
+from __future__ import annotations
+
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import chain, cycle, islice
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -38,6 +40,8 @@ from batchwright.model.passes.loss import ModelWithLoss, Shortcuts, ramp
 from batchwright.model.passes.state import batch_limit, restoring, stateful_layers
 from batchwright.model.patching import evaluating, swapped
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 # Small enough that the probe's examples fill every kind of tile.
 _PROBE_TILE_TOKENS = 12
 # Beyond this, a padded batch's mask or scores may outweigh the rest of a layer.
@@ -106,7 +110,7 @@ def choose_layout(
 
 
 def _fastest(
-    trial: "_Trial", plan: LayoutPlan, candidates: Sequence[Layout], among: Shortcuts | None, notices: list[str]
+    trial: _Trial, plan: LayoutPlan, candidates: Sequence[Layout], among: Shortcuts | None, notices: list[str]
 ) -> tuple[LayoutPlan, Shortcuts]:
     """`among` has the shortcuts that an earlier trial left."""
     if plan.alone_above != 0:
@@ -129,7 +133,7 @@ def _candidates(
 
 
 def _first_exact_layout(
-    trial: "_Trial", plan: LayoutPlan, candidates: Sequence[Layout], notices: list[str]
+    trial: _Trial, plan: LayoutPlan, candidates: Sequence[Layout], notices: list[str]
 ) -> LayoutPlan:
     refused: dict[str, list[str]] = {}
     for layout in candidates:
@@ -145,7 +149,7 @@ def _first_exact_layout(
     return candidate
 
 
-def _exact_shortcuts(trial: "_Trial", plan: LayoutPlan, among: Shortcuts | None, notices: list[str]) -> Shortcuts:
+def _exact_shortcuts(trial: _Trial, plan: LayoutPlan, among: Shortcuts | None, notices: list[str]) -> Shortcuts:
     wanted = ["kernels", "skip_last_mlp", "trained_rows"]
     if plan.head.per_token:
         wanted.append("select")
@@ -298,7 +302,7 @@ def _samples(examples: Sequence[Example], head: Head) -> list[Example]:
     return [made_up(examples[0], body, pool[index : 3 * index + 2], head) for index, body in enumerate(bodies)]
 
 
-def objection(model: Any, head: Head, layout: Layout) -> str | None:
+def objection(model: Model, head: Head, layout: Layout) -> str | None:
     """Why the layout cannot be exact for this model, if it is known beforehand."""
     if layout == "padded":
         return None

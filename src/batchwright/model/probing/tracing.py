@@ -77,7 +77,7 @@ class _Meter(upstream.dispatch_mode()):  # type: ignore[misc]
         self._alive: dict[int, tuple[int, int]] = {}
         """When it was made, and its bytes."""
 
-    def __torch_dispatch__(self, operator: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, operator: Any, _types: object, args: Any = (), kwargs: Any = None) -> object:
         if operator is torch.ops.prim.device.default:
             return operator(*args)
         if operator is upstream.scalar_read():  # "is anything padding?", "is this layer dropped?"
@@ -109,12 +109,12 @@ class _Meter(upstream.dispatch_mode()):  # type: ignore[misc]
         self._now -= self._alive.pop(key)[1]
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
+def _tensors(values: Sequence[object]) -> list[Tensor]:
     nested = (value if isinstance(value, list | tuple) else [value] for value in values)
     return [value for group in nested for value in group if isinstance(value, Tensor)]
 
 
-def _result(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _result(operator: Any, args: Any, kwargs: dict[str, object]) -> object:
     """torch knows the shapes of a grouped product only in bf16, and has the wrong arguments for that backward."""
     if operator is upstream.grouped_product():
         left, right, offsets, *_ = args
@@ -140,7 +140,7 @@ class _ThinnedStack:
         self._result: Any = None
         self._times: dict[nn.Module, list[int]] = {}
         self._done = False
-        kinds: dict[Any, list[nn.Module]] = {}
+        kinds: dict[object, list[nn.Module]] = {}
         for block in dict.fromkeys(blocks[:-1]):
             kinds.setdefault(_kind(block), []).append(block)
         self._copies = {alike[1]: len(alike) - 2 for alike in kinds.values() if len(alike) > 2}
@@ -156,12 +156,12 @@ class _ThinnedStack:
                 block.register_forward_pre_hook(self._began)
                 block.register_forward_hook(self._ended)
 
-    def _began(self, block: nn.Module, _inputs: Any) -> None:
+    def _began(self, block: nn.Module, _inputs: object) -> None:
         if self._done:  # gradient checkpointing runs it again
             return
         self._times[block] = [self._meter.clock]
 
-    def _ended(self, block: nn.Module, _inputs: Any, result: Any) -> None:
+    def _ended(self, block: nn.Module, _inputs: object, result: object) -> None:
         if self._done:
             return
         self._times[block].append(self._meter.clock)
@@ -179,7 +179,7 @@ class _ThinnedStack:
         return sum(n * p.nbytes for block, n in self._copies.items() for p in block.parameters() if p.requires_grad)
 
 
-def _kind(block: nn.Module) -> Any:
+def _kind(block: nn.Module) -> object:
     """Blocks of one kind have the same shapes and the same switches, such as a sliding window."""
     switches = [v for module in block.modules() for v in vars(module).values() if isinstance(v, bool | str | None)]
     return *switches, *(parameter.shape for parameter in block.parameters())

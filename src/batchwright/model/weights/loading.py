@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 import transformers
@@ -39,6 +39,11 @@ from batchwright.model.weights.new_head import (
     resize_output_layer,
 )
 from batchwright.versions import refuse_old
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+    from batchwright.model_types import Model
 
 
 @dataclass(frozen=True)
@@ -73,7 +78,7 @@ def load_model(
     return loaded
 
 
-def auto_class(head: Head, config: Any = None) -> Any:
+def auto_class(head: Head, config: PreTrainedConfig | None = None) -> Any:
     """AutoModelForCausalLM would refuse some multimodal checkpoints, and drop the towers of others."""
     if head.predicts_next and is_multimodal(config):
         return transformers.AutoModelForImageTextToText
@@ -88,7 +93,7 @@ def has_head(model: Any, head: Head) -> bool:
     return type(model).__name__.endswith(head.auto_class.removeprefix("AutoModel") or "Model")
 
 
-def config_for(source: ModelSource, head: Head, labels: Sequence[str]) -> Any:
+def config_for(source: ModelSource, head: Head, labels: Sequence[str]) -> PreTrainedConfig:
     config = copy.deepcopy(source.config)
     _name_labels(config, source, head, labels)
     return config
@@ -188,7 +193,7 @@ def enable_gradient_checkpointing(model: Any) -> None:
     enable({"use_reentrant": False})
 
 
-def with_adapter(base: Any, adapter: str, revision: str | None, head: Head) -> Any:
+def with_adapter(base: Model, adapter: str, revision: str | None, head: Head) -> Any:
     import peft
 
     cure = f"Merge it first, and use the result: {merge_command(adapter)}"
@@ -209,7 +214,7 @@ def with_adapter(base: Any, adapter: str, revision: str | None, head: Head) -> A
         ) from error
 
 
-def _refuse_random_layers(adapted: Any, random: dict[str, nn.Parameter], adapter: str) -> None:
+def _refuse_random_layers(adapted: Model, random: dict[str, nn.Parameter], adapter: str) -> None:
     """A layer that the base lacks must come whole from the adapter. PEFT then keeps the random one aside."""
     replaced = {id(parameter) for name, parameter in adapted.named_parameters() if ".original_module." in name}
     if lost := dict.fromkeys(name.rpartition(".")[0] for name, p in random.items() if id(p) not in replaced):
@@ -219,7 +224,7 @@ def _refuse_random_layers(adapted: Any, random: dict[str, nn.Parameter], adapter
         )
 
 
-def _name_labels(config: Any, source: ModelSource, head: Head, labels: Sequence[str]) -> None:
+def _name_labels(config: PreTrainedConfig, source: ModelSource, head: Head, labels: Sequence[str]) -> None:
     if not head.is_sized:
         if head.has_layers and not head.over_vocabulary and source.head_labels:
             config.num_labels = 2  # a classifier's count would size this head too
@@ -250,7 +255,7 @@ def classifier_pad_id(source: ModelSource, head: Head) -> int | None:
     return end if tokenizer.pad_token_id is None else int(tokenizer.pad_token_id)
 
 
-def _from_pretrained(name: str, config: Any, head: Head, options: dict[str, Any]) -> tuple[Any, set[str]]:
+def _from_pretrained(name: str, config: PreTrainedConfig, head: Head, options: dict[str, Any]) -> tuple[Any, set[str]]:
     try:
         with _without_load_report():
             model, report = auto_class(head, config).from_pretrained(
@@ -271,7 +276,7 @@ def _from_pretrained(name: str, config: Any, head: Head, options: dict[str, Any]
     return model, fresh if head.has_layers else set()  # with no head, nothing reads a pooler
 
 
-def _unreadable(name: str, config: Any, head: Head, error: Exception) -> BatchwrightError:
+def _unreadable(name: str, config: PreTrainedConfig, head: Head, error: Exception) -> BatchwrightError:
     if isinstance(error, ImportError) and (quantization := Quantization.of(config)):
         return BatchwrightError(
             f"{name} is quantized with {quantization.method}, which needs another package: {first_line(error)}",
@@ -289,7 +294,7 @@ def _with_new_parameters(model: Any, names: set[str]) -> Loaded:
     return Loaded(model, list(new.values()), (f"New, from random values: {', '.join(layers)}.",) if new else ())
 
 
-def adopt(source: ModelSource, head: Head, labels: Sequence[str], dtype: torch.dtype, device: Any) -> Loaded:
+def adopt(source: ModelSource, head: Head, labels: Sequence[str], dtype: torch.dtype, device: object) -> Loaded:
     model = source.loaded
     inner = without_adapter(source.loaded)
     require_head(model, head, "pass its name instead")

@@ -1,9 +1,11 @@
 """Add LoRA adapters through PEFT."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -17,6 +19,8 @@ from batchwright.model.files.source import ModelSource
 from batchwright.model.weights.loading import Loaded, quietly
 from batchwright.model.weights.new_head import head_modules
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 _ROWS_AT_ONCE = 8192
 
 
@@ -102,7 +106,7 @@ def _stored_config(source: ModelSource) -> Any:
     return peft.PeftConfig.from_pretrained(source.name, revision=source.revision)
 
 
-def _experts_notice(model: Any) -> list[str]:
+def _experts_notice(model: Model) -> list[str]:
     """transformers holds a layer's experts in one tensor, which is no linear layer."""
     fused = sum(p.numel() for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name)
     if not fused:
@@ -112,7 +116,7 @@ def _experts_notice(model: Any) -> list[str]:
     ]
 
 
-def saved_in_full(model: Any, head: Head, new_parameters: set[str]) -> list[str]:
+def saved_in_full(model: Model, head: Head, new_parameters: set[str]) -> list[str]:
     if not head.has_layers:
         return []
     return _outermost_holders(new_parameters) if head.over_vocabulary else head_modules(model)
@@ -124,7 +128,7 @@ def _outermost_holders(parameter_names: set[str]) -> list[str]:
     return sorted(name for name in holders if not any(name.startswith(f"{other}.") for other in holders))
 
 
-def target_layers(model: Any, names: Sequence[str] | None, left_alone: Collection[str] = ()) -> dict[str, Any]:
+def target_layers(model: Model, names: Sequence[str] | None, left_alone: Collection[str] = ()) -> dict[str, object]:
     """Those whose names end as one of `names`. PEFT would pass over a misspelt one in silence."""
     usual = block_linears(model, left_alone)
     if not names:
@@ -145,7 +149,7 @@ def _is_named(path: str, names: Collection[str]) -> bool:
     return any(f".{path}".endswith(f".{name}") for name in names)
 
 
-def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, Any]:
+def block_linears(model: Model, left_alone: Collection[str] = ()) -> dict[str, Any]:
     lists = (m for stack in stacks(model) if stack is not None for m in stack.modules() if isinstance(m, nn.ModuleList))
     inside = {id(module) for layers in lists for module in layers.modules()}
     # Mamba's mixer reads these layers' weights without calling them, so an adapter there would do nothing.
@@ -162,7 +166,7 @@ def block_linears(model: Any, left_alone: Collection[str] = ()) -> dict[str, Any
     }
 
 
-def unlearned_tokens(model: Any, candidates: Sequence[int]) -> list[int]:
+def unlearned_tokens(model: Model, candidates: Sequence[int]) -> list[int]:
     """Those whose row in the embedding or the projection looks as it did when it was made.
 
     Resizing makes a row from the mean of the others or from noise. Rows that pretraining never reached are alike.
@@ -188,7 +192,7 @@ def _untouched_rows(matrix: torch.Tensor, candidates: Sequence[int], noise: floa
     return list(ids[is_noise | (alike > 1) | ((rows - mean).norm(dim=1) < near)].tolist())
 
 
-def _token_rows(model: Any, token_ids: Sequence[int]) -> dict[str, list[int]] | None:
+def _token_rows(model: Model, token_ids: Sequence[int]) -> dict[str, list[int]] | None:
     if not token_ids:
         return None
     embedding = model.get_input_embeddings()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
@@ -12,8 +12,11 @@ from batchwright.heads import REGRESSION, Head, TagHead, problem_type_of
 from batchwright.model import upstream
 from batchwright.model.files.source import ModelSource
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 
-def head_modules(model: Any) -> list[str]:
+
+def head_modules(model: Model) -> list[str]:
     """Names all above the backbone, and its pooler. A checkpoint may lack any of it, so the adapter must hold it."""
     parts = [child for child in model.children() if child is not model.base_model]
     parts.append(getattr(model.base_model, "pooler", None))
@@ -52,7 +55,7 @@ def _tags_tokens(source: ModelSource) -> bool:
     return TagHead().is_saved_in(source.config)
 
 
-def draw_on_the_host(model: Any, names: Collection[str], generator_state: torch.Tensor) -> None:
+def draw_on_the_host(model: Model, names: Collection[str], generator_state: torch.Tensor) -> None:
     """Draw these parameters again, since a GPU's generator gives other numbers for one seed."""
     drawn = {name: (p, p.device) for name, p in model.named_parameters() if name in names}
     for name, (parameter, _) in drawn.items():
@@ -68,7 +71,7 @@ def draw_on_the_host(model: Any, names: Collection[str], generator_state: torch.
         parameter.data = parameter.data.to(device)
 
 
-def resize_output_layer(model: Any, outputs: int, kept: Mapping[int, int]) -> set[str]:
+def resize_output_layer(model: Model, outputs: int, kept: Mapping[int, int]) -> set[str]:
     """`kept` gives the old row for some new ones. The rest are random: another label's row would be confidently wrong.
 
     Gives the names of the layer's parameters.

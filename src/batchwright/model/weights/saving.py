@@ -1,10 +1,12 @@
 """Save a model's weights a part at a time, and its tokenizer so that other programs prompt it as its run did."""
 
+from __future__ import annotations
+
 import copy
 import json
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from safetensors import safe_open
@@ -14,11 +16,15 @@ from batchwright.model.files.tokenizer import TRAINED_ON_CHATS, default_system_p
 from batchwright.model.weights.loading import quietly
 from batchwright.recipe import Recipe
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from batchwright.model_types import Model
 BYTES_PER_FILE = 2**31
 """A file of weights ends with the block that reaches this size."""
 
 
-def save_in_parts(model: Any, groups: Iterable[Mapping[str, torch.Tensor]], folder: Path, dtype: torch.dtype) -> None:
+def save_in_parts(model: Model, groups: Iterable[Mapping[str, torch.Tensor]], folder: Path, dtype: torch.dtype) -> None:
     """Write each group of tensors, which are of `dtype`, to a file of its own before the next is asked for."""
     single = folder / "model.safetensors"
     parts: list[Path] = []
@@ -46,7 +52,9 @@ def _index(parts: list[Path], folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")
 
 
-def save_tokenizer(tokenizer: Any, recipe: Recipe, head: Head, config: Any, folder: Path) -> None:
+def save_tokenizer(
+    tokenizer: PreTrainedTokenizerBase, recipe: Recipe, head: Head, config: PreTrainedConfig, folder: Path
+) -> None:
     """Write a copy that has the run's chat template, the system prompt of --system, and the run's length limit."""
     tokenizer = copy.deepcopy(tokenizer)
     columns = recipe.columns

@@ -1,8 +1,10 @@
 """How large a model is, worked out from its config before any weights are read."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -16,6 +18,9 @@ from batchwright.model.weights.loading import skeleton
 from batchwright.model.weights.lora import block_linears, saved_in_full
 from batchwright.model.weights.new_head import gets_a_new_head
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
+
 
 @dataclass(frozen=True)
 class Blueprint:
@@ -23,7 +28,7 @@ class Blueprint:
     head: Head
     labels: Sequence[str]
 
-    def skeleton(self, dtype: torch.dtype = torch.float32) -> Any:
+    def skeleton(self, dtype: torch.dtype = torch.float32) -> Model:
         """The model on the meta device, where it takes no memory."""
         return skeleton(self.source, self.head, self.labels, dtype)
 

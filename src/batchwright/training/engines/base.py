@@ -1,9 +1,11 @@
 """Engines in which every rank holds everything: one device, whose interface the others keep, and DDP."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from math import inf, isfinite
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
@@ -21,6 +23,8 @@ from batchwright.training.optimizer import build_optimizer
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run
 
+if TYPE_CHECKING:
+    from accelerate import Accelerator
 _LEAST_NORM = 1e-6
 
 
@@ -33,7 +37,7 @@ class Engine:
         module: ModelWithLoss,
         new: Collection[str],
         run: Run,
-        accelerator: Any,
+        accelerator: Accelerator,
         ranks: Ranks,
         shares: WeightShares,
     ) -> None:
@@ -54,7 +58,7 @@ class Engine:
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
         self.optimizer = build_optimizer(self.trained, new, matrices, self.settings)
 
-    def _wrap(self) -> Any:
+    def _wrap(self) -> object:
         return self.accelerator.prepare_model(self.module)
 
     @property
@@ -66,12 +70,12 @@ class Engine:
         """Read from the running objects, never from the settings."""
         return "one process"
 
-    def forward(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
+    def forward(self, batch: MicroBatch, **options: object) -> torch.Tensor:
         """`ModelWithLoss.forward`, through the engine and at the run's precision."""
         with self._autocast():
             return self.forward_in_fp32(batch, **options)
 
-    def forward_in_fp32(self, batch: MicroBatch, **options: Any) -> torch.Tensor:
+    def forward_in_fp32(self, batch: MicroBatch, **options: object) -> torch.Tensor:
         """Where the weights are in fp32, and whole."""
         return self.wrapped(batch.to(self.device), **options)  # type: ignore[no-any-return]
 
@@ -79,7 +83,7 @@ class Engine:
     def holds_weights_whole(self) -> bool:
         return self.settings.engine in (None, "ddp")
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def _autocast(self) -> AbstractContextManager[object]:
         precision = self.settings.precision
         return nullcontext() if precision == "fp32" else torch.autocast(self.device.type, DTYPES[precision])
 
@@ -216,7 +220,7 @@ DDP_OPTIONS = {"broadcast_buffers": False, "find_unused_parameters": True, "grad
 
 
 class DdpEngine(Engine):
-    def _wrap(self) -> Any:
+    def _wrap(self) -> object:
         # With no unused parameter at all, DDP prints advice on every rank that users could not follow.
         self.module.register_parameter("unused", torch.nn.Parameter(torch.zeros(1)))
         wrapped = super()._wrap()

@@ -20,7 +20,7 @@ from batchwright.training.engines.base import Engine
 class FsdpEngine(Engine):
     lockstep = True
 
-    def _wrap(self) -> Any:
+    def _wrap(self) -> object:
         mesh = init_device_mesh(self.device.type, (self.ranks.count,))
         policy = MixedPrecisionPolicy(DTYPES[self.settings.precision], torch.float32, cast_forward_inputs=False)
         for unit in [*_blocks(self.module), self.module]:

@@ -1,11 +1,13 @@
 """Load a run's model, and settle which of its weights train."""
 
+from __future__ import annotations
+
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -21,6 +23,8 @@ from batchwright.training.output_scale import scale_output_layer
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run, added_targets
 
+if TYPE_CHECKING:
+    from batchwright.model_types import Model
 Shapes = dict[str, list[int]]
 
 
@@ -52,7 +56,7 @@ def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: Weight
 
 
 @contextmanager
-def _as_it_came(model: Any, *, frozen_types: bool) -> Iterator[None]:
+def _as_it_came(model: Model, *, frozen_types: bool) -> Iterator[None]:
     """Frozen weights are only ever widened, so narrowing them again loses nothing."""
     before = {name: (parameter.requires_grad, parameter.dtype) for name, parameter in model.named_parameters()}
     config = without_adapter(model).config
@@ -121,7 +125,7 @@ def _adapted(loaded: Loaded, run: Run, idle: list[str], resumed: Shapes, undo: E
     return replace(loaded, notices=(*loaded.notices, notice))
 
 
-def _unlearned_targets(model: Any, run: Run) -> list[int]:
+def _unlearned_targets(model: Model, run: Run) -> list[int]:
     if any("trainable_tokens_delta" in name for name, _ in model.named_parameters()):
         return []  # an adapter that was made so
     return unlearned_tokens(model, added_targets(run.source, run.dataset))

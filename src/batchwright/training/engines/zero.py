@@ -32,7 +32,7 @@ class ZeroEngine(Engine):
         assert self.wrapped.zero_use_cpu_optimizer() == self.settings.offload
         assert self.wrapped.dp_world_size == self.ranks.count
 
-    def _wrap(self) -> Any:
+    def _wrap(self) -> object:
         if self.settings.precision == "fp16" and not deepspeed.get_accelerator().is_fp16_supported():
             raise BatchwrightError("DeepSpeed has no fp16 on this device.", "Use --precision bf16 or fp32.")
         fragments.logger.setLevel(logging.ERROR)
@@ -59,7 +59,7 @@ class ZeroEngine(Engine):
             f"on {self.wrapped.dp_world_size} processes"
         )
 
-    def _autocast(self) -> AbstractContextManager[Any]:
+    def _autocast(self) -> AbstractContextManager[object]:
         return nullcontext()  # DeepSpeed holds 16-bit weights beside its fp32 ones
 
     def accumulate(self, batch: MicroBatch, weight: float, scale: float, *, last: bool) -> torch.Tensor:

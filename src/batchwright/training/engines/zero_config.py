@@ -18,7 +18,7 @@ _SCHEDULES = {"warmuplr": "constant", "warmupdecaylr": "linear", "warmupcosinelr
 _DONE_BY_THE_LOOP = ("optimizer", "scheduler", "train_batch_size", "torch_autocast")
 
 
-def read_config(name: str) -> dict[str, Any]:
+def read_config(name: str) -> dict[str, object]:
     try:
         config = json.loads(Path(name).read_bytes())
     except (OSError, ValueError) as error:
@@ -53,7 +53,7 @@ def options_in(config: dict[str, Any], processes: int) -> dict[str, Any]:
     return {name: value for name, value in options.items() if value is not None}
 
 
-def _named(config: dict[str, Any], section: str, known: dict[str, str]) -> str | None:
+def _named(config: dict[str, object], section: str, known: dict[str, str]) -> str | None:
     kind = value_at(config, f"{section}.type")
     if kind is not None and str(kind).lower() not in known:
         raise BatchwrightError(
@@ -63,7 +63,7 @@ def _named(config: dict[str, Any], section: str, known: dict[str, str]) -> str |
     return known.get(str(kind).lower())
 
 
-def judge(config: dict[str, Any], settings: Settings) -> list[str]:
+def judge(config: dict[str, object], settings: Settings) -> list[str]:
     """Refuse a config that contradicts the settings; give a notice for each key that does nothing."""
     run = ExpectedSettings(
         processes=settings.processes,
@@ -89,7 +89,7 @@ def judge(config: dict[str, Any], settings: Settings) -> list[str]:
     return notices
 
 
-def _refuse_fatal(config: dict[str, Any], run: ExpectedSettings) -> list[str]:
+def _refuse_fatal(config: dict[str, object], run: ExpectedSettings) -> list[str]:
     conflicts = find_conflicts(config, run)
     if fatal := [conflict for conflict in conflicts if conflict.fatal]:
         raise BatchwrightError(
@@ -121,7 +121,7 @@ def build_config(settings: Settings, user_config: dict[str, Any] | None, hidden_
     }
 
 
-def _without_auto(config: dict[str, Any]) -> dict[str, Any]:
+def _without_auto(config: dict[str, object]) -> dict[str, Any]:
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in config.items()

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
 
 from rich.console import Console
 from rich.table import Table
@@ -86,7 +85,7 @@ def _record(folder: RunFolder) -> RunRecord:
     raise BatchwrightError(cause, "Give folders that `batchwright train` wrote.")
 
 
-def _choices(record: RunRecord) -> dict[str, Any]:
+def _choices(record: RunRecord) -> dict[str, object]:
     columns = record.recipe.columns
     run = {
         "model": record.model,
@@ -101,11 +100,11 @@ def _choices(record: RunRecord) -> dict[str, Any]:
     return run | rows | options | record.settings | versions
 
 
-def _all_keys(mappings: Sequence[Mapping[str, Any]]) -> list[str]:
+def _all_keys(mappings: Sequence[Mapping[str, object]]) -> list[str]:
     return list(dict.fromkeys(key for mapping in mappings for key in mapping))
 
 
-def _rows(mappings: Sequence[Mapping[str, Any]], keys: Sequence[str], shown: Callable[[Any], str]) -> Rows:
+def _rows(mappings: Sequence[Mapping[str, object]], keys: Sequence[str], shown: Callable[[object], str]) -> Rows:
     return [
         (key, *(shown(mapping[key]) if key in mapping else _ABSENT for mapping in mappings))
         for key in keys
@@ -113,7 +112,7 @@ def _rows(mappings: Sequence[Mapping[str, Any]], keys: Sequence[str], shown: Cal
     ]
 
 
-def _setting(value: Any) -> str:
+def _setting(value: object) -> str:
     return _ABSENT if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 

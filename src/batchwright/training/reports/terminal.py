@@ -96,7 +96,7 @@ def _optimizer(settings: "Settings", *, has_head: bool) -> str:
     return f"{settings.optimizer}, learning rate {rate}, {settings.schedule}{warmup}"
 
 
-def before_and_after(metrics: Mapping[str, Any]) -> list[tuple[str, str, str]]:
+def before_and_after(metrics: Mapping[str, object]) -> list[tuple[str, str, str]]:
     """Of a run's metrics, each held-out one: its name, and its value before and after training."""
     return [
         (name, figure(metrics[name + BEFORE]) if name + BEFORE in metrics else "–", figure(value))
@@ -114,11 +114,11 @@ def loss_curves(record: RunRecord, steps: Sequence[Mapping[str, Any]]) -> dict[s
     }
 
 
-def print_metrics(metrics: Mapping[str, Any]) -> None:
+def print_metrics(metrics: Mapping[str, object]) -> None:
     _print_rows([(name, figure(value)) for name, value in metrics.items()])
 
 
-def print_scores(metrics: Mapping[str, Any]) -> None:
+def print_scores(metrics: Mapping[str, object]) -> None:
     """A run's task metrics, before and after."""
     if rows := [
         row for row in before_and_after(metrics) if row[0] != "eval_loss" and not row[0].startswith(SOURCE_LOSS)
