@@ -1,6 +1,7 @@
 """Every option, declared once as a dataclass field for Python, YAML and the command line, and checked once.
 
-Among the options of `train`, None means "derive it", or on `--resume`, "as the run began".
+Among the options of `train`, a default of None means "derive it". On `--resume`, one that is left out is as the run
+began. A group's docstring is its heading in `--help`.
 """
 
 import dataclasses
@@ -37,8 +38,13 @@ def option(
 
     `choices` serves where they come from a registry. With `commas`, a tuple may be typed as one word.
     """
+    help = help.replace("{default}", str(default))
     limits = {"choices": choices, "at_least": at_least, "below": below}
     return dataclasses.field(default=default, metadata={"help": help, "metavar": metavar, "commas": commas, **limits})
+
+
+def names_in(group: type) -> tuple[str, ...]:
+    return tuple(field.name for field in dataclasses.fields(group))
 
 
 def flag(name: str) -> str:
@@ -136,17 +142,14 @@ def _number(kind: type, value: Any) -> float | None:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DataOptions:
-    """Data"""
+class ColumnOptions:
+    """What to learn"""
 
     task: str | None = option(None, "What to learn. Detected when left out.", choices=lambda: TASK_NAMES)
     input: tuple[str, ...] = option(
         (), 'A column, or a template such as "{article}\\nSummary: ". Twice for a sentence pair.', metavar="COLUMN"
     )
     target: str | None = option(None, "The column or template to learn. Detected when left out.", metavar="COLUMN")
-    records: str | None = option(
-        None, "Where the rows lie in nested JSON, such as data.paragraphs.qas.", metavar="PATH"
-    )
     as_chat: bool = option(False, "Wrap input and target as user and assistant turns.")
     system: str | None = option(None, "A system prompt for rows that have none. Implies --as-chat.", metavar="TEXT")
     reasoning: Literal["inline", "drop"] | None = option(
@@ -154,24 +157,17 @@ class DataOptions:
         "Learn a turn's reasoning field in <think> tags in its text, or drop it. Default: as the template does.",
     )
     chat_template: str | None = option(None, "A Jinja file to use in place of the model's template.", metavar="FILE")
-    add_tokens: tuple[str, ...] = option((), "A new token, whose embedding is trained. Repeatable.", metavar="TOKEN")
-    weight: str | None = option(None, "A column of numbers that says how much each row counts.", metavar="COLUMN")
-    balance: bool = option(False, "Draw the rows of rare classes as often as those of common ones.")
-    mix: tuple[float, ...] = option(
-        (), "Each DATA's share of the rows drawn, such as 3,1. Default: its size.", metavar="A,B", commas=True
-    )
-    loss: Literal["dpo", "ipo", "simpo", "orpo", "kto"] | None = option(
-        None, "For --task prefer. Default: dpo, or kto for rows with a thumbs up or down."
-    )
-    rejected: str | None = option(
-        None, "For --task prefer: the worse answer, where --target is the better. Detected by name.", metavar="COLUMN"
-    )
-    beta: float | None = option(None, "The scale of a preference loss. Default: 0.1.", at_least=0)
-    reference: str | None = option(
-        None, "The model that preferences are measured against. Default: the one the run begins with.", metavar="MODEL"
-    )
     max_length: int | None = option(None, "Tokens in one example (seq2seq: in its source).", at_least=1)
     max_target_length: int | None = option(None, "Tokens in one answer, end token included.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    """Reading the data"""
+
+    records: str | None = option(
+        None, "Where the rows lie in nested JSON, such as data.paragraphs.qas.", metavar="PATH"
+    )
     bad_rows: Literal["error", "skip"] = option("error", "Stop at a bad row, or skip and list it. Default: error.")
     encoding: str | None = option(None, "A text file's encoding. Detected when left out.", metavar="NAME")
     first_row: Literal["header", "data"] | None = option(None, "What a table's first row is. Detected when left out.")
@@ -179,11 +175,57 @@ class DataOptions:
     data_revision: str | None = option(None, "A branch, tag or commit of a hub data set.", metavar="NAME")
     split: str | None = option(None, "The split to read.", metavar="NAME")
     max_rows: int | None = option(None, "Read only the first N rows of each split.", at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class HoldOutOptions:
+    """Held-out rows"""
+
     eval_data: Any = option(None, "Held-out rows.", metavar="DATA")
     eval_fraction: float | None = option(None, "Share of the rows to hold out; 0 means none.", at_least=0, below=1)
-    seed: int = option(0, "Decides the split, the steps, new weights and dropout. Default: 0.", at_least=0, below=2**32)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteeringOptions:
+    """Steering"""
+
+    add_tokens: tuple[str, ...] = option((), "A new token, whose embedding is trained. Repeatable.", metavar="TOKEN")
+    weight: str | None = option(None, "A column of numbers that says how much each row counts.", metavar="COLUMN")
+    balance: bool = option(False, "Draw the rows of rare classes as often as those of common ones.")
+    mix: tuple[float, ...] = option(
+        (), "Each DATA's share of the rows drawn, such as 3,1. Default: its size.", metavar="A,B", commas=True
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreferenceOptions:
+    """Preferences"""
+
+    loss: Literal["dpo", "ipo", "simpo", "orpo", "kto"] | None = option(
+        None, "For --task prefer. Default: dpo, or kto for rows with a thumbs up or down."
+    )
+    rejected: str | None = option(
+        None, "The worse answer, where --target is the better. Detected by name.", metavar="COLUMN"
+    )
+    beta: float | None = option(None, "The scale of a preference loss. Default: 0.1.", at_least=0)
+    reference: str | None = option(
+        None, "The model that preferences are measured against. Default: the one the run begins with.", metavar="MODEL"
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """The model"""
+
     revision: str | None = option(None, "A branch, tag or commit of a hub model.", metavar="NAME")
     trust_remote_code: bool = option(False, "Run Python code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataOptions(ModelOptions, PreferenceOptions, SteeringOptions, HoldOutOptions, ReadingOptions, ColumnOptions):
+    """Chance"""
+
+    seed: int = option(0, "Decides the split, the steps, new weights and dropout. Default: 0.", at_least=0, below=2**32)
 
     def __post_init__(self) -> None:
         if self.system is not None:
@@ -216,15 +258,15 @@ class TrainingOptions:
     batch_size: int | None = option(None, "Rows in one optimizer step, over all devices.", at_least=1)
     epochs: float | None = option(None, "Passes over the data. Default: more for small data sets.", at_least=0)
     max_steps: int | None = option(None, "Optimizer steps; overrides --epochs.", at_least=1)
-    optimizer: Optimizer | None = option(None, "Default: adamw. sgd has no momentum.")
+    optimizer: Optimizer = option("adamw", "Default: {default}. sgd has no momentum.")
     learning_rate: float | None = option(None, "The peak rate. Default: from the model's size.", at_least=0)
     head_learning_rate: float | None = option(
         None, "The peak rate of a new head. Default: --learning-rate if given, else a higher one.", at_least=0
     )
-    schedule: Schedule | None = option(None, "How the rate falls after warm-up. Default: linear.")
+    schedule: Schedule = option("linear", "How the rate falls after warm-up. Default: {default}.")
     warmup: float | None = option(None, "Steps of warm-up, or below 1 a share of all steps.", at_least=0)
-    weight_decay: float | None = option(None, "On matrices only; 0 turns it off. Default: 0.01.", at_least=0)
-    max_grad_norm: float | None = option(None, "Clip gradients to this norm; 0 turns it off. Default: 1.", at_least=0)
+    weight_decay: float = option(0.01, "On matrices only; 0 turns it off. Default: {default}.", at_least=0)
+    max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns it off. Default: {default}.", at_least=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Default: auto, from the hardware.")
     lora: int | None = option(None, "Train LoRA adapters of this rank, not all weights.", metavar="RANK", at_least=1)
     lora_alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", at_least=0)
@@ -255,11 +297,11 @@ class ScaleOptions:
     deepspeed_config: str | None = option(None, "A DeepSpeed JSON config of your own.", metavar="FILE")
 
 
-STEERING = ("add_tokens", "weight", "balance", "mix")
+STEERING = names_in(SteeringOptions)
 """Data options that need our own loop."""
-TRAINING_ONLY = ("eval_data", "eval_fraction", *STEERING)
+TRAINING_ONLY = (*names_in(HoldOutOptions), *STEERING)
 """Data options that mean nothing to a command that reads one split."""
-FOR_A_LOSS = ("loss", "beta", "reference", "rejected", "reasoning")
+FOR_A_LOSS = (*names_in(PreferenceOptions), "reasoning")
 """Data options that mean nothing to a command that only predicts."""
 
 

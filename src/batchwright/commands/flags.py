@@ -82,8 +82,9 @@ def _parameters(group: type) -> list[inspect.Parameter]:
             kind = str
         elif kind is bool and field.default is not False:
             names += "/--no-" + names.removeprefix("--")
+        declared_in = next(base for base in group.__mro__ if field.name in inspect.get_annotations(base))
         info = typer.Option(
-            names, help=field.metadata["help"], metavar=metavar, show_default=False, rich_help_panel=group.__doc__
+            names, help=field.metadata["help"], metavar=metavar, show_default=False, rich_help_panel=declared_in.__doc__
         )
         parameters.append(
             inspect.Parameter(

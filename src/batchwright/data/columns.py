@@ -10,8 +10,11 @@ from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template, reach
 from batchwright.data.values import is_blank
 from batchwright.data.word_rule import WordRule
+from batchwright.storing import as_stored, from_stored
 
 Form = Literal["plain", "instruction", "messages", "spans", "implied"]
+_ADDED_LATER = ("system", "reasoning", "as_in_first_release", "first_label_id", "normal_labels", "word_rule")
+_NOT_STORED = ("schema", "notices")
 _NOT_LEARNED = (*names.EXTRAS, "weight", "input")
 
 
@@ -71,46 +74,21 @@ class Columns:
         return "; ".join([*parts, f"target: {_quoted(self.target)}"] if self.target else parts)
 
     def to_json(self) -> dict[str, Any]:
-        later = {
-            "system": self.system,
-            "reasoning": self.reasoning,
-            "as_in_first_release": self.as_in_first_release,
-            "first_label_id": self.first_label_id,
-            "normal_labels": self.normal_labels,
-            "word_rule": self.word_rule and self.word_rule.to_json(),
-        }
-        return {
-            "task": self.task,
-            "inputs": [template.to_json() for template in self.inputs],
-            "target": self.target and self.target.to_json(),
-            "form": self.form,
-            "conversational": self.conversational,
-            "extras": self.extras,
-            "label_names": list(self.label_names),
-            "label_separator": self.label_separator,
-            "label_flags": self.label_flags,
-            "decimal_mark": self.decimal_mark,
-            **{key: value for key, value in later.items() if value},
-        }
+        stored = as_stored(self, optional=_ADDED_LATER, without=_NOT_STORED)
+        stored["inputs"] = [template.to_json() for template in self.inputs]
+        stored["target"] = self.target and self.target.to_json()
+        stored["label_names"] = list(self.label_names)
+        return stored | ({"word_rule": self.word_rule.to_json()} if self.word_rule else {})
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "Columns":
-        return cls(
-            task=stored["task"],
+        return from_stored(
+            cls,
+            stored,
+            optional=(*_ADDED_LATER, *_NOT_STORED),
             inputs=tuple(map(Template.from_json, stored["inputs"])),
             target=stored["target"] and Template.from_json(stored["target"]),
-            form=stored["form"],
-            conversational=stored["conversational"],
-            extras=stored["extras"],
-            system=stored.get("system"),
-            reasoning=stored.get("reasoning"),
-            as_in_first_release=stored.get("as_in_first_release", False),
             label_names=tuple(stored["label_names"]),
-            label_separator=stored["label_separator"],
-            label_flags=stored["label_flags"],
-            first_label_id=stored.get("first_label_id", 0),
-            normal_labels=stored.get("normal_labels", False),
-            decimal_mark=stored["decimal_mark"],
             word_rule=WordRule.from_json(stored["word_rule"]) if stored.get("word_rule") else None,
         )
 

@@ -11,7 +11,6 @@ from batchwright.data.rows import Table
 from batchwright.data.target_kind import TargetKind
 from batchwright.data.targets import with_spelling_of
 from batchwright.data.templates import Template
-from batchwright.dataset.row_keys import is_of_first_release
 from batchwright.dataset.settling import draft_recipe
 from batchwright.detection.choosing import choose_columns
 from batchwright.detection.matching import by_schema, claimant
@@ -21,6 +20,7 @@ from batchwright.model.files.tokenizer import TRAINED_ON_CHATS
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord
+from batchwright.run.upgrade import predates_row_history
 from batchwright.tasks import all_tasks, asked_kind, describe, task_named, task_of
 from batchwright.tasks.base import Task
 
@@ -37,7 +37,7 @@ def first_draft(
 
     def drafted(columns: Columns, inherited: Columns | None = None, begun: Task | None = None) -> Recipe:
         columns = _with_chat_options(columns, options, inherited).weighed_by(options.weight)
-        columns = replace(columns, as_in_first_release=is_of_first_release(resumed))
+        columns = replace(columns, as_in_first_release=resumed is not None and predates_row_history(resumed.summary))
         return draft_recipe(source, columns, options, day, begun)
 
     earlier = recipe_that_reads(source.record.recipe, table) if source.record else None

@@ -13,7 +13,6 @@ from batchwright.data.several import each_source
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.data.templates import Template
 from batchwright.dataset.inheriting import first_draft, has_columns
-from batchwright.dataset.row_keys import is_of_first_release
 from batchwright.dataset.settling import settle_recipe
 from batchwright.encoding.labelled import ordered_labels
 from batchwright.errors import BatchwrightError
@@ -21,6 +20,7 @@ from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, flag
 from batchwright.recipe import Recipe
 from batchwright.run.record import RunRecord
+from batchwright.run.upgrade import predates_row_history
 from batchwright.tasks import asked_kind, task_of
 from batchwright.tasks.base import Task
 
@@ -48,7 +48,10 @@ class Draft:
 
 def draft_sources(source: ModelSource, data: object, options: DataOptions, resumed: RunRecord | None) -> list[Draft]:
     given = each_source(data)
-    reading = replace(reading_of(options, asked_kind(options)), in_first_release=is_of_first_release(resumed))
+    reading = replace(
+        reading_of(options, asked_kind(options)),
+        in_first_release=resumed is not None and predates_row_history(resumed.summary),
+    )
     if len(given) == 1:
         splits = open_splits(given[0], options, reading)
         return [Draft("", splits, first_draft(source, splits.main, options, resumed), options)]

@@ -12,19 +12,13 @@ import pyarrow.compute as pc
 from batchwright.dataset.store import NO_KEY, ExampleStore
 from batchwright.errors import BatchwrightError
 from batchwright.run.record import RunRecord
+from batchwright.run.upgrade import ROW_HISTORY
 from batchwright.run_files import RECORD
 
-ROW_HISTORY = "row_history"
-"""The key of a `RowHistory` in a run's summary."""
 SPLIT_SEED = "split_seed"
-"""The key of its seed there, which tells nothing of the rows and so may travel with the model."""
+"""The key of a history's seed in a run's summary, which tells nothing of the rows, so it is shared."""
 _FEWEST_QUESTIONS = 10
 _MOST_SYSTEM_PROMPTS_FOR_A_QUESTION = 10
-
-
-def is_of_first_release(resumed: RunRecord | None) -> bool:
-    """Such a run has no history, and gets none when it is resumed: it keeps that release's rows and examples."""
-    return resumed is not None and ROW_HISTORY not in resumed.summary
 
 
 def split_seed(record: RunRecord) -> int:

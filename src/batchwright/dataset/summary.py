@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -13,13 +13,14 @@ import numpy as np
 from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.reading import skipped_rows
 from batchwright.data.records import SharedContext
-from batchwright.dataset.row_keys import ROW_HISTORY, SPLIT_SEED, RowHistory
+from batchwright.dataset.row_keys import SPLIT_SEED, RowHistory
 from batchwright.dataset.store import PARTS, ExampleStore
 from batchwright.encoding.codec import Codec, Frame
 from batchwright.encoding.encoder import Cut, Part
 from batchwright.encoding.labelled import listed_labels
 from batchwright.example import IGNORE, Example
 from batchwright.recipe import Recipe
+from batchwright.run.upgrade import ROW_HISTORY
 from batchwright.tasks import task_of
 from batchwright.tasks.base import Task
 
@@ -121,23 +122,6 @@ class SplitSummary:
     label_counts: dict[str, int]
     """Rows that have each label, by id."""
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "rows": self.rows,
-            "examples": self.examples,
-            "tokens": self.tokens,
-            "supervised": self.supervised,
-            "shortest": self.shortest,
-            "median": self.median,
-            "longest": self.longest,
-            "cuts": {part: {"rows": cut.rows, "tokens": cut.tokens} for part, cut in self.cuts.items()},
-            "unknown": {part: {"rows": one.rows, "characters": one.characters} for part, one in self.unknown.items()},
-            "skipped": self.skipped,
-            "skipped_rows": self.skipped_rows,
-            "duplicates": self.duplicates,
-            "label_counts": self.label_counts,
-        }
-
 
 @dataclass(frozen=True)
 class SourceSummary:
@@ -147,15 +131,6 @@ class SourceSummary:
     rows: int
     share: float
     """Of the rows drawn."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
-            "schema": self.schema,
-            "columns": self.columns,
-            "rows": self.rows,
-            "share": self.share,
-        }
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -187,14 +162,14 @@ class DataSummary:
             "columns": self.columns,
             "max_length": self.max_length,
             "max_target_length": self.max_target_length,
-            "train": self.train.to_json(),
-            "eval": self.eval and self.eval.to_json(),
+            "train": asdict(self.train),
+            "eval": self.eval and asdict(self.eval),
             "held_out": self.held_out,
             "overlap": self.overlap,
             "preamble": self.shared_context,
             "example": self.example,
             "notices": self.notices,
-            **({"sources": [source.to_json() for source in self.sources]} if self.sources else {}),
+            **({"sources": list(map(asdict, self.sources))} if self.sources else {}),
             **({"prompt_frame": list(self.prompt_frame)} if self.prompt_frame.start else {}),
             **({ROW_HISTORY: self.history.to_json(), SPLIT_SEED: self.history.seed} if self.history else {}),
         }

@@ -104,7 +104,7 @@ def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> R
         for window in windows(record for _, record in rows):
             loss.add([record for record in window if isinstance(record, Record)], BadRows(skip=True))
             on_rows(len(window))
-    return loss.as_reference()
+    return loss.values.as_reference()
 
 
 def score(

@@ -18,6 +18,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 
 from batchwright.run.record import RunRecord
+from batchwright.storing import as_stored, from_stored
 from batchwright.writing import PARTIAL, flush_to_disk, remove_tree, staging_folder, write_text
 
 _STATE = "state.json"
@@ -41,29 +42,11 @@ class TrainingState:
     """The reference model's scores. They are stored among the tensors."""
 
     def to_json(self) -> dict[str, Any]:
-        return {
-            "step": self.step,
-            "eval_loss_before": self.eval_loss_before,
-            "eval_loss": self.eval_loss,
-            "best_step": self.best_step,
-            "best_loss": self.best_loss,
-            "evals_since_best": self.evals_since_best,
-            "loss_scale": self.loss_scale,
-            **({"figures": self.figures} if self.figures else {}),
-        }
+        return as_stored(self, optional=("figures",), without=("references",))
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "TrainingState":
-        return cls(
-            step=stored["step"],
-            eval_loss_before=stored["eval_loss_before"],
-            eval_loss=stored["eval_loss"],
-            best_step=stored["best_step"],
-            best_loss=stored["best_loss"],
-            evals_since_best=stored["evals_since_best"],
-            loss_scale=stored["loss_scale"],
-            figures=stored.get("figures", {}),
-        )
+        return from_stored(cls, stored, optional=("figures", "references"))
 
 
 @dataclass(frozen=True)

@@ -1,31 +1,24 @@
-"""`batchwright.json`: what a run was and what it came to.
-
-Every stored key is spelt out in a `to_json`, so that a name in the code can change while the format does not.
-"""
+"""`batchwright.json`: what a run was and what it came to."""
 
 from dataclasses import dataclass, field, replace
 from pathlib import PureWindowsPath
 from typing import Any
 
 from batchwright.data.records import SharedContext
-from batchwright.errors import BatchwrightError
 from batchwright.recipe import Recipe
+from batchwright.run.upgrade import FORMAT, upgrade
+from batchwright.storing import as_stored, from_stored
 
-FORMAT = 1
 BEFORE = "_before"
 """Ends the name of a metric of the model that the run began with."""
 SOURCE_LOSS = "eval_loss/"
 """Begins the name of the eval loss of one DATA among several."""
 RUN_FIGURES = ("steps", "best_step", "train_loss", "tokens", "computed_tokens", "seconds", "scored_rows")
 """Those of a run's metrics that say what it cost, not how good its model is."""
-_SETTINGS = (
-    "seed", "batch_size", "max_steps", "optimizer", "learning_rate", "head_learning_rate", "schedule", "warmup",
-    "weight_decay", "max_grad_norm", "precision", "lora", "four_bit", "eval_every", "keep_best", "early_stopping",
-    "layout", "micro_batch_tokens", "gradient_checkpointing", "processes", "engine", "zero_stage", "save_every",
+_ADDED_LATER = (
+    "base_fingerprint", "base_commit", "model_revision", "model_commit", "reference_fingerprint", "began_changed",
+    "follows_tokenizer_file", "tracker_runs",
 )  # fmt: skip
-_SUMMARY = ("task", "columns", "train", "eval", "notices")
-_SPLIT = ("rows", "tokens", "longest", "cuts", "skipped")
-_FIGURES = ("steps", "tokens", "computed_tokens", "seconds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -112,75 +105,13 @@ class RunRecord:
         return {numbered.get(name, name): value for name, value in self.metrics.items()}
 
     def to_json(self) -> dict[str, Any]:
-        later_keys = {
-            "base_fingerprint": self.base_fingerprint,
-            "base_commit": self.base_commit,
-            "model_revision": self.model_revision,
-            "model_commit": self.model_commit,
-            "reference_fingerprint": self.reference_fingerprint,
-            "began_changed": self.began_changed or None,
-            "follows_tokenizer_file": self.follows_tokenizer_file or None,
-            "tracker_runs": self.tracker_runs or None,
-        }
-        return {
-            "format": FORMAT,
-            "model": self.model,
-            "data": self.data,
-            "command": self.command,
-            "settings": self.settings,
-            "data_options": self.data_options,
-            "recipe": self.recipe.to_json(),
-            "summary": self.summary,
-            "fingerprint": self.fingerprint,
-            "model_fingerprint": self.model_fingerprint,
-            "versions": self.versions,
-            "metrics": self.metrics,
-            "files": self.files,
-            **{key: value for key, value in later_keys.items() if value is not None},
-        }
+        return {"format": FORMAT, **as_stored(self, optional=_ADDED_LATER), "recipe": self.recipe.to_json()}
 
     @classmethod
-    def from_json(cls, content: dict[str, Any]) -> "RunRecord":
-        if content["format"] != FORMAT:
-            raise BatchwrightError(
-                f"The run is stored in format {content['format']!r}, and this version reads format {FORMAT}.",
-                "Run: pip install --upgrade batchwright",
-            )
-        _require_keys(content)
-        return cls(
-            model=content["model"],
-            data=content["data"],
-            command=content["command"],
-            settings=content["settings"],
-            data_options=content["data_options"],
-            recipe=Recipe.from_json(content["recipe"]),
-            summary=content["summary"],
-            fingerprint=content["fingerprint"],
-            model_fingerprint=content["model_fingerprint"],
-            versions=content["versions"],
-            metrics=content.get("metrics", {}),
-            files=content.get("files", []),
-            base_fingerprint=content.get("base_fingerprint"),
-            base_commit=content.get("base_commit"),
-            reference_fingerprint=content.get("reference_fingerprint"),
-            model_revision=content.get("model_revision"),
-            model_commit=content.get("model_commit"),
-            began_changed=content.get("began_changed", False),
-            follows_tokenizer_file=content.get("follows_tokenizer_file", False),
-            tracker_runs=content.get("tracker_runs", {}),
-        )
-
-
-def _require_keys(content: dict[str, Any]) -> None:
-    """Those that are read from the parts which stay plain dicts. An uploaded record has no summary of its rows."""
-    summary = content["summary"] if content["command"] else {}
-    parts = [(content["settings"], _SETTINGS), (content["data_options"], ()), (content["versions"], ())]
-    parts += [(content["summary"], _SUMMARY if content["command"] else ())]
-    parts += [(summary[side], _SPLIT) for side in ("train", "eval") if summary.get(side) is not None]
-    parts += [(content["metrics"], _FIGURES)] if content.get("files") else []
-    for part, keys in parts:
-        if missing := set(keys) - part.keys():
-            raise KeyError(min(missing))
+    def from_json(cls, stored: dict[str, Any]) -> "RunRecord":
+        stored = upgrade(stored)
+        optional = (*_ADDED_LATER, "metrics", "files")
+        return from_stored(cls, stored, optional=optional, recipe=Recipe.from_json(stored["recipe"]))
 
 
 def short_name(name: str) -> str:

@@ -6,8 +6,8 @@ on the host, and the usual backward pass takes those slopes as weights. Both pas
 """
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from itertools import chain, pairwise
 from typing import Any
@@ -21,16 +21,12 @@ from batchwright.example import Example
 from batchwright.heads import GroupLoss
 from batchwright.metrics import Metrics
 from batchwright.model.patching import dropout_rates
-from batchwright.run.record import SOURCE_LOSS
-from batchwright.training.passes import Share, StepRunner
+from batchwright.training.passes import Share, StepRunner, places_in
 
 _SECONDS_BETWEEN_NOTICES = 30
 
 
-@dataclass
 class GroupStepRunner(StepRunner):
-    references: ReferenceScores = field(default_factory=ReferenceScores)
-
     def __post_init__(self) -> None:
         super().__post_init__()
         assert isinstance(self.plan.head, GroupLoss)
@@ -80,22 +76,6 @@ class GroupStepRunner(StepRunner):
             line["reference_seconds"] = round(self.references.seconds, 6)
         return line | {f"train_{name}": value for name, value in self._figures().items()}
 
-    def evaluate(self) -> tuple[float, Metrics]:
-        """All held-out rows count as one step."""
-        parts = {}
-        for source in filter(lambda source: source.eval, self.data.sources):
-            chunks = list(self._in_chunks(row.examples for row in source.eval or ()))
-            examples = self._with_references([example for chunk in chunks for example in chunk])
-            parts[SOURCE_LOSS + source.name] = torch.cat(list(map(self._evaluated, chunks))), examples
-        each = {name: self.head.mean_loss(*part) for name, part in parts.items()}
-        whole = torch.cat([values for values, _ in parts.values()]), [e for _, own in parts.values() for e in own]
-        loss = each.popitem()[1] if len(each) == 1 else self.head.mean_loss(*whole)
-        return loss, {**each, **self.head.figures(*whole)}
-
-    def _evaluated(self, examples: list[Example]) -> torch.Tensor:
-        with self.engine.evaluating():
-            return self._with_fallbacks(self._values, super().lay_out(examples))
-
     def _with_references(self, examples: list[Example]) -> list[Example]:
         return self.references.given_to(examples) if self.references else examples
 
@@ -106,7 +86,7 @@ class GroupStepRunner(StepRunner):
             rows = [examples[start:end] for start, end in pairwise([*starts, len(examples)])]
             if shares := whole_rows(rows, self.plan, self.max_tokens, self.ranks.count):
                 return replace(self._in_groups(examples, shares[self.ranks.rank]), parts_no_row=True)
-        return super().lay_out(examples)
+        return self._by_cost(examples)
 
     def _backward(self, step: int, work: Share, weight: float, scale: float) -> tuple[list[torch.Tensor], int]:
         if work.parts_no_row:
@@ -119,8 +99,8 @@ class GroupStepRunner(StepRunner):
         self._figures = partial(self.head.figures, values.detach(), work.examples)
 
         learned = [example for example in work.examples if example.side not in self.head.constant_sides]
-        second = work if len(learned) == len(work.examples) else super().lay_out(learned)
-        places = _places(work.examples, second.groups)
+        second = work if len(learned) == len(work.examples) else self._by_cost(learned)
+        places = places_in(work.examples, second.groups)
         batches = [replace(batch, weights=slopes[own]) for batch, own in zip(second.batches, places, strict=True)]
         _, computed = super()._backward(step, replace(second, batches=batches), weight, scale)
         return [loss.detach() / self.ranks.count], computed + sum(batch.computed_tokens for batch in work.batches)
@@ -136,19 +116,3 @@ class GroupStepRunner(StepRunner):
         batches = [replace(batch, weights=None, loss_of_values=partial(loss_of, group)) for batch, group in pairs]
         self._figures = lambda: self.head.figures(self._gathered(work, found), work.examples)
         return super()._backward(step, replace(work, batches=batches), weight, scale)
-
-    def _values(self, work: Share) -> torch.Tensor:
-        return self._gathered(work, self._forward(work, by_example=True))
-
-    def _gathered(self, work: Share, found: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The values of all ranks, on the host and in the examples' order. `found` may end with those of fillers."""
-        own = [place for places in _places(work.examples, work.groups) for place in places]
-        table = torch.zeros((len(work.examples), *(found[0].shape[1:] if found else ())), dtype=torch.float64)
-        if own:
-            table[own] = torch.cat(list(found))[: len(own)].cpu().double()
-        return self.ranks.summed(table)
-
-
-def _places(examples: Sequence[Example], groups: Sequence[Sequence[Example]]) -> list[list[int]]:
-    place = {id(example): index for index, example in enumerate(examples)}
-    return [[place[id(example)] for example in group] for group in groups]

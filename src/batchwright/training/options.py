@@ -29,6 +29,7 @@ from batchwright.options import (
     with_config_file,
 )
 from batchwright.run_files import CARD
+from batchwright.storing import as_stored
 from batchwright.training.engines import zero_config
 from batchwright.training.lora_config import unpack_lora_config
 from batchwright.training.ranks import Ranks
@@ -49,6 +50,8 @@ class Request:
     data: object
     given: dict[str, Any]
     """The options that the call and its config file name."""
+    fixed: frozenset[str]
+    """The names of those, and of the ones that a DeepSpeed config or the launcher sets."""
     data_options: DataOptions
     output: OutputOptions
     training: TrainingOptions
@@ -75,7 +78,7 @@ class Request:
 
     def stored_data_options(self) -> dict[str, Any]:
         """By their public names, which never change."""
-        options = {field.name: getattr(self.data_options, field.name) for field in dataclasses.fields(DataOptions)}
+        options = as_stored(self.data_options)
         lists = {name: list(value) for name, value in options.items() if isinstance(value, tuple)}
         return (
             options
@@ -138,6 +141,7 @@ def read_request(model: ModelOrName, data: object, options: Mapping[str, Any], r
         model=model,
         data=data,
         given=given,
+        fixed=frozenset(name for name, value in values.items() if not _is_left_open(value)),
         data_options=build(DataOptions, values),
         output=output,
         training=build(TrainingOptions, values),
@@ -166,6 +170,10 @@ def _refuse_code_of_a_config(given: Mapping[str, object], of_the_call: Mapping[s
 def absolute_name(model: str | None) -> Any:
     """A folder by its whole path, so that it is found from anywhere."""
     return str(Path(model).resolve()) if model and Path(model).is_dir() else model
+
+
+def _is_left_open(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value == "auto")
 
 
 def _name(source: object) -> str | None:

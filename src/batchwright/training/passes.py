@@ -9,16 +9,18 @@ once it has queued the update. Before that, while a GPU works through its queue,
 import hashlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from batchwright.batching.grouping import LayoutPlan, group_examples, share_among_ranks
+from batchwright.batching.held_out import EXAMPLES_AT_ONCE, HeldOutValues, evaluation
 from batchwright.batching.layouts import MicroBatch, StepTotals, filler, micro_batch
+from batchwright.batching.reference_scores import ReferenceScores
 from batchwright.batching.steps import StepSource
 from batchwright.errors import BatchwrightError, brief
 from batchwright.example import Example
@@ -30,12 +32,7 @@ from batchwright.training.engines.base import Engine
 from batchwright.training.optimizer import LossScale, rate_factor
 from batchwright.training.run import Observer, Settings
 
-if TYPE_CHECKING:
-    from batchwright.dataset.store import ExampleStore
-
 Result = TypeVar("Result")
-
-_EVAL_ROWS_PER_RANK = 128
 
 
 @dataclass(frozen=True)
@@ -60,6 +57,8 @@ class StepRunner:
     scale: LossScale | None
     memory: PassMemory | None = None
     """Where it was measured."""
+    references: ReferenceScores = field(default_factory=ReferenceScores)
+    """Where the loss has a reference model."""
 
     def __post_init__(self) -> None:
         self.ranks = self.engine.ranks
@@ -114,23 +113,21 @@ class StepRunner:
         }
 
     def evaluate(self) -> tuple[float, Metrics]:
-        """The loss per supervised item over all held-out rows, and by name that of each DATA among several."""
-        sums = {source.name: self._summed_loss(source.eval) for source in self.data.sources if source.eval}
-        total, items = map(sum, zip(*sums.values(), strict=True))
-        each: Metrics = {SOURCE_LOSS + name: own / count for name, (own, count) in sums.items()}
-        return total / items, each if len(sums) > 1 else {}
+        """Give the loss over all held-out rows, and the figures beside it."""
+        parts = {}
+        for source in self.data.sources:
+            if source.eval:
+                part = parts[SOURCE_LOSS + source.name] = HeldOutValues(self.plan.head, self.references)
+                for examples in self._in_chunks(row.examples for row in source.eval):
+                    part.add(examples, self._evaluated(examples))
+        return evaluation(parts)
 
-    def _summed_loss(self, store: "ExampleStore") -> tuple[float, int]:
-        total = 0.0
-        items = 0
+    def _evaluated(self, examples: list[Example]) -> torch.Tensor:
         with self.engine.evaluating():
-            for examples in self._in_chunks(store.examples([row]) for row in range(len(store))):
-                total += self._with_fallbacks(self._eval_loss, self.lay_out(examples))
-                items += self._items(examples)
-        return self.ranks.sum([total])[0], max(1, items)
+            return self._with_fallbacks(self._values, self._by_cost(examples))
 
     def _in_chunks(self, rows: Iterator[list[Example]]) -> Iterator[list[Example]]:
-        while chunk := [example for row in islice(rows, _EVAL_ROWS_PER_RANK * self.ranks.count) for example in row]:
+        while chunk := [example for row in islice(rows, EXAMPLES_AT_ONCE * self.ranks.count) for example in row]:
             yield chunk
 
     def create_optimizer_state(self, example: Example) -> None:
@@ -149,7 +146,7 @@ class StepRunner:
             self.engine.clear_gradients()
             with self.engine.evaluating():
                 for batch in (batches[0], batches[1], batches[-1]) if self.evaluates else ():
-                    self.engine.forward(batch)
+                    self.engine.forward(batch, by_example=True)
 
         self._with_fallbacks(run, Share([], self.max_tokens, [], [], []))
 
@@ -205,9 +202,16 @@ class StepRunner:
         else:
             torch.manual_seed(seed)
 
-    def _eval_loss(self, work: Share) -> float:
-        losses = self._forward(work)[: len(work.batches)]
-        return sum(torch.stack(losses).tolist()) if losses else 0.0
+    def _values(self, work: Share) -> torch.Tensor:
+        return self._gathered(work, self._forward(work, by_example=True))
+
+    def _gathered(self, work: Share, found: Sequence[torch.Tensor]) -> torch.Tensor:
+        """The values of all ranks, on the host and in the examples' order. `found` may end with those of fillers."""
+        own = [place for places in places_in(work.examples, work.groups) for place in places]
+        table = torch.zeros((len(work.examples), *(found[0].shape[1:] if found else ())), dtype=torch.float64)
+        if own:
+            table[own] = torch.cat(list(found))[: len(own)].cpu().double()
+        return self.ranks.summed(table)
 
     def _forward(self, work: Share, **options: bool) -> list[torch.Tensor]:
         results = []
@@ -220,6 +224,10 @@ class StepRunner:
         return sum(self.plan.head.terms(example) for example in examples)
 
     def lay_out(self, examples: list[Example]) -> Share:
+        """Divide a step's examples among the ranks and the passes."""
+        return self._by_cost(examples)
+
+    def _by_cost(self, examples: list[Example]) -> Share:
         own = share_among_ranks(examples, self.plan, self.ranks.count)[self.ranks.rank]
         return self._in_groups(examples, group_examples(own, self.plan, self.max_tokens))
 
@@ -269,3 +277,9 @@ class StepRunner:
 def _dropout_seed(seed: int, step: int, rank: int) -> int:
     """A step's masks follow from its number, so a checkpoint needs no generator state."""
     return int.from_bytes(hashlib.blake2b(f"{seed} {step} {rank}".encode(), digest_size=7).digest())
+
+
+def places_in(examples: Sequence[Example], groups: Sequence[Sequence[Example]]) -> list[list[int]]:
+    """For each group, the indices of its examples."""
+    place = {id(example): index for index, example in enumerate(examples)}
+    return [[place[id(example)] for example in group] for group in groups]

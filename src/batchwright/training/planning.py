@@ -18,6 +18,7 @@ from batchwright.model.weights.lora import target_layers
 from batchwright.model.weights.size import measure
 from batchwright.options import TrainingOptions, flag
 from batchwright.run.folder import RunFolder
+from batchwright.storing import as_stored
 from batchwright.tasks.base import Defaults
 from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget, refuse_what_cannot_run
 from batchwright.training.options import Request
@@ -153,25 +154,17 @@ def derive(options: TrainingOptions, workload: Workload) -> dict[str, Any]:
     keep_best = bool(options.keep_best or options.early_stopping)
     eval_every = _or(options.eval_every, _eval_interval(steps, per_epoch, workload, keep_best))
     _refuse_contradictions(options, workload, keep_best, eval_every)
-    return {
+    derived = {
         "batch_size": batch_size,
         "max_steps": steps,
-        "optimizer": options.optimizer or "adamw",
         "learning_rate": rate,
         "head_learning_rate": _or(options.head_learning_rate, head_rate),
-        "schedule": options.schedule or "linear",
         "warmup": _warmup_steps(options.warmup, steps),
-        "weight_decay": _or(options.weight_decay, 0.01),
-        "max_grad_norm": _or(options.max_grad_norm, 1.0),
-        "lora": options.lora,
-        "lora_alpha": options.lora_alpha,
-        "lora_dropout": options.lora_dropout,
-        "lora_targets": options.lora_targets,
         "four_bit": bool(options.four_bit),
         "eval_every": eval_every,
         "keep_best": keep_best,
-        "early_stopping": options.early_stopping,
     }
+    return as_stored(options, without=("epochs", "precision")) | derived
 
 
 def _or(given: object, default: object) -> Any:

@@ -29,7 +29,7 @@ def inherit(request: Request, saved: dict[str, Any]) -> Request:
         speed += ["micro_batch_tokens", "gradient_checkpointing"]  # these suit one division of memory
 
     def filled(group: Any, names: list[str]) -> Any:
-        return replace(group, **{name: saved.get(name) for name in names if getattr(group, name) in (None, "auto")})
+        return replace(group, **{name: saved[name] for name in names if name in saved and name not in request.fixed})
 
     return replace(
         request,
@@ -112,8 +112,12 @@ def _changes(then: dict[str, object], now: dict[str, object], names: list[str]) 
         return _NOT_FLAGS.get(name) or flag(name)
 
     # An earlier release stored nothing of an option that it lacked.
-    changed = [name for name in names if then.get(name) != now[name] and (name in then or now[name])]
+    changed = [name for name in names if (then[name] != now[name] if name in then else _is_set(name, now[name]))]
     return [f"{label(name)} was {shown(then.get(name))}, and is now {shown(now[name])}" for name in changed]
+
+
+def _is_set(name: str, value: object) -> bool:
+    return bool(value) and value != getattr(TrainingOptions, name, None)
 
 
 def _data_change(then: RunRecord, now: RunRecord) -> str:

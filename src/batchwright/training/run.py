@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -12,10 +11,11 @@ import torch
 from batchwright.heads import Head
 from batchwright.model.device.hardware import DTYPES
 from batchwright.model.files.source import ModelSource
-from batchwright.options import EngineName, Optimizer, Precision, Schedule
+from batchwright.options import EngineName, Precision, TrainingOptions
 from batchwright.recipe import Recipe
 from batchwright.run.folder import PreviousRun, RunFolder
 from batchwright.run.record import RunRecord
+from batchwright.storing import as_stored
 from batchwright.tasks.base import Task
 
 if TYPE_CHECKING:  # `verify` runs an engine where pyarrow is not installed
@@ -24,30 +24,21 @@ if TYPE_CHECKING:  # `verify` runs an engine where pyarrow is not installed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A run's options, with nothing left to derive."""
+class Settings(TrainingOptions):
+    """A run's options, with nothing left to derive. Of the training options, only those that were derived are here."""
 
     seed: int
     batch_size: int
     max_steps: int
-    optimizer: Optimizer
     learning_rate: float
     head_learning_rate: float
-    schedule: Schedule
     warmup: int
-    weight_decay: float
-    max_grad_norm: float
     precision: Precision
-    lora: int | None
-    lora_alpha: float | None = None
-    lora_dropout: float | None = None
-    lora_targets: Sequence[str] | None = None
+    four_bit: bool = False
+    eval_every: int = 0
+    keep_best: bool = False
     lora_config: dict[str, Any] | None = None
     """What else a LoraConfig said."""
-    four_bit: bool
-    eval_every: int
-    keep_best: bool
-    early_stopping: int | None
 
     layout: Literal["auto", "padded", "packed", "shared"]
     micro_batch_tokens: int
@@ -81,38 +72,8 @@ class Settings:
 
     def to_json(self) -> dict[str, Any]:
         """By the options' names, so that a stored run reads as options again."""
-        return {
-            "seed": self.seed,
-            "batch_size": self.batch_size,
-            "max_steps": self.max_steps,
-            "optimizer": self.optimizer,
-            "learning_rate": self.learning_rate,
-            "head_learning_rate": self.head_learning_rate,
-            "schedule": self.schedule,
-            "warmup": self.warmup,
-            "weight_decay": self.weight_decay,
-            "max_grad_norm": self.max_grad_norm,
-            "precision": self.precision,
-            "lora": self.lora,
-            "lora_alpha": self.lora_alpha,
-            "lora_dropout": self.lora_dropout,
-            "lora_targets": self.lora_targets and list(self.lora_targets),
-            "lora_config": self.lora_config,
-            "four_bit": self.four_bit,
-            "eval_every": self.eval_every,
-            "keep_best": self.keep_best,
-            "early_stopping": self.early_stopping,
-            "layout": self.layout,
-            "micro_batch_tokens": self.micro_batch_tokens,
-            "gradient_checkpointing": self.gradient_checkpointing,
-            "processes": self.processes,
-            "engine": self.engine,
-            "zero_stage": self.zero_stage,
-            "offload": self.offload,
-            "save_every": self.save_every,
-            "keep_checkpoints": self.keep_checkpoints,
-            "report_to": self.report_to,
-        }
+        stored = as_stored(self, without=("epochs", "memory_for_passes", "may_checkpoint"))
+        return stored | {"lora_targets": self.lora_targets and list(self.lora_targets)}
 
 
 @dataclass(frozen=True, kw_only=True)
