@@ -61,7 +61,7 @@ def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str,
     model = model_folder(workload, data, scratch)
     dataset = prepare_dataset(ModelSource.open(model), rows, build(DataOptions, workload.options), hold_out=False)
     steps = dataset.steps(workload.batch_size, seed=0)
-    drawn = [example for step in range(workload.steps) for example in steps.examples(step + 1)]
+    drawn = [example for step in range(workload.steps) for example in steps.stored_examples(step + 1)]
     examples = [{"input_ids": example.input_ids, "labels": example.labels} for example in drawn]
     per_row = 2 if workload.objective == "prefer" else 1
     assert len(examples) == per_row * count, "the peer's steps are counted in examples, so rows must give as many"

@@ -36,13 +36,13 @@ def skewed():
 
 def test_balance_gives_each_class_the_same_part_of_a_step():
     steps = prepared("bert", skewed(), balance=True, eval_fraction=0).steps(9, 0)
-    assert Counter(example.labels for example in steps.examples(2)) == {0: 3, 1: 3, 2: 3}
+    assert Counter(example.labels for example in steps.stored_examples(2)) == {0: 3, 1: 3, 2: 3}
 
 
 def test_a_row_with_several_labels_is_drawn_as_its_rarest():
     rows = [row | {"label": ["common"] + [row["label"]] * (row["label"] != "common")} for row in skewed()]
     steps = prepared("bert", rows, balance=True, eval_fraction=0).steps(9, 0)
-    assert np.sum([example.labels for example in steps.examples(1)], axis=0).tolist() == [9, 3, 3]
+    assert np.sum([example.labels for example in steps.stored_examples(1)], axis=0).tolist() == [9, 3, 3]
 
 
 def test_skewed_classes_point_to_balance_and_even_ones_do_not():
@@ -107,7 +107,7 @@ def two_with_classes():
 def test_balance_is_over_all_data_and_keeps_a_mix(mix, small_share):
     result = prepared("bert", two_with_classes(), balance=True, mix=mix, eval_fraction=0)
     steps = result.steps(108, 0)
-    counts = Counter(example.labels for example in steps.examples(1))
+    counts = Counter(example.labels for example in steps.stored_examples(1))
     assert sorted(counts) == [0, 1, 2] and all(abs(count - 36) <= 1 for count in counts.values())
     assert sum(row >= 100 for row in steps.order.rows_of(1)) == pytest.approx(108 * small_share, abs=1)
     assert result.summary.sources[1].share == pytest.approx(small_share, abs=0.002)

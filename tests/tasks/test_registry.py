@@ -1,4 +1,5 @@
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -52,3 +53,17 @@ def test_a_run_of_an_unknown_task_asks_for_a_newer_release(registered, tiny_fold
     TASK_NAMES.remove("median")
     with pytest.raises(batchwright.BatchwrightError, match="newer Batchwright"):
         batchwright.predict(tmp_path, text="a")
+
+
+def test_only_the_loop_asks_a_task_for_a_steps_examples_and_learns_from_those(
+    registered, tiny_folder, tmp_path, monkeypatch
+):
+    asked = []
+
+    def shifted(task, rows, policy, step):
+        asked.append(step)
+        return [replace(example, labels=example.labels + 1000) for row in rows for example in row]
+
+    monkeypatch.setattr(Median, "examples", shifted)
+    result = batchwright.train(tiny_folder("bert"), rows("regress"), task="median", max_steps=3, output_dir=tmp_path)
+    assert asked == [1, 2, 3] and result.metrics["train_loss"] > 900

@@ -12,7 +12,12 @@ from batchwright.example import Example
 class StepSource(Protocol):
     """Gives the loop its steps, which count from 1. Every rank must get the same ones."""
 
-    def examples(self, step: int) -> list[Example]: ...
+    def rows(self, step: int) -> list[list[Example]]:
+        """The stored examples of each of the step's rows. It is a lookup, so anyone may ask at any time."""
+
+    def stored_examples(self, step: int) -> list[Example]:
+        """Those of all its rows together, for planning. The loop asks the task what a step learns from."""
+        return [example for row in self.rows(step) for example in row]
 
     def drawn(self, steps: int) -> Iterator[list[Example]]:
         """The examples of every row that the first `steps` hold, each row once."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchwright.batching.steps import DrawnSteps, Steps
+from batchwright.batching.steps import DrawnSteps, Steps, StepSource
 from batchwright.data.target_kind import TargetKind
 from batchwright.dataset.store import ExampleStore
 from batchwright.errors import BatchwrightError
@@ -75,7 +75,7 @@ class RowSampler:
             yield self.weights.astype(np.float32).tobytes()
 
 
-class StoredSteps:
+class StoredSteps(StepSource):
     """A store's rows, in the steps that the seed chooses."""
 
     def __init__(self, store: ExampleStore, drawing: RowSampler, batch_size: int, seed: int) -> None:
@@ -87,12 +87,14 @@ class StoredSteps:
             else Steps(len(store), batch_size, seed)
         )
 
-    def examples(self, step: int) -> list[Example]:
-        rows = self.order.rows_of(step)
-        weights = self._weights
-        if weights is None:
-            return self._store.examples(rows)
-        return [replace(each, weight=float(weights[row])) for row in rows for each in self._store.examples([row])]
+    def rows(self, step: int) -> list[list[Example]]:
+        return [self._weighted(row) for row in self.order.rows_of(step)]
+
+    def _weighted(self, row: int) -> list[Example]:
+        examples = self._store.examples([row])
+        if self._weights is None:
+            return examples
+        return [replace(example, weight=float(self._weights[row])) for example in examples]
 
     def drawn(self, steps: int) -> Iterator[list[Example]]:
         """Row by row, in the store's order, which keeps rows with one prompt together."""

@@ -1,4 +1,4 @@
-"""What new rows take over from a stored run: its columns, its template and its labels."""
+"""The columns of new rows, where a stored run's columns and template may still hold for them."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -11,7 +11,6 @@ from batchwright.data.rows import Table
 from batchwright.data.target_kind import TargetKind
 from batchwright.data.targets import with_spelling_of
 from batchwright.data.templates import Template
-from batchwright.dataset.settling import draft_recipe
 from batchwright.detection.choosing import choose_columns
 from batchwright.detection.matching import by_schema, claimant
 from batchwright.errors import BatchwrightError
@@ -19,52 +18,7 @@ from batchwright.model.files.source import ModelSource
 from batchwright.model.files.tokenizer import TRAINED_ON_CHATS
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
-from batchwright.run.record import RunRecord
-from batchwright.run.upgrade import predates_row_history
-from batchwright.tasks import all_tasks, asked_kind, describe, task_named, task_of
-from batchwright.tasks.base import Task
-
-
-def first_draft(
-    source: ModelSource, table: Table, options: DataOptions, resumed: RunRecord | None, position: int = 0
-) -> Recipe:
-    """The recipe for training rows, before they settle it. `position` is their DATA's among those of the run."""
-    stored = resumed.recipe if resumed else None
-    if stored and position < len(stored.sources):
-        stored = stored.sources[position]
-    # A chat template may print the date, and a resumed run must keep the day on which it began.
-    day = stored.chat_date if stored else None
-
-    def drafted(columns: Columns, inherited: Columns | None = None, begun: Task | None = None) -> Recipe:
-        columns = _with_chat_options(columns, options, inherited).weighed_by(options.weight)
-        columns = replace(columns, as_in_first_release=resumed is not None and predates_row_history(resumed.summary))
-        return draft_recipe(source, columns, options, day, begun)
-
-    earlier = recipe_that_reads(source.record.recipe, table) if source.record else None
-    if earlier and not goes_on_from(earlier, options):
-        earlier = None
-    inherited = earlier.columns if earlier else None
-    if resumed and stored and _same_options(resumed, options) and has_columns(stored.columns, table, need_target=True):
-        # A later release may detect other columns or order labels otherwise, and the run must not change with it.
-        draft = drafted(stored.columns, inherited, task_of(stored))
-        return replace(draft, labels=stored.labels)
-    if earlier is None:
-        return drafted(detected_columns(source, table, options))
-    draft = drafted(inherited_columns(source, earlier, table, options), inherited)
-    task = task_of(draft)
-    earlier_task = task_of(earlier)
-    if not task.head.has_layers_of(earlier_task.head):
-        return draft
-    if type(task) is type(earlier_task):
-        draft = task.after(earlier_task).stored_in(draft)
-    return replace(draft, labels=draft.labels or earlier.labels, newline=earlier.newline)
-
-
-def goes_on_from(earlier: Recipe, options: DataOptions) -> bool:
-    """Whether the earlier way of prompting still holds. It does between supervised answers and ranked ones."""
-    if options.task in (None, earlier.columns.task):
-        return True
-    return task_of(earlier).learns_answers and asked_kind(options) is TargetKind.ANSWER
+from batchwright.tasks import all_tasks, describe, task_named
 
 
 def changes_task(stored: Columns, table: Table, options: DataOptions) -> bool:
@@ -76,13 +30,7 @@ def changes_task(stored: Columns, table: Table, options: DataOptions) -> bool:
     return _kind(stored) is TargetKind.ANSWER and is_claimed != stored.ranks_answers
 
 
-def recipe_that_reads(stored: Recipe, table: Table) -> Recipe:
-    """Of a run on several DATA, that of the one which uses the most of this table's columns."""
-    fitting = [recipe for recipe in stored.sources if has_columns(recipe.columns, table)]
-    return max(fitting, key=lambda recipe: sum(len(each.fields) for each in recipe.columns.inputs), default=stored)
-
-
-def _with_chat_options(columns: Columns, options: DataOptions, earlier: Columns | None = None) -> Columns:
+def with_chat_options(columns: Columns, options: DataOptions, earlier: Columns | None = None) -> Columns:
     """An empty --system takes the earlier run's away."""
     if not columns.conversational:
         return columns
@@ -110,15 +58,10 @@ def detected_columns(source: ModelSource, table: Table, options: DataOptions, *,
     columns = choose_columns(table, options, source.family, need_target=need_target)
     plain_answers = _kind(columns) is TargetKind.ANSWER and not columns.conversational
     if source.record or not (plain_answers and source.tokenizer.init_kwargs.get(TRAINED_ON_CHATS)):
-        return _with_chat_options(columns, options)
+        return with_chat_options(columns, options)
     columns = choose_columns(table, replace(options, as_chat=True), source.family, need_target=need_target)
     notice = "The model was trained on chats, so the rows go through its chat template."
     return replace(columns, notices=(*columns.notices, notice))
-
-
-def _same_options(resumed: RunRecord, options: DataOptions) -> bool:
-    given = {"task": options.task, "input": list(options.input), "target": options.target, "as_chat": options.as_chat}
-    return all(resumed.data_options.get(name) == value for name, value in given.items())
 
 
 def inherited_columns(source: ModelSource, earlier: Recipe, table: Table, options: DataOptions) -> Columns:
@@ -168,9 +111,9 @@ def bound_columns(
     if not (inputs or options.target) and _needs_new_columns(stored, table, need_target):
         options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
         found = choose_columns(table, options, source.family, need_target=need_target)
-        return _with_chat_options(found, options, stored)
+        return with_chat_options(found, options, stored)
     if stored.conversational and not inputs and (chat := _own_chat(source, stored, table, options, need_target)):
-        return _with_chat_options(chat, options, stored)
+        return with_chat_options(chat, options, stored)
     if inputs or options.target or (options.as_chat and not (stored.conversational and options.system is not None)):
         columns = _with_changes(source, stored, table, options, inputs, need_target)
     else:
@@ -183,7 +126,7 @@ def bound_columns(
     if _words(stored) and _words(columns) != _words(stored):
         notice = f"--input replaces the template that the model was trained with ({describe(stored)})."
         columns = replace(columns, notices=(*columns.notices, notice))
-    return _with_chat_options(columns, options, stored)
+    return with_chat_options(columns, options, stored)
 
 
 def _needs_new_columns(stored: Columns, table: Table, need_target: bool) -> bool:

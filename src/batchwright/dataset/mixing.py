@@ -12,7 +12,8 @@ from batchwright.data.rows import Splits, Table
 from batchwright.data.several import each_source
 from batchwright.data.sources import open_splits, reading_of
 from batchwright.data.templates import Template
-from batchwright.dataset.inheriting import first_draft, has_columns
+from batchwright.dataset.binding import Use, bind
+from batchwright.dataset.inheriting import has_columns
 from batchwright.dataset.settling import settle_recipe
 from batchwright.encoding.labelled import ordered_labels
 from batchwright.errors import BatchwrightError
@@ -54,7 +55,7 @@ def draft_sources(source: ModelSource, data: object, options: DataOptions, resum
     )
     if len(given) == 1:
         splits = open_splits(given[0], options, reading)
-        return [Draft("", splits, first_draft(source, splits.main, options, resumed), options)]
+        return [Draft("", splits, bind(source, splits.main, options, Use.TRAIN, resumed), options)]
     _refuse_merged_splits(given)
     opened = [open_splits(each, options, reading) for each in given]
     drafts = [
@@ -89,7 +90,7 @@ def _draft(
         plain = replace(own, **_NO_CHAT)
         if _is_running_text(source, table, plain):
             own = plain
-    draft = Draft(name, splits, first_draft(source, table, own, resumed, position), own)
+    draft = Draft(name, splits, bind(source, table, own, Use.TRAIN, resumed, position), own)
     if idle:
         return draft.noting(f"{table.name} is read without {' and '.join(map(flag, idle))}, whose columns it lacks.")
     return draft
@@ -97,7 +98,7 @@ def _draft(
 
 def _is_running_text(source: ModelSource, table: Table, options: DataOptions) -> bool:
     try:
-        return task_of(first_draft(source, table, options, None)).learns_whole_text
+        return task_of(bind(source, table, options, Use.TRAIN)).learns_whole_text
     except BatchwrightError:
         return False
 

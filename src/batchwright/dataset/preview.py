@@ -165,7 +165,7 @@ def _work(dataset: Dataset, batch_size: int, seed: int) -> Work:
     room = max(_MICRO_BATCH_TOKENS, store.longest)
     computed: Counter[str] = Counter()
     for step in range(1, measured + 1):
-        examples = steps.examples(step)
+        examples = steps.stored_examples(step)
         computed[USUAL] += computed_tokens(examples, LayoutPlan(layout="padded", head=head))
         computed.update(computed_tokens_by_layout(examples, head, room))
     return Work(measured, batch_size, dict(computed))

@@ -8,7 +8,7 @@ from batchwright.data import conversations
 from batchwright.data.records import Record, Turn
 from batchwright.data.rows import BadRow
 from batchwright.errors import BatchwrightError
-from batchwright.inference.binding import BoundRows, bind_texts, text_fields
+from batchwright.inference.bound_rows import BoundRows, bind_texts, text_fields
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import GREEDY, Sampling
 from batchwright.model.files.source import ModelSource

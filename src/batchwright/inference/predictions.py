@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from batchwright.data.reading import BadRows, windows
 from batchwright.data.records import Record
 from batchwright.data.rows import BadRow, Row
-from batchwright.inference.binding import BoundRows, bind_texts
+from batchwright.inference.bound_rows import BoundRows, bind_texts
 from batchwright.inference.output import Line
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import Sampling

@@ -11,7 +11,7 @@ from batchwright.data.rows import BadRow
 from batchwright.encoding.labelled import listed_labels
 from batchwright.errors import BatchwrightError
 from batchwright.heads import needs_reference
-from batchwright.inference.binding import BoundRows
+from batchwright.inference.bound_rows import BoundRows
 from batchwright.inference.held_out_loss import HeldOutLoss, without_bad
 from batchwright.inference.mistakes import Mistakes
 from batchwright.inference.predictor import Prediction, Predictor

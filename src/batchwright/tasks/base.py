@@ -31,6 +31,7 @@ from batchwright.family import Family
 from batchwright.heads import Head
 from batchwright.metrics import Metrics, Scorer
 from batchwright.model.files.source import ModelSource
+from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.shell import option
@@ -219,6 +220,8 @@ class Task(Generic[AnyRecord]):
 
     draws_labels: ClassVar[bool] = False
     """Its encoder chooses labels by the run's seed."""
+    asks_the_model: ClassVar[bool] = False
+    """Its `examples` depend on the present weights, so they are never made a step ahead."""
     helper_sides: ClassVar[tuple[str, ...]] = ()
     """Examples that only the loss needs. No row of the user's shows them."""
 
@@ -234,6 +237,10 @@ class Task(Generic[AnyRecord]):
 
     def encoder(self, source: ModelSource, recipe: Recipe) -> Encoder[AnyRecord]:
         raise NotImplementedError
+
+    def examples(self, rows: Sequence[list[Example]], policy: ModelWithLoss, step: int) -> list[Example]:
+        """Make what a step learns from out of its rows' stored examples. Only the loop calls it, on every rank."""
+        return [example for row in rows for example in row]
 
     def refuse_small_step(self, rows: int, examples_per_row: int) -> None:
         """Raise where a step of so many rows, with at most so many examples each, could teach nothing."""

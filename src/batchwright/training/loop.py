@@ -91,7 +91,7 @@ def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer
 def _starting_point(passes: StepRunner, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
     run = passes.engine.run
     if run.checkpoint:
-        passes.create_optimizer_state(steps.examples(1)[0])
+        passes.create_optimizer_state(steps.stored_examples(1)[0])
         state = restore(passes.engine, run.checkpoint)
         passes.scale = passes.scale and LossScale.from_json(state.loss_scale)
     else:

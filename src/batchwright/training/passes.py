@@ -92,7 +92,7 @@ class StepRunner:
     def train(self, step: int, steps: StepSource) -> dict[str, Any]:
         """Learn from one step, and give its line of metrics."""
         began = time.perf_counter()
-        work = self._laid_out.pop(step, None) or self.lay_out(steps.examples(step))
+        work = self._laid_out.pop(step, None) or self.lay_out(self._examples(step, steps))
         examples = work.examples
         factor = rate_factor(step, self.settings)
         loss, norm, computed = self._attempt(step, work, factor, steps)
@@ -162,8 +162,12 @@ class StepRunner:
         return loss / items, norm, int(all_computed)
 
     def _lay_out_ahead(self, step: int, steps: StepSource) -> None:
-        if self.engine.backend.is_asynchronous and step <= self.settings.max_steps and not self._laid_out:
-            self._laid_out[step] = self.lay_out(steps.examples(step))
+        works_ahead = self.engine.backend.is_asynchronous and not self.engine.run.task.asks_the_model
+        if works_ahead and step <= self.settings.max_steps and not self._laid_out:
+            self._laid_out[step] = self.lay_out(self._examples(step, steps))
+
+    def _examples(self, step: int, steps: StepSource) -> list[Example]:
+        return self.engine.run.task.examples(steps.rows(step), self.engine.module, step)
 
     def _backward(self, step: int, work: Share, weight: float, scale: float) -> tuple[list[torch.Tensor], int]:
         """Gives this rank's losses, and the tokens that it computed."""

@@ -74,7 +74,7 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
         longest=dataset.train.longest + longest_target,
         longest_target=longest_target,
         examples_per_row=dataset.train.most_examples_in_a_row,
-        first_step=dataset.steps(settings.batch_size, settings.seed).examples(1),
+        first_step=dataset.steps(settings.batch_size, settings.seed).stored_examples(1),
         trains_tokens=bool(settings.lora) and _may_train_tokens(source, dataset),
         loaded_bytes=0 if settings.engine else _bytes_on(machine.device, source),
         free_disk=_free_disk(RunFolder(request.folder)),

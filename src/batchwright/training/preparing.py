@@ -49,7 +49,7 @@ def _probed(engine: Engine, steps: StepSource, observer: Observer) -> StepRunner
     with engine.evaluating():
         verdict = choose_layout(
             engine.module,
-            steps.examples(1),
+            steps.stored_examples(1),
             settings.layout,
             longest=max(data.train.longest, data.eval.longest if data.eval else 0),
             call=engine.forward,
@@ -70,11 +70,11 @@ def _size_and_accelerate(passes: StepRunner, steps: StepSource, ways: Ways | Non
     ceiling = passes.settings.micro_batch_tokens
     run = passes.engine.run
     earlier = run.previous.record.settings["micro_batch_tokens"] if run.previous and run.checkpoint else None
-    passes.memory = size_passes(passes, steps.examples(1))
+    passes.memory = size_passes(passes, steps.stored_examples(1))
     accelerate(passes, steps, ways)
     if passes.max_tokens < ceiling and module.acceleration and passes.ranks.all(module.acceleration.compiles):
         with swapped(module.acceleration, "recorder", None):
-            passes.memory = size_passes(passes, steps.examples(1))  # compiled blocks keep about half as much
+            passes.memory = size_passes(passes, steps.stored_examples(1))  # compiled blocks keep about half as much
     if earlier and earlier <= min(ceiling, _KEPT_WITHIN * passes.max_tokens):
         passes.max_tokens = earlier
     if passes.max_tokens < ceiling:

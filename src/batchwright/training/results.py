@@ -284,6 +284,6 @@ def _write_pages(run: Run, record: RunRecord, scoring: HeldOutScoring, repositor
 
 def padding_factor(steps: StepSource, count: int, head: Head) -> float:
     """The tokens of the first of `count` steps as single padded batches, over those of their examples."""
-    batches = [steps.examples(step + 1) for step in range(min(count, _SAMPLED_STEPS))]
+    batches = [steps.stored_examples(step + 1) for step in range(min(count, _SAMPLED_STEPS))]
     padded = sum(computed_tokens(batch, LayoutPlan(layout="padded", head=head)) for batch in batches)
     return padded / sum(head.tokens(example) for batch in batches for example in batch)

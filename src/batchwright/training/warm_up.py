@@ -108,7 +108,7 @@ def _batches_ahead(passes: StepRunner, steps: StepSource, sizes_per_doubling: in
     step = 0
     while step < passes.settings.max_steps and passes.ranks.max(len(batches)) < _PASSES_AHEAD:
         step += 1
-        share = rounding_passes.lay_out(steps.examples(step))
+        share = rounding_passes.lay_out(steps.stored_examples(step))
         batches += share.batches + share.fillers
     return batches, step
 
@@ -121,7 +121,7 @@ def _size(batch: MicroBatch) -> Hashable:
 def _proven_group(passes: StepRunner, steps: StepSource) -> list[Example]:
     """The same on every rank."""
     tokens = min(_MOST_PROVEN_TOKENS, 2 ** int(math.log2(passes.max_tokens)))
-    return max(group_examples(steps.examples(1), passes.plan, tokens), key=len)
+    return max(group_examples(steps.stored_examples(1), passes.plan, tokens), key=len)
 
 
 def _grant(passes: StepRunner, group: list[Example], ways: Ways) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
+from batchwright.batching.steps import StepSource
 from batchwright.data.columns import Columns
 from batchwright.example import Example
 from batchwright.heads import Head
@@ -69,7 +70,7 @@ def memory_budget(specimen: Specimen, hardware: Hardware, shape: RowShape) -> Me
 
 
 @dataclass
-class _StepsInMemory:
+class _StepsInMemory(StepSource):
     """A source of steps, and the little that an engine asks of a data set and of its training rows."""
 
     steps: Steps
@@ -81,14 +82,14 @@ class _StepsInMemory:
     def head(self) -> Head:
         return self.task.head
 
-    def examples(self, step: int) -> list[Example]:
-        return self.steps[step - 1]
+    def rows(self, step: int) -> list[list[Example]]:
+        return [[example] for example in self.steps[step - 1]]
 
     def supervised(self) -> NDArray[np.int64]:
         return np.array([self.head.items(example) for step in self.steps for example in step])
 
     def drawn(self, steps: int) -> Iterator[list[Example]]:
-        return (self.examples(step + 1) for step in range(steps))
+        return (self.stored_examples(step + 1) for step in range(steps))
 
     def places(self, step: int) -> list[str]:
         return []

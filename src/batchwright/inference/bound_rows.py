@@ -1,4 +1,4 @@
-"""New rows, and the recipe for them: the run's own with the user's changes, or for any other model a fresh one."""
+"""The rows that `predict`, `evaluate` and `chat` are given, with the recipe that reads them."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,19 +13,8 @@ from batchwright.data.reading import BadRows, read_rows
 from batchwright.data.records import CONTEXT_PARTS, Record, SharedContext
 from batchwright.data.rows import BadRow, Row, Table
 from batchwright.data.sources import open_splits, reading_of
-from batchwright.data.target_kind import TargetKind
 from batchwright.data.templates import Template
-from batchwright.dataset.inheriting import (
-    bound_columns,
-    changes_task,
-    detected_columns,
-    goes_on_from,
-    inherited_columns,
-    recipe_that_reads,
-    with_own_task,
-)
-from batchwright.dataset.settling import draft_recipe, refuse_options_of_others, settle_recipe
-from batchwright.encoding.labelled import listed_labels
+from batchwright.dataset.binding import Use, bind, head_task
 from batchwright.errors import BatchwrightError
 from batchwright.inference.predictor import Predictor
 from batchwright.inference.sampling import GREEDY, Sampling
@@ -33,7 +22,7 @@ from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.recipe import Recipe
 from batchwright.reports.terminal import Notify, elided, notices_once
-from batchwright.tasks import asked_kind, describe, saved_task, task_named, task_of
+from batchwright.tasks import asked_kind, describe, task_named, task_of
 from batchwright.tasks.base import Task
 
 _START_SHOWN = 80
@@ -57,16 +46,12 @@ class BoundRows:
         source = source.with_its_own_head()
         notify = notify or notices_once()
         table = _open_table(source, data, options, notify, by_line=not need_target)
-        stored = recipe_that_reads(source.record.recipe, table) if source.record else None
-        if stored is None or not goes_on_from(stored, options):
-            recipe = _recipe_from_rows(source, table, options, need_target)
-        else:
-            recipe = _bound_recipe(source, stored, table, options, need_target)
+        recipe = bind(source, table, options, Use.EVALUATE if need_target else Use.PREDICT)
         columns = recipe.columns
         for sentence in (f"Task: {columns.task}; {describe(columns)}", *source.notices, *columns.notices):
             notify(sentence)
         writes_plainly = task_of(recipe).learns_answers and not columns.conversational
-        if writes_plainly and stored is None and source.tokenizer.chat_template:
+        if writes_plainly and source.record is None and source.tokenizer.chat_template:
             notify("The model's chat template is not used. If it was tuned for chat, pass --as-chat.")
         return cls(source, table, recipe, options, need_target, notify)
 
@@ -169,19 +154,13 @@ def _shared_context(source: ModelSource, options: DataOptions) -> SharedContext:
     return {name: value for name, value in record.shared_context.items() if name != "system" or not is_an_option}
 
 
-def _head_task(source: ModelSource, need_target: bool) -> str | None:
-    """Rows with targets say for themselves whether they are for an embedding model or a reader, as for any body."""
-    task = saved_task(source) if source.head_labels or not need_target else None
-    return None if task is None else task.name
-
-
 def _open_table(source: ModelSource, data: object, options: DataOptions, notify: Notify, *, by_line: bool) -> Table:
     """The held-out split, where the data has one and --split names no other.
 
     `by_line`: a plain text file gives a row for each line, even to a model of running text.
     """
     record = source.record
-    task = options.task or (record.recipe.columns.task if record else _head_task(source, not by_line))
+    task = options.task or (record.recipe.columns.task if record else head_task(source, not by_line))
     reading = reading_of(options, asked_kind(replace(options, task=task)))
     reading = replace(reading, by_line=reading.by_line or by_line)
     if record and not options.input:
@@ -206,48 +185,3 @@ def _open_table(source: ModelSource, data: object, options: DataOptions, notify:
     for sentence in table.notices:
         notify(sentence)
     return table
-
-
-def _recipe_from_rows(source: ModelSource, table: Table, options: DataOptions, need_target: bool) -> Recipe:
-    options = with_own_task(source, table, options, need_target=need_target)
-    options = replace(options, task=options.task or _head_task(source, need_target))
-    columns = detected_columns(source, table, options, need_target=need_target)
-    if options.task is not None and task_named(columns.task).target_kind is TargetKind.WHOLE_TEXT:
-        options = replace(options, max_target_length=None)  # here it limits generation, which plain text has too
-    recipe = draft_recipe(source, columns, options)
-    if not need_target:
-        return recipe
-    if not recipe.labels:
-        return settle_recipe(source, recipe, table)
-    names = {name for record in task_of(recipe).sound_records(table, columns) for name in record.labels or ()}
-    if not names & set(recipe.labels) and names <= {str(index) for index in range(len(recipe.labels))}:
-        notice = f"The rows' labels are read as ids of the model's own: {listed_labels(recipe.labels)}."
-        return replace(recipe, columns=replace(columns, label_names=recipe.labels, notices=(*columns.notices, notice)))
-    return recipe
-
-
-def _bound_recipe(source: ModelSource, stored: Recipe, table: Table, options: DataOptions, need_target: bool) -> Recipe:
-    if need_target and changes_task(stored.columns, table, options):
-        columns = inherited_columns(source, stored, table, options).weighed_by(None)
-        columns = replace(columns, system=stored.columns.system if options.system is None else options.system or None)
-        columns = replace(columns, reasoning=options.reasoning or stored.columns.reasoning)
-    else:
-        columns = bound_columns(source, stored, table, options, need_target)
-    recipe = replace(stored, columns=columns)
-    if columns.task != stored.columns.task:
-        recipe = task_of(draft_recipe(source, columns, options)).stored_in(recipe)
-    else:
-        refuse_options_of_others(task_of(stored), options)
-        recipe = task_of(stored).configured(options, columns).stored_in(recipe)
-    if options.chat_template is not None or columns.conversational != stored.columns.conversational:
-        draft = draft_recipe(source, columns, options)
-        recipe = replace(recipe, stop_token_ids=draft.stop_token_ids, chat_template=draft.chat_template)
-    if options.max_length and source.hard_limit and options.max_length > source.hard_limit:
-        raise BatchwrightError(
-            f"--max-length is past the last position of {source.name}.", f"Give at most {source.hard_limit}."
-        )
-    return replace(
-        recipe,
-        max_length=options.max_length or recipe.max_length,
-        max_target_length=options.max_target_length or recipe.max_target_length,
-    )

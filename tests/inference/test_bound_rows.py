@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import batchwright
-from batchwright.inference.binding import bind_texts
+from batchwright.inference.bound_rows import bind_texts
 from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from support import tiny
