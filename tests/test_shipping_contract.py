@@ -48,14 +48,6 @@ FOR_EACH_TASK = [case for key in TASKS for case in covering_array({key: switches
 
 
 KNOWN_FAULTS = {
-    "a resumed run has no reference left where only memory held it; it says that its figures are those of 16 bits": (
-        "prefer-several-bf16-loaded-trained_on-resumed-template-system-kto-converted",
-    ),
-    "KTO's eval loss borrows answers from other rows than evaluate does": (
-        "prefer-loaded-kto",
-        "prefer-system-kto",
-        "prefer-weight-kto",
-    ),
     "llama.cpp stops at any <|im_end|>, where a run on plain text goes on; the export says that it is not verified": (
         "causal-text-several-converted",
     ),
@@ -155,6 +147,11 @@ def assert_the_scores_are_of_unseen_rows_and_of_the_saved_model(job, result):
     reported = result.metrics | {"loss": result.metrics["eval_loss"]}
     names = [name for name in reported if isinstance(scores.get(name), float)]
     assert "loss" in names and (names[1:] or job.options["task"] == "text")
+    if {"kto", "several"} <= set(job.switches):  # a row borrows its neighbour's answer, so each DATA is one file
+        names.remove("loss")
+        for name, rows in job.held_out_of.items():
+            own = batchwright.evaluate(result.output_dir, rows, **reference)["loss"]
+            assert own == pytest.approx(reported[f"eval_loss/{name}"], rel=1e-4, abs=1e-5), name
     for name in names:
         # A row that two DATA share ties with itself, and rounding alone decides whether it is ranked as a tie.
         allowed = 0.02 if name == "spearman" and "several" in job.switches else 1e-5

@@ -289,7 +289,8 @@ class Job:
 
         def watched(dataset, *arguments):
             self.trained_rows |= {number_of(record.row) for each in dataset.sources for record in each.rows("train")}
-            self.held_out = [record.row for each in dataset.sources for record in each.rows("eval")]
+            self.held_out_of = {each.name: [record.row for record in each.rows("eval")] for each in dataset.sources}
+            self.held_out = [row for rows in self.held_out_of.values() for row in rows]
             return steps(dataset, *arguments)
 
         data = self.data if self.data[1:] else self.data[0]

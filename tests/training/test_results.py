@@ -162,7 +162,7 @@ def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_thei
 
     run("calm", metric=lambda _, references: scored.append(references) or 0)
     monkeypatch.setattr(StepRunner, "train", lambda *args: write_lines(data, table[::-1]) and train(*args))
-    monkeypatch.setattr("batchwright.tasks.sequence._errors", lambda _, references: scored.append(references) or {})
+    monkeypatch.setattr("batchwright.tasks.regress._errors", lambda _, references: scored.append(references) or {})
     run("disturbed")
     assert len(scored) == 4 and scored[-1] == scored[0]
 

@@ -5,7 +5,7 @@ The limits on a row's size and depth lie far above real data, so only a wrong fi
 
 import dataclasses
 import hashlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sized
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
@@ -117,6 +117,11 @@ class Table:
             header=tuple(new_names.get(column, column) for column in self.header),
         )
 
+    def only(self, numbers: Collection[int]) -> "Table":
+        """The rows with these numbers, from 0. They keep their places."""
+        wanted = sorted(numbers)
+        return dataclasses.replace(self, read=partial(_rows_at, self, wanted), reading=(*self.reading, wanted))
+
     def lined_up_with(self, other: "Table") -> "Table":
         """Where only one of two tables has a header, their columns are matched by position."""
         if self.headerless == other.headerless or len(self.columns) != len(other.columns):
@@ -124,6 +129,11 @@ class Table:
         notice = f"The columns of {self.name} are matched by position to those of {other.name}."
         renamed = self.renamed(dict(zip(self.columns, other.columns, strict=True)))
         return dataclasses.replace(renamed, notices=(*self.notices, notice))
+
+
+def _rows_at(table: Table, numbers: list[int]) -> Rows:
+    wanted = set(numbers)
+    return (row for number, row in enumerate(islice(table, numbers[-1] + 1)) if number in wanted)
 
 
 def _renamed_rows(table: Table, new_names: dict[str, str]) -> Rows:

@@ -93,6 +93,17 @@ def encode_source(
     )
 
 
+def with_held_out_rows_apart(source: ModelSource, data: DataSource, options: DataOptions) -> DataSource:
+    """Encode the held-out rows as a file of their own would be, so that `evaluate` gives the same loss on them."""
+    if not (data.held_out and data.task.borrows_from_other_rows):
+        return data
+    assert data.eval is not None and data.tables is not None
+    table = data.tables.main.only(data.eval.per_row("source_row").to_pylist())
+    encoding = _CachedEncoding(source, options, lambda _: None)
+    evaluation = encoding.eval_rows(table, data.recipe, skip_unseen_labels=False)
+    return replace(data, eval=evaluation, tables=Splits(data.tables.main, table))
+
+
 class _CachedEncoding:
     """Encodes tables through the cache, and gathers what there is to say about them."""
 

@@ -13,7 +13,7 @@ from typing import Any
 from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.records import agreed
 from batchwright.data.several import each_source
-from batchwright.dataset.data_source import DataSource, encode_source
+from batchwright.dataset.data_source import DataSource, encode_source, with_held_out_rows_apart
 from batchwright.dataset.drawing import RowSampler, StoredSteps, refuse_misfit_shares, skew_notices
 from batchwright.dataset.mixing import draft_sources
 from batchwright.dataset.row_keys import RowHistory, split_seed
@@ -89,6 +89,9 @@ def prepare_dataset(
         division = divide([encoded[0].noting(*notices), *encoded[1:]], options, earlier)
     else:
         division = divide(encoded, options, RowHistory(options.seed))
+    if division.history is not None:  # a run from before there was one keeps its examples
+        apart = (with_held_out_rows_apart(source, each, options) for each in division.sources)
+        division = replace(division, sources=tuple(apart))
     sources = division.sources
     train, evaluation = _joined_sides(sources)
     drawing = RowSampler.of([each.train for each in sources], options, first_release=division.history is None)

@@ -231,6 +231,11 @@ class Task(Generic[AnyRecord]):
         return None
 
     @property
+    def borrows_from_other_rows(self) -> bool:
+        """A row's examples depend on its neighbours, so held-out rows are encoded again among themselves."""
+        return False
+
+    @property
     def scales_its_output(self) -> bool:
         """Its last layer starts at the scale of the targets."""
         return False

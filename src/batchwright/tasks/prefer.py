@@ -274,6 +274,10 @@ class Prefer(Generate):
     def head(self) -> PreferenceHead:
         return PreferenceHead(self.loss, self.beta)
 
+    @property
+    def borrows_from_other_rows(self) -> bool:
+        return self.loss == "kto"
+
     def claims(self, table: Table, options: DataOptions) -> bool:
         return answer_pairs.are_meant(table, options)
 

@@ -43,6 +43,7 @@ from batchwright.training.stored_loss import StoredLoss, stored_loss
 if TYPE_CHECKING:
     from batchwright.model_types import Model
 _SAMPLED_STEPS = 20
+_REFERENCE_SCORES = "held_out_reference_scores"
 
 
 class HeldOutScoring:
@@ -70,6 +71,9 @@ class HeldOutScoring:
             raise BatchwrightError(
                 "This run scores no rows for the metric function to judge.", "Hold some out, or drop it."
             )
+        if run.previous and (run.was_finished or run.checkpoint):
+            kept = run.previous.record.summary.get(_REFERENCE_SCORES, {})
+            self._references = ReferenceScores({int(key): score for key, score in kept.items()}) or None
         if run.was_finished or run.checkpoint or not self._starts_with_a_head():
             return
         tries_the_metric = self._metric is not None and not run.settings.engine  # other ranks would have to wait
@@ -77,6 +81,12 @@ class HeldOutScoring:
             with self._on_the_device(run.source.loaded):
                 self._score_the_start()
             _release_models()
+
+    def for_resuming(self) -> dict[str, object]:
+        """What the run's summary must keep of a reference model that only memory holds."""
+        if not self._references or self._start_survives:
+            return {}
+        return {_REFERENCE_SCORES: {str(key): score for key, score in self._references.items()}}
 
     def after_training(self) -> None:
         start = self._run.source

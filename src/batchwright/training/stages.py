@@ -83,6 +83,8 @@ def run_training(
         repository = ranks.from_main(lambda: _open_repository(run, request))
         scoring = HeldOutScoring(run, request.results.metric_rows, own_metric)
         ranks.from_main(scoring.before_training)
+        record = replace(record, summary=record.summary | ranks.from_main(scoring.for_resuming))
+        run = replace(run, record=record)
         trackers = held.enter_context(Trackers(run))
         if previous is None or not previous.finished or scoring.is_owed(previous.record):
             run = replace(run, record=replace(record, tracker_runs=ranks.from_main(trackers.start)))

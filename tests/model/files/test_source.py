@@ -63,7 +63,7 @@ def test_an_adapter_whose_base_has_moved_names_it(tmp_path):
 
 def test_a_checkpoint_or_an_unfinished_run_is_told_from_a_model(tmp_path):
     with pytest.raises(BatchwrightError, match="is a checkpoint"):
-        ModelSource.open(Path(__file__).parents[1] / "stored/format-1/finished/checkpoints/step-000002")
+        ModelSource.open(Path(__file__).parents[2] / "stored/format-1/finished/checkpoints/step-000002")
     (tmp_path / RUNNING).touch()
     with pytest.raises(BatchwrightError, match="has not finished"):
         ModelSource.open(tmp_path)

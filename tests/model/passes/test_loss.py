@@ -105,7 +105,7 @@ def test_a_filler_reaches_every_weight_and_adds_nothing(model_type):
 
 
 def test_the_docs_name_the_layout_of_every_tested_architecture():
-    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "architecture.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `(shared|packed|padded)` \| (`[^|]+) \|[^|]+\|$", page, flags=re.MULTILINE)
     documented = {name: layout for layout, names in rows for name in re.findall("`(.+?)`", names)}
     assert documented == {name: layout for name, (_, layout, _) in ARCHITECTURES.items()}

@@ -22,7 +22,7 @@ from batchwright.checks.events import (
 from batchwright.checks.facts import Array, Basic, Fact, LossKind
 from batchwright.checks.findings import Finding, error_if
 from batchwright.checks.rules.base import Rule
-from batchwright.checks.scanning.row_facts import NoLabelsReachedModel
+from batchwright.checks.scanning.events import NoLabelsReachedModel
 
 if TYPE_CHECKING:
     from batchwright.checks.observations import Observations

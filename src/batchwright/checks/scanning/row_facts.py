@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from batchwright.checks.events import BatchFault, Event
+from batchwright.checks.events import BatchFault
 from batchwright.checks.facts import SEQUENCE_KINDS, Array, Basic, Fact, LossKind
 from batchwright.checks.model_profile import ModelProfile
 from batchwright.checks.scanning.splits import Split
@@ -164,9 +164,3 @@ def _repeated(token: int, count: int, profile: ModelProfile) -> str:
     if count == 1:
         return text
     return f"{text}(x{count})" if _is_filler(token, profile) else f"[{text!r} x{count}]"
-
-
-@dataclass(frozen=True)
-class NoLabelsReachedModel(Event):
-    facts: RowFacts
-    loss_needed: bool

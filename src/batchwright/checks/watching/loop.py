@@ -19,7 +19,7 @@ from batchwright.checks.hooks import Hooks, changed
 from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal.of_loop import LoopRehearsal
 from batchwright.checks.rehearsal.weights import held_by
-from batchwright.checks.scanning.row_facts import NoLabelsReachedModel
+from batchwright.checks.scanning.events import NoLabelsReachedModel
 from batchwright.checks.scanning.views import BatchView
 from batchwright.checks.verdict import apply_rules
 from batchwright.checks.watching import common

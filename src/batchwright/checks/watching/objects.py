@@ -16,7 +16,7 @@ from batchwright.checks.hooks import Hooks
 from batchwright.checks.model_profile import is_stock
 from batchwright.checks.observations import CheckOptions, Observations
 from batchwright.checks.scanning.collation import Fetched
-from batchwright.checks.scanning.row_facts import NoLabelsReachedModel
+from batchwright.checks.scanning.events import NoLabelsReachedModel
 from batchwright.checks.scanning.salvage import named_batch
 from batchwright.checks.scanning.splits import Split
 from batchwright.checks.scanning.views import BatchView

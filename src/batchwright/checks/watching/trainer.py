@@ -22,7 +22,8 @@ from batchwright.checks.observations import Observations
 from batchwright.checks.rehearsal import hyperparameters
 from batchwright.checks.rehearsal.of_trainer import rehearse_trainer
 from batchwright.checks.scanning.collation import Fetched, collate, fetch
-from batchwright.checks.scanning.row_facts import NoLabelsReachedModel, RowFacts
+from batchwright.checks.scanning.events import NoLabelsReachedModel
+from batchwright.checks.scanning.row_facts import RowFacts
 from batchwright.checks.scanning.views import BatchView
 from batchwright.checks.verdict import apply_rules
 from batchwright.checks.watching import common, trainer_step

@@ -107,7 +107,7 @@ def test_a_card_that_torch_cannot_see_is_pointed_out(cards, monkeypatch, has_dri
 
 
 def test_the_readme_installs_the_build_that_the_notice_names():
-    assert hardware.CUDA_BUILDS in (Path(__file__).parents[2] / "README.md").read_text(encoding="utf-8")
+    assert hardware.CUDA_BUILDS in (Path(__file__).parents[3] / "README.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(("has_nccl", "backend"), [(True, "nccl"), (False, "gloo")])
