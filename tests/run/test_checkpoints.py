@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from support import tiny, training
 
 STEADY = {"schedule": "constant", "warmup": 0, "learning_rate": 0.01, "batch_size": 4, "eval_fraction": 0}

@@ -8,7 +8,7 @@ import pytest
 import batchwright
 from batchwright import BatchwrightError
 from batchwright.run.folder import RunFolder
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from support import training
 
 SHORT = {"max_steps": 2, "eval_fraction": 0}

@@ -56,7 +56,7 @@ def _rise(found):
 def rise_in_loading_and_saving(*arguments, **options):
     """Bytes that this process takes on its way to the first step, and then while it saves the model."""
     from batchwright.training import model_files, preparing
-    from batchwright.training.journal import RunWriter
+    from batchwright.training.run_writer import RunWriter
 
     found, start, save = [], preparing.running_engine, RunWriter.save_model
 

@@ -132,7 +132,7 @@ ENGINES = {
 
 def train(model, data, output, *, stop_after=None, on_gpu=False, **options):
     """Gives the result, or None if it pressed Ctrl-C during step `stop_after`, and what the run printed."""
-    from batchwright.training.passes import StepRunner
+    from batchwright.training.step_runner import StepRunner
 
     one_step = StepRunner.train
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from batchwright.training import stages
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from support import architectures, memory, tiny, training
 
 WIDE = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 6, "head_dim": 16}

@@ -13,7 +13,7 @@ from batchwright import BatchwrightError
 from batchwright.batching.steps import Steps
 from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.training import optimizer
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from support import oracle, tiny, training
 
 

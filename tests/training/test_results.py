@@ -152,7 +152,7 @@ def test_the_report_fits_wide_and_narrow_windows_and_runs_nothing(confused_run):
 def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_their_file(
     tiny_folder, tmp_path, monkeypatch
 ):
-    from batchwright.training.passes import StepRunner
+    from batchwright.training.step_runner import StepRunner
 
     table, scored = [row | {"score": number} for number, row in enumerate(rows("regress", 40))], []
     data, train = write_lines(tmp_path / "rows.jsonl", table), StepRunner.train

@@ -9,7 +9,7 @@ import batchwright
 from batchwright import BatchwrightError
 from batchwright.run import checkpoints
 from batchwright.training import loop, memory
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from support import training
 
 RUN = {"max_steps": 6, "batch_size": 5, "eval_fraction": 0}

@@ -7,7 +7,7 @@ from contextlib import redirect_stderr
 import pytest
 
 import batchwright
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals and pipes")
 

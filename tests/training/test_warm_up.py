@@ -9,7 +9,7 @@ import torch
 from batchwright.model.fast import graphs
 from batchwright.training.engines.base import Engine
 from batchwright.training.group_steps import GroupStepRunner
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from support import coupled, oracle, tiny, training
 from support.cards import an_h100, train_on_an_h100
 from support.compiling import counting

@@ -65,7 +65,7 @@ def _notes(report: Report) -> list[tuple[str, tuple[str, ...]]]:
 def _summary(report: Report) -> str:
     errors = len(report.errors)
     warnings = len(report.findings) - len(report.errors)
-    counts = f"{errors} error{'s' * (errors != 1)}, {warnings} warning{'s' * (warnings != 1)}"
+    counts = f"{errors} error{'s' if errors != 1 else ''}, {warnings} warning{'s' if warnings != 1 else ''}"
     if report.failure:
         return f"{counts} so far; the check is incomplete."
     marked = any("«" in finding.evidence for finding in report.findings)

@@ -71,7 +71,7 @@ def _note_coverage(seen: Observations, facts: RowFacts) -> None:
     total = facts.split.total()
     whole = facts.finished and not (split.streams and facts.read >= seen.options.stream_rows)
     extent = "All" if whole or facts.read == total else "The first"
-    of_stream = " of the stream" * (split.streams and split.dataset is not None and extent != "All")
+    of_stream = " of the stream" if split.streams and split.dataset is not None and extent != "All" else ""
     through = "as the loop made them" if split.dataset is None else f"through {split.collator_name}"
     if facts.uncollated:
         crashed = f"{split.collator_name} crashed on the batches of {min(facts.uncollated, facts.read):,}"

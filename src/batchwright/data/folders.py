@@ -108,7 +108,7 @@ def _read_texts(root: Path, everything: list[Path], reading: Reading) -> Parts:
 def _naming_the_rest(parts: Parts, root: Path, files: list[Path], used: set[Path]) -> Parts:
     left = [path for path in files if path not in used]
     notice = f"In {root}, these files are not read: {_listed(left, root)}."
-    notices = (notice + " To read one, pass it as DATA." * any(map(_is_data, left)),) if left else ()
+    notices = (notice + (" To read one, pass it as DATA." if any(map(_is_data, left)) else ""),) if left else ()
     return {split: dataclasses.replace(table, notices=notices + table.notices) for split, table in parts.items()}
 
 

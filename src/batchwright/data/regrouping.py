@@ -182,7 +182,7 @@ def _intents(table: Table, reading: Reading) -> Read | None:
         "utterances",
         "training_phrases",
         "questions",
-        *["text"] * (label != "name"),
+        *(["text"] if label != "name" else []),
     )
     if label is None or texts is None or not _mostly(_cells(table, label), lambda cell: isinstance(cell, str)):
         return None

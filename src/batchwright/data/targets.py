@@ -20,7 +20,11 @@ _MOST_SPELLINGS = 20_000  # keeps memory flat when a target column holds numbers
 
 def likeliest_first(rows: Detection, wanted: tuple[str, ...]) -> tuple[str, ...]:
     """Of a target's names. A query is an answer only to a question."""
-    first = names.SCORES if rows.asked is TargetKind.NUMBER else names.ANSWERS * (rows.can_write or rows.must_write)
+    first = (
+        names.SCORES
+        if rows.asked is TargetKind.NUMBER
+        else (names.ANSWERS if rows.can_write or rows.must_write else ())
+    )
     asks = rows.inputs or named(rows.columns, "question")
     return tuple(sorted((name for name in wanted if asks or name != "query"), key=lambda name: name not in first))
 
@@ -30,9 +34,11 @@ def first_answer(rows: Detection, column: ColumnProfile) -> Template:
     name = names.plain(column.name)
     may_write = rows.family != Family.ENCODER or "object" in column.kind
     if name in ("answer", "answers") and column.is_nested and may_write:
-        for step in ("text.0", "0.text", "text", "value", *["0"] * (name == "answers")):
+        for step in ("text.0", "0.text", "text", "value", *(["0"] if name == "answers" else [])):
             if (found := profile(rows.table, f"{column.path}.{step}")).values and not found.is_nested:
-                rows.notices.extend([f"Of each row's answers the first is learned: {{{found.path}}}."] * ("0" in step))
+                rows.notices.extend(
+                    [f"Of each row's answers the first is learned: {{{found.path}}}."] if "0" in step else []
+                )
                 return Template.of(found.path)
     return Template.of(column.path)
 
@@ -96,7 +102,7 @@ def _spelled(columns: Columns, kind: TargetKind, table: Table, counts: Counter[s
             mark = ","
         said = mark == "," and any("," in text for text in counts)
         notice = f"Commas in column {str(columns.target)!r} are read as decimal marks."
-        return replace(columns, decimal_mark=mark, notices=(*columns.notices, *[notice] * said))
+        return replace(columns, decimal_mark=mark, notices=(*columns.notices, *([notice] if said else [])))
     separator = labels.separator_of(counts)
     found = [label for text in counts for label in labels.parts(text, kind, separator)]
     declared = table.label_names.get(column_of(columns.target.fields[0], table.label_names) or "?", ())

@@ -14,9 +14,9 @@ from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.records import agreed
 from batchwright.data.several import each_source
 from batchwright.dataset.data_source import DataSource, encode_source, with_held_out_rows_apart
-from batchwright.dataset.drawing import RowSampler, StoredSteps, refuse_misfit_shares, skew_notices
 from batchwright.dataset.mixing import draft_sources
 from batchwright.dataset.row_keys import RowHistory, split_seed
+from batchwright.dataset.row_sampler import RowSampler, StoredSteps, refuse_misfit_shares, skew_notices
 from batchwright.dataset.splitting import Division, divide, divide_as_before
 from batchwright.dataset.store import ExampleStore
 from batchwright.dataset.summary import DataSummary, SourceSummary, mark, summarize
@@ -46,7 +46,7 @@ class Dataset:
     eval: ExampleStore | None
     recipe: Recipe
     """The leading source's, which says how the trained model is prompted."""
-    drawing: RowSampler
+    sampler: RowSampler
     summary: DataSummary
     fingerprint: str
     """A hash of the examples on each side, in order: it changes if content, tokenizer or settings change a token."""
@@ -60,7 +60,7 @@ class Dataset:
         return self.task.head
 
     def steps(self, batch_size: int, seed: int) -> StoredSteps:
-        return StoredSteps(self.train, self.drawing, batch_size, seed)
+        return StoredSteps(self.train, self.sampler, batch_size, seed)
 
     def without_tables(self) -> "Dataset":
         """For pickling, since a table's reader is a closure."""
@@ -94,16 +94,16 @@ def prepare_dataset(
         division = replace(division, sources=tuple(apart))
     sources = division.sources
     train, evaluation = _joined_sides(sources)
-    drawing = RowSampler.of([each.train for each in sources], options, first_release=division.history is None)
+    sampler = RowSampler.of([each.train for each in sources], options, first_release=division.history is None)
     recipe = _leading_recipe(sources)
     return Dataset(
         sources=sources,
         train=train,
         eval=evaluation,
         recipe=recipe,
-        drawing=drawing,
-        summary=_summary(source, division, recipe, train, evaluation, drawing, options),
-        fingerprint=_fingerprint(train, evaluation, drawing, with_sides=division.history is not None),
+        sampler=sampler,
+        summary=_summary(source, division, recipe, train, evaluation, sampler, options),
+        fingerprint=_fingerprint(train, evaluation, sampler, with_sides=division.history is not None),
     )
 
 
@@ -127,11 +127,11 @@ def _joined_sides(sources: Sequence[DataSource]) -> tuple[ExampleStore, ExampleS
     return ExampleStore.joined([each.train for each in sources]), ExampleStore.joined(held) if held else None
 
 
-def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, drawing: RowSampler, *, with_sides: bool) -> str:
+def _fingerprint(train: ExampleStore, evaluation: ExampleStore | None, sampler: RowSampler, *, with_sides: bool) -> str:
     """The first release left out each example's side, so a run that it began goes on without them."""
     stores = [store for store in (train, evaluation) if store is not None]
     parts = [store.per_row("row_key").to_numpy().tobytes() for store in stores]
-    parts += drawing.fingerprint()
+    parts += sampler.fingerprint()
     if with_sides:
         parts += filter(None, (store.sides().encode() for store in stores))
     return hashlib.sha256(b"|".join(parts)).hexdigest()
@@ -176,8 +176,8 @@ def _divided_again(source: ModelSource, run: RunRecord, data: object) -> RowHist
             sources = divide_as_before(encoded, options, None).sources
             train, evaluation = _joined_sides(sources)
             stores = [each.train for each in sources]
-            drawing = RowSampler.of(stores, options, first_release=True)
-            if _fingerprint(train, evaluation, drawing, with_sides=False) == run.fingerprint:
+            sampler = RowSampler.of(stores, options, first_release=True)
+            if _fingerprint(train, evaluation, sampler, with_sides=False) == run.fingerprint:
                 return RowHistory(options.seed).after(stores, [evaluation] if evaluation else [])
     return None
 
@@ -204,7 +204,7 @@ def _summary(
     recipe: Recipe,
     train: ExampleStore,
     evaluation: ExampleStore | None,
-    drawing: RowSampler,
+    sampler: RowSampler,
     options: DataOptions,
 ) -> DataSummary:
     sources = division.sources
@@ -219,7 +219,7 @@ def _summary(
         notices.append(f"{sentence}, so their scores say little about new rows.")
     first = train.row(0)
     cuts = [cut for cut in first.cuts if cut.example == 0]
-    shares = drawing.shares_by_source([len(each.train) for each in sources])
+    shares = sampler.shares_by_source([len(each.train) for each in sources])
     eval_files = [each.eval for each in sources if each.eval and not each.held_out]
     contexts = [each.train.facts["shared_context"] for each in sources if each.recipe.columns.conversational]
     return DataSummary(

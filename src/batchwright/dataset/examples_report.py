@@ -79,7 +79,9 @@ def _sources(summary: "DataSummary") -> dict[str, str]:
     lines = {}
     for number, source in enumerate(summary.sources, 1):
         times = source.share * summary.train.rows / source.rows
-        drawn = f"{source.share:.0%} of those drawn" + f" (each {times:.2g} times an epoch)" * (round(times, 2) != 1)
+        drawn = f"{source.share:.0%} of those drawn" + (
+            f" (each {times:.2g} times an epoch)" if round(times, 2) != 1 else ""
+        )
         read = "; ".join(filter(None, [source.schema, source.columns]))
         lines[f"Data {number}"] = f"{source.name}: {counted(source.rows, 'row')}, {drawn}; {read}"
     return lines

@@ -86,7 +86,8 @@ def inherited_columns(source: ModelSource, earlier: Recipe, table: Table, option
         notice = f"{source.name} was trained on {describe(stored)}; this run reads {describe(columns)}."
     if columns.task != stored.task:
         notice += f" The task changes from {stored.task} to {columns.task}."
-        notice += f" To keep it, pass --task {stored.task}." * (columns.ranks_answers == stored.ranks_answers)
+        if columns.ranks_answers == stored.ranks_answers:
+            notice += f" To keep it, pass --task {stored.task}."
     return replace(columns, notices=(*columns.notices, notice))
 
 

@@ -51,7 +51,9 @@ def _section(schema: Schema) -> str:
 def _row(name: str, role: Role) -> str:
     names = ", ".join(f"`{'… ' * role.last_word}{each}`" for each in dict.fromkeys(role.names))
     otherwise = role.otherwise.__doc__ if role.otherwise else ""
-    return f"| {name}{' (optional)' * role.optional} | {names} | {', '.join(role.kinds) or 'any'} | {otherwise} |"
+    return (
+        f"| {name}{' (optional)' if role.optional else ''} | {names} | {', '.join(role.kinds) or 'any'} | {otherwise} |"
+    )
 
 
 if __name__ == "__main__":

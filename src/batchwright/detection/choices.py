@@ -29,7 +29,9 @@ def choice_columns(rows: Detection) -> Template | None:
         return None
     first = _first_mark(rows, choices, usual="1" if next(iter(by_mark)) == "1" else "0")
     lines = [(f"{choice_mark(first, n)}. ", Template.of(path)) for n, path in enumerate(by_mark.values())]
-    return Template.joining([piece for n, (mark, path) in enumerate(lines) for piece in ("\n" * (n > 0) + mark, path)])
+    return Template.joining(
+        [piece for n, (mark, path) in enumerate(lines) for piece in (("\n" if n > 0 else "") + mark, path)]
+    )
 
 
 def _are_needed(rows: Detection, choices: list[list[str]]) -> bool:

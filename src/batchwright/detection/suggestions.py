@@ -74,8 +74,10 @@ def _candidates(rows: Detection) -> Iterator[Changes]:
     for column in rows.free("list", "passages", "object"):
         if questions := rows.inputs or [Template.of(c.path) for c in rows.free() if c.is_named(*names.PROMPTS)]:
             lettered = Template.joining([questions[0], "\n", Template.of(column.path, "A"), "\nAnswer: "])
-            yield from [{"input": (str(lettered),)}] * any(
-                sanity_checks.are_letters(other.values) for other in rows.columns
+            yield from (
+                [{"input": (str(lettered),)}]
+                if any(sanity_checks.are_letters(other.values) for other in rows.columns)
+                else []
             )
     usable = [column for column in rows.free() if column.values and column.kind not in ("object", "images", "other")]
     usable = [column for column in usable if not column.is_constant and column.kind != "identifier"][:12]

@@ -72,7 +72,7 @@ def derive_format(template: ChatTemplate) -> TurnFormat:
     for system in (None, 'Be "brief".\nVery.') if takes_system else (None,):
         for turns in (1, 3, 5, 7):
             if not _agrees(bare, template, _chat(_TRIED_TEXTS[:turns], system)):
-                shape = f"{turns} turn{'s' * (turns > 1)}, {'with' if system else 'without'} a system prompt"
+                shape = f"{turns} turn{'s' if turns > 1 else ''}, {'with' if system else 'without'} a system prompt"
                 raise _underivable(f"its words change with the text or its place in the chat ({shape})")
     roles = _ROLES if takes_system else _ROLES[1:]
     found = replace(bare, trimmed=frozenset(role for role in roles if not _agrees(bare, template, _padded(role))))

@@ -139,7 +139,7 @@ class TrainingProgress:
                 if name.startswith(SOURCE_LOSS) and loss is not None
             ]
             self.notice(
-                f"Eval loss after step {step:,}: {line['eval_loss']:.4f}" + f" ({', '.join(each)})" * bool(each)
+                f"Eval loss after step {step:,}: {line['eval_loss']:.4f}" + (f" ({', '.join(each)})" if each else "")
             )
         return False
 

@@ -111,7 +111,7 @@ def _longest_examples(blueprint: Blueprint, shape: PassShape, *, uneven: bool) -
     """A pass full of them, with every token supervised. Examples of one length would spare the gathering of tiles."""
     head = blueprint.head
     (count, rest) = divmod(shape.tokens, shape.longest)
-    lengths = [shape.longest] * count + [rest] * (uneven and rest > 3)
+    lengths = [shape.longest] * count + ([rest] if uneven and rest > 3 else [])
     if uneven and len(set(lengths)) == 1 and count > 1:
         lengths[0] -= 1
     examples = []

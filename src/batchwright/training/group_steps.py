@@ -21,7 +21,7 @@ from batchwright.example import Example
 from batchwright.heads import GroupLoss
 from batchwright.metrics import Metrics
 from batchwright.model.patching import dropout_rates
-from batchwright.training.passes import Share, StepRunner, places_in
+from batchwright.training.step_runner import Share, StepRunner, places_in
 
 _SECONDS_BETWEEN_NOTICES = 30
 

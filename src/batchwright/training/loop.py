@@ -17,13 +17,13 @@ from batchwright.run.checkpoints import TrainingState
 from batchwright.run.record import BEFORE
 from batchwright.training.engines.base import Engine
 from batchwright.training.group_steps import GroupStepRunner
-from batchwright.training.journal import RunWriter, restore
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import StepRunner
-from batchwright.training.preparing import ready_passes
+from batchwright.training.preparing import ready_runner
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Observer, Run, Settings, Stopped
+from batchwright.training.run_writer import RunWriter, restore
 from batchwright.training.signals import StopRequest
+from batchwright.training.step_runner import StepRunner
 
 SECONDS_BETWEEN_CHECKPOINTS = 600
 
@@ -33,38 +33,38 @@ def fit(run: Run, steps: StepSource, ranks: Ranks, observer: Observer, stop: Sto
     settings = run.settings
     with _out_of_memory_explained(settings):
         references = _scores_of_another_model(run, steps, ranks, observer)
-    with _out_of_memory_explained(settings), ready_passes(run, steps, ranks, observer) as passes:
-        engine = passes.engine
-        state = _starting_point(passes, steps, references)
-        with RunWriter(passes, state) as journal, stop.listening(announce=ranks.is_main):
-            observer.began(state.step, passes.plan.layout, _describe(engine))
+    with _out_of_memory_explained(settings), ready_runner(run, steps, ranks, observer) as runner:
+        engine = runner.engine
+        state = _starting_point(runner, steps, references)
+        with RunWriter(runner, state) as writer, stop.listening(announce=ranks.is_main):
+            observer.began(state.step, runner.plan.layout, _describe(engine))
             saved_at = time.monotonic()
             done = _is_done(state, settings)
             while not done:
                 state.step += 1
-                line = passes.train(state.step, steps)
+                line = runner.train(state.step, steps)
                 if _eval_is_due(state.step, run):
-                    line |= _evaluate(passes, state)
-                journal.add_step(line)
+                    line |= _evaluate(runner, state)
+                writer.add_step(line)
                 is_last = observer.stepped(line)
 
                 # Ranks hear signals and clocks at different moments, so they vote.
                 votes = [is_last, bool(stop), time.monotonic() - saved_at > SECONDS_BETWEEN_CHECKPOINTS]
                 ended, stopping, overdue = map(bool, ranks.sum(votes))
                 if ended and run.dataset.eval and "eval_loss" not in line:
-                    _evaluate(passes, state)
+                    _evaluate(runner, state)
                 done = ended or _is_done(state, settings)
                 stopping = stopping and not done
                 if stopping or _save_is_due(state, settings, overdue=overdue and not done):
                     by_the_clock = not stopping and settings.save_every is None and state.best_step != state.step
-                    journal.save_checkpoint(optional=by_the_clock)
+                    writer.save_checkpoint(optional=by_the_clock)
                     saved_at = time.monotonic()
                 if stopping:
                     return Stopped(state.step, stop.signal)
 
             if state.best_step not in (None, state.step):
                 restore(engine, run.folder.checkpoints.path_of(state.best_step))
-            journal.save_model()
+            writer.save_model()
     return None
 
 
@@ -78,32 +78,32 @@ def _scores_of_another_model(run: Run, steps: StepSource, ranks: Ranks, observer
     if run.reference is None or run.checkpoint:
         return None
     only_scored = replace(run, source=run.reference, settings=replace(run.settings, memory_for_passes=None))
-    with ready_passes(only_scored, steps, ranks, observer, Ways()) as passes:
-        assert isinstance(passes, GroupStepRunner)
-        scores = passes.score_as_reference(steps)
-        device = passes.engine.device.type
-    del passes
+    with ready_runner(only_scored, steps, ranks, observer, Ways()) as runner:
+        assert isinstance(runner, GroupStepRunner)
+        scores = runner.score_as_reference(steps)
+        device = runner.engine.device.type
+    del runner
     gc.collect()
     release_memory(device)
     return scores
 
 
-def _starting_point(passes: StepRunner, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
-    run = passes.engine.run
+def _starting_point(runner: StepRunner, steps: StepSource, references: ReferenceScores | None) -> TrainingState:
+    run = runner.engine.run
     if run.checkpoint:
-        passes.create_optimizer_state(steps.stored_examples(1)[0])
-        state = restore(passes.engine, run.checkpoint)
-        passes.scale = passes.scale and LossScale.from_json(state.loss_scale)
+        runner.create_optimizer_state(steps.stored_examples(1)[0])
+        state = restore(runner.engine, run.checkpoint)
+        runner.scale = runner.scale and LossScale.from_json(state.loss_scale)
     else:
         state = TrainingState()
-    if isinstance(passes, GroupStepRunner) and passes.head.needs_reference:
+    if isinstance(runner, GroupStepRunner) and runner.head.needs_reference:
         known = ReferenceScores(state.references) or references
-        state.references = passes.references = known or passes.score_as_reference(steps)
+        state.references = runner.references = known or runner.score_as_reference(steps)
     if run.checkpoint or not run.dataset.eval:
         return state
-    loss, each = _finite_eval_losses(passes)
+    loss, each = _finite_eval_losses(runner)
     if loss is not None:
-        passes.observer.notice(f"Eval loss before training: {loss:.4f}")
+        runner.observer.notice(f"Eval loss before training: {loss:.4f}")
     return replace(state, eval_loss_before=loss, figures={name + BEFORE: own for name, own in each.items()})
 
 
@@ -124,11 +124,11 @@ def _save_is_due(state: TrainingState, settings: Settings, *, overdue: bool) -> 
     return settings.save_every > 0 and state.step % settings.save_every == 0
 
 
-def _evaluate(passes: StepRunner, state: TrainingState) -> dict[str, float | None]:
+def _evaluate(runner: StepRunner, state: TrainingState) -> dict[str, float | None]:
     """Unless the user asked to keep the best weights, the held-out rows choose nothing."""
-    loss, each = _finite_eval_losses(passes)
+    loss, each = _finite_eval_losses(runner)
     state.eval_loss = loss
-    if passes.settings.keep_best:
+    if runner.settings.keep_best:
         state.evals_since_best += 1
         if loss is not None and (state.best_loss is None or loss < state.best_loss):
             state.best_step = state.step
@@ -139,10 +139,10 @@ def _evaluate(passes: StepRunner, state: TrainingState) -> dict[str, float | Non
     return {"eval_loss": loss, **{f"eval_{name.removeprefix('eval_')}": value for name, value in each.items()}}
 
 
-def _finite_eval_losses(passes: StepRunner) -> tuple[float | None, dict[str, float | None]]:
-    loss, each = passes.evaluate()
+def _finite_eval_losses(runner: StepRunner) -> tuple[float | None, dict[str, float | None]]:
+    loss, each = runner.evaluate()
     if not math.isfinite(loss):
-        passes.observer.notice(f"The eval loss is {loss}.")
+        runner.observer.notice(f"The eval loss is {loss}.")
     return finite(loss), {name: finite(own) for name, own in each.items()}
 
 

@@ -14,7 +14,7 @@ from batchwright.model.anatomy import without_adapter
 from batchwright.model.device import device_memory
 from batchwright.model.device.device_memory import PassMemory
 from batchwright.model.weights.loading import enable_gradient_checkpointing
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 
 _FIRST_TOKENS = 128
 # The rest is for the allocator's gaps, and for rounding a stream up.
@@ -22,87 +22,87 @@ _USABLE_SHARE = 0.8
 _SIZES_PER_DOUBLING = 4
 
 
-def size_passes(passes: StepRunner, examples: list[Example]) -> PassMemory:
+def size_passes(runner: StepRunner, examples: list[Example]) -> PassMemory:
     """Lower the size of a micro-batch to what fits. Where the longest example does not, checkpoint the blocks.
 
     `examples` are a step's.
     """
-    engine = passes.engine
+    engine = runner.engine
     if not engine.optimizer.state:
-        passes.create_optimizer_state(examples[0])
+        runner.create_optimizer_state(examples[0])
         engine.set_step_count(0)
     may_checkpoint = engine.settings.may_checkpoint and not engine.settings.gradient_checkpointing
     may_checkpoint &= without_adapter(engine.module.model).supports_gradient_checkpointing
-    memory = _measure(passes, examples)
-    if may_checkpoint and not passes.ranks.all(memory.most_tokens >= passes.longest):
+    memory = _measure(runner, examples)
+    if may_checkpoint and not runner.ranks.all(memory.most_tokens >= runner.longest):
         enable_gradient_checkpointing(engine.module.model)
         engine.settings = replace(engine.settings, gradient_checkpointing=True)
-        passes.observer.notice(
-            f"Gradient checkpointing is on, since an example of {passes.longest:,} tokens would not fit without it."
+        runner.observer.notice(
+            f"Gradient checkpointing is on, since an example of {runner.longest:,} tokens would not fit without it."
         )
-        memory = _measure(passes, examples)
-    most = -passes.ranks.max(-int(max(1, min(memory.most_tokens, engine.settings.micro_batch_tokens))))
+        memory = _measure(runner, examples)
+    most = -runner.ranks.max(-int(max(1, min(memory.most_tokens, engine.settings.micro_batch_tokens))))
     if most < engine.settings.micro_batch_tokens:
         # Few sizes, so that a small change in the free memory changes nothing.
         most -= most % max(1, 2 ** (most.bit_length() - 1) // _SIZES_PER_DOUBLING)
-    passes.max_tokens = most
+    runner.max_tokens = most
     return memory
 
 
-def _measure(passes: StepRunner, examples: list[Example]) -> PassMemory:
-    engine = passes.engine
+def _measure(runner: StepRunner, examples: list[Example]) -> PassMemory:
+    engine = runner.engine
     settings = engine.settings
-    largest = max(passes.longest, min(settings.micro_batch_tokens, len(examples) * passes.longest))
+    largest = max(runner.longest, min(settings.micro_batch_tokens, len(examples) * runner.longest))
     tokens = _FIRST_TOKENS
-    batch = _fullest_batch(passes, examples, tokens)
-    _pass(passes, batch)  # it makes the gradients, and the libraries' own buffers
+    batch = _fullest_batch(runner, examples, tokens)
+    _pass(runner, batch)  # it makes the gradients, and the libraries' own buffers
     held, free = device_memory.held_and_free_on_the_card()
     room = _USABLE_SHARE * min(free, settings.memory_for_passes or free)
     memory = PassMemory(held, room, 0, 0, 0.0)
     while True:
-        peak = _peak(passes, batch)
+        peak = _peak(runner, batch)
         if peak is None:
             memory = replace(memory, room=memory.peak)
             break
         per_token = (peak - memory.peak) / max(1, batch.computed_tokens - memory.tokens)
         is_first = not memory.tokens
         # Once examples are whole, memory grows no faster than the tokens do.
-        is_ample = tokens >= passes.longest and peak * max(1, largest / batch.computed_tokens) <= room
+        is_ample = tokens >= runner.longest and peak * max(1, largest / batch.computed_tokens) <= room
         memory = PassMemory(held, room, batch.computed_tokens, peak, max(0.0, per_token), is_ample)
         following = min(2 * tokens, largest)
         goes_on = following > tokens and (is_first or memory.most_tokens >= following)
-        if passes.ranks.all(is_ample) or not passes.ranks.all(goes_on):
+        if runner.ranks.all(is_ample) or not runner.ranks.all(goes_on):
             break
         tokens = following
-        batch = _fullest_batch(passes, examples, tokens)
+        batch = _fullest_batch(runner, examples, tokens)
     engine.clear_gradients()
     device_memory.release_memory(engine.device.type)
     return memory
 
 
-def _peak(passes: StepRunner, batch: MicroBatch) -> int | None:
+def _peak(runner: StepRunner, batch: MicroBatch) -> int | None:
     """None where a lone process ran out of memory. Among several, the others would wait for it for ever."""
     try:
-        return device_memory.peak_on_the_card(lambda: _pass(passes, batch))
+        return device_memory.peak_on_the_card(lambda: _pass(runner, batch))
     except (RuntimeError, MemoryError) as error:
-        if passes.settings.engine or not device_memory.is_out_of_memory(error):
+        if runner.settings.engine or not device_memory.is_out_of_memory(error):
             raise
         return None
 
 
-def _pass(passes: StepRunner, batch: MicroBatch) -> None:
-    with passes.engine.accumulating(2):
-        passes.engine.accumulate(batch, 0.0, 1.0, last=False)
+def _pass(runner: StepRunner, batch: MicroBatch) -> None:
+    with runner.engine.accumulating(2):
+        runner.engine.accumulate(batch, 0.0, 1.0, last=False)
 
 
-def _fullest_batch(passes: StepRunner, examples: list[Example], tokens: int) -> MicroBatch:
+def _fullest_batch(runner: StepRunner, examples: list[Example], tokens: int) -> MicroBatch:
     """Examples as long as the run's longest, which share next to nothing and have every token learned."""
     words = list(chain.from_iterable(example.input_ids[1:-1] or example.input_ids for example in examples))
     rng = random.Random(0)
-    count, rest = divmod(tokens, passes.longest)
+    count, rest = divmod(tokens, runner.longest)
     group = []
-    for length in [passes.longest] * count + [rest] * (rest > 3):
-        target = length * passes.longest_target // passes.longest
+    for length in [runner.longest] * count + ([rest] if rest > 3 else []):
+        target = length * runner.longest_target // runner.longest
         body = rng.choices(words, k=max(1, length - target - 2))
-        group.append(made_up(examples[0], body, rng.choices(words, k=max(0, target - 1)), passes.plan.head))
-    return micro_batch(group, passes.plan)
+        group.append(made_up(examples[0], body, rng.choices(words, k=max(0, target - 1)), runner.plan.head))
+    return micro_batch(group, runner.plan)

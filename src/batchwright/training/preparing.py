@@ -15,9 +15,9 @@ from batchwright.training.engines.start import running_engine
 from batchwright.training.group_steps import GroupStepRunner
 from batchwright.training.measuring import size_passes
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import StepRunner
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Observer, Run
+from batchwright.training.step_runner import StepRunner
 from batchwright.training.warm_up import accelerate, warm_up
 
 # A resumed run keeps its micro-batches while they are within the margin that measuring leaves.
@@ -25,7 +25,7 @@ _KEPT_WITHIN = 1.2
 
 
 @contextmanager
-def ready_passes(
+def ready_runner(
     run: Run, steps: StepSource, ranks: Ranks, observer: Observer, ways: Ways | None = None
 ) -> Iterator[StepRunner]:
     """Without `ways`, the run's length chooses them."""
@@ -34,13 +34,13 @@ def ready_passes(
         # Nobody hears the other ranks' observers, so a kernel that fails on one of those stays a warning.
         engine.module.backend = replace(backend, notify=observer.notice) if ranks.is_main else backend
         with backend.recorder.queue() if backend.recorder and not run.settings.engine else nullcontext():
-            passes = _probed(engine, steps, observer)
+            runner = _probed(engine, steps, observer)
             if run.settings.memory_for_passes:
-                _size_and_accelerate(passes, steps, ways)
+                _size_and_accelerate(runner, steps, ways)
             else:
-                accelerate(passes, steps, ways)
-            warm_up(passes, steps)
-            yield passes
+                accelerate(runner, steps, ways)
+            warm_up(runner, steps)
+            yield runner
 
 
 def _probed(engine: Engine, steps: StepSource, observer: Observer) -> StepRunner:
@@ -65,17 +65,17 @@ def _probed(engine: Engine, steps: StepSource, observer: Observer) -> StepRunner
     return kind(engine, verdict.plan, observer, settings.micro_batch_tokens, scale)
 
 
-def _size_and_accelerate(passes: StepRunner, steps: StepSource, ways: Ways | None) -> None:
-    module = passes.engine.module
-    ceiling = passes.settings.micro_batch_tokens
-    run = passes.engine.run
+def _size_and_accelerate(runner: StepRunner, steps: StepSource, ways: Ways | None) -> None:
+    module = runner.engine.module
+    ceiling = runner.settings.micro_batch_tokens
+    run = runner.engine.run
     earlier = run.previous.record.settings["micro_batch_tokens"] if run.previous and run.checkpoint else None
-    passes.memory = size_passes(passes, steps.stored_examples(1))
-    accelerate(passes, steps, ways)
-    if passes.max_tokens < ceiling and module.acceleration and passes.ranks.all(module.acceleration.compiles):
+    runner.memory = size_passes(runner, steps.stored_examples(1))
+    accelerate(runner, steps, ways)
+    if runner.max_tokens < ceiling and module.acceleration and runner.ranks.all(module.acceleration.compiles):
         with swapped(module.acceleration, "recorder", None):
-            passes.memory = size_passes(passes, steps.stored_examples(1))  # compiled blocks keep about half as much
-    if earlier and earlier <= min(ceiling, _KEPT_WITHIN * passes.max_tokens):
-        passes.max_tokens = earlier
-    if passes.max_tokens < ceiling:
-        passes.observer.notice(f"The free memory holds micro-batches of {passes.max_tokens:,} tokens.")
+            runner.memory = size_passes(runner, steps.stored_examples(1))  # compiled blocks keep about half as much
+    if earlier and earlier <= min(ceiling, _KEPT_WITHIN * runner.max_tokens):
+        runner.max_tokens = earlier
+    if runner.max_tokens < ceiling:
+        runner.observer.notice(f"The free memory holds micro-batches of {runner.max_tokens:,} tokens.")

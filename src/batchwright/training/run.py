@@ -20,7 +20,7 @@ from batchwright.tasks.base import Task
 
 if TYPE_CHECKING:  # `verify` runs an engine where pyarrow is not installed
     from batchwright.dataset.dataset import Dataset
-    from batchwright.dataset.drawing import StoredSteps
+    from batchwright.dataset.row_sampler import StoredSteps
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,8 +27,8 @@ from batchwright.model.inspection import jittered
 from batchwright.model.kernels.offsets import Offsets
 from batchwright.model.patching import dropout_rates, without_dropout
 from batchwright.training.optimizer import LossScale
-from batchwright.training.passes import StepRunner
 from batchwright.training.payoff import RunCost
+from batchwright.training.step_runner import StepRunner
 
 NEEDS_TILES = "its attention needs tiles"
 _PASSES_AHEAD = 128
@@ -37,78 +37,78 @@ _SKETCH = 1021
 """A prime, so that it lines up with no matrix's rows."""
 
 
-def accelerate(passes: StepRunner, steps: StepSource, wanted: Ways | None = None) -> None:
+def accelerate(runner: StepRunner, steps: StepSource, wanted: Ways | None = None) -> None:
     """Grant the `wanted` ways, or those that the run will earn back, as far as they prove right."""
-    engine = passes.engine
+    engine = runner.engine
     backend = engine.backend
     possible = Ways(
-        compiled=passes.ranks.all(backend.compiler is not None) and passes.can_compile,
+        compiled=runner.ranks.all(backend.compiler is not None) and runner.can_compile,
         replayed=backend.recorder is not None and not engine.settings.engine,
     )
-    if possible == Ways() or passes.plan.layout == "padded":
+    if possible == Ways() or runner.plan.layout == "padded":
         return
     if wanted is None:
-        wanted = _cost(passes, steps).worthwhile(possible)
+        wanted = _cost(runner, steps).worthwhile(possible)
     compiled = wanted.compiled and possible.compiled
-    if compiled and (reason := _objection(passes, replayed=False)):
-        passes.observer.notice(f"The model's blocks run uncompiled: {reason}.")
+    if compiled and (reason := _objection(runner, replayed=False)):
+        runner.observer.notice(f"The model's blocks run uncompiled: {reason}.")
         compiled = False
     replayed = wanted.replayed and possible.replayed
-    if replayed and (reason := _objection(passes, replayed=True)):
-        passes.observer.notice(f"Passes are not replayed as graphs: {reason}.")
+    if replayed and (reason := _objection(runner, replayed=True)):
+        runner.observer.notice(f"Passes are not replayed as graphs: {reason}.")
         replayed = False
-    compiled = passes.ranks.all(compiled)  # each proof is a collective
+    compiled = runner.ranks.all(compiled)  # each proof is a collective
     if compiled:
-        passes.observer.notice("Compiling the model's blocks, which a run of this length earns back.")
+        runner.observer.notice("Compiling the model's blocks, which a run of this length earns back.")
     if compiled or replayed:
-        _grant(passes, _proven_group(passes, steps), Ways(compiled, replayed))
+        _grant(runner, _proven_group(runner, steps), Ways(compiled, replayed))
 
 
-def warm_up(passes: StepRunner, steps: StepSource) -> None:
+def warm_up(runner: StepRunner, steps: StepSource) -> None:
     """Compile every variant and record the sizes of the first steps, so that the steps themselves need not."""
-    acceleration = passes.engine.module.acceleration
+    acceleration = runner.engine.module.acceleration
     if acceleration is None:
         return
-    by_size = {_size(batch): batch for batch in _batches_ahead(passes, steps, passes.plan.sizes_per_doubling)[0]}
+    by_size = {_size(batch): batch for batch in _batches_ahead(runner, steps, runner.plan.sizes_per_doubling)[0]}
     batches = sorted(by_size.values(), key=lambda batch: len(batch.stream or ()), reverse=True)
     # The first pass of a mode runs as usual. The largest graph goes first, since the others then fit into its memory.
-    passes.rehearse([batches[-1], *batches] if acceleration.recorder else [batches[-1], batches[0], batches[-1]])
+    runner.rehearse([batches[-1], *batches] if acceleration.recorder else [batches[-1], batches[0], batches[-1]])
     if acceleration.compiler:
         acceleration.compiler.is_sealed = True
 
 
-def _objection(passes: StepRunner, *, replayed: bool) -> str | None:
-    module = passes.engine.module
+def _objection(runner: StepRunner, *, replayed: bool) -> str | None:
+    module = runner.engine.module
     if module.balancing:
         return "the balancing loss needs each layer's router logits"
-    if replayed and passes.settings.gradient_checkpointing and dropout_rates(module):
+    if replayed and runner.settings.gradient_checkpointing and dropout_rates(module):
         return NO_SECOND_DRAW
     return next(filter(None, (objection(stack.core, replayed=replayed) for stack in module.stacks)), None)
 
 
-def _cost(passes: StepRunner, steps: StepSource) -> RunCost:
-    module = passes.engine.module
-    batches, steps_seen = _batches_ahead(passes, steps, SIZES_FOR_GRAPHS)
-    variants = 1 + bool(dropout_rates(module)) + passes.evaluates
+def _cost(runner: StepRunner, steps: StepSource) -> RunCost:
+    module = runner.engine.module
+    batches, steps_seen = _batches_ahead(runner, steps, SIZES_FOR_GRAPHS)
+    variants = 1 + bool(dropout_rates(module)) + runner.evaluates
     return RunCost(
-        passes=len(batches) * passes.settings.max_steps / steps_seen,
+        passes=len(batches) * runner.settings.max_steps / steps_seen,
         tokens=sum(batch.computed_tokens for batch in batches) / len(batches),
         sizes=len(set(map(_size, batches))),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         layers=sum(len(blocks(stack.core)) for stack in module.stacks),
         compilations=variants * len(module.stacks),
-        rate=passes.engine.backend.rate,
+        rate=runner.engine.backend.rate,
     )
 
 
-def _batches_ahead(passes: StepRunner, steps: StepSource, sizes_per_doubling: int) -> tuple[list[MicroBatch], int]:
+def _batches_ahead(runner: StepRunner, steps: StepSource, sizes_per_doubling: int) -> tuple[list[MicroBatch], int]:
     """This rank's passes in the first steps, rounded, and the number of those steps."""
-    rounding_passes = replace(passes, plan=replace(passes.plan, sizes_per_doubling=sizes_per_doubling))
+    rounding_runner = replace(runner, plan=replace(runner.plan, sizes_per_doubling=sizes_per_doubling))
     batches: list[MicroBatch] = []
     step = 0
-    while step < passes.settings.max_steps and passes.ranks.max(len(batches)) < _PASSES_AHEAD:
+    while step < runner.settings.max_steps and runner.ranks.max(len(batches)) < _PASSES_AHEAD:
         step += 1
-        share = rounding_passes.lay_out(steps.stored_examples(step))
+        share = rounding_runner.lay_out(steps.stored_examples(step))
         batches += share.batches + share.fillers
     return batches, step
 
@@ -118,21 +118,21 @@ def _size(batch: MicroBatch) -> Hashable:
     return tuple((each.tokens, each.sequences, each.keys, each.longest) for each in streams)
 
 
-def _proven_group(passes: StepRunner, steps: StepSource) -> list[Example]:
+def _proven_group(runner: StepRunner, steps: StepSource) -> list[Example]:
     """The same on every rank."""
-    tokens = min(_MOST_PROVEN_TOKENS, 2 ** int(math.log2(passes.max_tokens)))
-    return max(group_examples(steps.stored_examples(1), passes.plan, tokens), key=len)
+    tokens = min(_MOST_PROVEN_TOKENS, 2 ** int(math.log2(runner.max_tokens)))
+    return max(group_examples(steps.stored_examples(1), runner.plan, tokens), key=len)
 
 
-def _grant(passes: StepRunner, group: list[Example], ways: Ways) -> None:
-    engine = passes.engine
+def _grant(runner: StepRunner, group: list[Example], ways: Ways) -> None:
+    engine = runner.engine
     backend = engine.backend
-    plan = replace(passes.plan, sizes_per_doubling=SIZES_FOR_GRAPHS if ways.replayed else SIZES_FOR_THE_COMPILER)
+    plan = replace(runner.plan, sizes_per_doubling=SIZES_FOR_GRAPHS if ways.replayed else SIZES_FOR_THE_COMPILER)
     compiler = Compiler(backend.compiler, backend.notify) if ways.compiled and backend.compiler else None
-    acceleration = Acceleration(longest=passes.longest, compiler=compiler)
+    acceleration = Acceleration(longest=runner.longest, compiler=compiler)
     engine.module.accelerate(acceleration)
     with without_dropout(engine.module):
-        proof = _GradientProof(passes, micro_batch(group, passes.plan), micro_batch(group, plan))
+        proof = _GradientProof(runner, micro_batch(group, runner.plan), micro_batch(group, plan))
         if compiler and (reason := proof.mismatch()):
             compiler.give_up(reason)
         if ways.replayed:
@@ -143,8 +143,8 @@ def _grant(passes: StepRunner, group: list[Example], ways: Ways) -> None:
     for stack in engine.module.stacks:
         assert stack.accelerated is not None
         stack.accelerated.forget()
-    if passes.ranks.max(len(acceleration.names)):
-        passes.plan = replace(
+    if runner.ranks.max(len(acceleration.names)):
+        runner.plan = replace(
             plan, sizes_per_doubling=SIZES_FOR_GRAPHS if acceleration.recorder else SIZES_FOR_THE_COMPILER
         )
     else:
@@ -152,17 +152,17 @@ def _grant(passes: StepRunner, group: list[Example], ways: Ways) -> None:
 
 
 class _GradientProof:
-    def __init__(self, passes: StepRunner, plain: MicroBatch, rounded: MicroBatch) -> None:
-        self._engine = passes.engine
-        self._ranks = passes.ranks
+    def __init__(self, runner: StepRunner, plain: MicroBatch, rounded: MicroBatch) -> None:
+        self._engine = runner.engine
+        self._ranks = runner.ranks
         self._plain = plain
         self._rounded = rounded
-        self._step = rounding(self._engine.module, passes.settings.precision)
+        self._step = rounding(self._engine.module, runner.settings.precision)
         self._seeds = iter(range(2**31))
-        self._scale = LossScale() if passes.scale else LossScale(1.0)
+        self._scale = LossScale() if runner.scale else LossScale(1.0)
         self._weight = 1 / plain.computed_tokens
         self._expected = self._gradient(plain)
-        while passes.scale and not self._ranks.all(_is_finite(self._expected)) and self._scale.lower():
+        while runner.scale and not self._ranks.all(_is_finite(self._expected)) and self._scale.lower():
             self._expected = self._gradient(plain)
 
     def mismatch(self) -> str | None:

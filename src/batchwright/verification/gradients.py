@@ -150,7 +150,7 @@ def _gradient_of(model: Model) -> Gradient:
 
 def _stepped(check: GradientCheck, run: Rehearsal, model: Model, truth: Gradient, *, known: bool) -> GradientCheck:
     errors: list[float] = []
-    engine = run.passes.engine
+    engine = run.runner.engine
     engine.optimizer.register_step_pre_hook(lambda *_: errors.append(worst_error(_gradient_of(model), truth)))
     run.step(1)
     (error,) = errors
@@ -172,15 +172,15 @@ def _stepped(check: GradientCheck, run: Rehearsal, model: Model, truth: Gradient
 
 
 def _refused_shortcuts(run: Rehearsal) -> list[str]:
-    module = run.passes.engine.module
+    module = run.runner.engine.module
     applies = {"select": module.head.per_token, "chunk": module.head.over_vocabulary}
     return [name for name, taken in asdict(module.shortcuts).items() if not taken and applies.get(name, True)]
 
 
 def _kernels(run: Rehearsal) -> tuple[str, ...]:
-    engine = run.passes.engine
+    engine = run.runner.engine
     names = [*engine.backend.kernels_in_use, *run.ways]
     if engine.module.shortcuts.kernels and engine.device.type == "cpu":
         is_routed = engine.settings.precision == "fp32" and prefers_onednn()
-        names.append("fused CPU layers" + " with oneDNN products" * is_routed)
+        names.append("fused CPU layers" + (" with oneDNN products" if is_routed else ""))
     return tuple(names)

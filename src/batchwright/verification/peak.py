@@ -59,14 +59,14 @@ def check_memory(
     def train() -> None:
         nonlocal check, tokens
         with rehearsal(specimen, specimen.build(hardware.device, settings.weight_dtype(None)), settings, steps) as run:
-            if memory := run.passes.memory:
-                largest = max(batch.computed_tokens for batch in run.passes.lay_out(steps[0]).batches)
+            if memory := run.runner.memory:
+                largest = max(batch.computed_tokens for batch in run.runner.lay_out(steps[0]).batches)
                 foreseen = int(memory.held - held_before + memory.peak_at(largest))
-                check = replace(check, micro_batch_tokens=run.passes.max_tokens, estimated_bytes=foreseen)
+                check = replace(check, micro_batch_tokens=run.runner.max_tokens, estimated_bytes=foreseen)
                 torch.cuda.reset_peak_memory_stats()  # the measuring itself is no step
             for number in range(STEPS):
                 run.step(number + 1)
-        tokens = run.passes.max_tokens
+        tokens = run.runner.max_tokens
 
     release_memory(hardware.device)
     held_before = held_and_free_on_the_card()[0] if budget.is_measured else 0

@@ -24,10 +24,10 @@ from batchwright.run.folder import RunFolder
 from batchwright.tasks import all_variants
 from batchwright.tasks.base import Task
 from batchwright.training.memory import MemoryBudget
-from batchwright.training.passes import StepRunner
-from batchwright.training.preparing import ready_passes
+from batchwright.training.preparing import ready_runner
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run, Settings, Unobserved
+from batchwright.training.step_runner import StepRunner
 from batchwright.verification.rows import RowShape
 from batchwright.verification.specimens import LORA_RANK, Specimen
 
@@ -113,23 +113,23 @@ class _Listener(Unobserved):
 
 @dataclass(frozen=True)
 class Rehearsal:
-    passes: StepRunner
+    runner: StepRunner
     source: _StepsInMemory
     notices: list[str]
 
     def step(self, number: int) -> None:
         """They count from 1."""
-        self.passes.train(number, self.source)
+        self.runner.train(number, self.source)
 
     @property
     def ways(self) -> tuple[str, ...]:
         """The faster ones that are in use."""
-        acceleration = self.passes.engine.module.acceleration
+        acceleration = self.runner.engine.module.acceleration
         return acceleration.names if acceleration else ()
 
     @property
     def layout(self) -> str:
-        return "one at a time" if self.passes.plan.alone_above == 0 else self.passes.plan.layout
+        return "one at a time" if self.runner.plan.alone_above == 0 else self.runner.plan.layout
 
 
 @contextmanager
@@ -143,5 +143,5 @@ def rehearsal(
     unwritten: dict[str, Any] = {"dataset": source, "record": None, "folder": RunFolder(Path("unwritten"))}
     run = Run(source=specimen.source(model), settings=settings, **unwritten)
     listener = _Listener()
-    with ready_passes(run, source, Ranks(), listener, ways or Ways()) as passes:
-        yield Rehearsal(passes, source, listener.notices)
+    with ready_runner(run, source, Ranks(), listener, ways or Ways()) as runner:
+        yield Rehearsal(runner, source, listener.notices)

@@ -66,7 +66,12 @@ def _memory_rows(checks: Sequence[MemoryCheck]) -> Iterator[list[str]]:
     for check in checks:
         sizes = (check.estimated_bytes, check.measured_bytes)
         estimated, measured = ("" if size is None else f"{size / 2**20:,.0f} MiB" for size in sizes)
-        yield [_mode(check), f"{check.micro_batch_tokens:,}", estimated, measured + " FAILED" * bool(check.failure)]
+        yield [
+            _mode(check),
+            f"{check.micro_batch_tokens:,}",
+            estimated,
+            measured + (" FAILED" if check.failure else ""),
+        ]
 
 
 def _speed_rows(checks: Sequence[SpeedCheck]) -> Iterator[list[str]]:

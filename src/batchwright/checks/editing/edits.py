@@ -120,7 +120,7 @@ def set_argument(file: str, call: ast.Call, keyword: str, value: str, position: 
     last = max([*map(_span, call.args), *map(_span, call.keywords)], default=None)
     end = _span(call)[1]
     if last is None or not call.keywords:
-        comma = ", " * (last is not None and not source_of(file, call)[:-1].rstrip().endswith(","))
+        comma = ", " if last is not None and not source_of(file, call)[:-1].rstrip().endswith(",") else ""
         return Edit(file, (end[0], end[1] - 1), (end[0], end[1] - 1), f"{comma}{keyword}={value}", told)
     apart = f"\n{' ' * last[0][1]}" if last[0][0] > call.lineno else " "
     return Edit(file, last[1], last[1], f",{apart}{keyword}={value}", told)

@@ -39,7 +39,8 @@ def as_examples(seen: Observations) -> list[Edit]:
         fault = affected.fault
         source = edits.source_of(*given)
         if fault.splits:
-            made += [edits.replace(*given, f'{source}["train"]')] * (facts.split.name == "train" in fault.splits)
+            if facts.split.name == "train" in fault.splits:
+                made.append(edits.replace(*given, f'{source}["train"]'))
         elif fault.type_name == "DataFrame":
             made += _as_dataset(seen, given, f"from_pandas({source})")
         elif isinstance(facts.split.dataset, Mapping):

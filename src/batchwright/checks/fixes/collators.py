@@ -74,7 +74,7 @@ def edits_for(code: str, seen: Observations, split: str) -> list[Edit]:
     if (fed := feeding_call(seen, split)) is None or (statement := edits.statement_at(fed[0])) is None:
         return []
     (file, _), call, for_trainer = fed
-    slot = f"collator of {fed[0]}" * ("collator" in code)
+    slot = f"collator of {fed[0]}" if "collator" in code else ""
     if not slot:
         return [edits.insert(file, statement, in_own_names(code, seen))]
     keyword, position = ("data_collator", 2) if for_trainer else ("collate_fn", 6)

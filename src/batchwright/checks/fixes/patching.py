@@ -52,7 +52,8 @@ def patch(script: Path, first: Outcome, check: Check) -> tuple[Report, bytes]:
         for one in first.report.findings
     ]
     left = [f"{finding.rule} ({finding.severity})" for finding in outcome.report.findings]
-    left += ["a crash of unknown cause"] * bool(outcome.report.failure)
+    if outcome.report.failure:
+        left.append("a crash of unknown cause")
     notes = (
         f"Gone when the patched script was run: {', '.join(dict.fromkeys(finding.rule for finding in gone))}.",
         f"Left: {', '.join(dict.fromkeys(left))}." if left else "Nothing else was found in it.",
@@ -101,13 +102,13 @@ def _patched(script: Path, content: bytes, edits: Sequence[Edit]) -> bytes:
             cell["source"] = applied("".join(cell["source"]), own).splitlines(keepends=True)
     indent = re.match(rb"[^\n]*\n( *)", content)
     text = json.dumps(notebook, indent=len(indent[1]) if indent else 1, ensure_ascii=content.isascii())
-    return text.encode() + b"\n" * content.endswith(b"\n")
+    return text.encode() + (b"\n" if content.endswith(b"\n") else b"")
 
 
 def _diff(script: Path, before: bytes, after: bytes) -> bytes:
     name = shown_path(script.absolute()).as_posix().lstrip("/")
     sides = [io.BytesIO(content).readlines() for content in (before, after)]
-    names = [f"{side}/{name}{chr(9) * (' ' in name)}".encode(errors="surrogateescape") for side in "ab"]
+    names = [f"{side}/{name}{chr(9) if ' ' in name else ''}".encode(errors="surrogateescape") for side in "ab"]
     lines = difflib.diff_bytes(difflib.unified_diff, sides[0], sides[1], names[0], names[1])
     ended = (line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
     return _HEADING + b"".join(ended)

@@ -123,7 +123,7 @@ def _cover(folder: Path, layer: Path) -> None:
     lower = os.open(folder, os.O_PATH)  # a name could hold a comma or a colon
     try:
         options = f"lowerdir=/proc/self/fd/{lower},upperdir={layer}/upper,workdir={layer}/work"
-        _mount("overlay", folder, kind="overlay", options=options + ",userxattr" * bool(os.geteuid()))
+        _mount("overlay", folder, kind="overlay", options=options + (",userxattr" if os.geteuid() else ""))
     finally:
         os.close(lower)
 

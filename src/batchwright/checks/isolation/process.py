@@ -42,8 +42,9 @@ def check_apart(script: Path, arguments: Sequence[str], content: bytes | None = 
     report = outcome.report
     held = [f"{action} {shown_path(path)}." for action, path in caught if not _named_in(report.held_back, path)]
     changed = [path for path, then in (outcome.guarded | before).items() if stamp(path) != then]
-    gaps = [_UNCOVERED] * any(not any(map(folder.is_relative_to, outcome.covered)) for folder in near)
-    gaps += [f"Whether files changed beyond the nearest {MOST_FILES:,}."] * (len(before) == MOST_FILES and bool(gaps))
+    gaps = [_UNCOVERED] if any(not any(map(folder.is_relative_to, outcome.covered)) for folder in near) else []
+    if len(before) == MOST_FILES and bool(gaps):
+        gaps.append(f"Whether files changed beyond the nearest {MOST_FILES:,}.")
     report = replace(
         report,
         not_covered=(*report.not_covered, *gaps),

@@ -41,7 +41,8 @@ class LoopRehearsal:
         """The loop ran the model on a batch, and took the next one before any backward pass."""
         self.updates.count(batch)
         self._batches += 1
-        self._passed += [computed] * (self._batches <= _BATCHES_JUDGED)
+        if self._batches <= _BATCHES_JUDGED:
+            self._passed.append(computed)
 
     def note_mode(self, call: Call | None) -> None:
         self._first = self._first or call

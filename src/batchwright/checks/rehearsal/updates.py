@@ -124,7 +124,7 @@ class UpdateWatch:
             loss = closure() if closure else None
             if account := next((one for one in self.accounts if one.optimizer is optimizer), None):
                 with changed(self._recorder, "paused", True):
-                    real = self._step(account, [lambda: loss] * bool(closure))
+                    real = self._step(account, ([lambda: loss] if closure else []))
                 self._on_step(real)
             return loss
 

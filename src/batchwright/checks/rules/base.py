@@ -101,7 +101,7 @@ class Rule:
     ) -> Finding:
         """An error whose evidence is the batches that could not be made."""
         by_batch = affected.fault.only is None and len(set(affected.numbers)) < facts.read
-        lines = ["the batches that hold " * by_batch + facts.which(affected.numbers)]
+        lines = [("the batches that hold " if by_batch else "") + facts.which(affected.numbers)]
         lines += [brief(affected.error)] if affected.error else []
         return self.finding("error", message, "\n".join(lines), facts.location(collator), fix)
 

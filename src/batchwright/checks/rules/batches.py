@@ -404,7 +404,8 @@ def _type_fault(view: BatchView, config: object) -> tuple[str, str] | None:
             return message, "labels = [float(number in row_labels) for number in range(model.config.num_labels)]"
     if view.kind is not LossKind.OTHER and target.dtype != torch.int64:
         message = f"The loss needs class ids as int64, but the labels are {str(target.dtype).removeprefix('torch.')}."
-        message += " (For regression, set num_labels=1.)" * (floats and view.kind is LossKind.TEXT_CLASSES)
+        if floats and view.kind is LossKind.TEXT_CLASSES:
+            message += " (For regression, set num_labels=1.)"
         return message, _TO_CLASS_IDS if view.kind is LossKind.TEXT_CLASSES else "labels = labels.long()"
     return None
 

@@ -103,9 +103,8 @@ class EosNotLearned(Rule):
         if facts[Ending.END_MASKED].any() or (not facts[Ending.ENDS].any() and _texts_end_with_eos(seen, facts)):
             fact = Ending.END_MASKED if facts[Ending.END_MASKED].any() else Ending.NO_END
             message = f"The end token is in the text, but its label is -100, {consequence}"
-            message += f" The pad token is {eos} too, and masking by its id hits both." * (
-                profile.pad in profile.enders
-            )
+            if profile.pad in profile.enders:
+                message += f" The pad token is {eos} too, and masking by its id hits both."
             if absent := int((facts[Ending.NO_END] & ~facts[fact]).sum()):
                 message += (
                     f" Another {absent:,} row(s) have no end token at all, as happens when truncation cuts it off."

@@ -226,5 +226,5 @@ class WeightsDoNotMove(Rule):
 
 
 def _listed(weights: Sequence[Weight]) -> str:
-    more = f" and {len(weights) - _NAMES_LISTED:,} more" * (len(weights) > _NAMES_LISTED)
+    more = f" and {len(weights) - _NAMES_LISTED:,} more" if len(weights) > _NAMES_LISTED else ""
     return ", ".join(one.name for one in weights[:_NAMES_LISTED]) + more

@@ -138,7 +138,9 @@ class LossNotFinite(Rule):
             evidence = f"the loss was {overflowed.value:.4g}"
         elif not math.isfinite(value):
             message = f"The loss is {value} " + ("after an update." if steps else "before any update.")
-            evidence = f"after {steps} real optimizer step(s)" + "; the trained weights are in float16" * half
+            evidence = f"after {steps} real optimizer step(s)" + (
+                "; the trained weights are in float16" if half else ""
+            )
             if steps:
                 fix = "model.float()  # and use autocast or bf16=True for speed" if half else "# Lower the rate."
         else:

@@ -91,7 +91,8 @@ class PackingLeak(Rule):
             moved = experiments.change_behind(view, index, boundary, _SHORTEST_EXAMPLE, profile)
         if moved > profile.tolerance / 10:
             message = "Several examples share a sequence, and the later ones attend to the earlier ones."
-            message += " The position_ids restart, but this call of the model does not act on that." * marked
+            if marked:
+                message += " The position_ids restart, but this call of the model does not act on that."
             more = f"other tokens in the first example move the hidden states of the next by {moved:.2%}"
             yield self.of_rows(
                 facts, error_if(exchanges), Packing.SEVERAL, message, _PACKING_FIX, more=more, collator=True

@@ -178,6 +178,8 @@ class ScalarInBatch(Rule):
             name = (scalars or uneven)[0]
             outcome = "cannot split it" if scalars else "would give each GPU a piece of it"
             message = f"{name} in the batch has no row dimension, so on several GPUs DataParallel {outcome}."
-            fix = f'batch["{name}"] = batch["{name}"].expand(len(batch["input_ids"]))\n' * bool(scalars) + LAUNCH_FIX
+            fix = (
+                f'batch["{name}"] = batch["{name}"].expand(len(batch["input_ids"]))\n' if scalars else ""
+            ) + LAUNCH_FIX
             evidence = f"{name} has the shape {tuple(tensors[name].shape)}"
             yield self.finding(error_if(several and scalars), message, evidence, facts.location(True), fix)

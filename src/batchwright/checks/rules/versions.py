@@ -193,7 +193,7 @@ def _name_edits(place: CodeLine, name: str) -> list[Edit]:
         others = [alias for alias in node.names if alias.name != name]
         own = next((alias.asname for alias in node.names if alias.name == name), None) or name
         module, new = _MOVED_IMPORTS[name]
-        moved = f"from {module} import {new}" + f" as {own}" * (own != new)
+        moved = f"from {module} import {new}" + (f" as {own}" if own != new else "")
         if not others:
             return [edits.replace(file, node, moved)]
         kept = ast.unparse(ast.ImportFrom(node.module, others, 0))
@@ -205,5 +205,5 @@ def _name_edits(place: CodeLine, name: str) -> list[Edit]:
             return [edits.replace(file, call.func, edits.source_of(file, call.func.value))]
         for item in (item for item in call.keywords if item.arg == name == "pad_to_max_length"):
             cuts = any(other.arg == "truncation" for other in call.keywords)
-            return [edits.replace(file, item, 'padding="max_length"' + ", truncation=True" * (not cuts))]
+            return [edits.replace(file, item, 'padding="max_length"' + (", truncation=True" if not cuts else ""))]
     return []

@@ -92,7 +92,7 @@ class RowFacts:
             return f"all {self.read:,} {self.split.name} rows"
         runs = np.split(distinct, np.flatnonzero(np.diff(distinct) != 1)[:_RANGES_LISTED] + 1)
         listed = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs[:_RANGES_LISTED]]
-        more = ", ..." * (len(runs) > _RANGES_LISTED)
+        more = ", ..." if len(runs) > _RANGES_LISTED else ""
         return f"{len(distinct):,} of {self.read:,} {self.split.name} rows ({', '.join(listed)}{more})"
 
     def rows_with(self, flags: Array) -> str:
@@ -118,7 +118,7 @@ def _decoded(view: BatchView, index: int, profile: ModelProfile) -> str:
     labels = view.labels[index]
     if view.kind not in SEQUENCE_KINDS or view.kind is LossKind.TOKEN_CLASSES:
         shown = " ".join(f"{value:g}" for value in labels[: 2 * _EDGE_TOKENS].tolist())
-        return f"{plain}\n  labels: {shown}{' ...' * (len(labels) > 2 * _EDGE_TOKENS)}"
+        return f"{plain}\n  labels: {shown}{' ...' if len(labels) > 2 * _EDGE_TOKENS else ''}"
     learned = labels != IGNORE
     if view.kind is LossKind.CAUSAL and len(labels) == view.ids.shape[1]:
         own = learned[: len(ids)]

@@ -79,7 +79,8 @@ class Loaders:
             places["loader_place"] = here()
             places["collator_place"] = argument_origin(here(), "collate_fn", 6, files)
             self._splits[loader] = Split.of_loader("train", loader, **places)
-            self._late += [self._splits[loader]] * self.closed
+            if self.closed:
+                self._late.append(self._splits[loader])
 
     def _prepared(
         self, original: Callable[..., Any], accelerator: Any, loader: Any, *args: object, **kwargs: object
@@ -222,7 +223,8 @@ class Accumulation:
         if view.outside is None or view.outside.reduction == "mean":
             labels = view.labels[:, 1:] if view.kind is LossKind.CAUSAL else view.labels
             count = int((labels != IGNORE).sum()) if view.kind in SEQUENCE_KINDS else len(labels)
-            self._open += [(float(weight), count)] * ("num_items_in_batch" not in call.inputs)
+            if "num_items_in_batch" not in call.inputs:
+                self._open.append((float(weight), count))
 
     def end_step(self) -> None:
         self._steps += [self._open] if len(self._open) > 1 else []

@@ -42,7 +42,7 @@ def try_evaluation(seen: Observations, trainer: Any, facts: RowFacts, batches: l
             seen.not_covered(skipped)
             return
         measured = trainer.compute_metrics is not None and not trainer.args.batch_eval_metrics
-        seen.covered(f"Evaluation{' with compute_metrics' * measured} on {len(batches)} {name} batch(es).")
+        seen.covered(f"Evaluation{' with compute_metrics' if measured else ''} on {len(batches)} {name} batch(es).")
         whole = not (failures or trainer.args.batch_eval_metrics or written_by_user(trainer.evaluate))
     _note_failures(seen, failures)
     if whole and name == "eval":

@@ -199,7 +199,7 @@ def _thinned_model(blueprint: Blueprint, setup: PassSetup, meter: _Meter) -> Mod
         tower.requires_grad_(False)
     if setup.lora:
         with torch.device("meta"):
-            tokens = [0] * setup.trains_tokens
+            tokens = [0] if setup.trains_tokens else []
             model = add_lora(
                 Loaded(model, [], ()), head, LoraChoices(setup.lora), token_ids=tokens, left_alone=idle
             ).model

@@ -78,12 +78,12 @@ class RowSampler:
 class StoredSteps(StepSource):
     """A store's rows, in the steps that the seed chooses."""
 
-    def __init__(self, store: ExampleStore, drawing: RowSampler, batch_size: int, seed: int) -> None:
+    def __init__(self, store: ExampleStore, sampler: RowSampler, batch_size: int, seed: int) -> None:
         self._store = store
-        self._weights = drawing.weights
+        self._weights = sampler.weights
         self.order = (
-            DrawnSteps(drawing.groups, drawing.shares, batch_size, seed)
-            if drawing.groups
+            DrawnSteps(sampler.groups, sampler.shares, batch_size, seed)
+            if sampler.groups
             else Steps(len(store), batch_size, seed)
         )
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import batchwright
 from batchwright.batching.steps import DrawnSteps
-from batchwright.dataset.drawing import RowSampler
+from batchwright.dataset.row_sampler import RowSampler
 from batchwright.errors import BatchwrightError
 from batchwright.options import DataOptions
 from support import tiny, training
@@ -122,7 +122,7 @@ def test_a_mix_that_leaves_no_room_for_balance_is_refused():
 def test_the_unit_of_a_weight_does_not_change_the_part_of_data_without_it(unit):
     large, small = two_with_classes()
     weighed = [row | {"w": unit * (1 + n % 2 * 2)} for n, row in enumerate(large)]
-    weights = prepared("bert", [weighed, small], mix=(1, 1), weight="w", eval_fraction=0).drawing.weights
+    weights = prepared("bert", [weighed, small], mix=(1, 1), weight="w", eval_fraction=0).sampler.weights
     assert weights.tolist() == pytest.approx([0.5, 1.5] * 50 + [1] * 8)
 
 

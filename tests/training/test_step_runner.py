@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from batchwright.dataset.drawing import StoredSteps
+from batchwright.dataset.row_sampler import StoredSteps
 from batchwright.model.anatomy import HostCopy
 from batchwright.model.device import device_memory
 from batchwright.training import preparing

@@ -26,7 +26,7 @@ from batchwright.run.folder import RunFolder, is_write_error
 from batchwright.run.record import RunRecord
 from batchwright.training.engines.base import Engine
 from batchwright.training.model_files import gather_weights, stored_buffers, weights_are_finite, write_model
-from batchwright.training.passes import StepRunner
+from batchwright.training.step_runner import StepRunner
 from batchwright.writing import cache_folder, remove_tree
 
 _REFERENCES = "reference scores"
@@ -34,10 +34,10 @@ _SECONDS_BETWEEN_TRIES = 5
 
 
 class RunWriter:
-    def __init__(self, passes: StepRunner, state: TrainingState) -> None:
-        self.passes = passes
+    def __init__(self, runner: StepRunner, state: TrainingState) -> None:
+        self.runner = runner
         self.state = state
-        self.engine = passes.engine
+        self.engine = runner.engine
         self.folder = self.engine.run.folder
         self._steps_before = state.step
         self._begun = False
@@ -61,19 +61,19 @@ class RunWriter:
             try:
                 self.folder.append_step(line)
             except OSError as error:
-                self.passes.observer.notice(f"Cannot write to {self.folder}: {error}. Training goes on.")
+                self.runner.observer.notice(f"Cannot write to {self.folder}: {error}. Training goes on.")
             else:
                 return
         self._unwritten.append(line)
 
     def save_checkpoint(self, *, optional: bool = False) -> None:
         """Without an `optional` one the run goes on, since its model may still fit on the disk."""
-        if self.passes.scale:
-            self.state.loss_scale = self.passes.scale.to_json()
+        if self.runner.scale:
+            self.state.loss_scale = self.runner.scale.to_json()
         if not optional:
             self._save(self._write_checkpoint, self._checkpoint_is_in)
         elif failure := self._attempt(self._write_checkpoint, self.folder):
-            self.passes.observer.notice(f"Cannot write a checkpoint to {self.folder}: {failure}. Training goes on.")
+            self.runner.observer.notice(f"Cannot write a checkpoint to {self.folder}: {failure}. Training goes on.")
 
     def save_model(self) -> None:
         finite = weights_are_finite(self.engine)
@@ -155,7 +155,7 @@ class RunWriter:
         # To wait for longer than the unsaved steps took would cost more than to repeat them.
         patience = time.monotonic() - self._saved_at
         deadline = time.monotonic() + patience
-        self.passes.observer.notice(f"{cause}. Free some space now: the run keeps trying for {patience:,.0f} seconds.")
+        self.runner.observer.notice(f"{cause}. Free some space now: the run keeps trying for {patience:,.0f} seconds.")
         while ranks.from_main(partial(_pause_before, deadline)):
             if self._attempt(write, self.folder) is None:
                 return
@@ -200,8 +200,8 @@ class RunWriter:
         """With the choices that were made once the model ran."""
         record = self.engine.run.record
         chosen = {
-            "layout": self.passes.plan.layout,
-            "micro_batch_tokens": self.passes.max_tokens,
+            "layout": self.runner.plan.layout,
+            "micro_batch_tokens": self.runner.max_tokens,
             "gradient_checkpointing": self.engine.settings.gradient_checkpointing,
         }
         return dataclasses.replace(record, settings=record.settings | chosen)

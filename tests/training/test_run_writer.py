@@ -12,7 +12,7 @@ import transformers
 from batchwright import BatchwrightError
 from batchwright.run.checkpoints import Checkpoint
 from batchwright.run.folder import RunFolder
-from batchwright.training import journal
+from batchwright.training import run_writer
 from support import training
 
 RUN = {"max_steps": 3, "batch_size": 4, "eval_fraction": 0}
@@ -63,14 +63,14 @@ def test_a_checkpoint_that_went_to_another_disk_resumes_as_its_cure_says(model, 
 
 def test_with_every_disk_full_the_run_waits_for_room(model, data, out, unbroken, full, monkeypatch):
     full.append(out.anchor)
-    monkeypatch.setattr(journal.time, "sleep", lambda _: full.clear())
+    monkeypatch.setattr(run_writer.time, "sleep", lambda _: full.clear())
     _, printed = training.train(model("llama"), data("llama"), out, **RUN)
     assert "Free some space now" in printed and training.same_weights(out, unbroken)
 
 
 def test_a_run_goes_on_without_a_checkpoint_that_it_can_do_without(model, data, out, unbroken, monkeypatch):
-    save = journal.RunWriter.save_checkpoint
-    monkeypatch.setattr(journal.RunWriter, "save_checkpoint", lambda self, **_: save(self, optional=True))
+    save = run_writer.RunWriter.save_checkpoint
+    monkeypatch.setattr(run_writer.RunWriter, "save_checkpoint", lambda self, **_: save(self, optional=True))
     monkeypatch.setattr("batchwright.run.checkpoints.save_file", no_space)
     _, printed = training.train(model("llama"), data("llama"), out, save_every=1, **RUN)
     assert "Training goes on" in printed and training.same_weights(out, unbroken)
