@@ -1,4 +1,5 @@
 import functools
+import gc
 import logging
 import os
 
@@ -36,6 +37,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session", autouse=True)
 def _private_cache(tmp_path_factory):
     os.environ["BATCHWRIGHT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _small_collections():
+    """A collection would go through all that the libraries and earlier tests left, which takes seconds."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

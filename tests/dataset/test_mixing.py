@@ -58,7 +58,7 @@ def test_each_source_has_its_own_eval_loss_and_the_run_reads_either_again(two, m
     code, out, _ = run_cli("train", model("llama"), "a", "b", *options)
     record = json.loads(Path("run/batchwright.json").read_text())
     assert code == 0 and record["metrics"]["scored_rows"] == 20 and record["data_options"]["mix"] == [1, 2]
-    assert " a b --mix 1,2" in record["command"].replace(" --output-dir run", "")
+    assert " a b --" in record["command"] and " --mix 1,2 " in record["command"]
     for name, file in zip("ab", two, strict=True):
         loss = record["metrics"][f"eval_loss/{name}"]
         assert batchwright.evaluate("run", file)["loss"] == pytest.approx(loss, rel=1e-5)

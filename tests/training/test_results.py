@@ -164,7 +164,7 @@ def test_the_rows_that_are_scored_are_the_held_out_ones_whatever_happens_to_thei
     monkeypatch.setattr(StepRunner, "train", lambda *args: write_lines(data, table[::-1]) and train(*args))
     monkeypatch.setattr("batchwright.tasks.regress._errors", lambda _, references: scored.append(references) or {})
     run("disturbed")
-    assert len(scored) == 4 and scored[-1] == scored[0]
+    assert len(scored) == 4 and list(scored[-1]) == scored[0]
 
 
 def test_a_run_that_was_stopped_while_it_scored_gets_its_scores_on_resuming(tiny_folder, tmp_path, monkeypatch):

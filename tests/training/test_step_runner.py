@@ -15,14 +15,14 @@ THREE_STEPS = training.ONE_STEP | {"max_steps": 3, "batch_size": 4, "learning_ra
 
 
 def test_the_next_step_is_laid_out_before_the_host_waits_and_survives_a_smaller_budget(model, data, out, monkeypatch):
-    events, fetch, wait, accumulate = [], StoredSteps.examples, HostCopy.read, Engine.accumulate
+    events, fetch, wait, accumulate = [], StoredSteps.rows, HostCopy.read, Engine.accumulate
 
     def short_of_memory_in_step_2(engine, batch, *arguments, **options):
         if events.count("wait") == 1 and batch.computed_tokens > 30 and len(batch.labels) > 1:
             raise torch.OutOfMemoryError
         return accumulate(engine, batch, *arguments, **options)
 
-    monkeypatch.setattr(StoredSteps, "examples", lambda steps, step: events.append(step) or fetch(steps, step))
+    monkeypatch.setattr(StoredSteps, "rows", lambda steps, step: events.append(step) or fetch(steps, step))
     monkeypatch.setattr(HostCopy, "read", lambda copy: events.append("wait") or wait(copy))
     monkeypatch.setattr(Engine, "accumulate", short_of_memory_in_step_2)
     (_, printed), _ = train_with_kernels("T4", model("llama"), data("llama"), out, **THREE_STEPS)

@@ -19,57 +19,57 @@ class HeldOutValues:
 
     def __init__(self, head: Head, references: ReferenceScores | None = None) -> None:
         """With no `references`, the model is its own."""
-        self._head = head
-        self._references = references
-        self._examples: list[Example] = []
-        self._values: list[Tensor] = []
-        self._total = 0.0
-        self._items = 0
+        self.head = head
+        self.references = references
+        self.examples: list[Example] = []
+        self.values: list[Tensor] = []
+        self.total = 0.0
+        self.items = 0
 
     def __bool__(self) -> bool:
-        return self._items > 0
+        return self.items > 0
 
     @classmethod
     def joined(cls, parts: Iterable["HeldOutValues"]) -> "HeldOutValues":
         """Count together what one model has scored."""
         first, *others = parts
-        whole = cls(first._head, first._references)
+        whole = cls(first.head, first.references)
         for part in (first, *others):
-            whole._examples += part._examples
-            whole._values += part._values
-            whole._total += part._total
-            whole._items += part._items
+            whole.examples += part.examples
+            whole.values += part.values
+            whole.total += part.total
+            whole.items += part.items
         return whole
 
     def add(self, examples: Sequence[Example], values: Tensor) -> None:
         """`values` are on the host, in the examples' order."""
-        self._items += sum(map(self._head.items, examples))
-        if isinstance(self._head, GroupLoss):
-            self._examples += examples
-            self._values.append(values)
+        self.items += sum(map(self.head.items, examples))
+        if isinstance(self.head, GroupLoss):
+            self.examples += examples
+            self.values.append(values)
         else:
-            self._total += float(values.sum())
+            self.total += float(values.sum())
 
     def loss(self) -> float:
-        if not isinstance(self._head, GroupLoss):
-            return self._total / self._items if self else math.nan
-        return self._head.mean_loss(torch.cat(self._values), self._with_references(self._head))
+        if not isinstance(self.head, GroupLoss):
+            return self.total / self.items if self else math.nan
+        return self.head.mean_loss(torch.cat(self.values), self._with_references(self.head))
 
     def figures(self) -> Metrics:
         """The metrics that come with the loss."""
-        if not isinstance(self._head, GroupLoss):
+        if not isinstance(self.head, GroupLoss):
             return {}
-        return self._head.figures(torch.cat(self._values), self._with_references(self._head))
+        return self.head.figures(torch.cat(self.values), self._with_references(self.head))
 
     def as_reference(self) -> ReferenceScores:
         scores = ReferenceScores()
-        scores.add(self._examples, [value for values in self._values for value in values.tolist()])
+        scores.add(self.examples, [value for values in self.values for value in values.tolist()])
         return scores
 
     def _with_references(self, head: GroupLoss) -> list[Example]:
         if not head.needs_reference:
-            return self._examples
-        return (self._references or self.as_reference()).given_to(self._examples)
+            return self.examples
+        return (self.references or self.as_reference()).given_to(self.examples)
 
 
 def evaluation(parts: Mapping[str, HeldOutValues]) -> tuple[float, Metrics]:

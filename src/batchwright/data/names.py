@@ -63,8 +63,13 @@ def plain(name: str) -> str:
 
 def find(columns: Iterable[str], *wanted: str) -> str | None:
     """The column that has the earliest of the wanted names."""
-    by_name = {plain(column): column for column in reversed(list(columns))}
+    by_name = _by_plain_name(tuple(columns))
     return next((by_name[name] for name in map(plain, wanted) if name in by_name), None)
+
+
+@lru_cache(maxsize=64)  # detection asks hundreds of times, and a table may have thousands of columns
+def _by_plain_name(columns: tuple[str, ...]) -> dict[str, str]:
+    return {plain(column): column for column in reversed(columns)}
 
 
 def is_identifier(name: str) -> bool:

@@ -55,6 +55,7 @@ def test_a_first_row_that_could_be_either_is_said_and_can_be_overridden(tmp_path
     assert examples(path, first_row="data") == [("cow", "vache"), ("dog", "chien")]
     assert examples(path, input="1", target="2") == [("cow", "vache"), ("dog", "chien")]
     assert table(write(path, "1,2.5\n3,4\n"), first_row="header").columns == ("1", "2.5")
+    assert table(write(path, "word,other\ntext,label\ncow,hen\n"), first_row="header").columns == ("word", "other")
 
 
 def test_a_label_that_is_also_a_usual_column_name_does_not_make_a_header(tmp_path):

@@ -132,7 +132,8 @@ def _find_start(rows: list[list[str]], width: int, reading: Reading) -> tuple[in
         if index <= full and (known > 1 or known == count):
             return index, True, False
         # Below rows that could be data, it takes several names that do not come again.
-        if known > 1 and _votes(cells, rows[index + 1 :]) + known > 0:
+        is_overruled = index > full and reading.first_row == "header"
+        if known > 1 and not is_overruled and _votes(cells, rows[index + 1 :]) + known > 0:
             return index, True, False
     votes = _votes(rows[full], rows[full + 1 :]) + 2 * known_names(rows[full], reading)
     if reading.expected and all(name.isdecimal() for name in reading.expected):
