@@ -13,6 +13,7 @@ from batchwright.example import IGNORE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 _LABEL_NAMES = ("labels", "label", "label_ids")
 
 

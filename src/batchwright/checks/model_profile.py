@@ -16,6 +16,7 @@ from batchwright.model.anatomy import family_of, position_limit, without_adapter
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 _HEADS: dict[str, LossKind] = {
     "ForSequenceClassification": LossKind.TEXT_CLASSES,
     "ForTokenClassification": LossKind.TOKEN_CLASSES,

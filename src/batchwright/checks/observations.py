@@ -19,6 +19,7 @@ from batchwright.deepspeed_config import ExpectedSettings
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 STREAM_ROWS = 10_000
 _NO_LIMIT = 10**9
 Kind = TypeVar("Kind", bound=Event)

@@ -110,7 +110,8 @@ class _GrowingLine:
         self._file = console().file
 
     def show(self, text: str) -> None:
-        if (whole := self._label + text).startswith(self._shown):
+        whole = self._label + text
+        if whole.startswith(self._shown):
             self._file.write(printable(whole[len(self._shown) :]))
             self._file.flush()
             self._shown = whole

@@ -26,6 +26,7 @@ from batchwright.versions import needs_current_libraries
 
 if TYPE_CHECKING:
     from batchwright.model_types import ModelOrName, TokenizerOrName
+
 _Data = Annotated[
     str | None, typer.Argument(metavar="[DATA]", help="A file, a folder, a glob or a hub data set.", show_default=False)
 ]

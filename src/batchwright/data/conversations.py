@@ -150,7 +150,9 @@ def _name_results(turns: list[Turn]) -> None:
 
 
 def _read_turn(source: Any, learned: bool) -> Turn:
-    if not isinstance(source, dict) and not isinstance(source := unpacked(source), dict):
+    if not isinstance(source, dict):
+        source = unpacked(source)
+    if not isinstance(source, dict):
         raise BadValue(f"expected a message, found {shown(source)}", "Give it a role and a content.")
     if _is_plain(source):
         return turn(source["role"], source["content"], learned=learned)
@@ -277,7 +279,8 @@ def _declared(entry: object) -> list[object]:
     """Gemini and Bedrock wrap their tools."""
     if not isinstance(entry, dict) or "name" in entry:
         return [entry]
-    if isinstance(spec := entry.get("toolSpec"), dict):
+    spec = entry.get("toolSpec")
+    if isinstance(spec, dict):
         schema = spec.get("inputSchema")
         parameters = {"parameters": schema.get("json", schema)} if isinstance(schema, dict) else {}
         return [{key: value for key, value in spec.items() if key != "inputSchema"} | parameters]

@@ -125,7 +125,8 @@ def _in_natural_order(path: Path) -> list[str]:
 
 def _files_under(folder: Path, ignored: Collection[str] = ()) -> list[Path]:
     """Leaves out hidden files, Excel's lock files, and the models that earlier runs saved beside the data."""
-    if (state := folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+    state = folder / "state.json"
+    if state.is_file() and (folder / "dataset_info.json").is_file():
         return [folder / entry["filename"] for entry in json.loads(state.read_bytes())["_data_files"]]
     try:
         entries = sorted((entry for entry in folder.iterdir() if entry.name not in ignored), key=_in_natural_order)

@@ -23,6 +23,7 @@ from batchwright.errors import BatchwrightError
 
 if TYPE_CHECKING:
     import datasets
+
 _BATCH_ROWS = 512
 _SCALARS = frozenset((str, int, float, bool, type(None)))
 _MEDIA = ("Image", "Audio", "Video", "Pdf", "Nifti")

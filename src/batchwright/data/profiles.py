@@ -103,7 +103,8 @@ def _constants(table: Table, columns: list[ColumnProfile]) -> set[str]:
 
 
 def _profiles(table: Table, path: str, depth: int) -> Iterator[ColumnProfile]:
-    yield (found := profile(table, path))
+    found = profile(table, path)
+    yield found
     if depth and found.kind == "object":
         keys = dict.fromkeys(key for value in found.values if isinstance(value, dict) for key in value)
         for key in list(keys)[:_MOST_LISTED]:
@@ -132,7 +133,8 @@ def _kind(path: str, values: list[object]) -> str:
 def _shape(value: Cell) -> str:
     if isinstance(value, dict):
         return "images" if "bytes" in value else "other" if conversations.is_message(value) else "object"
-    if not isinstance(items := unpacked(value), list):
+    items = unpacked(value)
+    if not isinstance(items, list):
         return "other" if isinstance(value, bytes) else "images" if _is_media(value) else "text"
     if conversations.is_conversation(items):
         return "messages" if conversations.role_at(items, -1) == "assistant" else "unanswered messages"

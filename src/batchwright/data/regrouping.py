@@ -88,8 +88,11 @@ def _groups(table: Table, column: str | None, join: Callable[[list[Row]], dict[s
     spoiled = None
 
     def ended() -> Rows:
-        if spoiled or group:
-            yield spoiled or beyond_limits(values := join(group), group[0].place) or Row(values, group[0].place)
+        if spoiled:
+            yield spoiled
+        elif group:
+            values = join(group)
+            yield beyond_limits(values, group[0].place) or Row(values, group[0].place)
 
     for row in table:
         if isinstance(row, BadRow):
@@ -154,7 +157,10 @@ def _reply_trees(table: Table, reading: Reading) -> Read | None:
 
     def best_branch(row: Row) -> Rows:
         branch = [root(row)]
-        while isinstance(branch[-1], dict) and isinstance(replies := branch[-1].get("replies"), list) and replies:
+        while isinstance(branch[-1], dict):
+            replies = branch[-1].get("replies")
+            if not (isinstance(replies, list) and replies):
+                break
             branch.append(min(replies, key=_rank))
         branch = [{k: v for k, v in each.items() if k != "replies"} for each in branch if isinstance(each, dict)]
         while len(branch) > 1 and conversations.role_at(branch, -1) != "assistant":
@@ -250,7 +256,8 @@ def _prodigy_decisions(table: Table, reading: Reading) -> Read | None:
 def _prodigy(table: Table, reading: Reading) -> Read | None:
     def accepted(row: Row) -> Rows:
         values = {key: cell for key, cell in row.values.items() if key not in ("answer", "options", "tokens")}
-        if isinstance(chosen := values.pop("accept", None), list):
+        chosen = values.pop("accept", None)
+        if isinstance(chosen, list):
             values["label"] = chosen[0] if len(chosen) == 1 else chosen
         if row.values.get("answer") == "accept":
             yield Row(values, row.place)

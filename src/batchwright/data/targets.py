@@ -35,10 +35,10 @@ def first_answer(rows: Detection, column: ColumnProfile) -> Template:
     may_write = rows.family != Family.ENCODER or "object" in column.kind
     if name in ("answer", "answers") and column.is_nested and may_write:
         for step in ("text.0", "0.text", "text", "value", *(["0"] if name == "answers" else [])):
-            if (found := profile(rows.table, f"{column.path}.{step}")).values and not found.is_nested:
-                rows.notices.extend(
-                    [f"Of each row's answers the first is learned: {{{found.path}}}."] if "0" in step else []
-                )
+            found = profile(rows.table, f"{column.path}.{step}")
+            if found.values and not found.is_nested:
+                if "0" in step:
+                    rows.notices.append(f"Of each row's answers the first is learned: {{{found.path}}}.")
                 return Template.of(found.path)
     return Template.of(column.path)
 

@@ -16,6 +16,7 @@ from batchwright.writing import expand_home
 
 if TYPE_CHECKING:
     from batchwright.model_types import ModelOrName
+
 _OF_A_MODEL = (
     "*config.json",
     "*token*",
@@ -53,5 +54,8 @@ def model_files(model: ModelOrName) -> list[Path]:
     model = expand_home(model)
     from batchwright.model.files.adapter import Adapter
 
-    folders = [Path(model), *([Path(adapter.base)] if (adapter := Adapter.at(str(model))) and adapter.base else [])]
+    folders = [Path(model)]
+    adapter = Adapter.at(str(model))
+    if adapter and adapter.base:
+        folders.append(Path(adapter.base))
     return [file for folder in folders for pattern in _OF_A_MODEL for file in folder.glob(pattern)]

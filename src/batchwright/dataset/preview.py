@@ -27,6 +27,7 @@ from batchwright.reports.terminal import console, counted, elided, print_notice
 
 if TYPE_CHECKING:
     from batchwright.model_types import ModelOrName, TokenizerOrName
+
 _ROWS_SHOWN = 3
 _PLACES_SHOWN = 5
 _CUT_CHARACTERS_SHOWN = 600

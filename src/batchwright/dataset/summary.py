@@ -26,6 +26,7 @@ from batchwright.tasks.base import Task
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 SegmentKind = Literal["context", "learned", "cut"]
 Segment = tuple[SegmentKind, str]
 

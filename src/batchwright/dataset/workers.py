@@ -154,7 +154,8 @@ class Workers(ExitStack, Generic[Job, Result]):
         )
         # More workers than this process can read for would stand idle.
         if count := min(_room_for_workers(), math.ceil(self._computing / max(self._reading, 1e-6))):
-            (setup := folder / "setup").write_bytes(pickle.dumps(self._build))
+            setup = folder / "setup"
+            setup.write_bytes(pickle.dumps(self._build))
             self._workers = [_Worker(setup, folder / f"{number}.log", self) for number in range(count)]
         return folder
 

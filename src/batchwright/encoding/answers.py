@@ -158,7 +158,8 @@ class CausalEncoder(Encoder[Record]):
     def _answer(self, ids: list[int]) -> Answer:
         ids = self._frame.without_trailing(self._end, ids)
         for token in self._frame.head:
-            if len(rest := self._frame.without_leading(token, ids)) < len(ids):
+            rest = self._frame.without_leading(token, ids)
+            if len(rest) < len(ids):
                 ids = ids[: ids.index(token)] + rest
         return Answer([*ids, self._end])
 

@@ -20,6 +20,7 @@ from batchwright.model.files.source import ModelSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 Encode = Callable[[Sequence[str]], list[list[int]]]
 Offsets = Sequence[tuple[int, int]]
 

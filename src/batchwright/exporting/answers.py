@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from batchwright.model_types import Model
+
 MOST_TOKENS = 48
 # In log-probability. Measured on SmolLM2 in fp16: 0.01. A fault in the weights or positions gives several units.
 _ALLOWED = 0.1

@@ -16,6 +16,7 @@ from batchwright.exporting.prompting import ChatSample, Prompting
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 EXTRA = "batchwright[gguf]"
 _SPACE = "\u2581"
 

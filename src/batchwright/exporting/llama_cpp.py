@@ -91,7 +91,8 @@ class LlamaCpp:
         )
 
     def quantize(self, whole: Path, file: Path, weights: str) -> None:
-        if (done := _run([self._quantizer, whole, file, weights])).returncode:
+        done = _run([self._quantizer, whole, file, weights])
+        if done.returncode:
             raise BatchwrightError(
                 f"llama.cpp cannot quantize this model to {weights}: {last_lines(done.stdout)}",
                 "Choose another --quantize, such as Q8_0 or Q4_K_M.",

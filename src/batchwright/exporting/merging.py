@@ -44,6 +44,7 @@ from batchwright.tasks.base import Task
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 _LENGTHS = (48, 20, 7)
 _OPERATIONS_ON_ROWS = 1e13
 _LONGEST_ROW = 2048

@@ -28,6 +28,7 @@ from batchwright.writing import staging_folder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 _MODEL = "export"
 
 

@@ -27,6 +27,7 @@ from batchwright.reports.terminal import Notify
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 Ids = list[int]
 Result = TypeVar("Result")
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import Cache
 
     from batchwright.model_types import Model
+
 _SPARE_TOKENS = 32
 
 

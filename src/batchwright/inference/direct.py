@@ -21,6 +21,7 @@ from batchwright.model.cpu.products import product, suits_onednn
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 _CLASSES = {
     f"transformers.models.{family.lower()}.modeling_{family.lower()}.{family}ForCausalLM"
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3")

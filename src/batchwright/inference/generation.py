@@ -42,6 +42,7 @@ from batchwright.reports.terminal import Notify
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 Route = Literal["replayed", "direct", "shared", "batched", "alone"]
 
 _SHARING = ("replayed", "direct", "shared")

@@ -38,6 +38,7 @@ from batchwright.tasks.base import Answer, Fields, RowOutput, Task
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 PROBE_TEXT = "what is the capital of the state, and how many rivers are in it? please count all of them to answer"
 BATCH_ROWS = {"cpu": 64, "mps": 64, "cuda": 256}
 """The most rows in a batch, unless the user says otherwise."""

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from transformers import Cache
 
     from batchwright.model_types import Model
+
 _LENGTH_UNIT = 64
 _PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer, GrowingLayer)
 

@@ -13,6 +13,7 @@ from batchwright.model.device.hardware import DTYPES
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 Gradient = dict[str, Tensor]
 
 GRADIENT_IN_FP32 = 1e-2

@@ -19,6 +19,7 @@ from batchwright.model.patching import Patches
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 _ROWS = 61
 
 

@@ -58,6 +58,7 @@ if TYPE_CHECKING:
     from transformers.utils import ModelOutput
 
     from batchwright.model_types import Model
+
 _INSTALLED = "_batchwright_fast_forward"
 _KNOWN_TENSORS = (*PER_TOKEN, "attention_mask", "encoder_hidden_states", "encoder_attention_mask", "shift_labels")
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, Trainer
 
     from batchwright.model_types import Model
+
 # transformers: attributes of a config
 ATTENTION = "_attn_implementation"
 STORED_ATTENTION = "_attn_implementation_internal"

@@ -101,7 +101,8 @@ class RunFolder:
         steps = []
         for text in path.read_bytes().splitlines() if path.is_file() else []:
             with suppress(ValueError):
-                if isinstance(line := json.loads(text), dict) and _is_a_step(line):
+                line = json.loads(text)
+                if isinstance(line, dict) and _is_a_step(line):
                     steps.append(line)
         return steps
 
@@ -356,7 +357,8 @@ class RunFolder:
     def _old_model(self) -> list[Path]:
         listed: list[str] = []
         with suppress(BatchwrightError):  # a damaged record is about to be replaced anyway
-            listed = record.files if (record := self.record()) else []
+            if record := self.record():
+                listed = record.files
         own = [self.path / name for name in listed if self.holds(name) and (self.path / name).is_file()]
         return own + self._matching(_WEIGHTS + _LOADED_WITH_WEIGHTS) + self._converted_model()
 

@@ -229,9 +229,10 @@ def _without_common_start(chosen: Record, rejected: Record) -> tuple[Record, Rec
     """Split two whole texts into a prompt and its answers. They part between words, and each answer keeps one."""
     texts = [joined(record.inputs[0]) for record in (chosen, rejected)]
     common = os.path.commonprefix([text.rstrip() for text in texts])  # noqa: RUF071 - these are no paths
-    prompt = match[1] if (match := re.match(r"(.*\S)\s", common, re.DOTALL)) else ""
-    if not prompt:
+    match = re.match(r"(.*\S)\s", common, re.DOTALL)
+    if not match:
         raise BadValue("the two answers open with no common prompt", "Give the prompt a column of its own.")
+    prompt = match[1]
     better, worse = (
         replace(record, inputs=((Piece(prompt, column),),), answer=(Piece(text[len(prompt) :], column),))
         for record, text in zip((chosen, rejected), texts, strict=True)

@@ -80,7 +80,8 @@ def _word_list(rows: Detection) -> Template | None:
     lists = [c for c in lists if 2 * sum(bool(i.isdecimal() or SPAN_TAG.fullmatch(i)) for i in c.items) < len(c.items)]
     lists = lists[:1] if rows.table.headerless else sorted(lists, key=lambda column: len(set(column.items)))[-1:]
     texts = [column for column in rows.candidates("text", "category") if not column.holds_joined_tags]
-    return sole(lists or ([text] if (text := named(texts, *names.INPUTS)) else texts))
+    text = named(texts, *names.INPUTS)
+    return sole(lists or ([text] if text else texts))
 
 
 def _tag_list(rows: Detection) -> Template | None:
@@ -337,16 +338,13 @@ class Tag(Task[WordsRecord]):
         tags = [None if start is None else output.labels[ids[start]] for start in starts]
         text = output.record.raw_text or " ".join(words)
         offsets = output.record.offsets or _offsets_when_joined(words)
-        found = [
-            {
-                **span._asdict(),
-                "start_char": (start := offsets[span.start][0]),
-                "end_char": (end := offsets[span.end - 1][1]),
-                "text": text[start:end],
-                "score": short(fmean(scores[first or 0] for first in starts[span.start : span.end])),
-            }
-            for span in spans(tags, output.labels)
-        ]
+        found = []
+        for span in spans(tags, output.labels):
+            start = offsets[span.start][0]
+            end = offsets[span.end - 1][1]
+            score = short(fmean(scores[first or 0] for first in starts[span.start : span.end]))
+            place = {"start_char": start, "end_char": end}
+            found.append({**span._asdict(), **place, "text": text[start:end], "score": score})
         return {"prediction": found, "prediction_tags": tags}
 
     def value(self, fields: Fields) -> Answer:

@@ -30,7 +30,8 @@ def unpack_lora_config(given: dict[str, object]) -> tuple[dict[str, object], dic
     values, usual = (_plain_values(each) for each in (config, type(config)()))  # type: ignore[misc]
     options = {option: values.pop(name) for name, option in _OPTIONS.items()}
     more = {name: value for name, value in values.items() if value != usual[name] or name == "target_modules"}
-    if isinstance(targets := more["target_modules"], list) or targets == "all-linear":
+    targets = more["target_modules"]
+    if isinstance(targets, list) or targets == "all-linear":
         options["lora_targets"] = more.pop("target_modules")
     _refuse_what_cannot_be_stored(more)
     return given | options, more or None

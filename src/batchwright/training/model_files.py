@@ -23,6 +23,7 @@ from batchwright.training.run import Run
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 BYTES_PER_FILE = saving.BYTES_PER_FILE
 
 Weights = dict[str, torch.Tensor]

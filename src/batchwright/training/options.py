@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from batchwright.model_types import ModelOrName
+
 GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions, ResultOptions)
 _NAMED_DATA = 3
 
@@ -200,7 +201,8 @@ def _typed_template(text: str) -> str:
 
 
 def _literal(name: str, value: object) -> str:
-    if name == "data" and len(sources := each_source(value)) > 1 and all(map(_name, sources)):
+    sources = each_source(value) if name == "data" else ()
+    if len(sources) > 1 and all(map(_name, sources)):
         return repr(list(map(_name, sources)))
     if name in ("model", "data", "eval_data") or dataclasses.is_dataclass(value):
         return repr(_name(value)) if _name(value) else name

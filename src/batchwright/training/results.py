@@ -42,6 +42,7 @@ from batchwright.training.stored_loss import StoredLoss, stored_loss
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 _SAMPLED_STEPS = 20
 _REFERENCE_SCORES = "held_out_reference_scores"
 

@@ -34,6 +34,7 @@ from batchwright.verification.stock import at_precision, summed_loss
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 # The error of a right result lies near the noise, so no tolerance can be much closer to it than this.
 _FEWEST_NOISES = 2
 

@@ -33,6 +33,7 @@ from batchwright.verification.specimens import LORA_RANK, Specimen
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 Steps = Sequence[list[Example]]
 
 

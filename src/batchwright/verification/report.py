@@ -78,7 +78,7 @@ def _speed_rows(checks: Sequence[SpeedCheck]) -> Iterator[list[str]]:
     names = list(dict.fromkeys(name for check in checks for name in check.tokens_per_second))
     yield ["a step's rows", "layout", *names, "speed-up"]
     for check in checks:
-        rates = [f"{rate:,.0f}" if (rate := check.tokens_per_second.get(name)) else _NOTHING for name in names]
+        rates = [f"{rate:,.0f}" if rate else _NOTHING for rate in map(check.tokens_per_second.get, names)]
         ratio = _NOTHING if check.speed_up is None else f"{check.speed_up:.2f}x"
         yield [_rows(check), ", ".join([check.layout or "FAILED", *check.ways]), *rates, ratio]
 

@@ -12,6 +12,7 @@ from batchwright.verification.specimens import Specimen
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
 Sizes = dict[str, Any]
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "encoder_layers", "decoder_layers")

@@ -19,6 +19,7 @@ from batchwright.training.run import Settings
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 Inputs = dict[str, Any]
 Collate = Callable[[Any, Head, Sequence[Example]], Inputs]
 

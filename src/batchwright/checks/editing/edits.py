@@ -151,7 +151,8 @@ def _drop(file: str, start: Position, last: Position, name: str) -> Edit:
     """With its comma, and with its lines if it stands alone on them."""
     line, column = last
     rest = linecache.getline(file, line).encode()[column:]
-    end = (line, column + (len(comma[0]) if (comma := re.match(rb" *, *", rest)) else 0))
+    comma = re.match(rb" *, *", rest)
+    end = (line, column + len(comma[0])) if comma else last
     alone = not linecache.getline(file, start[0]).encode()[: start[1]].strip() and rest.strip() in (b",", b"")
     span = ((start[0], 0), (line + 1, 0)) if alone else (start, end)
     return Edit(file, *span, "", f"# {CodeLine(file, start[0])}: remove {name}")

@@ -45,8 +45,10 @@ def as_examples(seen: Observations) -> list[Edit]:
             made += _as_dataset(seen, given, f"from_pandas({source})")
         elif isinstance(facts.split.dataset, Mapping):
             made += _as_dataset(seen, given, f"from_dict(dict({source}))")
-        elif columns := _named_columns(*(origin := _returned(seen, _assigned(seen, given)))):
-            made += _as_dataset(seen, origin, f"from_dict({columns})")
+        else:
+            origin = _returned(seen, _assigned(seen, given))
+            if columns := _named_columns(*origin):
+                made += _as_dataset(seen, origin, f"from_dict({columns})")
     return list(dict.fromkeys(made))
 
 

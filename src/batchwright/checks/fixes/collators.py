@@ -88,7 +88,8 @@ def edits_for(code: str, seen: Observations, split: str) -> list[Edit]:
 def _rows_that_show(sign: Fact | type[BatchFault] | None, facts: RowFacts) -> Sequence[object]:
     if isinstance(sign, Fact):
         return facts.samples[sign][0].rows if sign in facts.samples else ()
-    return affected.rows if sign and (affected := facts.affected(sign)) else ()
+    affected = facts.affected(sign) if sign else None
+    return affected.rows if affected else ()
 
 
 def _candidates(facts: RowFacts) -> Iterator[str]:

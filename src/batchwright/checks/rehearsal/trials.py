@@ -85,7 +85,10 @@ def descend(
         hooks.set(model, "train", lambda mode=True: model)
         for optimizer in optimizers:
             hooks.set(optimizer, "state", defaultdict(dict))
-            groups = [one | {"lr": (peak := peak_rate(one)) and peak * scale} for one in optimizer.param_groups]
+            groups = []
+            for group in optimizer.param_groups:
+                peak = peak_rate(group)
+                groups.append(group | {"lr": None if peak is None else peak * scale})
             hooks.set(optimizer, "param_groups", groups)
         before = _variety(seen)
         try:

@@ -61,7 +61,8 @@ def measured_step(seen: Observations, optimizer: torch.optim.Optimizer, step: Ca
     before = [(_sample(weights), _sample([weight.grad for weight in weights])) for _, weights in groups]
     step()
     for (group, weights), (values, gradients) in zip(groups, before, strict=True):
-        if (pushed := (gradients != 0) & gradients.isfinite()).any():
+        pushed = (gradients != 0) & gradients.isfinite()
+        if pushed.any():
             half = next((str(w.dtype).removeprefix("torch.") for w in weights if w.dtype in _HALVES), None)
             moved = float((_sample(weights) != values)[pushed].float().mean())
             rates = {"rate": float(group["lr"]), "peak_rate": peak_rate(group) or 0.0}

@@ -154,7 +154,8 @@ def _other_than_the_checkpoints(seen: Observations, profile: ModelProfile) -> tu
         return None
     if name and (pretrained or not fitted) and (own := experiments.tokenizer_of(name)) is not None:
         message = f"The tokenizer ({tokenizer.name_or_path}) is not that of the model ({name}): ids mean other tokens."
-        return ("error", message, difference) if (difference := _difference(tokenizer, own)) else None
+        difference = _difference(tokenizer, own)
+        return ("error", message, difference) if difference else None
     pad = profile.model_pad
     sizes = f"the tokenizer has {len(tokenizer):,} tokens, the model {profile.vocabulary:,} embeddings"
     message = "The tokenizer does not look like the one that this model was made for."

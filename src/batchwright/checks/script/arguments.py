@@ -117,8 +117,10 @@ def _without_removed_options(
     words = list(sys.argv[1:] if args is None else args)
     kept = []
     while words:
-        flag, equals, value = str(word := words.pop(0)).partition("=")
-        if not (flag.startswith("--") and _removed_from(parser, name := flag[2:].replace("-", "_"))):
+        word = words.pop(0)
+        flag, equals, value = str(word).partition("=")
+        name = flag[2:].replace("-", "_")
+        if not (flag.startswith("--") and _removed_from(parser, name)):
             kept.append(word)
             continue
         values = [value] if equals else [words.pop(0)] if words and not words[0].startswith("--") else []
@@ -130,7 +132,8 @@ def _without_removed_options(
 def _without_removed_keys(seen: Observations, original: Original, parser: Any, args: Any, **kwargs: Any) -> Any:
     values = dict(args)
     for name in [name for name in values if _removed_from(parser, name) and not kwargs.get("allow_extra_keys")]:
-        if new := _refuse_option(seen, parser, name, value := values.pop(name)):
+        value = values.pop(name)
+        if new := _refuse_option(seen, parser, name, value):
             values.setdefault(new, value)
     return original(parser, values, **kwargs)
 

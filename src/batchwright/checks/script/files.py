@@ -149,7 +149,8 @@ class FileGuard:
     def _hold_back(self, action: str, path: Path) -> None:
         if not self._is_covered(path) and not path.is_dir():
             self.guarded.setdefault(path, stamp(path))
-        self._seen.held_back(f"{action} {shown_path(path)}" + (f" ({place})." if (place := here()) else "."))
+        place = here()
+        self._seen.held_back(f"{action} {shown_path(path)}" + (f" ({place})." if place else "."))
 
     def _target(self, name: object, *, keep: bool) -> object:
         """Where a write to `name` goes. With `keep`, the private copy starts with the file's content."""

@@ -23,6 +23,7 @@ from batchwright.checks.script import stand_ins
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 Original = Callable[..., Any]
 Note = Callable[[str], None]
 _FILLS = {"ffill": "ffill", "pad": "ffill", "bfill": "bfill", "backfill": "bfill"}

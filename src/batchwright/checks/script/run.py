@@ -39,6 +39,7 @@ from batchwright.errors import brief
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
 Original = Callable[..., Any]
 _NO_TRAINING = "The script {} before any training began: no Trainer was made, and no loop called backward()."
 _BASELINE_ROWS = 32

@@ -20,6 +20,7 @@ from batchwright.example import IGNORE
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 Original = Callable[..., Any]
 
 

@@ -18,6 +18,7 @@ from batchwright.model import upstream
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
 _PLACEMENT = ("device_map", "max_memory", "offload_folder", "tp_plan")
 _QUANTIZATION = ("quantization_config", "load_in_4bit", "load_in_8bit")
 _INNER_SIZES = (

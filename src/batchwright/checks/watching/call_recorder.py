@@ -121,7 +121,8 @@ class CallRecorder(TorchFunctionMode):
     def dropout_of(self, model: Any) -> bool | None:
         if id(model) not in self._dropouts:
             self._dropouts[id(model)] = [one for one in model.modules() if isinstance(one, torch.nn.Dropout) and one.p]
-        return any(layer.training for layer in layers) if (layers := self._dropouts[id(model)]) else None
+        layers = self._dropouts[id(model)]
+        return any(layer.training for layer in layers) if layers else None
 
     def _call(self, original: Callable[..., object], module: nn.Module, *args: object, **kwargs: object) -> Any:
         if self.faking:

@@ -168,7 +168,8 @@ class LoopWatch:
         losses = self.recorder.losses
         call = self.recorder.take()[0]
         served = self._served
-        self._served = (last := call.batch if call else None)
+        last = call.batch if call else None
+        self._served = last
         batches = dict.fromkeys(one.batch for one in calls if one.learning and one.batch not in (None, last))
         earlier = [batch for batch in batches if last and batch.source is last.source]
         for batch in (batch for batch in earlier if batch is not served):

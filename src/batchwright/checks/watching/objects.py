@@ -30,6 +30,7 @@ from batchwright.errors import BatchwrightError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 _USAGE = "Call check(trainer), or check(model=model, dataloader=loader, tokenizer=tokenizer)."
 
 

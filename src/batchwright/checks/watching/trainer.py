@@ -37,6 +37,7 @@ from batchwright.model.anatomy import without_adapter
 
 if TYPE_CHECKING:
     from transformers import Trainer
+
 _TRIAL_TOKENS = 512
 _PAIRS_READ = 1000
 

@@ -189,7 +189,8 @@ def _survey(file: DataFile, dialect: Dialect) -> tuple[int, bool]:
     for line in _lines(file, dialect, _start(file)):
         if isinstance(line, BadRow):
             widths.append(0)
-        elif filled(cells := line[1]):
+        elif filled(line[1]):
+            cells = line[1]
             widths.append(len(cells))
             swallows_rows = swallows_rows or any(
                 cell.count("\t") >= len(cells) - 1 > 0 for cell in cells if "\n" in cell

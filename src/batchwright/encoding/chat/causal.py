@@ -91,11 +91,11 @@ class CausalChats:
         self._codec = ChatCodec(source.tokenizer)
         self._replies = Replies(template, source.tokenizer)
         self._segmenter = Segmenter(self._replies)
-        self.marks = self._replies.marks
+        self.delimiters = self._replies.delimiters
         endings = (self._replies.text_ending, self._replies.call_ending)
         self.stop_token_ids = tuple(dict.fromkeys(source.tokenizer.convert_tokens_to_ids(end.token) for end in endings))
-        self.controls = ControlTokens(source.tokenizer, template, self.marks, self.stop_token_ids)
-        self.fitter = Fitter(template, self.marks, self.controls, self._codec, recipe.max_length)
+        self.controls = ControlTokens(source.tokenizer, template, self.delimiters, self.stop_token_ids)
+        self.fitter = Fitter(template, self.delimiters, self.controls, self._codec, recipe.max_length)
         self.notices = self._notices()
 
     def encode(self, conversations: Sequence[Conversation]) -> list[Encoded | Refusal]:

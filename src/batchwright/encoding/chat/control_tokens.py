@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from batchwright.data.conversations import END_THINK, THINK
 from batchwright.data.records import Conversation, Turn
-from batchwright.encoding.chat.marks import Marks, any_of
+from batchwright.encoding.chat.delimiters import Delimiters, any_of
 from batchwright.encoding.chat.template import ANSWER, FOLLOW_UP, QUESTION, ChatTemplate
 from batchwright.encoding.codec import Codec
 from batchwright.encoding.encoder import Part, Unknown
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 BREAK = "\udfff"
 """A lone surrogate, which no row's text may hold."""
 _TAG = re.compile(r"[<\[].+[>\]]")
@@ -27,7 +28,11 @@ _TAG = re.compile(r"[<\[].+[>\]]")
 
 class ControlTokens:
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase, template: ChatTemplate, marks: Marks, stop_token_ids: Collection[int]
+        self,
+        tokenizer: PreTrainedTokenizerBase,
+        template: ChatTemplate,
+        delimiters: Delimiters,
+        stop_token_ids: Collection[int],
     ) -> None:
         self._special = {
             token.content
@@ -35,20 +40,22 @@ class ControlTokens:
             if token.special and token.content.strip()
         }
         dialogue = template.render([QUESTION, ANSWER, FOLLOW_UP], prompt=True)
-        # Some tokenizers do not call the marks of their turns special. Those recur, as a default prompt's tags do not.
-        of_turns = {mark for mark in marks.ids if _TAG.fullmatch(mark) and dialogue.count(mark) > 1}
+        # Some tokenizers do not call their turns' delimiters special. Those recur, unlike a default prompt's tags.
+        of_turns = {
+            delimiter for delimiter in delimiters.ids if _TAG.fullmatch(delimiter) and dialogue.count(delimiter) > 1
+        }
         of_turns |= {token for token in self._special if token in dialogue}
-        self._any = any_of({*self._special, *marks.ids})
+        self._any = any_of({*self._special, *delimiters.ids})
         self._in_a_prompt = _starts_of((self._special | of_turns) - {THINK, END_THINK})
         self._in_an_answer = _starts_of(of_turns - {THINK, END_THINK})
-        self._stops = tuple(mark for mark, number in marks.ids.items() if number in stop_token_ids)
+        self._stops = tuple(delimiter for delimiter, number in delimiters.ids.items() if number in stop_token_ids)
 
     def occur_in(self, conversation: Conversation) -> bool:
         texts = [_text_of(turn.message) for turn in conversation.turns]
         return self._any.search(" ".join([*texts, str(conversation.tools or "")])) is not None
 
     def as_text(self, conversation: Conversation) -> Conversation:
-        """An assistant keeps the tokens that do not mark turns, since it may have to write them."""
+        """An assistant keeps the tokens that do not delimit turns, since it may have to write them."""
         turns = []
         for turn in conversation.turns:
             escape = self._escaped_answer if turn.message["role"] == "assistant" else self._escaped_prompt

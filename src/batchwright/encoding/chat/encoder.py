@@ -146,7 +146,7 @@ class ChatEncoder(Encoder[Record]):
         is_own = self._templates_by_tools[0] in (own.values() if isinstance(own, dict) else (own,))
         if is_own and self.stop_token_ids[0] in known:
             return ()
-        return tuple(sorted({token for chats in encoders for token in chats.marks.ids.values()} - known))
+        return tuple(sorted({token for chats in encoders for token in chats.delimiters.ids.values()} - known))
 
     def _end_ids(self) -> list[int]:
         listed = getattr(self._source.config.get_text_config(), "eos_token_id", None)

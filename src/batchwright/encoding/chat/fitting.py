@@ -13,7 +13,7 @@ from functools import cache, cached_property, lru_cache
 
 from batchwright.data.records import Conversation, Turn
 from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens, as_typed
-from batchwright.encoding.chat.marks import Marks
+from batchwright.encoding.chat.delimiters import Delimiters
 from batchwright.encoding.chat.omissions import Shape, placeholder_conversation, refuse_lost_context, shape_of
 from batchwright.encoding.chat.template import ChatTemplate, Refusal
 from batchwright.encoding.encoder import Cut
@@ -38,7 +38,7 @@ class Fitter:
     def __init__(
         self,
         template: ChatTemplate,
-        marks: Marks,
+        delimiters: Delimiters,
         controls: ControlTokens,
         codec: ChatCodec,
         max_length: int | None,
@@ -49,7 +49,7 @@ class Fitter:
         self._opens_a_turn = opens_a_turn
         self._controls = controls
         self._template = template
-        self._marks = marks
+        self._delimiters = delimiters
         self._codec = codec
         self._max_length = max_length
         self._unit_ids = lru_cache(_UNITS_KEPT)(lambda unit: codec.ids([unit])[0])
@@ -57,7 +57,9 @@ class Fitter:
 
     @cached_property
     def of_transcripts(self) -> "Fitter":
-        return Fitter(self._template, self._marks, self._controls, self._codec, self._max_length, opens_a_turn=False)
+        return Fitter(
+            self._template, self._delimiters, self._controls, self._codec, self._max_length, opens_a_turn=False
+        )
 
     def whole(self, conversation: Conversation) -> Fitted:
         """The uncut prompt. Refused if the template leaves out any of it."""
@@ -85,15 +87,15 @@ class Fitter:
         return replace(fitted, cuts=[cut, *fitted.cuts])
 
     def _start_of(self, prompt: Fitted, turn: int) -> int:
-        """The index of the mark that opens a turn or, where turns have no marks, of its text."""
+        """The index of the delimiter that opens a turn or, where turns have no delimiters, of its text."""
         texts = [_content(earlier).strip() for earlier in prompt.conversation.turns[: turn + 1]]
         start = end = 0
         for text in texts:
             start = max(prompt.text.find(text, end), end)
             previous_end = end
             end = start + len(text)
-        mark = start - len(self._marks.units(prompt.text[:start])[-1])
-        return len(self._ids(prompt.text[: mark if mark >= max(previous_end, 1) else start]))
+        delimiter = start - len(self._delimiters.units(prompt.text[:start])[-1])
+        return len(self._ids(prompt.text[: delimiter if delimiter >= max(previous_end, 1) else start]))
 
     def _shortened(self, conversation: Conversation, limit: int, least: int) -> Fitted:
         longest = max(len(_content(turn)) for turn in conversation.turns)
@@ -133,7 +135,7 @@ class Fitter:
         return Fitted(conversation, text, self._ids(text), [])
 
     def _ids(self, text: str) -> list[int]:
-        return [token for unit in self._marks.units(text) for token in self._unit_ids(unit)]
+        return [token for unit in self._delimiters.units(text) for token in self._unit_ids(unit)]
 
     def _refuse_losses(self, shape: Shape) -> None:
         refuse_lost_context(shape, range(len(shape.turns)), self._prompt(placeholder_conversation(shape)).text)

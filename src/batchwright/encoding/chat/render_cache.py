@@ -16,8 +16,8 @@ from typing import Any
 from jinja2 import nodes
 from jinja2.visitor import NodeTransformer
 
+from batchwright.encoding.chat.delimiters import any_of
 from batchwright.encoding.chat.loop_limit import compiled_with_limit
-from batchwright.encoding.chat.marks import any_of
 from batchwright.encoding.chat.omissions import SLOT
 from batchwright.encoding.chat.template import ChatTemplate
 

@@ -19,7 +19,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from batchwright.data.conversations import END_THINK, REASONING_FIELDS, THINK, reasoning_of
 from batchwright.data.records import Conversation
-from batchwright.encoding.chat.marks import Marks
+from batchwright.encoding.chat.delimiters import Delimiters
 from batchwright.encoding.chat.template import (
     ANSWER,
     CALL,
@@ -49,7 +49,7 @@ class TurnEnding:
     """The template ends a turn with no token of this vocabulary, so EOS stands in."""
 
 
-def ending_of_text(template: ChatTemplate, marks: Marks, eos: str | None) -> TurnEnding:
+def ending_of_text(template: ChatTemplate, delimiters: Delimiters, eos: str | None) -> TurnEnding:
     whole = template.render([QUESTION, ANSWER], prompt=False)
     if ANSWER["content"] not in whole:
         raise BatchwrightError(
@@ -58,12 +58,12 @@ def ending_of_text(template: ChatTemplate, marks: Marks, eos: str | None) -> Tur
     last = whole.rpartition(ANSWER["content"])[2]
     earlier = _between(template.render([QUESTION, ANSWER, FOLLOW_UP], prompt=True), ANSWER["content"], "ZqFollowqZ")
     common = commonprefix([last, earlier])  # noqa: RUF071 (these are not paths)
-    found = list(marks.pattern.finditer(common))
+    found = list(delimiters.pattern.finditer(common))
     always_prompts = whole == template.render([QUESTION, ANSWER], prompt=True)
-    if mark := (found[-1] if found and not always_prompts else marks.pattern.search(last)):
-        return TurnEnding(last[mark.start() :], mark.group(), mark.group())
-    if not last.strip() and (mark := marks.pattern.match(earlier.lstrip())):
-        return TurnEnding(last, earlier[: earlier.index(mark.group())] + mark.group(), mark.group())
+    if delimiter := (found[-1] if found and not always_prompts else delimiters.pattern.search(last)):
+        return TurnEnding(last[delimiter.start() :], delimiter.group(), delimiter.group())
+    if not last.strip() and (delimiter := delimiters.pattern.match(earlier.lstrip())):
+        return TurnEnding(last, earlier[: earlier.index(delimiter.group())] + delimiter.group(), delimiter.group())
     if eos is None:
         raise BatchwrightError(
             "The chat template ends the assistant's turn with no token, and the tokenizer has no end token.",
@@ -72,7 +72,7 @@ def ending_of_text(template: ChatTemplate, marks: Marks, eos: str | None) -> Tur
     return TurnEnding(last, (common if always_prompts else last).rstrip() + eos, eos, borrowed=True)
 
 
-def ending_of_call(template: ChatTemplate, marks: Marks, of_text: TurnEnding) -> TurnEnding:
+def ending_of_call(template: ChatTemplate, delimiters: Delimiters, of_text: TurnEnding) -> TurnEnding:
     """The end of a turn that calls a tool, which may hand over with a token of its own."""
     try:
         whole = template.render([QUESTION, CALL], TOOLS, prompt=False)
@@ -82,9 +82,9 @@ def ending_of_call(template: ChatTemplate, marks: Marks, of_text: TurnEnding) ->
     if of_text.written and whole.endswith(of_text.written):
         return of_text
     if not of_text.written:
-        mark = marks.pattern.match(answered, len(whole)) if answered.startswith(whole) else None
-        return TurnEnding("", mark.group(), mark.group()) if mark else of_text
-    found = list(marks.pattern.finditer(whole))
+        delimiter = delimiters.pattern.match(answered, len(whole)) if answered.startswith(whole) else None
+        return TurnEnding("", delimiter.group(), delimiter.group()) if delimiter else of_text
+    found = list(delimiters.pattern.finditer(whole))
     if found and not whole[found[-1].end() :].strip():
         return TurnEnding(whole[found[-1].start() :], found[-1].group(), found[-1].group())
     return TurnEnding("", of_text.token, of_text.token, borrowed=True) if of_text.borrowed else of_text
@@ -109,9 +109,9 @@ class Replies:
         self.template = template
         self.sample = template.render([QUESTION, ANSWER, FOLLOW_UP], prompt=True)
         whole = template.render([QUESTION, ANSWER], prompt=False)
-        self.marks = Marks(tokenizer, template.source + self.sample + whole)
-        self.text_ending = ending_of_text(template, self.marks, tokenizer.eos_token)
-        self.call_ending = ending_of_call(template, self.marks, self.text_ending)
+        self.delimiters = Delimiters(tokenizer, template.source + self.sample + whole)
+        self.text_ending = ending_of_text(template, self.delimiters, tokenizer.eos_token)
+        self.call_ending = ending_of_call(template, self.delimiters, self.text_ending)
         prompt = template.render([QUESTION], prompt=True)
         header = whole.partition(ANSWER["content"])[0]
         self._prefill = prompt.removeprefix(header) if prompt.startswith(header) else ""

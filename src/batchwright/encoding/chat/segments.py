@@ -73,7 +73,7 @@ class Segmenter:
         losses = self._losses(shape_of(conversation))
         if isinstance(losses, Refusal):
             raise Refusal(losses.problem, losses.cure)
-        marks = self.replies.marks
+        delimiters = self.replies.delimiters
         numbers: dict[str, int] = {}
         exchanges = []
         messages = [turn.message for turn in conversation.turns]
@@ -82,8 +82,8 @@ class Segmenter:
             return self.replies.reply(messages[:index], messages[index], conversation.tools)
 
         for index, reply, added in self._continuations(conversation, reply_after):
-            context = marks.units(reply.prompt if added is None else added)
-            answered = marks.units(context[-1] + reply.text)
+            context = delimiters.units(reply.prompt if added is None else added)
+            answered = delimiters.units(context[-1] + reply.text)
             exchanges.append(
                 Exchange(index, _numbered(context, numbers), _numbered(answered, numbers), added is not None)
             )
@@ -100,7 +100,7 @@ class Segmenter:
         for turn in learned_turns(conversation):
             reply = reply_after(turn)
             so_far = previous.prompt + previous.text
-            continues = previous.end in self.replies.marks.anchors and reply.prompt.startswith(so_far)
+            continues = previous.end in self.replies.delimiters.anchors and reply.prompt.startswith(so_far)
             yield turn, reply, reply.prompt[len(so_far) - len(previous.end) :] if continues else None
             previous = reply
 

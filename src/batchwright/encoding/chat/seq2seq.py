@@ -8,8 +8,8 @@ from batchwright.data.records import Conversation, Piece, Record
 from batchwright.data.rows import BadRow, Place
 from batchwright.encoding.answers import Seq2SeqEncoder
 from batchwright.encoding.chat.control_tokens import ChatCodec, ControlTokens, as_typed
+from batchwright.encoding.chat.delimiters import Delimiters
 from batchwright.encoding.chat.fitting import Fitter, no_room
-from batchwright.encoding.chat.marks import Marks
 from batchwright.encoding.chat.omissions import REASONING_LOST
 from batchwright.encoding.chat.replies import learned_turns
 from batchwright.encoding.chat.template import ChatTemplate, Refusal
@@ -22,10 +22,10 @@ class Seq2SeqChats:
     def __init__(self, source: ModelSource, recipe: Recipe, template: ChatTemplate) -> None:
         self._limit = recipe.max_length
         self._pairs = Seq2SeqEncoder(source, replace(recipe, max_length=None))
-        self.marks = Marks(source.tokenizer, template.source)
+        self.delimiters = Delimiters(source.tokenizer, template.source)
         self.stop_token_ids = self._pairs.stop_token_ids
-        self.controls = ControlTokens(source.tokenizer, template, self.marks, self.stop_token_ids)
-        self.fitter = Fitter(template, self.marks, self.controls, ChatCodec(source.tokenizer), recipe.max_length)
+        self.controls = ControlTokens(source.tokenizer, template, self.delimiters, self.stop_token_ids)
+        self.fitter = Fitter(template, self.delimiters, self.controls, ChatCodec(source.tokenizer), recipe.max_length)
         self.notices = ["Each assistant's turn is an example, with the turns before it as its source."]
 
     def encode(self, conversations: Sequence[Conversation]) -> list[Encoded | Refusal]:

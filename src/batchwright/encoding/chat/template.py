@@ -23,6 +23,7 @@ from batchwright.model.files.source import ModelSource
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 

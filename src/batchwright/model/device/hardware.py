@@ -19,6 +19,7 @@ from batchwright.options import Precision
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
+
 DeviceKind = Literal["cpu", "cuda", "mps"]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 CUDA_BUILDS = "https://download.pytorch.org/whl/cu130"
@@ -150,7 +151,8 @@ def cgroup_headroom(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path
         limit_file, used_key = ("memory.limit_in_bytes", "total_rss") if controllers else ("memory.max", "anon")
         group = Path(path.lstrip("/"))
         for folder in (root / controllers / level for level in (group, *group.parents)):
-            if (limit := _read(folder / limit_file).strip()).isdigit():
+            limit = _read(folder / limit_file).strip()
+            if limit.isdigit():
                 usage = dict(entry.split() for entry in _read(folder / "memory.stat").splitlines())
                 headroom.append(max(0, int(limit) - int(usage.get(used_key, 0))))
     return headroom

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
     from batchwright.model_types import Model
+
 AddedTokens = Mapping[int, Sequence[int]]
 """Each token's id, with the ids whose mean its rows start from. With none, they start from the mean of all."""
 

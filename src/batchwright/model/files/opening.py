@@ -15,13 +15,15 @@ from batchwright.run.folder import RunFolder
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
 _TOKENIZER_FILES = ("*tokenizer*", "*vocab*", "*.model", "*.spm", "*.tiktoken")
 
 
 def tokenizer_home(name: str) -> str:
     """Other tools save an adapter without its tokenizer."""
     is_bare = Path(name).is_dir() and not any(Path(name).glob("tokenizer*"))
-    return adapter.base if is_bare and (adapter := Adapter.at(name)) else name
+    adapter = Adapter.at(name) if is_bare else None
+    return adapter.base if adapter else name
 
 
 def load_config(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedConfig:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
     from batchwright.model_types import Model
+
 USE_THE_ORIGINAL = "Give the model that it was made from; --lora 16 --four-bit trains that in little memory."
 
 
@@ -43,7 +44,8 @@ class Quantization:
         elif stored.get("load_in_8bit"):
             size = 1.0
         elif method in ("awq", "gptq"):
-            size = stored.get("bits", 4) / 8 + (2.5 / group if (group := stored.get("group_size", 128)) > 0 else 0)
+            group = stored.get("group_size", 128)
+            size = stored.get("bits", 4) / 8 + (2.5 / group if group > 0 else 0)
         skipped = stored.get("llm_int8_skip_modules") or stored.get("modules_to_not_convert")
         return cls(method, size, tuple(skipped) if skipped else None)
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
     from batchwright.model_types import ModelOrName, TokenizerOrName
+
 # Relative positions set no hard limit, but T5's quality and cost past this length are poor.
 _RELATIVE_SOURCE_LIMIT = 1024
 _REMEMBERED_RUN = "_batchwright_run"

@@ -14,6 +14,7 @@ from batchwright.model import upstream
 if TYPE_CHECKING:
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerBase
+
 TRAINED_ON_CHATS = "batchwright_trained_on_chats"
 """A key of tokenizer_config.json. Other trainers save that file again, though they drop the run's record."""
 _FILE = "tokenizer.json"

@@ -24,6 +24,7 @@ from batchwright.model.anatomy import on_device, without_adapter
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 ROUTER_LOGITS = "output_router_logits"
 _COEFFICIENTS = ("router_aux_loss_coef", "aux_loss_coef")
 

@@ -22,6 +22,7 @@ from batchwright.model.passes.trained_rows import TrainedRows
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 _CHUNK_LOGITS = {"cpu": 2**25}
 _CHUNK_LOGITS_ELSEWHERE = 2**27
 _FUSED_CHUNK_LOGITS = 2**28

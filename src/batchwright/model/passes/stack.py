@@ -25,6 +25,7 @@ from batchwright.model.patching import Patches
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.utils import ModelOutput
+
 PER_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 
 

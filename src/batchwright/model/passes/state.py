@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedModel
 
     from batchwright.model_types import Model
+
 _LARGEST_COPIED_BUFFER = 2**16
 
 

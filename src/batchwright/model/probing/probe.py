@@ -42,6 +42,7 @@ from batchwright.model.patching import evaluating, swapped
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 # Small enough that the probe's examples fill every kind of tile.
 _PROBE_TILE_TOKENS = 12
 # Beyond this, a padded batch's mask or scores may outweigh the rest of a layer.
@@ -158,12 +159,14 @@ def _exact_shortcuts(trial: _Trial, plan: LayoutPlan, among: Shortcuts | None, n
     if trial.mismatch(plan, accepted) is not None:
         accepted = Shortcuts()
         for name in wanted:
-            if trial.mismatch(plan, candidate := replace(accepted, **{name: True})) is None:
+            candidate = replace(accepted, **{name: True})
+            if trial.mismatch(plan, candidate) is None:
                 accepted = candidate
     if not plan.head.over_vocabulary:
         return accepted
     linear = is_linear(without_adapter(trial.module.model).get_output_embeddings()) and (among is None or among.chunk)
-    if accepted.select and linear and trial.mismatch(plan, chunked := replace(accepted, chunk=True)) is None:
+    chunked = replace(accepted, chunk=True)
+    if accepted.select and linear and trial.mismatch(plan, chunked) is None:
         return chunked
     where = "the supervised positions of a micro-batch" if accepted.select else "every position"
     notices.append(f"This model's head cannot run in chunks, so logits for {where} are held at once.")

@@ -21,6 +21,7 @@ from batchwright.model.weights.new_head import head_modules
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 _ROWS_AT_ONCE = 8192
 
 

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
     from batchwright.model_types import Model
+
 BYTES_PER_FILE = 2**31
 """A file of weights ends with the block that reaches this size."""
 

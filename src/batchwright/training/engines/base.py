@@ -25,6 +25,7 @@ from batchwright.training.run import Run
 
 if TYPE_CHECKING:
     from accelerate import Accelerator
+
 _LEAST_NORM = 1e-6
 
 

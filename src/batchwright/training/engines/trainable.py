@@ -25,13 +25,15 @@ from batchwright.training.run import Run, added_targets
 
 if TYPE_CHECKING:
     from batchwright.model_types import Model
+
 Shapes = dict[str, list[int]]
 
 
 def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: WeightShares, undo: ExitStack) -> Loaded:
     """`undo` gives a loaded model back to its owner as it came, apart from what it has learned."""
     # Earlier releases trained other parts of some models, and a resumed run must go on with those.
-    resumed = ranks.from_main(lambda: _shapes_in(path)) if (path := run.checkpoint) else {}
+    checkpoint = run.checkpoint
+    resumed = ranks.from_main(lambda: _shapes_in(checkpoint)) if checkpoint else {}
     if run.source.loaded is not None and not run.settings.engine:
         undo.enter_context(_as_it_came(run.source.loaded, frozen_types=bool(run.settings.lora)))
     loaded = _read(run, device, shares, resumed)

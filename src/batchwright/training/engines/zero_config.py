@@ -81,7 +81,8 @@ def judge(config: dict[str, object], settings: Settings) -> list[str]:
     notices = _refuse_fatal({"gradient_clipping": AUTO} | config, run)
     fixed = options_in(config, settings.processes)
     for name in ("batch_size", "optimizer", "schedule", "offload"):
-        if fixed.get(name, ours := getattr(settings, name)) != ours:
+        ours = getattr(settings, name)
+        if fixed.get(name, ours) != ours:
             raise BatchwrightError(
                 f"The DeepSpeed config makes the {name.replace('_', ' ')} {fixed[name]}, but the run's is {ours}.",
                 'Set its value in the config to "auto", or remove it there.',

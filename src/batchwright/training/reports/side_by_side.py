@@ -122,6 +122,7 @@ def _notices(folders: Sequence[RunFolder], records: Sequence[RunRecord]) -> list
         for folder, record in zip(folders, records, strict=True)
         if (folder.path / RUNNING).exists()
     ]
+    sizes = {record.metrics["scored_rows"] for record in records if "scored_rows" in record.metrics}
     if any(record.recipe.head != records[0].recipe.head for record in records):
         notices.append("The runs differ in the loss that they learn from, so their losses cannot be compared.")
     elif len({(record.fingerprint, record.settings["seed"]) for record in records}) > 1:
@@ -129,7 +130,7 @@ def _notices(folders: Sequence[RunFolder], records: Sequence[RunRecord]) -> list
             "The runs differ in their rows, tokens or seed, so their held-out figures may not be comparable. "
             "To be sure, give `batchwright evaluate` the same file for each."
         )
-    elif len(sizes := {record.metrics["scored_rows"] for record in records if "scored_rows" in record.metrics}) > 1:
+    elif len(sizes) > 1:
         notices.append(
             f"The scores come from samples of different sizes, the smallest of {counted(min(sizes), 'row')}."
         )

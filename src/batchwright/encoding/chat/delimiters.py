@@ -1,8 +1,8 @@
 """The tokenizer's added tokens that a chat template writes, such as `<|im_end|>`.
 
-A tokenizer splits its text at added tokens before it does anything else. So the text from one such mark to the next,
-a *unit*, has the same tokens wherever it stands, and a conversation needs each unit tokenized only once, however many
-prompts hold it. A mark that reaches into the text before it is found by experiment, and starts no unit.
+A tokenizer splits its text at added tokens before it does anything else. So the text from one such delimiter to the
+next, a *unit*, has the same tokens wherever it stands, and a conversation needs each unit tokenized only once, however
+many prompts hold it. A delimiter that reaches into the text before it is found by experiment, and starts no unit.
 """
 
 from __future__ import annotations
@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
 _NEVER = "(?!)"
 
 
-class Marks:
+class Delimiters:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, written: str) -> None:
         """`written`: the template's source and some of its output."""
         added = {
@@ -39,16 +40,16 @@ def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, longest_first)) or _NEVER)
 
 
-def _starts_a_unit(mark: str, added: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> bool:
-    beginnings = tuple(mark[:end] for end in range(1, len(mark)))
-    if any(mark in other[1:] or other.endswith(beginnings) for other in added):
+def _starts_a_unit(delimiter: str, added: Iterable[str], tokenizer: PreTrainedTokenizerBase) -> bool:
+    beginnings = tuple(delimiter[:end] for end in range(1, len(delimiter)))
+    if any(delimiter in other[1:] or other.endswith(beginnings) for other in added):
         return False
 
     def tokens(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False))
 
-    rest = f"{mark} b"
+    rest = f"{delimiter} b"
     own = tokens(rest)
-    return own[:1] == tokens(mark) and all(
-        tokens(before + rest) == tokens(before) + own for before in ("a", "a ", "a\n", ">", mark)
+    return own[:1] == tokens(delimiter) and all(
+        tokens(before + rest) == tokens(before) + own for before in ("a", "a ", "a\n", ">", delimiter)
     )
