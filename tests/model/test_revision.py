@@ -1,11 +1,14 @@
 """Against a hub cache that the test fills, with the hub itself turned off."""
 
 import shutil
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import pytest
 
 import batchwright
 from batchwright.errors import BatchwrightError
+from batchwright.model.files.hub_files import unless_absent
 from support import tiny, training
 
 NAME, COMMITS = "someone/tiny", {"main": "a" * 40, "old": "b" * 40}
@@ -87,3 +90,16 @@ def test_a_gated_model_is_named_with_its_address(data, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(BatchwrightError, match=f"Ask for access at https://huggingface.co/{NAME}"):
         batchwright.preview(NAME, data("llama"))
+
+
+@pytest.mark.parametrize("status", [404, 503])
+def test_a_mirrors_bare_404_means_that_a_file_is_absent_and_its_outage_does_not(status, repository, monkeypatch):
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+
+    def answer(*_, **__):
+        response = Mock(status_code=status)
+        raise LocalEntryNotFoundError("not cached") from HfHubHTTPError("no", response=response)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", answer)
+    with nullcontext() if status == 404 else pytest.raises(BatchwrightError, match="only partly cached"):
+        assert unless_absent(NAME, "modules.json", None) is None

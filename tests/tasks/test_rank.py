@@ -119,3 +119,13 @@ def test_rows_that_its_head_cannot_learn_are_refused_until_a_task_is_named(rows,
 def test_an_eval_grade_beyond_the_scale_of_training_is_refused_with_its_place(reranker, out):
     with pytest.raises(BatchwrightError, match=r"row 2.*not from 0 to 1"):
         training.train(reranker, PAIRS, out, max_steps=1, eval_data=SHAPES["grades"])
+
+
+@pytest.mark.parametrize("shape", ["labels", "triples"])
+@pytest.mark.parametrize("column", ["passage", "positive"])
+def test_pairs_with_no_grades_and_no_negatives_are_not_scored_as_all_relevant(shape, column, reranker, out):
+    training.train(reranker, SHAPES[shape], out, max_steps=1)
+    rows = [{"query": query, column: passage} for query, passage in TEXTS]
+    with pytest.raises(BatchwrightError, match="grades or negatives"):
+        batchwright.evaluate(out, rows)
+    assert len(batchwright.predict(out, rows)) == len(rows)

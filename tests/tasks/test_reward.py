@@ -8,6 +8,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.run.folder import RunFolder
 from support import coupled, oracle, tiny, training
 from support.exporting import CHATML
+from support.runs import write_lines
 
 PAIRS = coupled.pairs()
 SIDES = ("chosen", "rejected")
@@ -115,3 +116,12 @@ def test_rows_with_nothing_to_compare_or_to_score_are_refused(judge, out):
     training.train(judge, CHATS, out, max_steps=1)
     with pytest.raises(BatchwrightError, match="no answer to score"):
         batchwright.predict(out, [{"messages": CHATS[0]["chosen"][:-1]}])
+
+
+def test_naming_the_answers_column_is_enough_and_no_note_speaks_of_learning(judge, out, tmp_path, run_cli):
+    training.train(judge, PAIRS, out, max_steps=1)
+    rows = [{"question": row["prompt"], "good": row["chosen"], "answer": row["rejected"]} for row in PAIRS]
+    expected = [row["prediction"] for row in batchwright.predict(out, PAIRS)]
+    assert [row["prediction"] for row in batchwright.predict(out, rows, target="good")] == pytest.approx(expected)
+    _, _, notes = run_cli("predict", out, write_lines(tmp_path / "rows.jsonl", rows), "--target", "good")
+    assert "'answer'" in notes and "learn" not in notes and "rejected" not in notes

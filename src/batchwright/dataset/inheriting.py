@@ -109,7 +109,8 @@ def bound_columns(
     """The stored meaning, but for what belongs to a file: its way of writing chats, numbers and lists of labels."""
     stored = columns = recipe.columns.weighed_by(None)
     inputs = _inputs(stored, table, options)
-    if not (inputs or options.target) and _needs_new_columns(stored, table, need_target):
+    wanted = replace(stored, target=None) if options.target else stored
+    if not inputs and _needs_new_columns(wanted, table, need_target and not options.target):
         options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
         found = choose_columns(table, options, source.family, need_target=need_target)
         return with_chat_options(found, options, stored)
@@ -161,6 +162,8 @@ def _with_changes(
     options = replace(options, task=stored.task, as_chat=options.as_chat or stored.conversational)
     keeps_form = stored.form == "spans" or (stored.form in ("instruction", "implied") and not inputs)
     form: Form = stored.form if keeps_form else "plain"
+    if not inputs:
+        _require_columns(stored, table, need_target=False)
     inputs = inputs or stored.inputs
     target = given_target(table, options) or stored.target
     if target is None and stored.conversational:  # its answers were inside its conversations, so none is stored

@@ -6,7 +6,8 @@ at, so an error is raised here, in its turn, as if there were no workers.
 
 A worker is a new interpreter that runs `serving`. A fork would inherit threads and CUDA's state, and
 `multiprocessing` would run the user's script again. Jobs and results travel as files: a thread that reads a pipe must
-win the interpreter's lock for each 64 KiB, and the worker would wait for that.
+win the interpreter's lock for each 64 KiB, and the worker would wait for that. joblib's loky sends them through pipes,
+and is slower here.
 """
 
 import math

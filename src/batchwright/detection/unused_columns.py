@@ -64,13 +64,13 @@ def _ways(rows: Detection, columns: Columns, column: ColumnProfile) -> Iterator[
     tries: dict[str, list[Changes]] = {}
     if name in (*names.SYSTEM, *names.EXTRAS["history"]) and target and rows.can_write:
         tries["to bring it in"] = [{"as_chat": True}]
-    elif target and leads:
+    elif target and leads and rows.need_target:
         both = {"target": str(Template.joining([own, "\n\n", target]))}
         tries["to learn it before the answer"] = [both, both | same_input]
     elif columns.form in ("plain", "instruction") and not is_answer:
         more: Changes = {"input": tuple(map(str, (Template.joining([own, "\n\n", inputs[0]]), *inputs[1:])))} | chat
         tries["to add it to the input"] = [more, more | same_target, more | same_target | {"task": columns.task}]
-    if is_answer or column.kind not in ("text", "passages", "code") or leads:
+    if rows.need_target and (is_answer or column.kind not in ("text", "passages", "code") or leads):
         tries["to learn it instead"] = [{"target": column.path}, {"target": column.path} | same_input]
     _, bad_now = tried(rows, {}) or (None, 0)
     for purpose, attempts in tries.items():

@@ -48,7 +48,9 @@ class BoundRows:
         table = _open_table(source, data, options, notify, by_line=not need_target)
         recipe = bind(source, table, options, Use.EVALUATE if need_target else Use.PREDICT)
         columns = recipe.columns
-        for sentence in (f"Task: {columns.task}; {describe(columns)}", *source.notices, *columns.notices):
+        extras = {role: name for role, name in columns.extras.items() if role not in columns.beside_target}
+        read = columns if need_target else replace(columns, extras=extras)
+        for sentence in (f"Task: {columns.task}; {describe(read)}", *source.notices, *columns.notices):
             notify(sentence)
         writes_plainly = task_of(recipe).learns_answers and not columns.conversational
         if writes_plainly and source.record is None and source.tokenizer.chat_template:

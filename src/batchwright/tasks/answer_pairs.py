@@ -55,7 +55,7 @@ def are_meant(table: Table, options: DataOptions) -> bool:
     return better not in options.input if better else _verdict(table, asked=options.loss is not None) is not None
 
 
-def find_columns(rows: Detection, by_schema: BySchema) -> Columns | None:
+def find_columns(rows: Detection, by_schema: BySchema, *, offers_thumbs: bool = True) -> Columns | None:
     """Set aside the columns that rank or judge the answers, and have the usual schemas find the prompt."""
     if not rows.need_target:
         return by_schema(rows)
@@ -72,8 +72,8 @@ def find_columns(rows: Detection, by_schema: BySchema) -> Columns | None:
     else:
         raise BatchwrightError(
             f"No column of {rows.table.name} says which answers are preferred.\n{profiles.listing(rows.table)}",
-            "Name the better and the worse answer with --target and --rejected, or add a column label that holds "
-            "true or false.",
+            "Name the better and the worse answer with --target and --rejected"
+            + (", or add a column label that holds true or false." if offers_thumbs else "."),
         )
     return columns and replace(columns, extras=columns.extras | extra, schema=f"preferences in {columns.schema}")
 

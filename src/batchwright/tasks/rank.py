@@ -216,6 +216,8 @@ class Rank(SequenceTask[RankRecord]):
         """The positive becomes the second input, so that any reranker is asked with a query and a passage."""
         if columns.schema != _TRIPLES.name:
             return super().completed(rows, columns)
+        if rows.need_target and not columns.beside_target:
+            raise _nothing_to_tell_apart(f"no column of {rows.table.name} holds grades or negatives")
         assert columns.target is not None
         return replace(columns, inputs=(columns.inputs[0], columns.target), target=None)
 
@@ -227,12 +229,7 @@ class Rank(SequenceTask[RankRecord]):
             lowest = min(lowest, *record.grades or ())
             highest = max(highest, *record.grades or ())
         if lowest == highest:
-            raise BatchwrightError(
-                f"A reranker gives one score, and every pair of {table.name} has the same grade, so there is nothing "
-                "to tell apart.",
-                "Add texts that do not belong: in a column named negative, or with a label of 0. Vectors need none: "
-                "pass --task embed.",
-            )
+            raise _nothing_to_tell_apart(f"every pair of {table.name} has the same grade")
         is_beyond = lowest < 0 or highest > 1
         return replace(self, scale=(lowest, highest) if is_beyond else (0.0, 1.0)).stored_in(draft)
 
@@ -272,6 +269,14 @@ class Rank(SequenceTask[RankRecord]):
         stored = {key: value for key, value in stored.items() if key not in _CROSS_ENCODER_KEYS}
         stored["sentence_transformers"] = {"activation_fn": "torch.nn.modules.linear.Identity"}
         file.write_text(json.dumps(stored, indent=2), encoding="utf-8")
+
+
+def _nothing_to_tell_apart(reason: str) -> BatchwrightError:
+    return BatchwrightError(
+        f"A reranker gives one score, and {reason}, so there is nothing to tell apart.",
+        "Add texts that do not belong: in a column named negative, or with a label of 0. Vectors need none: "
+        "pass --task embed.",
+    )
 
 
 def _flag(value: Cell) -> bool | None:

@@ -169,7 +169,7 @@ class Reward(Task[PairRecord]):
         return columns is not None and (columns.target is not None or columns.conversational)
 
     def find_columns(self, rows: Detection, by_schema: BySchema) -> Columns | None:
-        columns = answer_pairs.find_columns(rows, by_schema)
+        columns = answer_pairs.find_columns(rows, by_schema, offers_thumbs=False)
         if columns is not None and "verdict" in columns.extras:
             raise BatchwrightError(
                 f"A reward model learns from two answers to a prompt, and each row of {rows.table.name} has one.",

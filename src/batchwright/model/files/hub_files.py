@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from http import HTTPStatus
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -40,14 +41,16 @@ def commit_of(model: str | None, revision: str | None) -> str | None:
 def unless_absent(home: str, path: str, revision: str | None) -> str | None:
     """For a file that transformers did not find. It says the same of a missing file and of a hub that is down."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+    from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 
     if not (commit := commit_of(home, revision)) or try_to_load_from_cache(home, path, revision=commit):
         return None
     try:
         return hf_hub_download(home, path, revision=revision)
     except Exception as error:  # the hub's client raises its own kinds and those of its HTTP library
-        if isinstance(error, EntryNotFoundError) and not isinstance(error, LocalEntryNotFoundError):
+        # A mirror may answer 404 without the hub's own error code, and the client then reports an outage.
+        answer = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+        if isinstance(answer, HfHubHTTPError) and answer.response.status_code == HTTPStatus.NOT_FOUND:
             return None
         raise NotCachedError(
             f"{home} is only partly cached, and the hub cannot be asked for its {path}, which says how it is used.",
