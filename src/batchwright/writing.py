@@ -16,7 +16,8 @@ from batchwright.errors import BatchwrightError
 
 PARTIAL = ".partial"
 """Ends the name of whatever is still being written."""
-_SEAL = "<!-- batchwright "
+_PAGE_SEAL = "<!-- batchwright "
+_SCRIPT_SEAL = "# batchwright "
 _NAME_KEPT = 50  # so that the hidden name is never too long for the system
 
 
@@ -150,15 +151,20 @@ def file_digest(path: Path) -> bytes:
 
 def sealed(page: str) -> str:
     """An HTML or Markdown page with a last line by which an edit can be noticed."""
-    return f"{page}{_SEAL}{zlib.crc32(page.encode()):08x} -->\n"
+    return f"{page}{_PAGE_SEAL}{zlib.crc32(page.encode()):08x} -->\n"
+
+
+def sealed_script(code: str) -> str:
+    """As `sealed`, for a file whose comments start with `#`."""
+    return f"{code}{_SCRIPT_SEAL}{zlib.crc32(code.encode()):08x}\n"
 
 
 def is_sealed(path: Path) -> bool:
-    """Whether the page is as we wrote it, so that nothing is lost with it."""
+    """Whether the page or script is as we wrote it, so that nothing is lost with it."""
     text = path.read_text(encoding="utf-8", errors="replace")
-    return text == sealed(text.rpartition(_SEAL)[0])
+    return text in (sealed(text.rpartition(_PAGE_SEAL)[0]), sealed_script(text.rpartition(_SCRIPT_SEAL)[0]))
 
 
 def has_seal(path: Path) -> bool:
     """Whether we wrote the page, though it may have been edited since."""
-    return _SEAL in path.read_text(encoding="utf-8", errors="replace")
+    return _PAGE_SEAL in path.read_text(encoding="utf-8", errors="replace")

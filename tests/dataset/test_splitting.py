@@ -11,6 +11,7 @@ from batchwright.dataset.dataset import prepare_dataset
 from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions
 from batchwright.run.folder import RunFolder
+from support import training
 from support.encoding import prepared, questions
 from support.runs import read_lines, write_lines
 
@@ -71,6 +72,21 @@ def test_rows_of_an_eval_split_that_any_data_trains_on_are_not_scored(tmp_path):
     assert not answers(result, "train") & answers(result, "eval")
     assert [row.source_row for row in result.sources[0].eval][:7] == list(range(2, 9))
     assert any("of the 12 rows" in notice and "left out of the scores" in notice for notice in result.summary.notices)
+
+
+def test_an_eval_split_that_copies_training_rows_gives_way_to_held_out_ones_also_on_resuming(model, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_lines(data / "train.jsonl", ROWS)
+    write_lines(data / "test.jsonl", ROWS[:12])
+    result = prepared("llama", data)
+    assert len(result.eval) == 6 and not answers(result, "train") & answers(result, "eval")
+    assert any("test.jsonl is not scored" in notice for notice in result.summary.notices)
+    assert len(prepared("llama", data, eval_data=data / "test.jsonl").eval) == 12
+    options = {"max_steps": 2, "metric_rows": 0, "eval_fraction": None}
+    whole, _ = training.train(model("llama"), data, tmp_path / "whole", **options)
+    training.train(model("llama"), data, tmp_path / "parted", stop_after=1, **options)
+    resumed, _ = training.train(model("llama"), data, tmp_path / "parted", resume=True, **options)
+    assert resumed.metrics["eval_loss"] == whole.metrics["eval_loss"]
 
 
 @pytest.mark.parametrize(

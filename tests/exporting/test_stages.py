@@ -108,7 +108,7 @@ def test_an_export_that_no_runtime_ran_says_so(tiny_folder, tools, out, run_cli)
     code, said, notices = run_cli("export", trained("causal", tiny_folder), "--output-dir", out, "--format", "ollama")
     assert code == 0 and "NOT verified" in said and "NOT verified" in (out / "README.md").read_text(encoding="utf-8")
     assert notices.index("not run in llama.cpp") < notices.index("not run in Ollama") < notices.index("Converting")
-    assert (out / "Modelfile").read_text(encoding="utf-8").splitlines()[1:] == [
+    assert (out / "Modelfile").read_text(encoding="utf-8").splitlines()[1:-1] == [
         'TEMPLATE """{{ $text := "" }}{{ range .Messages }}{{ $text = .Content }}{{ end }}'
         r'{{ "what is " }}{{ $text }}{{ "\nanswer:" }}"""',
         'PARAMETER stop "</s>"',

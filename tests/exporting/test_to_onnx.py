@@ -139,3 +139,7 @@ def test_an_earlier_export_needs_overwrite_and_the_users_files_stay(export_again
     export_again("pair_lora", overwrite=True)
     kept = {path.name for path in out.iterdir() if path.read_bytes() == b"old"}
     assert kept == {"model.old-1.onnx", "predict.old-1.py", "notes.txt"} and not list(out.glob("*.old-2*"))
+    edited = "import os\n" + (out / "predict.py").read_text(encoding="utf-8")
+    (out / "predict.py").write_text(edited, encoding="utf-8")
+    export_again("pair_lora", overwrite=True)
+    assert (out / "predict.old-2.py").read_text(encoding="utf-8") == edited

@@ -9,6 +9,7 @@ import batchwright
 from batchwright import BatchwrightError
 from batchwright.run.folder import RunFolder
 from batchwright.training.step_runner import StepRunner
+from batchwright.writing import sealed_script
 from support import training
 
 SHORT = {"max_steps": 2, "eval_fraction": 0}
@@ -130,7 +131,8 @@ def test_an_export_takes_the_checkpoints_of_the_run_that_it_replaces(model, data
 def test_an_export_takes_the_place_of_one_in_another_format(model, out):
     out.mkdir()
     RunFolder(out).write_page("README.md", "An export's card.\n")
-    for name in ("model.gguf", "Modelfile", "predict.py"):
-        (out / name).write_text("old")
+    (out / "model.gguf").write_text("old")
+    (out / "Modelfile").write_text(sealed_script("old\n"))
+    (out / "predict.py").write_text("old, and edited\n" + sealed_script("old\n"))
     batchwright.export(model("llama", lora=True), out, overwrite=True)
-    assert [name for name, content in contents(out).items() if content == b"old"] == [Path("predict.py")]
+    assert [name for name, content in contents(out).items() if content.startswith(b"old")] == [Path("predict.py")]

@@ -17,7 +17,7 @@ from batchwright.dataset.data_source import DataSource, encode_source, with_held
 from batchwright.dataset.mixing import draft_sources
 from batchwright.dataset.row_keys import RowHistory, split_seed
 from batchwright.dataset.row_sampler import RowSampler, StoredSteps, refuse_misfit_shares, skew_notices
-from batchwright.dataset.splitting import Division, divide, divide_as_before
+from batchwright.dataset.splitting import Division, divide, divide_as_before, without_a_copied_eval_split
 from batchwright.dataset.store import ExampleStore
 from batchwright.dataset.summary import DataSummary, SourceSummary, mark, summarize
 from batchwright.dataset.unwritable import refuse_unwritable_answers
@@ -82,6 +82,8 @@ def prepare_dataset(
     if hold_out and resumed is None:
         for each in encoded:
             refuse_unwritable_answers(each)
+    if hold_out and (resumed is None or RowHistory.of(resumed)):
+        encoded = [without_a_copied_eval_split(each, options) for each in encoded]
     if resumed and resumed.data_options.get("eval_fraction") == options.eval_fraction:
         division = divide_as_before(encoded, options, RowHistory.of(resumed))
     elif source.record and (hold_out or any(each.eval for each in encoded)):

@@ -9,7 +9,6 @@ from batchwright.data.rows import Splits
 from batchwright.dataset.data_source import DataSource
 from batchwright.dataset.hold_out import Candidates, choose_held_out, held_out_in_first_release, held_out_size
 from batchwright.dataset.row_keys import RowHistory
-from batchwright.dataset.store import ExampleStore
 from batchwright.encoding.labelled import listed_labels
 from batchwright.options import DataOptions
 
@@ -42,6 +41,21 @@ def divide_as_before(sources: Sequence[DataSource], options: DataOptions, own: R
     return Division(tuple(map(_with_held_out, sources, masks)), None)
 
 
+def without_a_copied_eval_split(source: DataSource, options: DataOptions) -> DataSource:
+    """Have rows held out, where the eval split that came with the data asks only what the training rows ask."""
+    if source.eval is None or options.eval_data is not None:
+        return source
+    if not RowHistory(options.seed).after([source.train], []).was_trained_on(source.eval).all():
+        return source
+    assert source.tables is not None and source.tables.eval is not None
+    notice = (
+        f"{source.tables.eval.name} is not scored, since all of its inputs are in the training rows. "
+        "--eval-data scores it even so."
+    )
+    tables = Splits(source.tables.main, None)
+    return replace(source.noting(notice), eval=None, eval_fraction=options.eval_fraction, tables=tables)
+
+
 def _with_held_out(source: DataSource, held: np.ndarray, trained_before: int = 0) -> DataSource:
     if source.eval_fraction == 0:
         return source
@@ -71,7 +85,7 @@ def _with_held_out(source: DataSource, held: np.ndarray, trained_before: int = 0
 def _without_trained_eval_rows(sources: Sequence[DataSource], options: DataOptions, history: RowHistory) -> Division:
     """An eval split that came with the data may repeat some training rows by accident, and those are left out.
 
-    --eval-data, or a copy of the training rows, is taken as it was asked for.
+    --eval-data is taken as it was asked for.
     """
     if options.eval_data is None:
         sources = [each if each.held_out else _with_unseen_eval_rows(each, history) for each in sources]
@@ -82,7 +96,7 @@ def _with_unseen_eval_rows(source: DataSource, history: RowHistory) -> DataSourc
     if source.eval is None:
         return source
     seen = history.was_trained_on(source.eval)
-    if not seen.any() or (seen.all() and _is_copy(source.eval, source.train)):
+    if not seen.any():
         return source
     assert source.tables is not None and source.tables.eval is not None
     notice = (
@@ -91,10 +105,6 @@ def _with_unseen_eval_rows(source: DataSource, history: RowHistory) -> DataSourc
     )
     unseen = None if seen.all() else source.eval.select(np.flatnonzero(~seen))
     return replace(source.noting(notice), eval=unseen)
-
-
-def _is_copy(store: ExampleStore, original: ExampleStore) -> bool:
-    return bool(np.isin(store.per_row("row_key").to_numpy(), original.per_row("row_key").to_numpy()).all())
 
 
 def _unscored_labels(sources: Sequence[DataSource]) -> list[str]:

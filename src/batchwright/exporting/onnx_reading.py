@@ -9,6 +9,7 @@ from batchwright.encoding.codec import Codec, Frame
 from batchwright.model.files.source import ModelSource
 from batchwright.recipe import Recipe
 from batchwright.tasks import task_of
+from batchwright.writing import sealed_script
 
 _PACKAGE = Path(__file__).parents[1]
 _SOURCES = {
@@ -25,7 +26,7 @@ def write_reader(source: ModelSource, recipe: Recipe, folder: Path) -> None:
     """`folder` holds tokenizer.json already."""
     for name, path in _SOURCES.items():
         code = _OWN_IMPORT.sub("from ", (_PACKAGE / path).read_text(encoding="utf-8"))
-        (folder / name).write_text(code, encoding="utf-8")
+        (folder / name).write_text(sealed_script(code), encoding="utf-8")
     (folder / _SETTINGS).write_text(json.dumps(_settings(source, recipe), indent=2), encoding="utf-8")
     _limit_tokenizer(source, recipe, folder)
 

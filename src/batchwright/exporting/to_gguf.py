@@ -24,6 +24,7 @@ from batchwright.model.files.source import ModelSource
 from batchwright.options import ExportOptions
 from batchwright.reports.terminal import Notify
 from batchwright.run.record import short_name
+from batchwright.writing import sealed_script
 
 GGUF = "model.gguf"
 _WEIGHTS = {"auto": "F16", "fp16": "F16", "bf16": "BF16", "fp32": "F32"}
@@ -82,7 +83,7 @@ class GgufExport:
             self._tools.quantize(files[self._weights], files[self._quantized], self._quantized)
         if self._format == "ollama":
             text, limits = self._modelfile(stops)
-            (folder / MODELFILE).write_text(text, encoding="utf-8", newline="\n")
+            (folder / MODELFILE).write_text(sealed_script(text), encoding="utf-8", newline="\n")
             notes += limits
         return ExportReport(
             format=self._format,

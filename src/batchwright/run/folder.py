@@ -55,9 +55,8 @@ _LOADED_WITH_WEIGHTS = (
     "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json",
     "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json", "1_Pooling/config.json",
 )  # fmt: skip
-_CONVERTED = ("model.gguf", "Modelfile", "model.onnx", "model.onnx.data")
-_READING = "reading.json"
-_ONNX_SCRIPTS = (_READING, "predict.py", "word_rule.py", "word_windows.py")
+_CONVERTED = ("model.gguf", "model.onnx", "model.onnx.data", "reading.json")
+_SCRIPTS = ("Modelfile", "predict.py", "word_rule.py", "word_windows.py")
 _PAGES = (CARD, REPORT)
 _WRITTEN_BY_A_RUN = (RECORD, RUNNING, STEP_LOG, *_PAGES)
 
@@ -365,8 +364,8 @@ class RunFolder:
     def _converted_model(self) -> list[Path]:
         """The files of an export in another format. Beside a run, or without our card, such names are the user's."""
         is_an_export = not (self.path / RECORD).exists() and any(map(has_seal, self._matching((CARD,))))
-        scripts = _ONNX_SCRIPTS if (self.path / _READING).exists() else ()
-        return self._matching(_CONVERTED + scripts) if is_an_export else []
+        unedited = [script for script in self._matching(_SCRIPTS) if is_sealed(script)]
+        return self._matching(_CONVERTED) + unedited if is_an_export else []
 
     def _matching(self, patterns: tuple[str, ...]) -> list[Path]:
         found = (path for pattern in patterns for path in sorted(self.path.glob(pattern)))
