@@ -32,8 +32,8 @@ NO_BEARING = {
         "revision", "trust_remote_code", "chat_template", "reference", "config",
     ),
     "they change the values of the trained weights, and nothing else": (
-        "epochs", "optimizer", "head_learning_rate", "schedule", "warmup", "weight_decay", "max_grad_norm",
-        "lora_targets",
+        "epochs", "adam_betas", "head_learning_rate", "warmup", "decay", "min_learning_rate", "weight_decay",
+        "max_grad_norm", "lora_targets",
     ),
     "they never change the result, which the gradient's oracle checks": tuple(
         field.name for field in dataclasses.fields(options.ScaleOptions)

@@ -49,6 +49,8 @@ class Head:
     named_labels: ClassVar[bool] = False
     """It has an output for each label of the data."""
     takes_dropout: ClassVar[bool] = True
+    takes_smoothing: ClassVar[bool] = False
+    """Its loss is the cross-entropy of one right token or class for each item."""
     reads_the_end_token: ClassVar[bool] = False
     """Its examples end with that token, which must then not pass for padding."""
 
@@ -135,6 +137,7 @@ class GroupLoss(Head):
     need not share a micro-batch or a device.
     """
 
+    takes_smoothing = False
     constant_sides: ClassVar[tuple[str, ...]] = ()
     """Examples through which no gradient flows."""
 
@@ -169,6 +172,7 @@ def positions_of(examples: Sequence[Example], *sides: str) -> list[int]:
 
 class _VocabularyHead(Head):
     over_vocabulary = True
+    takes_smoothing = True
     is_sized = False
 
 
@@ -203,6 +207,7 @@ class TagHead(Head):
     name = "tag"
     auto_class = "AutoModelForTokenClassification"
     peft_task = "TOKEN_CLS"
+    takes_smoothing = True
     named_labels = True
 
 
@@ -227,6 +232,7 @@ class ClassHead(SequenceHead):
 
     name = "classify"
     problem_type = SINGLE_LABEL
+    takes_smoothing = True
     named_labels = True
     label_type = "int64"
 

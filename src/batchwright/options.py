@@ -13,7 +13,6 @@ import types
 import typing
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from batchwright.errors import BatchwrightError
@@ -232,8 +231,8 @@ class DataOptions(ModelOptions, PreferenceOptions, SteeringOptions, HoldOutOptio
             object.__setattr__(self, "as_chat", True)
 
 
-Optimizer = Literal["adamw", "adafactor", "sgd"]
-Schedule = Literal["linear", "cosine", "constant"]
+OptimizerName = Literal["adamw", "adamw-8bit", "muon", "adafactor", "sgd"]
+Schedule = Literal["linear", "cosine", "constant", "wsd"]
 Precision = Literal["fp32", "bf16", "fp16"]
 EngineName = Literal["ddp", "fsdp", "deepspeed"]
 
@@ -256,18 +255,39 @@ class TrainingOptions:
     """Training"""
 
     batch_size: int | None = option(None, "Rows in one optimizer step, over all devices.", at_least=1)
+    step_tokens: int | None = option(
+        None, "In place of --batch-size: a step takes rows until it holds this many tokens.", at_least=1
+    )
     epochs: float | None = option(None, "Passes over the data. Default: more for small data sets.", at_least=0)
     max_steps: int | None = option(None, "Optimizer steps; overrides --epochs.", at_least=1)
-    optimizer: Optimizer = option("adamw", "Default: {default}. sgd has no momentum.")
+    optimizer: OptimizerName = option("adamw", "Default: {default}. sgd has no momentum.")
+    adam_betas: tuple[float, ...] | None = option(
+        None,
+        "How slowly Adam's two moments change. Default: 0.9,0.999.",
+        metavar="A,B",
+        commas=True,
+        at_least=0,
+        below=1,
+    )
     learning_rate: float | None = option(None, "The peak rate. Default: from the model's size.", at_least=0)
     head_learning_rate: float | None = option(
         None, "The peak rate of a new head. Default: --learning-rate if given, else a higher one.", at_least=0
     )
     schedule: Schedule = option("linear", "How the rate falls after warm-up. Default: {default}.")
     warmup: float | None = option(None, "Steps of warm-up, or below 1 a share of all steps.", at_least=0)
+    decay: float | None = option(
+        None, "With --schedule wsd: the last steps, in which the rate falls, or a share. Default: 0.2.", at_least=0
+    )
+    min_learning_rate: float | None = option(None, "The rate that the schedule falls to. Default: 0.", at_least=0)
+    label_smoothing: float | None = option(
+        None, "The share of each target that is spread over all tokens or classes. Default: 0.", at_least=0, below=1
+    )
     weight_decay: float = option(0.01, "On matrices only; 0 turns it off. Default: {default}.", at_least=0)
     max_grad_norm: float = option(1.0, "Clip gradients to this norm; 0 turns it off. Default: {default}.", at_least=0)
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option("auto", "Default: auto, from the hardware.")
+    freeze: tuple[str, ...] | None = option(
+        None, "Weights to leave as they are, such as embed_tokens,layers.[0-5].", metavar="A,B", commas=True
+    )
     lora: int | None = option(None, "Train LoRA adapters of this rank, not all weights.", metavar="RANK", at_least=1)
     lora_alpha: float | None = option(None, "Adapters are scaled by alpha / rank. Default: twice the rank.", at_least=0)
     lora_dropout: float | None = option(None, "Dropout before each adapter. Default: 0.", at_least=0, below=1)
@@ -279,6 +299,17 @@ class TrainingOptions:
     keep_best: bool | None = option(None, "Save the weights with the lowest eval loss, not the last ones.")
     early_stopping: int | None = option(
         None, "Stop after N evaluations with no new lowest loss, and keep the best weights.", at_least=1
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdapterOptions:
+    """Kinds of LoRA"""
+
+    dora: bool = option(False, "Learn each adapted layer's magnitude apart from its direction (DoRA).")
+    rslora: bool = option(False, "Scale the adapters by alpha over the square root of the rank (rsLoRA).")
+    modules_to_save: tuple[str, ...] = option(
+        (), "Layers to train in full beside the adapters, such as embed_tokens,lm_head.", metavar="A,B", commas=True
     )
 
 
@@ -377,57 +408,3 @@ def inference_options(
         cure = "Leave it out." if idle[0] in STEERING else "Give the rows as DATA, or choose a --split."
         raise BatchwrightError(f"{flag(idle[0])} is for training.", cure)
     return build(DataOptions, values), build(InferenceOptions, values)
-
-
-# Giving one of a pair sets aside the file's value for the other, which would override or contradict it.
-_RIVALS = [("epochs", "max_steps"), ("resume", "overwrite"), ("eval_data", "eval_fraction")]
-_LARGEST_CONFIG = 200_000
-
-
-def with_config_file(given: Mapping[str, object]) -> dict[str, object]:
-    """The options that were given (not None), over those of the file that `config` names."""
-    given = {name: value for name, value in given.items() if value is not None}
-    if "config" not in given:
-        return given
-    from_file = _read(Path(expand_home(str(given.pop("config")))))
-    for pair in _RIVALS:
-        if any(given.get(name, False) is not False for name in pair):
-            from_file = {name: value for name, value in from_file.items() if name not in pair}
-    return from_file | given
-
-
-def _expanded_size(node: Any, sizes: dict[int, int]) -> int:
-    """Characters in a YAML node, where an alias counts as all that it stands for."""
-    if node is None or isinstance(node.value, str):
-        return 1 + len(node.value if node else "")
-    if id(node) not in sizes:
-        children = [child for item in node.value for child in (item if isinstance(item, tuple) else [item])]
-        sizes[id(node)] = 1 + sum(_expanded_size(child, sizes) for child in children)
-    return sizes[id(node)]
-
-
-def _read(path: Path) -> dict[str, object]:
-    import yaml
-
-    try:
-        with path.open("rb") as file:
-            text = file.read(_LARGEST_CONFIG + 1)
-        if len(text) > _LARGEST_CONFIG or _expanded_size(yaml.compose(text, yaml.SafeLoader), {}) > _LARGEST_CONFIG:
-            cause = f"{path} is too large for a config, by itself or with its aliases written out."
-            raise BatchwrightError(cause, "Write one `name: value` a line, and keep rows in a file of their own.")
-        content = yaml.safe_load(text)
-    except OSError as error:
-        raise BatchwrightError(f"Cannot read {path}: {error.strerror}.", "Give --config a YAML file.") from error
-    except RecursionError as error:
-        raise BatchwrightError(f"{path} is nested too deeply.", "Write one `name: value` a line.") from error
-    except (yaml.YAMLError, ValueError) as error:  # the second for what looks like a date and is none
-        raise BatchwrightError(
-            f"{path} is not valid YAML: {error}",
-            "Write one `name: value` a line, and put templates and dates in quotes.",
-        ) from error
-    if not isinstance(content, dict | None):
-        raise BatchwrightError(f"{path} does not map options to values.", "Write one `name: value` a line.")
-    values = {str(name).replace("-", "_"): value for name, value in (content or {}).items() if value is not None}
-    if "config" in values:
-        raise BatchwrightError(f"{path} names another config file.", "Put all the options in one file.")
-    return values

@@ -33,10 +33,12 @@ def needs_current_libraries(function: Callable[Arguments, Result]) -> Callable[A
     return gated
 
 
-def refuse_old(package: str, purpose: str) -> None:
+def refuse_old(package: str, purpose: str, floor: tuple[int, int] | None = None) -> None:
+    """`floor` is for a purpose that needs a newer version than the others."""
     installed = version(package)
-    wanted = ".".join(map(str, _FLOORS[package]))
-    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _FLOORS[package]:
+    floor = floor or _FLOORS[package]
+    wanted = ".".join(map(str, floor))
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < floor:
         raise BatchwrightError(
             f"{purpose} needs {package} {wanted} or newer, and {installed} is installed.",
             f'Run: pip install --upgrade "{package}>={wanted}"',

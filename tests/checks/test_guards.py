@@ -1,5 +1,6 @@
 """A check runs the script, and must leave no trace of it."""
 
+import gc
 import json
 import sys
 
@@ -76,6 +77,7 @@ def check_writers(tmp_path, monkeypatch):
         assert "before any training" in outcome.report.failure
         return outcome, {name for name in before | after if before.get(name) != after.get(name)}
 
+    gc.unfreeze()  # the guard asks the collector who holds a function, and a fork inherits this process's
     monkeypatch.chdir(tmp_path)
     return check
 

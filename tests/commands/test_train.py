@@ -13,8 +13,8 @@ import torch
 
 import batchwright
 from batchwright import BatchwrightError
-from batchwright.options import with_config_file
 from batchwright.run.folder import RunFolder
+from batchwright.training.configs.reading import with_config_file
 from support import tiny, training
 
 
@@ -82,14 +82,14 @@ def test_a_bad_config_file_is_refused(tmp_path, text, cause):
     if text is not None:
         (tmp_path / "run.yaml").write_text(text)
     with pytest.raises(BatchwrightError, match=cause):
-        with_config_file({"config": tmp_path / "run.yaml"})
+        with_config_file({"config": tmp_path / "run.yaml"}, lambda: 1)
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["--batch-size", 0], "--batch-size cannot be 0"),
-        (["--optimizer", "lion"], "one of: adamw, adafactor, sgd"),
+        (["--optimizer", "lion"], "one of: adamw, adamw-8bit, muon, adafactor, sgd"),
         (["--resume", "--overwrite"], "contradict"),
         (["--report-to", "nowhere"], "There is no tracker 'nowhere'"),
         (["--engine", "ddp", "--offload"], "do nothing with --engine ddp"),

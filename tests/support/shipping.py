@@ -81,7 +81,7 @@ def _written(row, _):
     return row["prediction"].strip()
 
 
-_CHATS = ("template", "system", "rows_system", "converted")
+_CHATS = ("template", "system", "rows_system", "converted", "smoothing", "in_full", "frozen")
 _ANSWERED = _with_target(lambda number: f"{_mood(number)} {NEW_TOKEN}")
 _GENERATING = {"target": "target", "max_target_length": libraries.ANSWER_TOKENS}
 _LABELLING = ("template", "converted")
@@ -103,7 +103,7 @@ TASKS = {
         _with_target(_mood),
         libraries.text_scores(lambda logits: logits.softmax(-1)),
         _scores,
-        (*_LABELLING, "balance"),
+        (*_LABELLING, "balance", "smoothing"),
         library_cuts=True,
     ),
     ("multilabel", "multilabel"): Task(
@@ -164,6 +164,8 @@ SWITCHES = {
     "several": {"mix": (1, 2)},
     "keep_best": {"keep_best": True, "eval_every": 1, "early_stopping": 3},
     "bf16": {"precision": "bf16"},
+    "kinds_of_lora": {"dora": True, "rslora": True},
+    "recipe": {"step_tokens": 300, "batch_size": None, "optimizer": "adamw-8bit", "schedule": "wsd"},
     "loaded": {},
     "trained_on": {"seed": 1},
     "resumed": {"resume": True},
@@ -173,15 +175,20 @@ SWITCHES = {
     "rows_system": {},
     "balance": {"balance": True},
     "kto": {"loss": "kto", "beta": 0.5},
+    "smoothing": {"label_smoothing": 0.2},
+    "in_full": {"modules_to_save": ["embed_tokens", "lm_head"]},
+    "frozen": {"freeze": ["layers.0.mlp"]},
     "converted": {},
 }
 _OF_EVERY_TASK = list(SWITCHES)[: list(SWITCHES).index("template")]
 _CONFLICTS = [
     {"four_bit", "loaded"},  # refused: 4 bits are chosen while loading
     {"lora", "loaded", "trained_on"},  # refused: no folder holds the base of that adapter
+    {"frozen", "lora"},  # refused: it would do nothing
     {"rows_system", "system"},
     {"rows_system", "template"},
 ]
+_OF_AN_ADAPTER = ("lora_alpha", "lora_dropout", "dora", "rslora", "modules_to_save")
 IN_EVERY_RUN = {"max_steps": 3, "batch_size": 4, "learning_rate": 1e-2, "eval_fraction": 0.25, "metric_rows": ROWS}
 
 
@@ -190,7 +197,7 @@ def switches_of(key):
 
 
 def is_possible(switches):
-    lacks_lora = "four_bit" in switches and "lora" not in switches
+    lacks_lora = not {"four_bit", "kinds_of_lora", "in_full"}.isdisjoint(switches) and "lora" not in switches
     return not lacks_lora and not any(conflict.issubset(switches) for conflict in _CONFLICTS)
 
 
@@ -273,10 +280,10 @@ class Job:
             # With another seed and no template, which must not move a row to the other side.
             other = {"seed": 0, "resume": False} | ({"input": "text"} if "template" in self.switches else {})
             if more:
-                other |= dict.fromkeys(SWITCHES["lora"])
+                other |= dict.fromkeys(["lora", *_OF_AN_ADAPTER])
             self.train(model, self.root / "earlier", **more, **other)
             if not more:  # an adapter keeps its settings
-                model, more = self.root / "earlier", {"lora_alpha": None, "lora_dropout": None}
+                model, more = self.root / "earlier", dict.fromkeys(_OF_AN_ADAPTER)
         return model, more
 
     def _loaded(self):

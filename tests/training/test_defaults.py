@@ -47,19 +47,22 @@ def test_default_evaluations_between_the_first_and_the_last_stay_within_their_sh
     assert between * eval_tokens <= EVAL_SHARE * 3 * 100 * run.batch_size * run.max_steps
 
 
-@given(st.integers(1, 50), st.integers(0, 60), st.sampled_from(["linear", "cosine", "constant"]))
+@given(st.integers(1, 50), st.integers(0, 60), st.sampled_from(["linear", "cosine", "constant", "wsd"]))
 def test_no_step_has_a_rate_of_zero_or_above_the_peak(steps, warmup, schedule):
     run = derived(max_steps=steps, warmup=warmup, schedule=schedule)
     assert all(0 < rate_factor(step, run) <= 1 for step in range(1, steps + 1))
 
 
 def test_schedules_have_their_shapes():
-    def factors(schedule):
-        return [rate_factor(step, derived(max_steps=5, warmup=2, schedule=schedule)) for step in range(1, 6)]
+    def factors(schedule, **more):
+        return [rate_factor(step, derived(max_steps=5, warmup=2, schedule=schedule, **more)) for step in range(1, 6)]
 
     assert factors("constant") == [0.5, 1, 1, 1, 1]
     assert factors("linear") == pytest.approx([0.5, 1, 1, 2 / 3, 1 / 3])
     assert factors("cosine") == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+    assert factors("wsd", decay=2) == factors("wsd", decay=0.4) == [0.5, 1, 1, 1, 0.5]
+    assert factors("cosine", learning_rate=5, min_learning_rate=1) == pytest.approx([0.5, 1, 1, 0.8, 0.4])
+    assert derived(max_steps=100, schedule="wsd").decay == 20
 
 
 @pytest.mark.parametrize(
@@ -67,6 +70,12 @@ def test_schedules_have_their_shapes():
     [
         ({"epochs": 0}, "--epochs cannot be 0"),
         ({"warmup": 1.5}, "--warmup cannot be 1.5"),
+        ({"decay": 5}, "Add --schedule wsd"),
+        ({"schedule": "wsd", "max_steps": 10, "warmup": 4, "decay": 7}, "from 1 to 6"),
+        ({"schedule": "constant", "min_learning_rate": 1e-6}, "never falls"),
+        ({"min_learning_rate": 1}, "above the peak"),
+        ({"adam_betas": (0.9,)}, "two numbers"),
+        ({"adam_betas": (0.9, 0.9), "optimizer": "sgd"}, "does nothing"),
         ({"four_bit": True}, "4 bits cannot be trained"),
         ({"early_stopping": 2, "eval_tokens": 0}, "need held-out rows"),
         ({"keep_best": True, "eval_every": 0}, "no best step"),

@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+import batchwright
 from batchwright import BatchwrightError
 from batchwright.batching.steps import Steps
 from batchwright.model.passes.loss import ModelWithLoss
@@ -264,3 +265,37 @@ def test_a_users_own_accelerator_survives_a_run(model, data, out):
     assert json.loads((out / "batchwright.json").read_bytes())["settings"]["precision"] == "fp32"
     expected = training.plain_update(model("llama"), data("llama"), "llama", batch_size=9)
     assert training.update_error(model("llama"), out, "llama", expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_steps_that_are_sized_in_tokens_go_through_each_epoch_once(kind, model, data, out):
+    training.train(model(kind), data(kind), out, step_tokens=100, epochs=2, eval_fraction=0)
+    tokens = [count for (count,) in training.steps(out, "tokens")]
+    examples = training.examples(model(kind), data(kind))
+    lengths = [len(example.input_ids) + (len(example.labels) if kind == "t5" else 0) for example in examples]
+    assert sum(tokens) == 2 * sum(lengths) and max(tokens) < 100 + max(lengths)
+    assert len(tokens) > 4 and sum(count < 100 for count in tokens) <= 2
+    with pytest.raises(BatchwrightError, match="Give one of them"):
+        training.train(model(kind), data(kind), out, step_tokens=100, batch_size=4, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("kind", "layout"), [("llama", "shared"), ("llama", "padded"), ("t5", "auto"), ("bert", "auto")]
+)
+def test_label_smoothing_is_torchs_in_the_gradient_and_leaves_the_eval_loss_plain(
+    kind, layout, model, data, out, monkeypatch
+):
+    options = training.ONE_STEP | {"batch_size": 12, "layout": layout, "micro_batch_tokens": 90, "eval_fraction": None}
+    result, printed = training.train(model(kind), data(kind), out, label_smoothing=0.3, eval_data=data(kind), **options)
+    unsmoothed = batchwright.evaluate(model(kind), data(kind), **({} if kind == "bert" else {"max_target_length": 40}))
+    assert result.metrics["eval_loss_before"] == pytest.approx(unsmoothed["loss"], rel=1e-5) and "chunks" not in printed
+    plain = torch.nn.functional.cross_entropy
+    monkeypatch.setattr(torch.nn.functional, "cross_entropy", lambda *a, **k: plain(*a, **k | {"label_smoothing": 0.3}))
+    expected = training.plain_update(model(kind), data(kind), kind, batch_size=12)
+    assert training.update_error(model(kind), out, kind, expected) < 1e-5
+
+
+def test_label_smoothing_is_refused_for_a_loss_that_picks_no_class(model, out):
+    rows = [{"prompt": f"city {number}", "chosen": " yes", "rejected": " no"} for number in range(8)]
+    with pytest.raises(BatchwrightError, match="that of prefer does not"):
+        training.train(model("llama"), rows, out, label_smoothing=0.1)

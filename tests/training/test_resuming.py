@@ -52,7 +52,16 @@ def saved_steps(folder):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"optimizer": "adafactor"}, {"optimizer": "sgd"}, {"lora": 4}, {"precision": "fp16"}], ids=str
+    "options",
+    [
+        *({"optimizer": name} for name in ("adamw", "adafactor", "sgd", "muon")),
+        {"lora": 4},
+        {"lora": 4, "dora": True, "modules_to_save": "norm"},
+        {"precision": "fp16"},
+        {"batch_size": None, "step_tokens": 90, "schedule": "wsd", "decay": 3, "min_learning_rate": 1e-5},
+        {"freeze": "layers.0", "adam_betas": (0.8, 0.9), "label_smoothing": 0.1},
+    ],
+    ids=str,
 )
 def test_a_resumed_run_ends_on_the_same_bits(base, data, tmp_path, options):
     training.train(base, data("llama"), tmp_path / "unbroken", **RUN | options)

@@ -1,7 +1,9 @@
 """Which rows make up each step. The seed alone decides; devices and layouts have no say."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Protocol
 
 import numpy as np
@@ -84,3 +86,44 @@ class DrawnSteps(Steps):
         if self._shuffles.get(group, (None,))[0] != lap:
             self._shuffles[group] = lap, np.random.RandomState([self._seed, lap, group]).permutation(rows)
         return int(self._shuffles[group][1][index])
+
+
+class TokenSteps:
+    """Every epoch is cut into steps that each take rows until they hold `tokens`; its last step may be short."""
+
+    def __init__(self, epochs: Steps, lengths: np.ndarray, tokens: int) -> None:
+        """Each step of `epochs` is a whole epoch. `lengths` has each row's tokens."""
+        self._epochs = epochs
+        self._lengths = lengths
+        self._tokens = tokens
+        self._steps_before = [0]  # for each epoch that is counted so far, and the next
+        self._epoch = -1
+        self._steps: list[list[int]] = []
+
+    def steps_in(self, epochs: float) -> int:
+        """Their number differs a little from epoch to epoch."""
+        whole = int(epochs)
+        while len(self._steps_before) <= math.ceil(epochs):
+            self._count_the_next_epoch()
+        partial = self._steps_before[math.ceil(epochs)] - self._steps_before[whole]
+        return self._steps_before[whole] + math.ceil(round((epochs - whole) * partial, 6))
+
+    def rows_of(self, step: int) -> list[int]:
+        while self._steps_before[-1] < step:
+            self._count_the_next_epoch()
+        epoch = bisect_left(self._steps_before, step) - 1
+        return self._steps_of(epoch)[step - 1 - self._steps_before[epoch]]
+
+    def _count_the_next_epoch(self) -> None:
+        self._steps_before.append(self._steps_before[-1] + len(self._steps_of(len(self._steps_before) - 1)))
+
+    def _steps_of(self, epoch: int) -> list[list[int]]:
+        if epoch != self._epoch:
+            order = self._epochs.rows_of(epoch + 1)
+            before = np.concatenate([[0], np.cumsum(self._lengths[order])])
+            edges = [0]
+            while edges[-1] < len(order):
+                edges.append(int(np.searchsorted(before, before[edges[-1]] + self._tokens)))
+            self._steps = [order[start:end] for start, end in pairwise(edges)]
+            self._epoch = epoch
+        return self._steps

@@ -10,6 +10,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from batchwright.batching.steps import TokenSteps
 from batchwright.data.prompt_frame import PromptFrame
 from batchwright.data.records import agreed
 from batchwright.data.several import each_source
@@ -59,8 +60,15 @@ class Dataset:
     def head(self) -> Head:
         return self.task.head
 
-    def steps(self, batch_size: int, seed: int) -> StoredSteps:
-        return StoredSteps(self.train, self.sampler, batch_size, seed)
+    def steps(self, batch_size: int, seed: int, tokens: int | None = None) -> StoredSteps:
+        """`tokens` is a step's size in place of `batch_size`."""
+        if tokens:
+            return StoredSteps(self.train, self.sampler, self.steps_of_tokens(tokens, seed))
+        return StoredSteps(self.train, self.sampler, self.sampler.steps_of_rows(len(self.train), batch_size, seed))
+
+    def steps_of_tokens(self, tokens: int, seed: int) -> TokenSteps:
+        rows = len(self.train)
+        return TokenSteps(self.sampler.steps_of_rows(rows, rows, seed), self.train.tokens_by_row(), tokens)
 
     def without_tables(self) -> "Dataset":
         """For pickling, since a table's reader is a closure."""

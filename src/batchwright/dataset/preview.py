@@ -162,7 +162,7 @@ def _work(dataset: Dataset, batch_size: int, seed: int) -> Work:
     store = dataset.train
     head = dataset.head
     steps = dataset.steps(batch_size, seed)
-    measured = min(steps.order.per_epoch, _STEPS_MEASURED)
+    measured = min(math.ceil(len(dataset.train) / batch_size), _STEPS_MEASURED)
     room = max(_MICRO_BATCH_TOKENS, store.longest)
     computed: Counter[str] = Counter()
     for step in range(1, measured + 1):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from batchwright.batching.steps import DrawnSteps, Steps, StepSource
+from batchwright.batching.steps import DrawnSteps, Steps, StepSource, TokenSteps
 from batchwright.data.target_kind import TargetKind
 from batchwright.dataset.store import ExampleStore
 from batchwright.errors import BatchwrightError
@@ -68,6 +68,9 @@ class RowSampler:
         sources = np.searchsorted(np.cumsum(sizes), [group[0] for group in self.groups], side="right")
         return [float(share) for share in np.bincount(sources, self.shares) / sum(self.shares)]
 
+    def steps_of_rows(self, rows: int, batch_size: int, seed: int) -> Steps:
+        return DrawnSteps(self.groups, self.shares, batch_size, seed) if self.groups else Steps(rows, batch_size, seed)
+
     def fingerprint(self) -> Iterator[bytes]:
         if self.groups:
             yield np.array([*map(len, self.groups), *np.divide(self.shares, sum(self.shares)).round(12)]).tobytes()
@@ -78,14 +81,10 @@ class RowSampler:
 class StoredSteps(StepSource):
     """A store's rows, in the steps that the seed chooses."""
 
-    def __init__(self, store: ExampleStore, sampler: RowSampler, batch_size: int, seed: int) -> None:
+    def __init__(self, store: ExampleStore, sampler: RowSampler, order: Steps | TokenSteps) -> None:
         self._store = store
         self._weights = sampler.weights
-        self.order = (
-            DrawnSteps(sampler.groups, sampler.shares, batch_size, seed)
-            if sampler.groups
-            else Steps(len(store), batch_size, seed)
-        )
+        self.order = order
 
     def rows(self, step: int) -> list[list[Example]]:
         return [self._weighted(row) for row in self.order.rows_of(step)]

@@ -358,6 +358,11 @@ class ExampleStore:
     def supervised_by_row(self) -> np.ndarray:
         return np.add.reduceat(self.supervised(), np.cumsum(self._counts) - self._counts)
 
+    def tokens_by_row(self) -> np.ndarray:
+        """For seq2seq, a source and its target together."""
+        tokens = self.lengths() + (self.supervised() if self.task.head.has_decoder else 0)
+        return np.add.reduceat(tokens, np.cumsum(self._counts) - self._counts)
+
     @property
     def longest(self) -> int:
         return int(self.lengths().max(initial=0))

@@ -11,9 +11,10 @@ from batchwright.model.files.quantization import FOUR_BIT
 from batchwright.model.weights.size import ModelSize
 from batchwright.run import checkpoints
 from batchwright.training import model_files
+from batchwright.training.optimizer import BESIDE_ADAMW
 from batchwright.training.run import Settings
 
-_MOMENT_BYTES = {"adamw": 8, "adafactor": 0.1, "sgd": 0}
+_MOMENT_BYTES = {"adamw": 8, "adamw-8bit": 2 + 8 / 256, "muon": 4, "adafactor": 0.1, "sgd": 0}
 _ZERO_BUCKET = 5e8  # DeepSpeed's default, in numbers
 _READERS = 4  # transformers' threads
 
@@ -31,7 +32,16 @@ class Footprint:
 def trained_parameters(size: ModelSize, settings: Settings) -> int:
     if settings.lora:
         return size.lora_parameters_per_rank * settings.lora + size.in_full_under_lora
-    return size.parameters - size.in_towers
+    return size.parameters - size.frozen
+
+
+def moment_bytes(size: ModelSize, settings: Settings) -> float:
+    """For each trained parameter, on average."""
+    if settings.optimizer not in BESIDE_ADAMW:
+        return _MOMENT_BYTES[settings.optimizer]
+    outside = size.in_full_under_lora if settings.lora else size.outside_blocks
+    share = min(1.0, outside / max(1, trained_parameters(size, settings)))
+    return share * _MOMENT_BYTES["adamw"] + (1 - share) * _MOMENT_BYTES[settings.optimizer]
 
 
 def weight_width(size: ModelSize, settings: Settings) -> int:
@@ -46,7 +56,7 @@ def is_packed(size: ModelSize, settings: Settings) -> bool:
 def frozen_bytes(size: ModelSize, settings: Settings) -> float:
     width = weight_width(size, settings)
     if not settings.lora:
-        return size.in_towers * width
+        return size.frozen * width
     if size.quantization:  # the rest of such a checkpoint may stay in the type that it was stored in
         width = max(width, getattr(size.blueprint.source.config.dtype, "itemsize", 0))
     packed = (size.quantization or FOUR_BIT).bytes_per_weight if is_packed(size, settings) else None
@@ -58,7 +68,7 @@ def footprint(size: ModelSize, settings: Settings) -> Footprint:
     ranks = settings.processes
     trained = trained_parameters(size, settings)
     frozen = frozen_bytes(size, settings)
-    moments = _MOMENT_BYTES[settings.optimizer]
+    moments = moment_bytes(size, settings)
     # The block in use and the next, one in transit, and all that lies outside the blocks.
     gathered = working * (3 * size.largest_block + size.outside_blocks) if settings.shards_weights else 0
     if settings.engine == "fsdp":
@@ -79,7 +89,10 @@ def footprint(size: ModelSize, settings: Settings) -> Footprint:
 
 def update_bytes(size: ModelSize, settings: Settings) -> int:
     """What the optimizer takes while it steps. AdamW and SGD work in place."""
-    largest = min(size.largest_tensor, trained_parameters(size, settings))
+    trained = trained_parameters(size, settings)
+    if settings.optimizer in BESIDE_ADAMW:
+        return 5 * 4 * min(size.largest_packable, trained)
+    largest = min(size.largest_tensor, trained)
     return 3 * 4 * largest if settings.optimizer == "adafactor" else 0
 
 
@@ -106,7 +119,7 @@ def model_bytes(size: ModelSize, settings: Settings) -> int:
 def checkpoint_bytes(size: ModelSize, settings: Settings) -> float:
     """An adapter is there twice: as PEFT saves it, and under the names by which the run resumes."""
     copies = 2 if settings.lora else 1
-    return trained_parameters(size, settings) * (4 * copies + _MOMENT_BYTES[settings.optimizer])
+    return trained_parameters(size, settings) * (4 * copies + moment_bytes(size, settings))
 
 
 def disk_bytes(size: ModelSize, settings: Settings, *, by_the_clock: bool) -> float:

@@ -157,6 +157,8 @@ class MemoryBudget:
     def _largest(self, settings: Settings, longest: int | None = None) -> PassShape:
         longest = longest or self.longest
         step = settings.batch_size * self.examples_per_row * longest
+        if settings.step_tokens:  # the last row that it takes may be the longest
+            step = settings.step_tokens + self.examples_per_row * longest
         tokens = max(longest, min(settings.micro_batch_tokens, step))
         return PassShape(tokens, longest, min(self.longest_target, longest - 1), is_whole_step=tokens >= step)
 
@@ -245,6 +247,8 @@ class MemoryBudget:
             offloaded = replace(settings, engine="deepspeed", zero_stage=3, offload=True)
             alternatives["--engine deepspeed --zero-stage 3 --offload"] = offloaded
         if not settings.lora:
+            if settings.optimizer == "adamw":
+                alternatives["--optimizer adamw-8bit"] = replace(settings, optimizer="adamw-8bit")
             alternatives["--optimizer adafactor"] = replace(settings, optimizer="adafactor")
             alternatives[f"--lora {adapted.lora}"] = adapted
         if self.size.blueprint.source.loaded is None and self.size.quantization is None:
@@ -281,6 +285,8 @@ def refuse_what_cannot_run(settings: Settings, size: ModelSize, hardware: Hardwa
             "Add --lora 16, or give the model that it was made from.",
         )
     refuse_what_cannot_shard(replace(settings, four_bit=is_packed(size, settings)), source.config)
+    if settings.optimizer == "adamw-8bit" and hardware.device == "mps":
+        raise BatchwrightError("bitsandbytes has no 8-bit optimizer for Apple's GPU.", "Use --optimizer adafactor.")
     if settings.engine in ("fsdp", "deepspeed") and hardware.device == "cuda" and not hardware.has_nccl:
         raise BatchwrightError(
             f"--engine {settings.engine} needs NCCL, which this build of torch lacks, as all for Windows do.",

@@ -18,6 +18,7 @@ from batchwright.dataset.input_files import data_files, model_files
 from batchwright.errors import BatchwrightError
 from batchwright.model.device.hardware import gpu_count, has_nccl
 from batchwright.options import (
+    AdapterOptions,
     DataOptions,
     OutputOptions,
     ResultOptions,
@@ -26,10 +27,10 @@ from batchwright.options import (
     build,
     flag,
     refuse_unknown,
-    with_config_file,
 )
 from batchwright.run_files import CARD
 from batchwright.storing import as_stored
+from batchwright.training.configs.reading import with_config_file
 from batchwright.training.engines import zero_config
 from batchwright.training.lora_config import unpack_lora_config
 from batchwright.training.ranks import Ranks
@@ -41,7 +42,7 @@ if TYPE_CHECKING:
 
     from batchwright.model_types import ModelOrName
 
-GROUPS = (DataOptions, OutputOptions, TrainingOptions, ScaleOptions, ResultOptions)
+GROUPS = (DataOptions, OutputOptions, TrainingOptions, AdapterOptions, ScaleOptions, ResultOptions)
 _NAMED_DATA = 3
 
 
@@ -59,9 +60,11 @@ class Request:
     scale: ScaleOptions
     results: ResultOptions
     lora_config: dict[str, Any] | None
-    """What a LoraConfig says beyond the options."""
+    """The further arguments of PEFT's LoraConfig: from the `AdapterOptions`, or from such a config."""
     deepspeed_config: dict[str, Any] | None
     config_file: object
+    notices: tuple[str, ...] = ()
+    """About that file."""
 
     @property
     def folder(self) -> Path:
@@ -115,7 +118,10 @@ class Request:
 
 def read_request(model: ModelOrName, data: object, options: Mapping[str, Any], ranks: Ranks) -> Request:
     """The call wins over its config file, that over a DeepSpeed config, and that over `accelerate launch`."""
-    given = with_config_file({"model": model, "data": data, **options})
+    given, notices = with_config_file(
+        {"model": model, "data": data, **options},
+        lambda: count_processes(build(ScaleOptions, options).processes, ranks),
+    )
     listed_in_file = data is None
     model = given.pop("model", None)
     data = given.pop("data", None)
@@ -151,6 +157,7 @@ def read_request(model: ModelOrName, data: object, options: Mapping[str, Any], r
         lora_config=lora_config,
         deepspeed_config=config,
         config_file=options.get("config"),
+        notices=tuple(notices),
     )
 
 
@@ -268,7 +275,7 @@ def refuse_what_cannot_shard(settings: Settings, config: PreTrainedConfig) -> No
         return
     dropping = [name for name, value in config.to_dict().items() if name.endswith("layerdrop") and value]
     obstacles = {
-        "Adafactor needs each matrix whole": settings.optimizer == "adafactor",
+        f"--optimizer {settings.optimizer} needs each matrix whole": settings.optimizer not in ("adamw", "sgd"),
         "4-bit weights are packed": settings.four_bit,
         f"The model's {' and '.join(dropping)} would make processes skip different layers": bool(dropping),
     }

@@ -5,22 +5,27 @@ What the user left out follows by rule from the model's size and the amount of d
 
 import math
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from batchwright.batching.grouping import economical_micro_batch
+from batchwright.batching.steps import TokenSteps
 from batchwright.dataset.dataset import Dataset
 from batchwright.errors import BatchwrightError
 from batchwright.model.device import hardware
 from batchwright.model.files.adapter import merge_command
 from batchwright.model.files.source import ModelSource
-from batchwright.model.weights.lora import target_layers
-from batchwright.model.weights.size import measure
+from batchwright.model.weights.freezing import named_weights
+from batchwright.model.weights.lora import layers_to_save, target_layers
+from batchwright.model.weights.size import ModelSize, measure
 from batchwright.options import TrainingOptions, flag
 from batchwright.run.folder import RunFolder
 from batchwright.storing import as_stored
 from batchwright.tasks.base import Defaults
+from batchwright.training.lora_config import ADAPTER_OPTIONS
 from batchwright.training.memory import MOST_MICRO_BATCH_TOKENS, MemoryBudget, refuse_what_cannot_run
+from batchwright.training.optimizer import require_optimizer
 from batchwright.training.options import Request
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Settings, added_targets
@@ -35,21 +40,28 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
     _refuse_idle_lora_options(request, source)
     if source.adapter:  # a model that has an adapter goes on training it
         training = replace(training, lora=training.lora or source.adapter.rank)
-    size = measure(source, head, dataset.recipe.labels)
+    _refuse_what_the_model_cannot_take(training, dataset)
+    in_full = (request.lora_config or {}).get("modules_to_save", ())
+    size = measure(source, head, dataset.recipe.labels, frozen=training.freeze or (), in_full=in_full)
+    _refuse_what_spoils_new_tokens(size, training.freeze or (), in_full)
     if training.lora_targets:
         target_layers(size.blueprint.skeleton(), training.lora_targets)  # refuses a name that the model lacks
     machine = hardware.detect(distributed=scale.engine is not None)
+    seed = request.data_options.seed
+    if training.step_tokens and "batch_size" in request.fixed:
+        raise BatchwrightError("--batch-size and --step-tokens both say how large a step is.", "Give one of them.")
     workload = Workload(
         defaults=dataset.task.defaults,
         parameters=size.parameters,
         rows=len(dataset.train),
         tokens=dataset.train.tokens,
         eval_tokens=dataset.eval.tokens if dataset.eval else 0,
+        token_steps=dataset.steps_of_tokens(training.step_tokens, seed) if training.step_tokens else None,
     )
     settings = Settings(
         **derive(training, workload),
         lora_config=request.lora_config,
-        seed=request.data_options.seed,
+        seed=seed,
         precision=hardware.choose_precision(training.precision, machine, source.config),
         layout=scale.layout,
         micro_batch_tokens=scale.micro_batch_tokens or 0,
@@ -66,6 +78,7 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
     )
     dataset.task.refuse_small_step(min(settings.batch_size, len(dataset.train)), dataset.train.most_examples_in_a_row)
     refuse_what_cannot_run(settings, size, machine)
+    require_optimizer(settings)
     longest_target = int(dataset.train.supervised().max()) if head.has_decoder else 0
     budget = MemoryBudget(
         size=size,
@@ -74,7 +87,7 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
         longest=dataset.train.longest + longest_target,
         longest_target=longest_target,
         examples_per_row=dataset.train.most_examples_in_a_row,
-        first_step=dataset.steps(settings.batch_size, settings.seed).stored_examples(1),
+        first_step=dataset.steps(settings.batch_size, seed, settings.step_tokens).stored_examples(1),
         trains_tokens=bool(settings.lora) and _may_train_tokens(source, dataset),
         loaded_bytes=0 if settings.engine else _bytes_on(machine.device, source),
         free_disk=_free_disk(RunFolder(request.folder)),
@@ -89,6 +102,7 @@ def plan_run(request: Request, source: ModelSource, dataset: Dataset, ranks: Ran
 
 def _refuse_idle_lora_options(request: Request, source: ModelSource) -> None:
     given = [name for name, value in vars(request.training).items() if name.startswith("lora_") and value is not None]
+    given += [name for name in ADAPTER_OPTIONS.values() if request.given.get(name)]
     if given and source.adapter:
         raise BatchwrightError(
             f"{source.name} has an adapter already, which keeps its settings, so {flag(given[0])} would do nothing.",
@@ -98,6 +112,38 @@ def _refuse_idle_lora_options(request: Request, source: ModelSource) -> None:
         raise BatchwrightError(f"{flag(given[0])} is for LoRA, which is off.", "Add --lora 16, or drop it.")
     if request.training.lora_alpha == 0:
         raise BatchwrightError("With --lora-alpha 0 the adapters would learn nothing.", "Give a number above 0.")
+
+
+def _refuse_what_the_model_cannot_take(options: TrainingOptions, dataset: Dataset) -> None:
+    if options.freeze and options.lora:
+        raise BatchwrightError(
+            "Under LoRA the model's own weights are all frozen, so --freeze would do nothing.",
+            "Drop it. --lora-targets chooses the layers that are adapted.",
+        )
+    if options.label_smoothing and not dataset.head.takes_smoothing:
+        raise BatchwrightError(
+            f"--label-smoothing is for a loss that picks one token or class, and that of {dataset.task.name} does not.",
+            "Drop it.",
+        )
+
+
+def _refuse_what_spoils_new_tokens(size: ModelSize, frozen: Sequence[str], in_full: Sequence[str]) -> None:
+    if not (size.blueprint.source.added_tokens and (frozen or in_full)):
+        return
+    model = size.blueprint.skeleton()
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    weights = {name: layer.weight for name, layer in model.named_modules() if any(layer is end for end in ends)}
+    if set(weights.values()) & set(named_weights(model, frozen)):
+        raise BatchwrightError(
+            "--freeze names the embeddings, so the tokens of --add-tokens could not be learned.",
+            "Leave the embeddings out of --freeze.",
+        )
+    are_tied = len(set(weights.values())) < len(weights)
+    if are_tied and len(weights.keys() & set(layers_to_save(model, in_full))) == 1:
+        raise BatchwrightError(
+            "--modules-to-save names one of two tied layers, so the adapter would lack the other's new tokens.",
+            f"Name both, {' and '.join(name.rpartition('.')[2] for name in weights)}, or neither.",
+        )
 
 
 def _with_micro_batch(settings: Settings, budget: MemoryBudget) -> Settings:
@@ -132,6 +178,7 @@ def _bytes_on(device: str, source: ModelSource) -> int:
 
 SGD_RATE = 1e-2
 EVAL_SHARE = 0.05
+_USUAL_DECAY = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -142,6 +189,8 @@ class Workload:
     tokens: int
     eval_tokens: int
     """0 where nothing is held out."""
+    token_steps: TokenSteps | None = None
+    """Where a step's size is given in tokens."""
 
 
 def derive(options: TrainingOptions, workload: Workload) -> dict[str, Any]:
@@ -149,17 +198,23 @@ def derive(options: TrainingOptions, workload: Workload) -> dict[str, Any]:
     defaults = workload.defaults
     batch_size = options.batch_size or min(defaults.batch_size, max(4, workload.rows // 8))
     per_epoch = math.ceil(workload.rows / batch_size)
-    steps = options.max_steps or _steps(options.epochs, per_epoch, defaults)
+    if workload.token_steps:
+        per_epoch = workload.token_steps.steps_in(1)
+        batch_size = math.ceil(workload.rows / per_epoch)
+    steps = options.max_steps or _steps(options.epochs, per_epoch, workload)
     rate, head_rate = _rates(options, workload.parameters, defaults)
     keep_best = bool(options.keep_best or options.early_stopping)
     eval_every = _or(options.eval_every, _eval_interval(steps, per_epoch, workload, keep_best))
     _refuse_contradictions(options, workload, keep_best, eval_every)
+    warmup = min(200, steps // 10) if options.warmup is None else _in_steps("warmup", options.warmup, steps)
+    _refuse_idle_rate_options(options, rate)
     derived = {
         "batch_size": batch_size,
         "max_steps": steps,
         "learning_rate": rate,
         "head_learning_rate": _or(options.head_learning_rate, head_rate),
-        "warmup": _warmup_steps(options.warmup, steps),
+        "warmup": warmup,
+        "decay": _decay_steps(options.decay, warmup, steps) if options.schedule == "wsd" else None,
         "four_bit": bool(options.four_bit),
         "eval_every": eval_every,
         "keep_best": keep_best,
@@ -175,11 +230,12 @@ def _share_of(share: float, whole: int) -> int:
     return math.ceil(round(share * whole, 6))  # 0.07 * 100 is a little over 7
 
 
-def _steps(epochs: float | None, per_epoch: int, defaults: Defaults) -> int:
+def _steps(epochs: float | None, per_epoch: int, workload: Workload) -> int:
     if epochs == 0:
         raise BatchwrightError("--epochs cannot be 0.", "Give a number above 0, or run `batchwright evaluate`.")
+    defaults = workload.defaults
     epochs = epochs or min(defaults.most_epochs, math.ceil(defaults.wanted_steps / per_epoch))
-    return max(1, _share_of(epochs, per_epoch))
+    return max(1, workload.token_steps.steps_in(epochs) if workload.token_steps else _share_of(epochs, per_epoch))
 
 
 def _rates(options: TrainingOptions, parameters: int, defaults: Defaults) -> tuple[float, float]:
@@ -194,12 +250,37 @@ def _rates(options: TrainingOptions, parameters: int, defaults: Defaults) -> tup
     return float(f"{rate:.1e}"), float(f"{min(3e-3, 15 * rate):.1e}")
 
 
-def _warmup_steps(warmup: float | None, steps: int) -> int:
-    if warmup is None:
-        return min(200, steps // 10)
-    if warmup >= 1 and warmup != int(warmup):
-        raise BatchwrightError(f"--warmup cannot be {warmup}.", "Give a whole number of steps, or a share below 1.")
-    return _share_of(warmup, steps) if warmup < 1 else int(warmup)
+def _in_steps(name: str, amount: float, steps: int) -> int:
+    """`amount` is that option's value: a number of steps, or below 1 a share of them all."""
+    if amount >= 1 and amount != int(amount):
+        raise BatchwrightError(f"{flag(name)} cannot be {amount}.", "Give a whole number of steps, or a share below 1.")
+    return _share_of(amount, steps) if amount < 1 else int(amount)
+
+
+def _decay_steps(given: float | None, warmup: int, steps: int) -> int:
+    room = max(1, steps - warmup)
+    if given is None:
+        return min(room, _share_of(_USUAL_DECAY, steps))
+    decay = _in_steps("decay", given, steps)
+    if not 0 < decay <= room:
+        raise BatchwrightError(
+            f"The rate cannot fall over {decay:,} steps, since {room:,} of the {steps:,} follow the warm-up.",
+            f"Give --decay a number from 1 to {room}.",
+        )
+    return decay
+
+
+def _refuse_idle_rate_options(options: TrainingOptions, rate: float) -> None:
+    if options.decay is not None and options.schedule != "wsd":
+        raise BatchwrightError(f"--decay does nothing with --schedule {options.schedule}.", "Add --schedule wsd.")
+    if options.min_learning_rate and options.schedule == "constant":
+        raise BatchwrightError("A constant rate never falls to --min-learning-rate.", "Choose another --schedule.")
+    if options.min_learning_rate and options.min_learning_rate > rate:
+        raise BatchwrightError(f"--min-learning-rate is above the peak rate, {rate:g}.", "Give a lower one.")
+    if options.adam_betas is not None and options.optimizer in ("adafactor", "sgd"):
+        raise BatchwrightError(f"--adam-betas does nothing with --optimizer {options.optimizer}.", "Drop it.")
+    if options.adam_betas is not None and len(options.adam_betas) != 2:
+        raise BatchwrightError("--adam-betas takes two numbers.", "Write them as in 0.9,0.95.")
 
 
 def _eval_interval(steps: int, per_epoch: int, workload: Workload, chooses: bool) -> int:

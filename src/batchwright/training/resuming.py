@@ -15,7 +15,7 @@ from batchwright.tasks import task_of
 from batchwright.training.options import Request
 
 _TRAINING = [option.name for option in fields(TrainingOptions) if option.name != "epochs"]  # stored as max_steps
-_NOT_FLAGS = {"max_steps": "The number of steps (--epochs, --max-steps)", "lora_config": "The rest of the LoraConfig"}
+_NOT_FLAGS = {"max_steps": "The number of steps (--epochs, --max-steps)", "lora_config": "The kind of LoRA"}
 
 
 def inherit(request: Request, saved: dict[str, Any]) -> Request:
@@ -33,7 +33,7 @@ def inherit(request: Request, saved: dict[str, Any]) -> Request:
 
     return replace(
         request,
-        lora_config=request.lora_config if training.lora else saved.get("lora_config"),
+        lora_config=request.lora_config if training.lora or request.lora_config else saved.get("lora_config"),
         training=filled(training, learning),
         scale=filled(scale, speed),
         output=filled(output, ["save_every"]),

@@ -29,16 +29,18 @@ class Settings(TrainingOptions):
 
     seed: int
     batch_size: int
+    """With `step_tokens`, the rows of a step on average."""
     max_steps: int
     learning_rate: float
     head_learning_rate: float
     warmup: int
+    decay: int | None = None
     precision: Precision
     four_bit: bool = False
     eval_every: int = 0
     keep_best: bool = False
     lora_config: dict[str, Any] | None = None
-    """What else a LoraConfig said."""
+    """Further arguments of PEFT's LoraConfig."""
 
     layout: Literal["auto", "padded", "packed", "shared"]
     micro_batch_tokens: int
@@ -73,7 +75,7 @@ class Settings(TrainingOptions):
     def to_json(self) -> dict[str, Any]:
         """By the options' names, so that a stored run reads as options again."""
         stored = as_stored(self, without=("epochs", "memory_for_passes", "may_checkpoint"))
-        return stored | {"lora_targets": self.lora_targets and list(self.lora_targets)}
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in stored.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,7 +115,7 @@ class Run:
         return self.previous is not None and self.previous.finished
 
     def steps(self) -> StoredSteps:
-        return self.dataset.steps(self.settings.batch_size, self.settings.seed)
+        return self.dataset.steps(self.settings.batch_size, self.settings.seed, self.settings.step_tokens)
 
 
 def added_targets(source: ModelSource, dataset: Dataset) -> list[int]:

@@ -157,7 +157,7 @@ def _plan(
         resuming.refuse_differences(previous, record, folder)
     if previous and previous.finished:
         return settings, record
-    notices = judge_adapter(source, dataset.recipe, settings, folder)
+    notices = [*request.notices, *judge_adapter(source, dataset.recipe, settings, folder)]
     notices += zero_config.judge(request.deepspeed_config, settings) if request.deepspeed_config else []
     notices += [f"{path} is damaged, and is not used." for path in (previous.damaged if previous else ())]
     notices += resuming.lost_steps(folder, previous)

@@ -43,11 +43,13 @@ class Adapter:
         )
 
 
-def adapter_tensor_names(adapter: str, revision: str | None = None) -> list[str]:
+def adapter_shapes(adapter: str, revision: str | None = None) -> dict[str, tuple[int, ...]]:
+    """Of its tensors, by name."""
     import peft
 
     try:
-        return list(peft.load_peft_weights(adapter, device="cpu", revision=revision))
+        weights = peft.load_peft_weights(adapter, device="cpu", revision=revision)
+        return {name: tuple(tensor.shape) for name, tensor in weights.items()}
     except Exception as error:  # safetensors, pickle and the hub each raise their own kinds
         raise BatchwrightError(
             f"Cannot read the weights of the adapter {adapter}: {first_line(error)}",

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 from typing import TYPE_CHECKING
 
 from batchwright.errors import BatchwrightError, first_line
-from batchwright.model.files.adapter import Adapter, adapter_tensor_names
+from batchwright.model.files.adapter import Adapter, adapter_shapes
 from batchwright.model.files.hub_files import damaged_file
 from batchwright.model.files.quantization import gguf_refusal
 from batchwright.model.multimodal import config_that_names, is_multimodal
@@ -44,7 +44,7 @@ def load_config(name: str, revision: str | None, trust_remote_code: bool) -> Pre
         config = load(adapter.base, adapter.base_revision)
     except (OSError, ValueError) as error:
         raise _unloadable_base(name, adapter.base, error) from error
-    return config_that_names(adapter_tensor_names(name, revision), config) if is_multimodal(config) else config
+    return config_that_names(adapter_shapes(name, revision), config) if is_multimodal(config) else config
 
 
 def load_tokenizer(name: str, revision: str | None, trust_remote_code: bool) -> PreTrainedTokenizerBase:

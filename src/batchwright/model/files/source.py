@@ -14,7 +14,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.family import Family
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
-from batchwright.model.files.adapter import Adapter, merge_command
+from batchwright.model.files.adapter import Adapter, adapter_shapes, merge_command
 from batchwright.model.files.fingerprint import folder_fingerprint, is_fingerprint_of
 from batchwright.model.files.hub_files import commit_of, damaged_file, pinned_commit, unless_absent
 from batchwright.model.files.new_tokens import AddedTokens, with_tokens
@@ -203,8 +203,19 @@ class ModelSource:
     def vocabulary_size(self) -> int | None:
         """The number of embeddings, once it is loaded."""
         size = self.stored_vocabulary_size
-        last = max([*self.added_tokens, self.adapter.last_token if self.adapter else -1])
+        last = max([*self.added_tokens, self.last_token_of_adapter])
         return None if size is None else max(size, last + 1)
+
+    @cached_property
+    def last_token_of_adapter(self) -> int:
+        """The highest id whose row an adapter holds, alone or in a whole embedding; -1 for none."""
+        if not self.adapter:
+            return -1
+        tokens = len(self.tokenizer)
+        if self.loaded is not None or tokens <= max(self.adapter.last_token + 1, self.stored_vocabulary_size or tokens):
+            return self.adapter.last_token
+        is_whole = any(shape[:1] == (tokens,) for shape in adapter_shapes(self.name, self.revision).values())
+        return tokens - 1 if is_whole else self.adapter.last_token
 
     @property
     def head_labels(self) -> tuple[str, ...]:

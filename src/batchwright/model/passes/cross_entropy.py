@@ -38,6 +38,8 @@ class LogitRule:
     scale: float = 1.0
     shift: Tensor | None = None
     cap: float | None = None
+    smoothing: float = 0.0
+    """The share of each target that the loss then spreads over all tokens."""
 
     @classmethod
     def of(cls, model: Model) -> LogitRule:
@@ -257,18 +259,25 @@ def _loss_and_error_(
 ) -> Tensor:
     logits = _logits(outputs, bias, rule)
     slope = None if rule.cap is None or not learn else 1 - (logits / rule.cap).square_()
+    kept = 1 - rule.smoothing
+    spread = rule.smoothing / logits.shape[1]
     if torch.compiler.is_compiling():
         # A gather and a scatter would each end the kernel, and have it write the logits out in fp32.
         is_target = torch.arange(logits.shape[1], device=logits.device) == ids
         normalizer = logits.logsumexp(-1, keepdim=True)
         chosen = torch.where(is_target, logits, 0).sum(-1, keepdim=True) - normalizer
-        error = (logits - normalizer).exp() - is_target.float()
+        if spread:
+            chosen = kept * chosen + rule.smoothing * (logits.mean(-1, keepdim=True) - normalizer)
+        error = (logits - normalizer).exp() - kept * is_target.float()
     else:
         error = torch.log_softmax(logits, dim=-1, out=logits)
         chosen = error.gather(1, ids)
+        if spread:
+            chosen = kept * chosen + rule.smoothing * error.mean(-1, keepdim=True)
         if learn:
-            error.exp_().scatter_add_(1, ids, logits.new_full(ids.shape, -1))
+            error.exp_().scatter_add_(1, ids, logits.new_full(ids.shape, -kept))
     if learn:
+        error = error.sub_(spread) if spread else error
         error = error if share is None else error.mul_(share)
         outputs.copy_(error if slope is None else error.mul_(slope))
     return -(chosen if share is None else chosen * share)[:, 0]

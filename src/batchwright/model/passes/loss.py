@@ -64,6 +64,8 @@ class ModelWithLoss(nn.Module):
         """The probe chooses one for the weights' device, unless one was put here."""
         self.balancing: Balancing | None = None
         """Training sets it where the model asks for it."""
+        self.label_smoothing = 0.0
+        """It holds for the loss that is learned from, and not for scores or the probe."""
         self.acceleration: Acceleration | None = None
         self._fused: FusedSoftmax | None = None
         self._stateful = stateful_layers(model)
@@ -127,7 +129,8 @@ class ModelWithLoss(nn.Module):
         if choices or batch.totals:
             return self._run_with_experts(batch, patches, step)
         if not inspect:
-            return self._run(batch, patches, by_example=by_example, step=step)[0]
+            smoothing = 0.0 if by_example else self.label_smoothing
+            return self._run(batch, patches, by_example=by_example, step=step, smoothing=smoothing)[0]
         if not gradient:
             return Inspection(*self._run(batch, patches, poison=True))
         with torch.enable_grad():
@@ -148,7 +151,7 @@ class ModelWithLoss(nn.Module):
 
         patches.wrap(self.stacks[0].module, "forward", keep_router_logits)
         with swapped(self, "shortcuts", replace(self.shortcuts, skip_last_mlp=False)):
-            loss, _ = self._run(batch, patches, step=step)
+            loss, _ = self._run(batch, patches, step=step, smoothing=self.label_smoothing)
         choices, probabilities = self.balancing.usage(router_logits, holders(batch, loss.device))
         totals = batch.totals
         if totals is None:
@@ -165,6 +168,7 @@ class ModelWithLoss(nn.Module):
         poison: bool = False,
         by_example: bool = False,
         step: StepSoFar | None = None,
+        smoothing: float = 0.0,
     ) -> tuple[Tensor, Tensor]:
         device = torch.device(batch.device) if batch.device is not None else next(self.parameters()).device
         read, labels = self.head.supervised(batch.labels)
@@ -178,7 +182,7 @@ class ModelWithLoss(nn.Module):
         patches.enter((self.backend or default_backend(device)).running)
         self._patch_stacks(patches, batch, read, poison=poison)
         if select and self.shortcuts.chunk:
-            self._patch_projection(patches, targets, total, chunked.append, fuses=is_accelerated)
+            self._patch_projection(patches, targets, total, smoothing, chunked.append, fuses=is_accelerated)
         if self.shortcuts.kernels and not is_accelerated:
             use_cpu_kernels(patches, self.model, device)
         if step and not is_accelerated:
@@ -194,8 +198,12 @@ class ModelWithLoss(nn.Module):
             logits = logits.flatten(0, 1) if select else logits.flatten(0, 1)[on_device(read, device)]
         if chunked:
             return chunked[0], logits
-        exact = torch.promote_types(logits.dtype, torch.float32)
-        return total.of(self.head.losses(logits.to(exact), targets)), logits
+        exact = logits.to(torch.promote_types(logits.dtype, torch.float32))
+        if smoothing:
+            return total.of(
+                functional.cross_entropy(exact, targets, reduction="none", label_smoothing=smoothing)
+            ), logits
+        return total.of(self.head.losses(exact, targets)), logits
 
     def _inputs(self, batch: MicroBatch, device: torch.device) -> dict[str, Any]:
         model = without_adapter(self.model)
@@ -232,15 +240,23 @@ class ModelWithLoss(nn.Module):
             patch(self.stacks[1], stream=batch.target_stream, memory=batch.stream, read=read)
 
     def _patch_projection(
-        self, patches: Patches, targets: Tensor, total: _Total, keep: Callable[[Tensor], None], *, fuses: bool
+        self,
+        patches: Patches,
+        targets: Tensor,
+        total: _Total,
+        smoothing: float,
+        keep: Callable[[Tensor], None],
+        *,
+        fuses: bool,
     ) -> None:
         model = without_adapter(self.model)
         projection = model.get_output_embeddings()
         fused = self._fused if fuses and self.acceleration and self.acceleration.compiles else None
+        rule = replace(LogitRule.of(model), smoothing=smoothing)
 
         # Inside the projection's own forward, an engine that shards its weight has gathered it.
         def project(hidden: Tensor) -> Tensor:
-            keep(total.in_chunks(hidden.squeeze(0), projection, targets, LogitRule.of(model), fused))
+            keep(total.in_chunks(hidden.squeeze(0), projection, targets, rule, fused))
             return ramp(len(plain_layer(projection).weight), hidden.device)[None]
 
         patches.set(projection, "forward", project)

@@ -20,7 +20,7 @@ from batchwright.heads import Head
 from batchwright.model import upstream
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.device.device_memory import is_out_of_memory
-from batchwright.model.files.adapter import adapter_tensor_names, merge_command
+from batchwright.model.files.adapter import adapter_shapes, merge_command
 from batchwright.model.files.new_tokens import add_rows
 from batchwright.model.files.quantization import (
     USE_THE_ORIGINAL,
@@ -115,8 +115,8 @@ def read_weights(
     if source.adapter:
         options["revision"] = source.adapter.base_revision
         base, fresh = _from_pretrained(source.adapter.base, config_for(source, head, labels), head, options)
-        if source.adapter.last_token >= len(base.get_input_embeddings().weight):
-            add_rows(base, {source.adapter.last_token: ()})
+        if source.last_token_of_adapter >= len(base.get_input_embeddings().weight):
+            add_rows(base, {source.last_token_of_adapter: ()})
         random = {name: parameter for name, parameter in base.named_parameters() if name in fresh}
         model = with_adapter(base, source.name, source.revision, head)
         _refuse_random_layers(model, random, source.name)
@@ -201,7 +201,7 @@ def with_adapter(base: Model, adapter: str, revision: str | None, head: Head) ->
     brings_its_head = head.over_vocabulary or not head.has_layers or getattr(config, "modules_to_save", None)
     if config.task_type != head.peft_task and not (config.task_type is None and brings_its_head):
         raise BatchwrightError(f"The adapter {adapter} was made for another task.", cure)
-    adapter_tensor_names(adapter, revision)  # refuses a damaged file
+    adapter_shapes(adapter, revision)  # refuses a damaged file
     try:
         with quietly():  # PEFT imports bitsandbytes, which warns of kernels that this model may not need
             return peft.PeftModel.from_pretrained(base, adapter, is_trainable=True, revision=revision)

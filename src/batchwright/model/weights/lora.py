@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 from batchwright.errors import BatchwrightError
 from batchwright.heads import Head
 from batchwright.model.anatomy import stacks
-from batchwright.model.files.adapter import adapter_tensor_names
+from batchwright.model.files.adapter import adapter_shapes
 from batchwright.model.files.source import ModelSource
 from batchwright.model.weights.loading import Loaded, quietly
 from batchwright.model.weights.new_head import head_modules
@@ -91,7 +91,7 @@ def needs_whole_base(source: ModelSource) -> bool:
     if may_change_its_base(source) or _stored_config(source).use_dora:
         return True
     # A block's tensors have its number in their names.
-    in_blocks = (name for name in adapter_tensor_names(source.name, source.revision) if re.search(r"\.\d+\.", name))
+    in_blocks = (name for name in adapter_shapes(source.name, source.revision) if re.search(r"\.\d+\.", name))
     return any("lora_" not in name for name in in_blocks)
 
 
@@ -144,6 +144,19 @@ def target_layers(model: Model, names: Sequence[str] | None, left_alone: Collect
             )
     chosen = {path: layer for path, layer in able.items() if _is_named(path, names)}
     return (usual if "all-linear" in names else {}) | chosen
+
+
+def layers_to_save(model: Model, names: Sequence[str]) -> list[str]:
+    """The whole names of the layers that train in full. PEFT would pass over a misspelt one in silence."""
+    paths = [path for path, _ in model.named_modules()]
+    for name in names:
+        if not any(path.endswith(name) for path in paths):
+            holders = (path.split(".")[-2] for path, _ in model.named_parameters(remove_duplicate=False) if "." in path)
+            raise BatchwrightError(
+                f"The model has no layer {name!r} to train in full.",
+                f"Give --modules-to-save some of: {','.join(dict.fromkeys(holders))}",
+            )
+    return [path for path in paths if path.endswith(tuple(names))]
 
 
 def _is_named(path: str, names: Collection[str]) -> bool:

@@ -14,8 +14,9 @@ from batchwright.model.anatomy import blocks, stacks
 from batchwright.model.files.quantization import FOUR_BIT, Quantization
 from batchwright.model.files.source import ModelSource
 from batchwright.model.multimodal import language_model, towers
+from batchwright.model.weights.freezing import named_weights
 from batchwright.model.weights.loading import skeleton
-from batchwright.model.weights.lora import block_linears, saved_in_full
+from batchwright.model.weights.lora import block_linears, layers_to_save, saved_in_full
 from batchwright.model.weights.new_head import gets_a_new_head
 
 if TYPE_CHECKING:
@@ -39,8 +40,8 @@ class ModelSize:
 
     parameters: int
     hidden: int
-    in_towers: int
-    """For images or sound. They never train."""
+    frozen: int
+    """Those that full fine-tuning leaves as they are: what --freeze names, and the towers for images or sound."""
     outside_blocks: int
     largest_block: int
     largest_tensor: int
@@ -59,24 +60,34 @@ class ModelSize:
         return gets_a_new_head(self.blueprint.source, self.blueprint.head, self.blueprint.labels)
 
 
-def measure(source: ModelSource, head: Head, labels: Sequence[str] = ()) -> ModelSize:
+def measure(
+    source: ModelSource,
+    head: Head,
+    labels: Sequence[str] = (),
+    *,
+    frozen: Sequence[str] = (),
+    in_full: Sequence[str] = (),
+) -> ModelSize:
+    """`frozen` and `in_full` are the values of --freeze and --modules-to-save."""
     blueprint = Blueprint(source, head, labels)
     quantization = Quantization.of(source.config)
     model = blueprint.skeleton()
     idle = towers(model)
     layers = [_count(block) for stack in text_blocks(model) for block in stack]
     packable = [layer.weight.numel() for layer in (quantization or FOUR_BIT).packed_layers(model)]
+    untrained = {*named_weights(model, frozen), *(weight for tower in idle.values() for weight in tower.parameters())}
+    saved = {*saved_in_full(model, head, set()), *layers_to_save(model, in_full)}
     return ModelSize(
         parameters=_count(model),
         hidden=model.get_input_embeddings().weight.shape[1],
-        in_towers=sum(map(_count, idle.values())),
+        frozen=sum(weight.numel() for weight in untrained),
         outside_blocks=max(0, _count(model) - sum(layers)),
         largest_block=max(layers, default=0),
         largest_tensor=max(parameter.numel() for parameter in model.parameters()),
         packable=sum(packable),
         largest_packable=max(packable, default=0),
         lora_parameters_per_rank=sum(sum(layer.weight.shape) for layer in block_linears(model, idle).values()),
-        in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved_in_full(model, head, set())),
+        in_full_under_lora=sum(_count(model.get_submodule(name)) for name in saved),
         quantization=quantization,
         can_checkpoint=model.supports_gradient_checkpointing,
         blueprint=blueprint,

@@ -19,7 +19,7 @@ from batchwright.model.passes.accumulation import StepSoFar
 from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.model.patching import swapped
 from batchwright.training.engines.shares import WeightShares
-from batchwright.training.optimizer import build_optimizer
+from batchwright.training.optimizer import block_matrices, build_optimizer
 from batchwright.training.ranks import Ranks
 from batchwright.training.run import Run
 
@@ -51,13 +51,15 @@ class Engine:
         self._shares = shares
         self.device: torch.device = accelerator.device
         matrices = {name for name, parameter in module.model.named_parameters() if parameter.ndim > 1}
+        in_blocks = block_matrices(module.model)
+        module.label_smoothing = self.settings.label_smoothing or 0.0
         self._copies: dict[torch.Tensor, torch.Tensor] = {}
         self._reuses_gradients = False
         self._fixes_gradients = False
         self.wrapped: Any = self._wrap()
         self.parameters: dict[str, torch.nn.Parameter] = dict(module.model.named_parameters())
         self.trained = {name: parameter for name, parameter in self.parameters.items() if parameter.requires_grad}
-        self.optimizer = build_optimizer(self.trained, new, matrices, self.settings)
+        self.optimizer = build_optimizer(self.trained, new, matrices, in_blocks, self.settings)
 
     def _wrap(self) -> object:
         return self.accelerator.prepare_model(self.module)

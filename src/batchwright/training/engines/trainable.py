@@ -15,6 +15,7 @@ from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.multimodal import config_that_names, is_multimodal, towers
 from batchwright.model.patching import without_dropout
+from batchwright.model.weights.freezing import named_weights
 from batchwright.model.weights.loading import Loaded, enable_gradient_checkpointing, load_model
 from batchwright.model.weights.lora import LoraChoices, add_lora, needs_whole_base, unlearned_tokens
 from batchwright.run.checkpoints import Checkpoint
@@ -47,11 +48,19 @@ def trainable_model(run: Run, ranks: Ranks, device: torch.device, shares: Weight
         loaded = replace(
             loaded, notices=(*loaded.notices, f"Left as they are, since text does not use them: {', '.join(idle)}.")
         )
+    for weight in named_weights(plain, run.settings.freeze or ()):
+        if any(weight is new for new in loaded.new_parameters):
+            raise BatchwrightError(
+                "--freeze names a part of the new head, whose weights are random.", "Leave that out."
+            )
+        weight.requires_grad_(False)
     if run.settings.lora:
         loaded = _adapted(loaded, run, list(idle), resumed, undo)
     scale_output_layer(loaded, run, undo)
     if not any(parameter.requires_grad for parameter in loaded.model.parameters()):
-        raise BatchwrightError("Every weight of the model is frozen.", "Set requires_grad on those to train.")
+        raise BatchwrightError(
+            "Every weight of the model is frozen.", "Name fewer in --freeze, or set requires_grad on some."
+        )
     if run.settings.gradient_checkpointing:
         enable_gradient_checkpointing(loaded.model)
     return loaded

@@ -10,7 +10,7 @@ from typing import Any
 
 from batchwright.deepspeed_config import AUTO, ExpectedSettings, find_conflicts, value_at
 from batchwright.errors import BatchwrightError
-from batchwright.training.optimizer import ADAM_BETAS, ADAM_EPSILON
+from batchwright.training.optimizer import ADAM_EPSILON, adam_betas
 from batchwright.training.run import Settings
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw"}
@@ -43,6 +43,7 @@ def options_in(config: dict[str, Any], processes: int) -> dict[str, Any]:
         "batch_size": fixed.get("train_batch_size") or micro_batch * processes or None,
         "optimizer": _named(fixed, "optimizer", _OPTIMIZERS),
         "learning_rate": value_at(fixed, "optimizer.params.lr") or value_at(fixed, "scheduler.params.warmup_max_lr"),
+        "adam_betas": value_at(fixed, "optimizer.params.betas"),
         "weight_decay": value_at(fixed, "optimizer.params.weight_decay"),
         "schedule": _named(fixed, "scheduler", _SCHEDULES),
         "warmup": value_at(fixed, "scheduler.params.warmup_num_steps"),
@@ -71,7 +72,7 @@ def judge(config: dict[str, object], settings: Settings) -> list[str]:
         bf16=settings.precision == "bf16",
         max_grad_norm=settings.max_grad_norm,
         learning_rate=settings.learning_rate,
-        betas=ADAM_BETAS,
+        betas=adam_betas(settings),
         epsilon=ADAM_EPSILON,
         weight_decay=settings.weight_decay,
         warmup_steps=settings.warmup,

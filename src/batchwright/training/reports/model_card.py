@@ -14,7 +14,10 @@ from batchwright.run.record import RunRecord
 from batchwright.tasks import describe, task_of
 from batchwright.training.reports.terminal import before_and_after
 
-_SETTINGS = ("batch_size", "learning_rate", "optimizer", "schedule", "warmup", "precision", "lora", "seed")
+_SETTINGS = (
+    "batch_size", "step_tokens", "learning_rate", "min_learning_rate", "optimizer", "schedule", "warmup", "decay",
+    "label_smoothing", "precision", "lora", "seed",
+)  # fmt: skip
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _USUAL_LIMIT = 512
 

@@ -24,7 +24,10 @@ def print_plan(
     out = console(stderr=True)
     print_summary(out, summary)
     epochs = settings.max_steps / math.ceil(summary.train.rows / settings.batch_size)
-    steps = f"{settings.max_steps:,}, with {counted(settings.batch_size, 'row')} in each"
+    size = counted(settings.batch_size, "row")
+    if settings.step_tokens:
+        size = f"{settings.step_tokens:,} tokens, or about {size},"
+    steps = f"{settings.max_steps:,}, with {size} in each"
     steps += f" ({epochs:.3g} {'epoch' if epochs == 1 else 'epochs'})"
     facts = {
         "Model": f"{source.name}, {budget.size.parameters:,} parameters, {_trained_part(source, budget, settings)}",
@@ -74,13 +77,16 @@ def rising_loss(record: RunRecord, steps: Sequence[Mapping[str, Any]]) -> list[s
 def _trained_part(source: "ModelSource", budget: "MemoryBudget", settings: "Settings") -> str:
     if not settings.lora:
         loaded = () if source.loaded is None else source.loaded.parameters()
-        frozen = sum(weight.numel() for weight in loaded if not weight.requires_grad) or budget.size.in_towers
+        frozen = sum(weight.numel() for weight in loaded if not weight.requires_grad) or budget.size.frozen
         return f"fine-tuning with {frozen:,} of them frozen" if frozen else "full fine-tuning"
-    is_dora = source.adapter.is_dora if source.adapter else (settings.lora_config or {}).get("use_dora")
+    more = settings.lora_config or {}
+    is_dora = source.adapter.is_dora if source.adapter else more.get("use_dora")
     chosen = {"alpha": settings.lora_alpha, "dropout": settings.lora_dropout}
     details = "".join(f", {name} {value:g}" for name, value in chosen.items() if value is not None)
     details += f", on {', '.join(settings.lora_targets)}" if settings.lora_targets else ""
     details += " over 4-bit weights" if settings.four_bit else ""
+    details += ", rank-stabilized" if more.get("use_rslora") else ""
+    details += f", with {', '.join(more['modules_to_save'])} in full" if more.get("modules_to_save") else ""
     return f"{'DoRA' if is_dora else 'LoRA'} of rank {settings.lora}{details}"
 
 
@@ -93,7 +99,9 @@ def _optimizer(settings: "Settings", *, has_head: bool) -> str:
     head = has_head and settings.head_learning_rate != settings.learning_rate
     rate = f"{settings.learning_rate:g}" + (f" ({settings.head_learning_rate:g} for a new head)" if head else "")
     warmup = f" after {settings.warmup:,} steps of warm-up" if settings.warmup else ""
-    return f"{settings.optimizer}, learning rate {rate}, {settings.schedule}{warmup}"
+    decay = f", falling in the last {settings.decay:,}" if settings.decay else ""
+    floor = f", down to {settings.min_learning_rate:g}" if settings.min_learning_rate else ""
+    return f"{settings.optimizer}, learning rate {rate}, {settings.schedule}{warmup}{decay}{floor}"
 
 
 def before_and_after(metrics: Mapping[str, object]) -> list[tuple[str, str, str]]:

@@ -1,0 +1,1 @@
+"""Config files: our own, and those of Axolotl and LLaMA-Factory."""
