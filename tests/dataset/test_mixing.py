@@ -52,8 +52,8 @@ def test_a_mixed_step_has_the_one_at_a_time_gradient(two, model, out):
 def test_each_source_has_its_own_eval_loss_and_the_run_reads_either_again(two, model, run_cli):
     for name, file in zip("ab", two, strict=True):
         Path(name).mkdir()
-        for split in ("train", "eval"):
-            Path(name, split).with_suffix(Path(file).suffix).write_bytes(Path(file).read_bytes())
+        for split, ending in (("train", b" then?"), ("eval", b"?")):
+            Path(name, split).with_suffix(Path(file).suffix).write_bytes(Path(file).read_bytes().replace(b"?", ending))
     options = ["--mix", "1,2", "--max-steps", 2, "--output-dir", "run", "--metric-rows", 20, "--max-target-length", 40]
     code, out, _ = run_cli("train", model("llama"), "a", "b", *options)
     record = json.loads(Path("run/batchwright.json").read_text())

@@ -31,7 +31,6 @@ from batchwright.family import Family
 from batchwright.heads import Head
 from batchwright.metrics import Metrics, Scorer
 from batchwright.model.files.source import ModelSource
-from batchwright.model.passes.loss import ModelWithLoss
 from batchwright.options import DataOptions
 from batchwright.recipe import Recipe
 from batchwright.shell import option
@@ -39,6 +38,8 @@ from batchwright.shell import option
 if TYPE_CHECKING:
     import pyarrow as pa  # `verify` runs where it is not installed
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from batchwright.model.passes.loss import ModelWithLoss
 
 Fields = dict[str, Any]
 """What `predict` adds to a row."""

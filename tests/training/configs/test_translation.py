@@ -54,6 +54,7 @@ def test_a_key_that_is_left_out_has_its_own_trainers_default():
 def test_a_step_holds_the_rows_of_all_devices_or_where_they_are_packed_their_tokens():
     keys = AXOLOTL | {"micro_batch_size": 2, "gradient_accumulation_steps": 4, "sequence_len": 100}
     assert translated(keys, processes=3)["batch_size"] == 24
+    assert translated(keys | {"context_parallel_size": 2}, processes=4)["batch_size"] == 16
     packed = translated(keys | {"sample_packing": True})
     assert packed["step_tokens"] == 800 and "batch_size" not in packed
     assert "step_tokens" not in translated(keys | {"sample_packing": True}, batch_size=5)
@@ -70,6 +71,8 @@ def test_a_step_holds_the_rows_of_all_devices_or_where_they_are_packed_their_tok
             {"min_learning_rate": 1e-4, "adam_betas": (0.9, 0.95)},
         ),
         (AXOLOTL | {"lora_r": 8, "lora_target_linear": True, "adapter": None}, {"lora": None, "lora_targets": None}),
+        (FACTORY | {"warmup_steps": 0, "warmup_ratio": 0.1}, {"warmup": 0.1}),
+        (AXOLOTL | {"warmup_steps": 0}, {"warmup": 0}),
         (AXOLOTL | {"rl": "orpo", "orpo_alpha": 0.2}, {"task": "prefer", "loss": "orpo", "beta": 0.2}),
         (
             AXOLOTL | {"adapter": "qlora", "load_in_4bit": True, "lora_r": 4, "lora_target_modules": ["q_proj"]},
@@ -91,7 +94,7 @@ def test_keys_become_their_options(keys, expected):
 @pytest.mark.parametrize(
     ("keys", "named"),
     [
-        (AXOLOTL | {"train_on_inputs": True, "qat": {"bits": 4}}, ["train_on_inputs", "qat"]),
+        (AXOLOTL | {"train_on_inputs": True, "s2_attention": True}, ["train_on_inputs", "s2_attention"]),
         (AXOLOTL | {"lerning_rate": 1, "shuffle_merged_datasets": False}, ["lerning_rate", "shuffle_merged_datasets"]),
         (AXOLOTL | {"micro_batch_size": "two", "optimizer": "lion"}, ["micro_batch_size", "optimizer"]),
         (AXOLOTL | {"datasets": [{"path": "a/b", "type": "jeopardy", "split": "train[:1%]"}]}, ["type", "split"]),

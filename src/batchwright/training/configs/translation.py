@@ -112,7 +112,8 @@ class Translation:
             options["adam_betas"] = betas
         if (epsilon := self.number("adam_epsilon", 1e-8)) != 1e-8:
             self.refuse("adam_epsilon", epsilon, "it is always 1e-8 here")
-        warmup = self.take("warmup_steps", self.take("warmup_ratio", usual_warmup))
+        share = self.take("warmup_ratio", 0 if "warmup_steps" in self.keys else usual_warmup)
+        warmup = self.take("warmup_steps") or share
         options["warmup"] = 0 if self.choose(schedule, "schedule", _SCHEDULES, usual_schedule) == "constant" else warmup
         self._take_precision()
         self._take_intervals()
