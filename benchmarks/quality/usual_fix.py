@@ -20,10 +20,10 @@ from unittest import mock
 import execution_accuracy
 
 import batchwright
-from batchwright.dataset.store import ExampleStore
 from batchwright.example import IGNORE
 from batchwright.model.files.source import ModelSource
 from batchwright.run.folder import RunFolder
+from batchwright.tasks.base import Task
 
 
 def mask_the_end(examples, tokenizer):
@@ -50,9 +50,9 @@ JOBS = {
 def train(options, folder, *, spoiled):
     model, columns, spoil = JOBS[options.job]
     model = options.model or model
-    read = ExampleStore.examples
+    of_a_step = Task.examples
     tokenizer = ModelSource.open(model).tokenizer
-    spoiling = mock.patch.object(ExampleStore, "examples", lambda store, rows: spoil(read(store, rows), tokenizer))
+    spoiling = mock.patch.object(Task, "examples", lambda *arguments: spoil(of_a_step(*arguments), tokenizer))
     with spoiling if spoiled else nullcontext():
         data = options.data / "train.jsonl"
         batchwright.train(model, data, output_dir=folder, max_steps=options.steps, eval_fraction=0, **columns)
