@@ -10,12 +10,12 @@ from batchwright.training.configs.translation import Translation, listed
 
 MODEL_KEY = "base_model"
 _UNUSED = (
-    "model_type", "tokenizer_type", "tokenizer_use_fast", "strict", "debug", "dataset_prepared_path",
-    "dataset_*proc*", "hf_use_auth_token", "pad_to_sequence_len", "eval_sample_packing", "eval_batch_size",
-    "evals_per_epoch", "saves_per_epoch", "save_first_step", "loss_watchdog_*", "attn_implementation", "flash_attention",
-    "flash_attn_*", "flex_attn_*", "liger_*", "cut_cross_entropy", "*_kernel", "use_kernels", "use_scattermoe",
-    "use_sonicmoe", "experts_implementation", "activation_offloading", "experimental_skip_move_to_device",
-    "dp_*_size", "expert_parallel_size", "lora_fan_in_fan_out", "eot_tokens", "use_tensorboard", "use_mlflow", "use_comet",
+    "model_type", "tokenizer_type", "tokenizer_use_fast", "strict", "debug", "dataset_prepared_path", "dataset_*proc*",
+    "hf_use_auth_token", "pad_to_sequence_len", "eval_sample_packing", "eval_batch_size", "evals_per_epoch",
+    "saves_per_epoch", "save_first_step", "loss_watchdog_*", "attn_implementation", "flash_attention", "flash_attn_*",
+    "flex_attn_*", "liger_*", "cut_cross_entropy", "*_kernel", "use_kernels", "use_scattermoe", "use_sonicmoe",
+    "experts_implementation", "activation_offloading", "experimental_skip_move_to_device", "dp_*_size",
+    "expert_parallel_size", "lora_fan_in_fan_out", "eot_tokens", "use_tensorboard", "use_mlflow", "use_comet",
     "device_map", "tiled_mlp*", "sdp_attention", "xformers_attention", "eager_attention", "flex_attention",
 )  # fmt: skip
 _FASTER_KERNELS = re.compile(r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels|swanlab)\..*")
