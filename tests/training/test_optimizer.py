@@ -32,6 +32,7 @@ def in_8_bits(weights):
     [
         ({"adam_betas": "0.5,0.6"}, partial(adamw, betas=(0.5, 0.6)), partial(adamw, betas=(0.5, 0.6))),
         ({"optimizer": "muon"}, muon, adamw),
+        ({"optimizer": "muon", "precision": "bf16"}, muon, adamw),
         ({"optimizer": "adamw-8bit", "adam_betas": "0.5,0.6"}, in_8_bits, partial(adamw, betas=(0.5, 0.6))),
     ],
 )
@@ -50,6 +51,8 @@ def test_the_updates_are_those_of_the_libraries_for_the_runs_gradients(
     plain = transformers.AutoModelForCausalLM.from_pretrained(base)
     matrices = [weight for weight in plain.model.layers.parameters() if weight.ndim == 2]
     optimizers = for_matrices(matrices), for_the_rest(list(set(plain.parameters()) - set(matrices)))
+    if "precision" not in options:
+        monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     for gradients in steps:
         for weight, gradient in zip(plain.parameters(), gradients, strict=True):
             weight.grad = gradient

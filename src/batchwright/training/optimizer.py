@@ -1,13 +1,15 @@
 """The optimizer, its learning rate at each step, and the loss scale for fp16."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from batchwright.errors import require
 from batchwright.model.anatomy import without_adapter
@@ -71,7 +73,10 @@ def build_optimizer(
     for name, weight in weights.items():
         is_taken = name in in_blocks and (settings.optimizer != "muon" or weight.ndim == 2)
         shares.setdefault(settings.optimizer if is_taken else "adamw", []).append(name)
-    return _Joined([_optimizer(kind, groups(names), settings) for kind, names in shares.items()])
+    parts = [_optimizer(kind, groups(names), settings) for kind, names in shares.items()]
+    return _Joined(
+        parts, _WithoutBf16 if settings.optimizer == "muon" and settings.precision != "bf16" else nullcontext
+    )
 
 
 def _optimizer(kind: OptimizerName, groups: list[dict[str, Any]], settings: Settings) -> Optimizer:
@@ -94,18 +99,35 @@ def _optimizer(kind: OptimizerName, groups: list[dict[str, Any]], settings: Sett
             return torch.optim.AdamW(groups, betas=adam_betas(settings), eps=ADAM_EPSILON, fused=True)
 
 
+class _WithoutBf16(TorchFunctionMode):
+    """torch's Muon always orthogonalizes in bf16, which is sixty times slower on a processor that lacks it."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., object],
+        _: object,
+        args: Sequence[object] = (),
+        kwargs: Mapping[str, object] | None = None,
+    ) -> object:
+        if function is torch.Tensor.bfloat16:
+            function = torch.Tensor.clone
+        return function(*args, **kwargs or {})
+
+
 class _Joined(Optimizer):
     """Optimizers of different weights, as one. They keep their groups and their state in this one's."""
 
-    def __init__(self, parts: Sequence[Optimizer]) -> None:
+    def __init__(self, parts: Sequence[Optimizer], around_a_step: Callable[[], AbstractContextManager[object]]) -> None:
         super().__init__([group for part in parts for group in part.param_groups], {})
         self._parts = parts
+        self._around_a_step = around_a_step
         for part in parts:
             part.state = self.state
 
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        for part in self._parts:
-            part.step()
+        with self._around_a_step():
+            for part in self._parts:
+                part.step()
 
 
 def rate_factor(step: int, settings: Settings) -> float:
