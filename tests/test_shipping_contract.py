@@ -48,18 +48,18 @@ FOR_EACH_TASK = [case for key in TASKS for case in covering_array({key: switches
 
 
 KNOWN_FAULTS = {
-    "llama.cpp stops at any <|im_end|>, where a run on plain text goes on; the export says that it is not verified": (
-        "causal-text-several-converted",
+    (("causal", "text"), ("several", "converted")): (
+        "llama.cpp stops at any <|im_end|>, where a run on plain text goes on; the export says that it is not verified"
     ),
 }
+OTHERS = [case for case in (*FOR_EACH_TASK, *KNOWN_FAULTS) if case not in USUAL]
 
 
 def as_parameter(case, *marks):
     (objective, task), switches = case
     name = "-".join(dict.fromkeys([objective, task, *switches]))
-    for reason, names in KNOWN_FAULTS.items():
-        if name in names:
-            marks = (*marks, pytest.mark.xfail(raises=AssertionError, strict=True, reason=reason))
+    if reason := KNOWN_FAULTS.get(((objective, task), tuple(switches))):
+        marks = (*marks, pytest.mark.xfail(raises=AssertionError, strict=True, reason=reason))
     return pytest.param(*case, marks=marks, id=name)
 
 
@@ -96,7 +96,7 @@ def bases(tmp_path_factory):
     ("key", "switches"),
     [
         *map(as_parameter, USUAL),
-        *(as_parameter(case, pytest.mark.slow, pytest.mark.exhaustive) for case in FOR_EACH_TASK if case not in USUAL),
+        *(as_parameter(case, pytest.mark.slow, pytest.mark.exhaustive) for case in OTHERS),
     ],
 )
 def test_what_was_measured_is_what_is_shipped(key, switches, bases, tmp_path, monkeypatch):
