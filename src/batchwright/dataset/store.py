@@ -356,12 +356,10 @@ class ExampleStore:
         return " ".join(sides.take(self._example_lines()).drop_null().to_pylist())
 
     def supervised_by_row(self) -> np.ndarray:
-        return np.add.reduceat(self.supervised(), np.cumsum(self._counts) - self._counts)
+        return self._summed_by_row(self.supervised())
 
     def tokens_by_row(self) -> np.ndarray:
-        """For seq2seq, a source and its target together."""
-        tokens = self.lengths() + (self.supervised() if self.task.head.has_decoder else 0)
-        return np.add.reduceat(tokens, np.cumsum(self._counts) - self._counts)
+        return self._summed_by_row(self._example_tokens())
 
     @property
     def longest(self) -> int:
@@ -373,9 +371,7 @@ class ExampleStore:
 
     @property
     def tokens(self) -> int:
-        """For seq2seq, sources and targets together."""
-        targets = self.supervised().sum() if self.task.head.has_decoder else 0
-        return int(self.lengths().sum() + targets)
+        return int(self._example_tokens().sum())
 
     def label_ids(self) -> tuple[np.ndarray, np.ndarray]:
         """Which row has which label, as two arrays, ordered by row and without repeats."""
@@ -418,6 +414,14 @@ class ExampleStore:
         # Given no fingerprint, datasets would copy and hash the whole table.
         dataset = datasets.Dataset(table, info=about, fingerprint=_short_hash(self.paths))
         return dataset if self.selection is None else dataset.select(self._example_lines())
+
+    def _example_tokens(self) -> np.ndarray:
+        """For seq2seq, a source and its target together."""
+        tokens: np.ndarray = self.lengths() + (self.supervised() if self.task.head.has_decoder else 0)
+        return tokens
+
+    def _summed_by_row(self, by_example: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(by_example, np.cumsum(self._counts) - self._counts)
 
     def _example_lines(self) -> np.ndarray:
         before = np.cumsum(self._counts) - self._counts
