@@ -254,10 +254,18 @@ def compiler_settings(most_variants: int) -> AbstractContextManager[object]:
 
 
 def repeatable_kernels() -> dict[str, Any]:
-    """Inductor's options under which no choice that changes a result's last bits is made by timing."""
+    """Inductor's options under which no choice that changes a result's last bits is made by timing.
+
+    Nor by the number of tokens, as that of mixed-order reductions is, which would compile anew past each threshold.
+    """
     from torch._inductor import list_options
 
-    wanted = {"deterministic": True, "dynamic_scale_rblock": False, "shape_padding": False}
+    wanted = {
+        "deterministic": True,
+        "dynamic_scale_rblock": False,
+        "shape_padding": False,
+        "triton.mix_order_reduction": False,
+    }
     return {name: value for name, value in wanted.items() if name in list_options()}
 
 

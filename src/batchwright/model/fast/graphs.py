@@ -67,15 +67,21 @@ class CudaRecorder:
             torch.cuda.set_sync_debug_mode(before)
 
     def new_pool(self) -> object:
+        torch.cuda.empty_cache()  # a pool cannot draw on what the allocator keeps for others
         return torch.cuda.graph_pool_handle()
 
     def record(self, work: Callable[[], None], pool: Any) -> Replay:
+        """Not through `torch.cuda.graph`, which waits for the card and empties its caches for every recording."""
         graph = torch.cuda.CUDAGraph()
         collects = gc.isenabled()
         gc.disable()  # freeing an old graph is not allowed during a recording
         try:
-            with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
-                work()
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
         finally:
             if collects:
                 gc.enable()
@@ -145,12 +151,14 @@ class Graphs:
     def clear(self) -> None:
         self._recordings: dict[Hashable, _Recording] = {}
         self._buffers: dict[Hashable, Tensor] = {}
-        self._pool = self._recorder.new_pool()
+        self._pool: object = None
 
     def _record(self, call: "_FixedCall", mode: Hashable) -> _Recording:
         if mode not in self._warm:
             self._warm_up(call)
             self._warm.add(mode)
+        if self._pool is None:
+            self._pool = self._recorder.new_pool()
         forward = self._recorder.record(call.forward, self._pool)
         backward = self._recorder.record(call.backward, self._pool) if call.has_backward else None
         return _Recording(call.inputs, call.output, forward, call.grad_output, call.grad_inputs, backward)
