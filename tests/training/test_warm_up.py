@@ -1,6 +1,8 @@
 """`train` in the faster ways, with stand-ins for a card's kernels and graphs."""
 
-from itertools import pairwise
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from itertools import count, pairwise
 from unittest import mock
 
 import pytest
@@ -9,6 +11,7 @@ import torch
 from batchwright.model.fast import graphs
 from batchwright.training.engines.base import Engine
 from batchwright.training.group_steps import GroupStepRunner
+from batchwright.training.optimizer import LossScale
 from batchwright.training.step_runner import StepRunner
 from support import coupled, oracle, tiny, training
 from support.cards import an_h100, train_on_an_h100
@@ -108,6 +111,79 @@ def test_a_step_that_overflows_changes_no_weight_and_is_made_again(model, data, 
             training.train(model("llama"), data("llama"), tmp_path / "redone", **options)
     steady, redone = (sum(training.steps(tmp_path / name, "loss", "grad_norm"), ()) for name in ("steady", "redone"))
     assert spoiled and redone == pytest.approx(steady, rel=2e-3)
+
+
+AHEAD = {"max_steps": 6, "batch_size": 4, "micro_batch_tokens": 70, "eval_fraction": 0, "learning_rate": 1e-2}
+
+
+def train_both_ways(base, rows, folder, trouble=nullcontext, **options):
+    """Whether a run that queues each step's passes ahead ends as one that does not, and the order of its work."""
+    order, queue = [], StepRunner._queue
+    options = AHEAD | {"callbacks": [lambda line: order.append(-line["step"])]} | options
+    with an_h100(graphs=True):
+        with mock.patch.object(StepRunner, "can_queue_ahead", False), trouble():
+            training.train(base, rows, folder / "in turn", **options)
+        order.clear()
+        noted = mock.patch.object(StepRunner, "_queue", lambda *given: order.append(given[1]) or queue(*given))
+        with noted, trouble():
+            training.train(base, rows, folder / "ahead", **options)
+    found, expected = (training.steps(folder / name, "loss", "grad_norm") for name in ("ahead", "in turn"))
+    assert found == expected and training.same_weights(folder / "ahead", folder / "in turn")
+    return order
+
+
+def test_passes_are_queued_before_the_last_step_is_read_and_nothing_comes_out_otherwise(model, data, tmp_path):
+    options = {"eval_data": data("bert", seed=1), "eval_every": 2, "select_by": "accuracy", "metric_rows": 12}
+    order = train_both_ways(model("bert", **DROPOUT), data("bert"), tmp_path, **options)
+    assert order[:7] == [1, 2, -1, 3, -2, 4, -3]
+
+
+def test_passes_that_were_queued_for_a_step_that_never_comes_change_nothing(model, data, tmp_path):
+    ends_early = [lambda line: line["step"] == 2]
+    assert train_both_ways(model("llama"), data("llama"), tmp_path, callbacks=ends_early) == [1, 2, 3]
+
+
+@contextmanager
+def on_call(owner, name, number, then):
+    plain, calls = getattr(owner, name), count(1)
+
+    def changed(own, *arguments, **options):
+        result = plain(own, *arguments, **options)
+        if next(calls) == number:
+            then(own, result)
+        return result
+
+    with mock.patch.object(owner, name, changed):
+        yield
+
+
+@pytest.mark.parametrize(
+    ("trouble", "again"),
+    [
+        (partial(on_call, StepRunner, "_queue", 2, lambda own, _: own.engine.gradients()[0].fill_(torch.inf)), 2),
+        (partial(on_call, LossScale, "note_success", 2, lambda own, _: setattr(own, "value", own.value / 4)), 3),
+    ],
+    ids=["an overflow", "another loss scale"],
+)
+def test_passes_that_were_queued_on_false_grounds_are_made_again(model, data, tmp_path, trouble, again):
+    assert train_both_ways(model("llama"), data("llama"), tmp_path, trouble, precision="fp16").count(again) == 2
+
+
+def test_a_failure_in_passes_that_are_queued_ahead_costs_no_step(model, data, tmp_path):
+    def fail(runner, _):
+        if runner.can_queue_ahead:
+            raise torch.OutOfMemoryError
+
+    trouble = partial(on_call, StepRunner, "_backward", 3, fail)
+    assert train_both_ways(model("llama"), data("llama"), tmp_path, trouble)[:6] == [1, 2, -1, 3, -2, 3]
+
+
+def test_a_callback_that_can_reach_the_model_sees_no_gradient_of_the_next_step(data, out):
+    loaded, norms = tiny.model("llama"), []
+    callbacks = [lambda _: norms.append(float(loaded.lm_head.weight.grad.norm()))]
+    with an_h100(graphs=True) as recorder:
+        training.train(loaded, data("llama"), out, tokenizer=tiny.tokenizer("llama"), callbacks=callbacks, **AHEAD)
+    assert recorder.replayed and norms == [0] * 6
 
 
 def halves_a_gradient(graph, _inputs):

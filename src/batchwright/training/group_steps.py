@@ -40,6 +40,11 @@ class GroupStepRunner(StepRunner):
     def can_compile(self) -> bool:
         return super().can_compile and (self._values_need_gradients or not self._has_dropout)
 
+    @property
+    def can_queue_ahead(self) -> bool:
+        """A step's figures are read from its own passes."""
+        return False
+
     @cached_property
     def _has_dropout(self) -> bool:
         return bool(dropout_rates(self.engine.module))

@@ -124,6 +124,8 @@ class Run:
     rewards: Rewards | None = None
     sample: Sample | None = None
     """With --select-by: what each evaluation may have to predict."""
+    is_exposed: bool = False
+    """Whether the user's code can reach the model between two steps, as a callback can reach a loaded one."""
 
     @property
     def recipe(self) -> Recipe:

@@ -100,6 +100,7 @@ def run_training(
             deepspeed_config=request.deepspeed_config,
             reference=reference,
             teacher=teacher,
+            is_exposed=bool(callbacks) and source.loaded is not None,
             rewards=rewards
             and rewards.of_columns(
                 name for each in dataset.sources if each.tables for name in each.tables.main.columns

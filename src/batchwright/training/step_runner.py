@@ -2,8 +2,11 @@
 
 Every rank reads the step's examples, so each knows the number of supervised items without asking. It lays out its own
 share, and weighs every micro-batch's summed loss by ranks / items, because engines average over ranks. A rank with
-too few micro-batches makes up the number with fillers of weight 0. The host reads a step's figures
-once it has queued the update. Before that, while a GPU works through its queue, the host lays out the next step.
+too few micro-batches makes up the number with fillers of weight 0.
+
+The host reads a step's figures once it has queued the update. Before that, while a GPU works through its queue, the
+host lays out the next step. With graphs it queues that step's passes too, so that the card never waits. They change no
+weight, so the run may still be evaluated, saved or stopped.
 """
 
 import hashlib
@@ -54,6 +57,16 @@ class Share:
     parts_no_row: bool = False
 
 
+@dataclass(frozen=True)
+class _QueuedPasses:
+    """Those of one step. Its gradient is whole once the device is through with them."""
+
+    step: int
+    scale: float
+    losses: HostCopy
+    computed_tokens: int
+
+
 @dataclass
 class StepRunner:
     engine: Engine
@@ -71,6 +84,7 @@ class StepRunner:
         self.ranks = self.engine.ranks
         self.data = self.engine.run.dataset
         self._laid_out: dict[int, Share] = {}
+        self._ahead: _QueuedPasses | None = None
 
     @property
     def settings(self) -> Settings:
@@ -102,6 +116,13 @@ class StepRunner:
         The number of an MLP's tiles varies.
         """
         return self.settings.engine != "deepspeed" and not self.settings.tiled_mlp
+
+    @property
+    def can_queue_ahead(self) -> bool:
+        """Whether a step's passes may begin before the last one's figures are read. Media need that time to load."""
+        module = self.engine.module
+        is_replayed = module.acceleration is not None and module.acceleration.recorder is not None
+        return is_replayed and self.engine.updates_on_the_device and not (module.media or self.engine.run.is_exposed)
 
     @cached_property
     def _blocks(self) -> int:
@@ -184,14 +205,39 @@ class StepRunner:
 
     def _attempt(self, step: int, work: Share, factor: float, steps: StepSource) -> tuple[float, float, int]:
         items = max(1, self._items(work.examples))
-        scale = self.scale.value if self.scale else 1.0
-        losses, computed = self._with_fallbacks(
-            lambda share: self._backward(step, share, self.ranks.count / items, scale), work
+        passes = self._queued_ahead(step) or self._with_fallbacks(partial(self._queue, step), work)
+        norm = self.engine.update(factor, passes.scale, partial(self._work_ahead, step + 1, steps))
+        loss, computed = self.ranks.sum([sum(passes.losses.read().tolist()), passes.computed_tokens])
+        return loss / items, norm, int(computed)
+
+    @property
+    def _loss_scale(self) -> float:
+        return self.scale.value if self.scale else 1.0
+
+    def _queue(self, step: int, work: Share) -> _QueuedPasses:
+        weight = self.ranks.count / max(1, self._items(work.examples))
+        losses, computed = self._backward(step, work, weight, self._loss_scale)
+        return _QueuedPasses(
+            step, self._loss_scale, HostCopy(torch.stack(losses) if losses else torch.zeros(0)), computed
         )
-        own_losses = HostCopy(torch.stack(losses) if losses else torch.zeros(0))
-        norm = self.engine.update(factor, scale, partial(self._lay_out_ahead, step + 1, steps))
-        loss, all_computed = self.ranks.sum([sum(own_losses.read().tolist()), computed])
-        return loss / items, norm, int(all_computed)
+
+    def _queued_ahead(self, step: int) -> _QueuedPasses | None:
+        """They are void where the step before them must be made again, or fp16's loss scale has changed since."""
+        passes = self._ahead
+        self._ahead = None
+        if passes and (passes.step, passes.scale) != (step, self._loss_scale):
+            self.engine.clear_gradients()
+            return None
+        return passes
+
+    def _work_ahead(self, step: int, steps: StepSource) -> None:
+        self._lay_out_ahead(step, steps)
+        work = self._laid_out.get(step)
+        if work and work.max_tokens == self.max_tokens and self.can_queue_ahead:
+            try:
+                self._ahead = self._queue(step, work)
+            except Exception:  # that step meets it again, with its fallbacks, once this one is whole
+                self.engine.clear_gradients()
 
     def _lay_out_ahead(self, step: int, steps: StepSource) -> None:
         works_ahead = self.engine.backend.is_asynchronous and not self.engine.run.task.asks_the_model
@@ -304,6 +350,7 @@ class StepRunner:
                 if not goes_on:
                     raise
             # Outside the handler, where the traceback no longer holds the failed pass's tensors.
+            self._ahead = None
             self.engine.clear_gradients()
             module.drop_graphs()
             release_memory(self.engine.device.type)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from batchwright.model import upstream
 from batchwright.model.anatomy import blocks, compute_dtype, recurrent_layers
+from batchwright.model.fast.adapters import fused_forwards
 from batchwright.model.fast.backend import Backend, StackScope
 from batchwright.model.fast.compiled_blocks import CompiledBlocks, plain_forward
 from batchwright.model.fast.compiler import Compiler
@@ -98,6 +99,7 @@ class AcceleratedStack:
         self._core = core
         self._blocks = list(dict.fromkeys(blocks(core)))
         self._switches = [module for module in core.modules() if hasattr(module, "gradient_checkpointing")]
+        self._adapters = fused_forwards(self._blocks)
         self._compiled = acceleration.compiler and CompiledBlocks(acceleration.compiler)
         self._habits: dict[Hashable, _Habits] = {}
         self._output_type: Callable[..., Any] = dict
@@ -172,6 +174,8 @@ class AcceleratedStack:
         for block in self._blocks:
             is_checkpointed = block.training and bool(getattr(block, "gradient_checkpointing", False))
             patches.set(block, "forward", partial(self._run_block, block, is_checkpointed, draws))
+        for layer, fused in self._adapters:
+            patches.set(layer, "forward", fused)
         for module in self._switches:
             patches.set(module, "gradient_checkpointing", False)  # it happens outside the compiled block
         if self.acceleration.compiles:

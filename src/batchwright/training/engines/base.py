@@ -117,13 +117,19 @@ class Engine:
         finally:
             self._copies.clear()
 
+    @property
+    def updates_on_the_device(self) -> bool:
+        """Whether an update is queued without a word from the host."""
+        is_fused = isinstance(self.optimizer, torch.optim.AdamW)
+        return self.backend.device == "cuda" and is_fused and self.holds_weights_whole
+
     def update(self, rate_factor: float, scale: float, meanwhile: Callable[[], None] = lambda: None) -> float:
         """Clip, step and clear the gradients; give their norm. Where that is not finite, no weight changes.
 
         `meanwhile` is called before the host first waits for the device.
         """
         self._set_rates(rate_factor)
-        if self.backend.device == "cuda" and isinstance(self.optimizer, torch.optim.AdamW) and self.holds_weights_whole:
+        if self.updates_on_the_device:
             return self._update_on_the_device(scale, meanwhile)
         meanwhile()
         gradients = self.gradients()
