@@ -100,12 +100,14 @@ def test_lora_with_trained_tokens_and_checkpointing_is_exact(model_type, compile
 
 
 @pytest.mark.parametrize(
-    ("model_type", "graphs"), [("gemma3_text", 3), ("bert", 1), pytest.param("t5", 5, marks=EXHAUSTIVE)]
+    ("model_type", "lora", "graphs"),
+    [("gemma3_text", False, 3), ("bert", False, 1), ("qwen2", True, 2), pytest.param("t5", False, 5, marks=EXHAUSTIVE)],
 )
-def test_each_kind_of_block_and_the_head_compile_once_for_all_layers_and_sizes(model_type, graphs):
+def test_each_kind_of_block_and_the_head_compile_once_for_all_layers_and_sizes(model_type, lora, graphs):
     objective = ARCHITECTURES[model_type][0]
     deeper = {"gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2}, "t5": {"num_layers": 4}}
     model = build(model_type, **({} if model_type == "t5" else {"num_hidden_layers": 4}), **deeper.get(model_type, {}))
+    model = adapted(model, objective) if lora else model
     steps = steps_with_their_gradients(model, objective, count=3)
     with an_h100(), counting() as (compiler, compiled):
         assert_exact(*accelerated(model, objective, compiler=compiler), steps, budgets=(4096, 70, 1))

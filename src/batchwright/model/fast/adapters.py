@@ -9,7 +9,7 @@ Shapes: T tokens, I inputs, O outputs, R the rank.
 
 import sys
 from collections.abc import Callable, Sequence
-from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
@@ -22,13 +22,13 @@ _OPERATOR = "batchwright::two_products"
 
 
 def fused_forwards(blocks: Sequence[nn.Module]) -> list[tuple[nn.Module, Callable[..., Tensor]]]:
-    """Each plain LoRA layer, with a forward for it. They are made once, so that all blocks stay one program."""
+    """Each plain LoRA layer, with a forward for it. The compiler would tell each layer's `partial` from the next."""
     if "peft" not in sys.modules:  # then there is none, and importing it is slow
         return []
     from peft.tuners.lora import Linear
 
     layers = (layer for block in blocks for layer in block.modules() if type(layer) is Linear)
-    return [(layer, partial(_forward, layer, next(iter(layer.lora_A)))) for layer in layers if _is_plain(layer)]
+    return [(layer, MethodType(_forward, layer)) for layer in layers if _is_plain(layer)]
 
 
 def _is_plain(layer: Any) -> bool:
@@ -42,10 +42,11 @@ def _is_plain(layer: Any) -> bool:
     )
 
 
-def _forward(layer: Any, adapter: str, inputs: Tensor) -> Tensor:
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    adapter, *others = layer.lora_A.keys()
     frozen = layer.base_layer
     dtype = compute_dtype(frozen.weight)
-    is_on = layer.active_adapters == [adapter] and not (layer.disable_adapters or layer.merged)
+    is_on = layer.active_adapters == [adapter] and not (others or layer.disable_adapters or layer.merged)
     is_frozen = not (frozen.weight.requires_grad or (frozen.bias is not None and frozen.bias.requires_grad))
     output: Tensor
     if is_on and is_frozen and compute_dtype(layer.lora_A[adapter].weight) == dtype:
