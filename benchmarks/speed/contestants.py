@@ -77,7 +77,7 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
         "report_to": "none",
     }
     if job["objective"] == "prefer":
-        return _preference_trainer(job, model, arguments)
+        return preference_trainer(job, model, arguments)
     examples = datasets.Dataset.from_list(job["examples"])
     if setting in ("trainer", "speed_up") or job["objective"] != "causal":
         model = batchwright.speed_up(model) if setting == "speed_up" else model
@@ -90,7 +90,7 @@ def _trainer(job: dict[str, Any], scratch: Path, setting: str) -> Any:
     return trl.SFTTrainer(model, config, train_dataset=examples, processing_class=tokenizer)
 
 
-def _preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, Any]) -> Any:
+def preference_trainer(job: dict[str, Any], model: Any, arguments: dict[str, Any]) -> Any:
     """It runs its reference inside each step. It cannot group by length, so `grouped` only takes quarters of a step."""
     import datasets
     import trl

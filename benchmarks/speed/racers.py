@@ -1,4 +1,4 @@
-"""One run of the race in this process: `python racers.py JOB.json RACER RUN_LENGTH`. Writes its result beside the job.
+"""One racer in this process: `python racers.py JOB.json RACER RUN_LENGTH [whole]`. Writes its result beside the job.
 
 batchwright  `train` with its defaults, planned for a run of RUN_LENGTH steps and ended after the timed ones
 stock        TRL's SFTTrainer, or Trainer: bf16, fused AdamW, padded, with no gradient checkpointing
@@ -10,6 +10,7 @@ speed_up     `stock`, on a model that went through `batchwright.speed_up`
 import json
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -21,67 +22,80 @@ Job = dict[str, Any]
 
 
 class Stopwatch:
-    """It waits for the card only at the two ends, so that no racer is kept from working ahead."""
+    """It times from one update's end to another's by the card's own clock, so that a racer may work ahead."""
 
     def __init__(self, job: Job) -> None:
-        self._job = job
-        self._began = time.perf_counter()
-        self._times: list[float] = []
+        from torch.optim.optimizer import register_optimizer_step_post_hook
 
-    def after_step(self, step: int) -> bool:
-        """Whether that was the last."""
+        self._job = job
+        self._ends: list[Any] = []
+        self._hook = register_optimizer_step_post_hook(self._after_update)
+
+    def _after_update(self, *_: object) -> None:
         import torch
 
+        self._latest: Any = time.perf_counter()
+        if torch.cuda.is_available():
+            self._latest = torch.cuda.Event(enable_timing=True)
+            self._latest.record()
+
+    def after_step(self, step: int) -> bool:
+        """Whether that was the last of the timed ones."""
         if step in (WARM_UP, self._job["steps"]):
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-            self._times.append(time.perf_counter())
+            self._ends.append(self._latest)
         return bool(step == self._job["steps"])
 
     def result(self) -> dict[str, float]:
         import torch
 
-        start, end = self._times
-        timed = self._job["examples"][WARM_UP * self._job["batch_size"] :]
+        self._hook.remove()
+        start, end = self._ends
+        if torch.cuda.is_available():
+            end.synchronize()
+        seconds = start.elapsed_time(end) / 1000 if torch.cuda.is_available() else end - start
+        examples = self._job["examples"]
+        timed = examples[WARM_UP * len(examples) // self._job["steps"] :]
         tokens = sum(len(example["input_ids"]) for example in timed)
         if self._job["objective"] == "seq2seq":
             tokens += sum(len(example["labels"]) for example in timed)
         return {
-            "tokens_per_second": tokens / (end - start),
-            "warm_seconds": start - self._began,
+            "tokens_per_second": tokens / seconds,
             # A graph's memory counts as allocated only while it is recorded.
             "peak_bytes": torch.cuda.max_memory_reserved() if torch.cuda.is_available() else 0,
         }
 
 
 def race(job: Job, racer: str, run_length: int, output: Path) -> dict[str, float]:
+    if racer == "unsloth":
+        _import_unsloth()
     watch = Stopwatch(job)
     if racer == "batchwright":
-        _ours(job, watch, max(run_length, job["steps"]), output)
+        ends = [lambda line: watch.after_step(line["step"])]
+        _ours(job, job["rows"], output, max_steps=max(run_length, job["steps"]), eval_fraction=0, callbacks=ends)
     else:
-        _peer(job, racer, watch, output)
+        _peer(job, racer, job["steps"], watch.after_step, output)
     return watch.result()
 
 
-def _ours(job: Job, watch: Stopwatch, run_length: int, output: Path) -> None:
-    import batchwright
-
-    batchwright.train(
-        job["model"],
-        job["rows"],
-        output_dir=output,
-        batch_size=job["batch_size"],
-        max_steps=run_length,
-        lora=job["lora"],
-        eval_fraction=0,
-        callbacks=[lambda line: watch.after_step(line["step"])],
-        **job["options"],
-    )
-
-
-def _peer(job: Job, racer: str, watch: Stopwatch, output: Path) -> None:
+def whole_run(job: Job, racer: str, steps: int, output: Path) -> dict[str, float]:
+    """batchwright takes the whole file with its defaults, evaluations included. A peer takes as many `steps`."""
     if racer == "unsloth":
         _import_unsloth()
+    if racer == "batchwright":
+        steps = _ours(job, job["file"], output).metrics["steps"]
+    else:
+        _peer(job, racer, steps, bool, output)
+    return {"steps": steps, "saved_at": max(file.stat().st_mtime for file in output.glob("*.safetensors"))}
+
+
+def _ours(job: Job, data: str, output: Path, **options: Any) -> Any:
+    import batchwright
+
+    options |= job["options"] | {"batch_size": job["batch_size"], "lora": job["lora"]}
+    return batchwright.train(job["model"], data, output_dir=output, **options)
+
+
+def _peer(job: Job, racer: str, steps: int, after_step: Callable[[int], object], output: Path) -> None:
     import datasets
     import torch
     import transformers
@@ -90,13 +104,13 @@ def _peer(job: Job, racer: str, watch: Stopwatch, output: Path) -> None:
 
     class Callback(transformers.TrainerCallback):
         def on_step_end(self, _arguments: Any, state: Any, *_: Any, **__: Any) -> None:
-            watch.after_step(state.global_step)
+            after_step(state.global_step)
 
     torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new shape
     rows = job["peer_rows"] or job["batch_size"]
     arguments = {
         "output_dir": output,
-        "max_steps": job["steps"],
+        "max_steps": steps,
         "per_device_train_batch_size": rows,
         "gradient_accumulation_steps": job["batch_size"] // rows,
         "train_sampling_strategy": "sequential",
@@ -112,7 +126,11 @@ def _peer(job: Job, racer: str, watch: Stopwatch, output: Path) -> None:
     model = _unsloth_model(job) if racer == "unsloth" else _model(job, racer)
     if racer == "speed_up":
         batchwright.speed_up(model)
-    if job["objective"] == "causal":
+    if job["objective"] == "prefer":
+        from contestants import preference_trainer
+
+        trainer = preference_trainer(job | {"attention": None}, model, arguments)
+    elif job["objective"] == "causal":
         import trl
 
         is_padded = racer not in CAUSAL_ONLY
@@ -189,5 +207,6 @@ def _unsloth_model(job: Job) -> Any:
 
 if __name__ == "__main__":
     job_file = Path(sys.argv[1])
-    figures = race(json.loads(job_file.read_bytes()), sys.argv[2], int(sys.argv[3]), job_file.with_name(sys.argv[2]))
+    run = whole_run if sys.argv[4:] == ["whole"] else race
+    figures = run(json.loads(job_file.read_bytes()), sys.argv[2], int(sys.argv[3]), job_file.with_name(sys.argv[2]))
     job_file.with_name("result.json").write_text(json.dumps(figures), encoding="utf-8")

@@ -69,7 +69,12 @@ def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str,
     job = {
         name: getattr(workload, name) for name in ("batch_size", "steps", "objective", "options", "lora", "peer_rows")
     }
-    job |= {"model": model, "rows": str(rows), "examples": examples}
+    job |= {
+        "model": model,
+        "rows": str(rows),
+        "file": data and workload.file and str(data / workload.file),
+        "examples": examples,
+    }
     job["tokens"] = targets + sum(len(example["input_ids"]) for example in examples)
     (scratch / "job.json").write_text(json.dumps(job), encoding="utf-8")
     return job

@@ -98,6 +98,43 @@ GPU_WORKLOADS = {
 }
 """Their `steps` are the timed ones."""
 
+_GEMMA_3_1B = {
+    "model_type": "gemma3_text",
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+}
+_EXPERTS = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 1024,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "moe_intermediate_size": 512,
+    "num_experts": 32,
+    "num_experts_per_tok": 4,
+    "tie_word_embeddings": True,
+}
+_QWEN_3_5_08B = {
+    "model_type": "qwen3_5_text",
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+_ON_ALPACA = partial(replace, GPU_WORKLOADS["0.5b-alpaca"], steps=10)
+OTHER_SHAPES = {
+    "0.5b-dpo": _HALF_BILLION("preference/polite/train.jsonl", 16, 10, "prefer"),
+    "gemma3-lora-alpaca": _ON_ALPACA(shape=_GEMMA_3_1B, lora=16),
+    "experts-alpaca": _ON_ALPACA(shape=_EXPERTS),
+    "qwen3.5-lora-alpaca": _ON_ALPACA(shape=_QWEN_3_5_08B, lora=16, steps=5, peer_rows=8),
+}
+"""No code was tuned to these. All have Qwen2.5's tokenizer."""
+
 
 def write_rows(workload: Workload, data: Path | None, count: int, destination: Path) -> None:
     """A seeded sample of the workload's rows, as JSON Lines."""
@@ -122,12 +159,16 @@ def model_folder(workload: Workload, data: Path | None, scratch: Path) -> str:
 
     is_qwen = workload.model == QWEN
     source = data / QWEN if is_qwen else workload.model
-    config = transformers.AutoConfig.from_pretrained(source)
-    config.update(workload.shape)
+    if "model_type" in workload.shape:
+        config = transformers.AutoConfig.for_model(**workload.shape)
+    else:
+        config = transformers.AutoConfig.from_pretrained(source)
+        config.update(workload.shape)
     # Qwen ends as its Instruct models do. On a base one, LoRA would train the template's tokens too, and no peer would.
     tokenizer = transformers.AutoTokenizer.from_pretrained(source, **{"eos_token": "<|im_end|>"} if is_qwen else {})
     if is_qwen:
         config.eos_token_id = tokenizer.eos_token_id
+    if config.model_type == "qwen2":
         config.layer_types = config.layer_types[:1] * config.num_hidden_layers
     kind = transformers.AutoModel if workload.objective == "classify" else auto_class(head_named(workload.objective))
     torch.manual_seed(0)

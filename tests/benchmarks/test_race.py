@@ -19,3 +19,6 @@ def test_both_sides_of_the_race_take_the_same_steps_and_save_a_model(monkeypatch
         assert racers.race(json.loads(json.dumps(job)), racer, 1000, tmp_path / racer)["tokens_per_second"] > 0
         assert (tmp_path / racer / "model.safetensors").exists()
     assert sum(tokens for (tokens,) in training.steps(tmp_path / "batchwright", "tokens")) == job["tokens"]
+    job["options"] |= {"metric_rows": 0, "epochs": 1}
+    steps = racers.whole_run(job, "batchwright", 0, tmp_path / "whole")["steps"]
+    assert racers.whole_run(job, "stock", steps, tmp_path / "peer")["steps"] == steps == 9
