@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from unittest import mock
 
 import torch
+from torch._higher_order_ops.auto_functionalize import auto_functionalized_v2, auto_functionalized_v2_dense
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -30,6 +31,8 @@ def tensors_in(tree):
 
 
 class NoHostReads(TorchDispatchMode):
+    supports_higher_order_operators = True
+
     @classmethod
     def ignore_compile_internals(cls):
         """So that a compiled block runs as compiled, and its operators are seen."""
@@ -56,6 +59,12 @@ class NoHostReads(TorchDispatchMode):
         return method
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator is auto_functionalized_v2:  # around an operator that writes, where no real compiler has taken it off
+            TorchDispatchMode.__enter__(self)
+            try:
+                return auto_functionalized_v2_dense(*args, **kwargs)
+            finally:
+                TorchDispatchMode.__exit__(self, None, None, None)
         reads = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operator.tags)
         if operator is aten.index.Tensor:
             reads = any(index.dtype == torch.bool for index in tensors_in(args[1]))

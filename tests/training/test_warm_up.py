@@ -46,7 +46,7 @@ def test_nothing_is_compiled_once_the_steps_begin_and_evaluation_agrees(model, d
     watched = mock.patch.object(StepRunner, "train", lambda *given: counts.append(len(compiled)) or step(*given))
     with counting() as (compiler, compiled), an_h100(compiler=compiler, graphs=True), watched:
         _, printed = training.train(model("llama"), data("llama"), tmp_path / "fast", **options)
-    assert "with compiled blocks and replayed graphs" in printed and "uncompiled" not in printed
+    assert "with compiled blocks and replayed graphs" in printed and "uncompiled" not in printed, printed
     assert counts == [len(compiled)] * 3 == [4] * 3, "the block and the head, each for training and for evaluation"
     assert error_of_three_steps(model, data, tmp_path / "fast") < 1e-4
     found, expected = (sum(training.steps(tmp_path / name, "eval_loss"), ()) for name in ("fast", "plain"))

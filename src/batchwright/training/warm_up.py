@@ -131,15 +131,16 @@ def _grant(runner: StepRunner, group: list[Example], ways: Ways) -> None:
     backend = engine.backend
     plan = replace(runner.plan, sizes_per_doubling=SIZES_FOR_GRAPHS if ways.replayed else SIZES_FOR_THE_COMPILER)
     compiler = Compiler(backend.compiler, backend.notify) if ways.compiled and backend.compiler else None
-    acceleration = Acceleration(longest=runner.longest, compiler=compiler)
+    acceleration = Acceleration(longest=runner.longest, compiler=compiler, adds_in_place=ways.replayed)
     engine.module.accelerate(acceleration)
+    if ways.replayed:
+        engine.fix_gradients()
     with without_dropout(engine.module):
         proof = _GradientProof(runner, micro_batch(group, runner.plan), micro_batch(group, plan))
         if compiler and (reason := proof.mismatch()):
             compiler.give_up(reason)
         if ways.replayed:
             acceleration.recorder = backend.recorder
-            engine.fix_gradients()
             if reason := proof.mismatch():
                 engine.module.stop_replaying(reason)
     for stack in engine.module.stacks:

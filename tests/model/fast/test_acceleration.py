@@ -29,7 +29,7 @@ def accelerated(model, objective, *, compiler=None, recorder=None):
     module.backend = replace(default_backend(torch.device("cpu")), notify=pytest.fail)
     plan = choose_layout(module, step_examples(objective), "auto", longest=200).plan
     compiler = compiler and Compiler(compiler, pytest.fail)
-    module.accelerate(Acceleration(longest=200, compiler=compiler, recorder=recorder))
+    module.accelerate(Acceleration(longest=200, compiler=compiler, recorder=recorder, adds_in_place=True))
     return module, replace(plan, sizes_per_doubling=SIZES_FOR_GRAPHS)
 
 

@@ -26,7 +26,7 @@ def results(block, forward, *, learns_inputs=True):
 @pytest.mark.parametrize("config", [{}, {"bias": False}, {"use_rslora": True}])
 def test_the_output_and_the_gradients_are_pefts(config, learns_inputs):
     block = adapted(**config)
-    ((_, fused),) = fused_forwards([block])
+    ((_, fused),) = fused_forwards(block.modules())
     with torch.profiler.profile() as profile:
         found = results(block, fused, learns_inputs=learns_inputs)
     torch.testing.assert_close(found, results(block, block, learns_inputs=learns_inputs))
@@ -35,7 +35,7 @@ def test_the_output_and_the_gradients_are_pefts(config, learns_inputs):
 
 @pytest.mark.parametrize("config", [{"use_dora": True}, {"lora_dropout": 0.1}, {"lora_bias": True}])
 def test_any_other_adapter_is_left_to_peft(config):
-    assert fused_forwards([adapted(**config)]) == []
+    assert fused_forwards(adapted(**config).modules()) == []
 
 
 @pytest.mark.parametrize(
@@ -51,6 +51,6 @@ def test_any_other_adapter_is_left_to_peft(config):
 )
 def test_a_later_change_of_the_layer_is_followed(change):
     block = adapted()
-    ((layer, fused),) = fused_forwards([block])
+    ((layer, fused),) = fused_forwards(block.modules())
     change(layer)
     torch.testing.assert_close(results(block, fused), results(block, block))

@@ -21,6 +21,7 @@ from batchwright.model.fast.backend import Backend, StackScope
 from batchwright.model.fast.compiled_blocks import CompiledBlocks, plain_forward
 from batchwright.model.fast.compiler import Compiler
 from batchwright.model.fast.graphs import Graphs, Recorder, without_cached_casts
+from batchwright.model.fast.linears import accumulating_forwards
 from batchwright.model.hooks import outside_hooks
 from batchwright.model.kernels.masks import CallKind
 from batchwright.model.kernels.offsets import Offsets
@@ -54,6 +55,8 @@ class Acceleration:
     """Tokens in the run's longest example, if that is known."""
     compiler: Compiler | None = None
     recorder: Recorder | None = None
+    adds_in_place: bool = False
+    """Whether linear layers may add to `grad` themselves: in a lone process whose `grad` tensors stay."""
 
     @property
     def compiles(self) -> bool:
@@ -99,7 +102,9 @@ class AcceleratedStack:
         self._core = core
         self._blocks = list(dict.fromkeys(blocks(core)))
         self._switches = [module for module in core.modules() if hasattr(module, "gradient_checkpointing")]
-        self._adapters = fused_forwards(self._blocks)
+        layers = list(dict.fromkeys(layer for block in self._blocks for layer in block.modules()))
+        self._adapters = fused_forwards(layers)
+        self._linears = accumulating_forwards(layers) if acceleration.adds_in_place else []
         self._compiled = acceleration.compiler and CompiledBlocks(acceleration.compiler)
         self._habits: dict[Hashable, _Habits] = {}
         self._output_type: Callable[..., Any] = dict
@@ -174,7 +179,7 @@ class AcceleratedStack:
         for block in self._blocks:
             is_checkpointed = block.training and bool(getattr(block, "gradient_checkpointing", False))
             patches.set(block, "forward", partial(self._run_block, block, is_checkpointed, draws))
-        for layer, fused in self._adapters:
+        for layer, fused in self._adapters + (self._linears if self.acceleration.adds_in_place else []):
             patches.set(layer, "forward", fused)
         for module in self._switches:
             patches.set(module, "gradient_checkpointing", False)  # it happens outside the compiled block

@@ -8,7 +8,7 @@ Shapes: T tokens, I inputs, O outputs, R the rank.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from types import MethodType
 from typing import Any
 
@@ -21,14 +21,13 @@ from batchwright.model.anatomy import compute_dtype
 _OPERATOR = "batchwright::two_products"
 
 
-def fused_forwards(blocks: Sequence[nn.Module]) -> list[tuple[nn.Module, Callable[..., Tensor]]]:
+def fused_forwards(layers: Iterable[nn.Module]) -> list[tuple[nn.Module, Callable[..., Tensor]]]:
     """Each plain LoRA layer, with a forward for it. The compiler would tell each layer's `partial` from the next."""
     if "peft" not in sys.modules:  # then there is none, and importing it is slow
         return []
     from peft.tuners.lora import Linear
 
-    layers = (layer for block in blocks for layer in block.modules() if type(layer) is Linear)
-    return [(layer, MethodType(_forward, layer)) for layer in layers if _is_plain(layer)]
+    return [(layer, MethodType(_forward, layer)) for layer in layers if type(layer) is Linear and _is_plain(layer)]
 
 
 def _is_plain(layer: Any) -> bool:

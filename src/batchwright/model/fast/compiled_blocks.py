@@ -18,6 +18,7 @@ from batchwright.model.anatomy import compute_dtype, without_autocast
 from batchwright.model.comparison import Gradient, gradient_mismatch, rounding_of
 from batchwright.model.device.device_memory import is_out_of_memory
 from batchwright.model.fast.compiler import Compiled, Compiler
+from batchwright.model.fast.linears import on_spare_gradients
 from batchwright.model.inspection import jitter
 from batchwright.model.patching import apart_from_the_pass, without_dropout
 
@@ -77,12 +78,15 @@ def _gradient(
     """The block's output, and its inputs' and parameters' gradients for a fixed direction of that output."""
     (states, *rest), kwargs = upstream.map_tensors(_cut_off, (args, kwargs))
     states = disturb(states.detach()).requires_grad_()
-    output = upstream.tensors_in(forward(block, states, *rest, **kwargs))[0]
-    direction = torch.arange(output.numel(), device=output.device).remainder(1021).square().cos().view(output.shape)
     leaves = {"input": states} | {name: weight for name, weight in block.named_parameters() if weight.requires_grad}
-    with without_autocast(output.device):
-        found = torch.autograd.grad(output, list(leaves.values()), direction.to(output.dtype), materialize_grads=True)
-    return {"output": output.detach(), **dict(zip(leaves, found, strict=True))}
+    with on_spare_gradients(leaves.values()):
+        output = upstream.tensors_in(forward(block, states, *rest, **kwargs))[0]
+        direction = torch.arange(output.numel(), device=output.device).remainder(1021).square().cos().view(output.shape)
+        with without_autocast(output.device):
+            found = torch.autograd.grad(output, [*leaves.values()], direction.to(output.dtype), materialize_grads=True)
+        pairs = zip(leaves.items(), found, strict=True)
+        whole = {name: part if leaf.grad is None else part + leaf.grad for (name, leaf), part in pairs}
+    return {"output": output.detach(), **whole}
 
 
 def _cut_off(tensor: Tensor) -> Tensor:

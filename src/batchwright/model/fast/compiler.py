@@ -73,7 +73,7 @@ class Compiled(Generic[Arguments, Result]):
         except Exception as error:  # a compiler that nobody foresaw can fail in any way
             if is_out_of_memory(error) or not upstream.is_compiler_error(error):
                 raise
-            self._compiler.give_up(f"the compiler failed ({brief(error)})")
+            self._compiler.give_up(f"the compiler failed ({brief(getattr(error, 'inner_exception', error))})")
             return self._function(*args, **kwargs)
         if not was_compiled and self._compiler.failure is None:
             self._compiler.note_a_miss()

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from batchwright.model import upstream
 from batchwright.model.anatomy import compute_dtype, embeddings
+from batchwright.model.fast.linears import takes_gradient_in_place
 from batchwright.model.patching import Patches
 
 if TYPE_CHECKING:
@@ -36,11 +36,6 @@ class StepSoFar:
         if weight not in self.copies:
             self.copies[weight] = weight.detach().to(compute_dtype(weight))
         return self.copies[weight]
-
-
-def takes_gradient_in_place(weight: Tensor) -> bool:
-    """A hook on the weight, such as one that freezes some rows, must see all of its gradient."""
-    return weight.is_leaf and weight.requires_grad and weight.dtype == torch.float32 and not upstream.has_hooks(weight)
 
 
 def gradient_so_far(weight: Tensor) -> Tensor:

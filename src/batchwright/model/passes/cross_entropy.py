@@ -18,7 +18,8 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import compute_dtype
 from batchwright.model.cpu.products import product
 from batchwright.model.fast.compiler import Compiled, Compiler
-from batchwright.model.passes.accumulation import StepSoFar, gradient_so_far, takes_gradient_in_place
+from batchwright.model.fast.linears import takes_gradient_in_place
+from batchwright.model.passes.accumulation import StepSoFar, gradient_so_far
 from batchwright.model.passes.trained_rows import TrainedRows
 
 if TYPE_CHECKING:

@@ -226,6 +226,8 @@ class ModelWithLoss(nn.Module):
                 run_in_tiles(patches, stack.core, self.shortcuts.tile_tokens)
             if self.offloads_activations:
                 offload_activations(patches, stack.module, device)
+        if self.offloads_activations and self.acceleration:  # a layer would add to the copy that came back
+            patches.set(self.acceleration, "adds_in_place", False)
         inputs = self._inputs(batch, device)
         mask = inputs["attention_mask"]
         if self.media:
