@@ -59,7 +59,9 @@ class NoHostReads(TorchDispatchMode):
         return method
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if operator is auto_functionalized_v2:  # around an operator that writes, where no real compiler has taken it off
+        if (
+            operator is auto_functionalized_v2
+        ):  # around an operator that writes, where no real compiler has taken it off
             TorchDispatchMode.__enter__(self)
             try:
                 return auto_functionalized_v2_dense(*args, **kwargs)

@@ -8,12 +8,16 @@ from unittest import mock
 import pytest
 import torch
 
+from batchwright.model.anatomy import stacks
 from batchwright.model.fast import graphs
+from batchwright.model.passes.stack import Stack
 from batchwright.training.engines.base import Engine
 from batchwright.training.group_steps import GroupStepRunner
 from batchwright.training.optimizer import LossScale
 from batchwright.training.step_runner import StepRunner
+from batchwright.training.warm_up import _kinds_of_block
 from support import coupled, oracle, tiny, training
+from support.architectures import build
 from support.cards import an_h100, train_on_an_h100
 from support.compiling import counting
 from support.recording import NoHostReads
@@ -51,6 +55,11 @@ def test_nothing_is_compiled_once_the_steps_begin_and_evaluation_agrees(model, d
     assert error_of_three_steps(model, data, tmp_path / "fast") < 1e-4
     found, expected = (sum(training.steps(tmp_path / name, "eval_loss"), ()) for name in ("fast", "plain"))
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize(("model_type", "kinds"), [("llama", 1), ("bert", 1), ("gemma3_text", 2), ("t5", 2)])
+def test_the_cost_of_compiling_counts_each_kind_of_block(model_type, kinds):
+    assert _kinds_of_block(Stack(stacks(build(model_type))[0]).core) == kinds
 
 
 def test_a_short_run_pays_for_neither_way(model, data, out):

@@ -9,7 +9,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from batchwright.batching.grouping import group_examples
@@ -98,9 +98,15 @@ def _cost(runner: StepRunner, steps: StepSource) -> RunCost:
         sizes=len(set(map(_size, batches))),
         parameters=sum(parameter.numel() for parameter in module.parameters()),
         layers=sum(len(blocks(stack.core)) for stack in module.stacks),
-        compilations=variants * len(module.stacks),
+        compilations=variants * sum(_kinds_of_block(stack.core) for stack in module.stacks),
         rate=runner.engine.backend.rate,
     )
+
+
+def _kinds_of_block(core: nn.Module) -> int:
+    """Each compiles apart, as does T5's first block, which holds the bias, or one with a window among others."""
+    by_weights = {tuple(name for name, _ in block.named_parameters()) for block in blocks(core)}
+    return max(len(by_weights), len(set(getattr(getattr(core, "config", None), "layer_types", None) or ())))
 
 
 def _batches_ahead(runner: StepRunner, steps: StepSource, sizes_per_doubling: int) -> tuple[list[MicroBatch], int]:

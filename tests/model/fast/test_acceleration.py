@@ -124,6 +124,18 @@ def test_the_real_compiler_is_exact(model_type):
         assert_exact(*accelerated(model, objective, compiler="inductor"), steps, budgets=(4096, 70))
 
 
+@pytest.mark.parametrize("offloads", [False, True])
+def test_layers_add_to_their_gradients_themselves_unless_offloading_might_copy_those(offloads):
+    model = build("llama")
+    steps = steps_with_their_gradients(model, "causal", count=1)
+    with an_h100():
+        module, plan = accelerated(model, "causal", compiler="eager")
+        module.offloads_activations = offloads
+        with torch.profiler.profile() as profile:
+            assert_exact(module, plan, steps)
+    assert any(event.name == "batchwright::add_product_" for event in profile.events()) != offloads
+
+
 def test_a_pass_that_needs_tiles_runs_as_usual_among_replayed_ones(monkeypatch):
     model = build("llama")
     examples = [Example([5] * 150 + [6 + row, 3], [-100] * 150 + [6 + row, 3]) for row in range(20)]

@@ -47,14 +47,13 @@ def _forward(layer: Any, inputs: Tensor) -> Tensor:
     dtype = compute_dtype(frozen.weight)
     is_on = layer.active_adapters == [adapter] and not (others or layer.disable_adapters or layer.merged)
     is_frozen = not (frozen.weight.requires_grad or (frozen.bias is not None and frozen.bias.requires_grad))
-    output: Tensor
-    if is_on and is_frozen and compute_dtype(layer.lora_A[adapter].weight) == dtype:
-        tensors = inputs.flatten(0, -2), frozen.weight, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
-        bias = None if frozen.bias is None else frozen.bias.to(dtype)
-        output = _Adapted.apply(*(tensor.to(dtype) for tensor in tensors), bias, layer.scaling[adapter])
-        return output.view(*inputs.shape[:-1], -1)
-    output = type(layer).forward(layer, inputs)
-    return output
+    if not (is_on and is_frozen and compute_dtype(layer.lora_A[adapter].weight) == dtype):
+        stock: Tensor = type(layer).forward(layer, inputs)
+        return stock
+    tensors = inputs.flatten(0, -2), frozen.weight, layer.lora_A[adapter].weight, layer.lora_B[adapter].weight
+    bias = None if frozen.bias is None else frozen.bias.to(dtype)
+    output: Tensor = _Adapted.apply(*(tensor.to(dtype) for tensor in tensors), bias, layer.scaling[adapter])
+    return output.view(*inputs.shape[:-1], -1)
 
 
 class _Adapted(torch.autograd.Function):
@@ -78,15 +77,11 @@ class _Adapted(torch.autograd.Function):
         return grad_rows, None, grad_inner.T @ rows, grad_output.T @ inner, None, None
 
 
-# An operator, since the compiler would take the sum apart again. `custom_op` would cost more than both launches do.
-torch.library.define(_OPERATOR, "(Tensor inner, Tensor narrow, Tensor rows, Tensor wide, Tensor? bias) -> Tensor")
-
-
-@torch.library.impl(_OPERATOR, "default")
 def _two_products(inner: Tensor, narrow: Tensor, rows: Tensor, wide: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(inner, narrow, bias).addmm_(rows, wide.T)
 
 
-@torch.library.register_fake(_OPERATOR)
-def _shape(inner: Tensor, narrow: Tensor, *_: Tensor | None) -> Tensor:
-    return inner.new_empty(inner.shape[0], narrow.shape[0])
+# An operator, since the compiler would take the sum apart again. `custom_op` would cost more than both launches do.
+torch.library.define(_OPERATOR, "(Tensor inner, Tensor narrow, Tensor rows, Tensor wide, Tensor? bias) -> Tensor")
+torch.library.impl(_OPERATOR, "default", _two_products)
+torch.library.register_fake(_OPERATOR, lambda inner, narrow, *_: inner.new_empty(inner.shape[0], narrow.shape[0]))

@@ -226,7 +226,7 @@ class ModelWithLoss(nn.Module):
                 run_in_tiles(patches, stack.core, self.shortcuts.tile_tokens)
             if self.offloads_activations:
                 offload_activations(patches, stack.module, device)
-        if self.offloads_activations and self.acceleration:  # a layer would add to the copy that came back
+        if self.offloads_activations and self.acceleration:  # a compiled block may keep `grad` as an activation
             patches.set(self.acceleration, "adds_in_place", False)
         inputs = self._inputs(batch, device)
         mask = inputs["attention_mask"]
