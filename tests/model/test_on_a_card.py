@@ -10,8 +10,10 @@ from batchwright.batching.layouts import micro_batch
 from batchwright.example import Example
 from batchwright.inference.batches import BatchLimits
 from batchwright.inference.generation import Generator
+from batchwright.model.device.device_memory import release_memory
 from batchwright.model.device.hardware import DTYPES
 from batchwright.model.fast.backend import choose_backend
+from batchwright.model.fast.graphs import CudaRecorder, Graphs
 from batchwright.model.kernels.tiles import Tiles
 from batchwright.model.kernels.varlen import EfficientVarlen, FlashVarlen
 from batchwright.model.passes.loss import ModelWithLoss
@@ -99,6 +101,19 @@ def test_a_long_example_takes_linear_memory(model_type):
     before = torch.cuda.memory_allocated()
     module(micro_batch([Example(ids, ids)], plan)).backward()
     assert torch.cuda.max_memory_allocated() - before < 2 * len(ids) ** 2, "the size of one fp16 mask"
+
+
+def test_a_graph_outlives_the_others_of_its_stream():
+    """So long a sum goes through cuBLAS's workspace."""
+    recorder = CudaRecorder(torch.device("cuda"))
+    with recorder.queue(), torch.no_grad():
+        kept, dropped, rows = Graphs(recorder), Graphs(recorder), torch.randn(32768, 640, device="cuda").half()
+        for graphs in (kept, dropped):
+            graphs(lambda each: each.T @ each, rows, mode=None, size=0)
+        dropped.clear()
+        release_memory("cuda")
+        rows = torch.randn_like(rows)
+        torch.testing.assert_close(kept(pytest.fail, rows, mode=None, size=0), rows.T @ rows)
 
 
 def test_replayed_decoding_gives_the_plain_models_answers():

@@ -220,6 +220,17 @@ def test_cudas_attention_operators_take_sequences_of_unequal_length():
     assert all("cu_seqlens_k" in str(operator.default._schema) for operator in upstream.efficient_attention())
 
 
+def test_the_workspaces_of_cublas_are_released_as_the_compiler_releases_them(monkeypatch):
+    """A build for CPUs lacks that function."""
+    from torch._inductor.cudagraph_trees import clear_cublas_manager
+
+    calls = []
+    monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", lambda: calls.append(1), raising=False)
+    with clear_cublas_manager():
+        upstream.release_cublas_workspaces()
+    assert len(calls) == 3
+
+
 def test_the_quick_walk_finds_each_module_once():
     model = tiny.model("t5")
     model.register_module("absent", None)
@@ -266,7 +277,12 @@ def test_a_size_that_is_left_open_needs_no_second_compilation_and_a_limit_raises
 
 @for_training
 def test_inductor_still_has_a_switch_for_each_choice_that_it_would_time():
-    assert upstream.repeatable_kernels().keys() == {"deterministic", "dynamic_scale_rblock", "shape_padding"}
+    assert upstream.repeatable_kernels().keys() == {
+        "deterministic",
+        "dynamic_scale_rblock",
+        "shape_padding",
+        "triton.mix_order_reduction",
+    }
 
 
 @for_training

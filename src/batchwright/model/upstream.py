@@ -276,6 +276,13 @@ def is_compiler_error(error: Exception) -> bool:
     return isinstance(error, exc.TorchDynamoException | exc.FailOnRecompileLimitHit)
 
 
+def release_cublas_workspaces() -> None:
+    """The next product allocates another. torch's compiler does the same around its own recordings."""
+    import torch
+
+    torch._C._cuda_clearCublasWorkspaces()
+
+
 def softmax_backward(upstream: Any, weights: Any) -> Tensor:
     import torch
 

@@ -237,7 +237,7 @@ class StepRunner:
             try:
                 self._ahead = self._queue(step, work)
             except Exception:  # that step meets it again, with its fallbacks, once this one is whole
-                self.engine.clear_gradients()
+                self._forget_passes()
 
     def _lay_out_ahead(self, step: int, steps: StepSource) -> None:
         works_ahead = self.engine.backend.is_asynchronous and not self.engine.run.task.asks_the_model
@@ -350,14 +350,18 @@ class StepRunner:
                 if not goes_on:
                     raise
             # Outside the handler, where the traceback no longer holds the failed pass's tensors.
-            self._ahead = None
-            self.engine.clear_gradients()
-            module.drop_graphs()
+            self._forget_passes()
             release_memory(self.engine.device.type)
             if halves:
                 largest = max(batch.computed_tokens for batch in work.batches)
                 self.max_tokens = max(1, min(self.max_tokens, largest) // 2)
                 self.observer.notice(f"Out of memory: going on with micro-batches of {self.max_tokens:,} tokens.")
+
+    def _forget_passes(self) -> None:
+        """After one has failed, perhaps in the middle of a recording."""
+        self._ahead = None
+        self.engine.clear_gradients()
+        self.engine.module.drop_graphs()
 
     def _save_more(self, work: Share) -> bool:
         """For an example that is longer than any that was foreseen. False if no saving is left."""

@@ -25,7 +25,7 @@ from batchwright.model.fast.acceleration import NO_SECOND_DRAW, Acceleration, Wa
 from batchwright.model.fast.compiler import Compiler
 from batchwright.model.inspection import jittered
 from batchwright.model.kernels.offsets import Offsets
-from batchwright.model.patching import dropout_rates, without_dropout
+from batchwright.model.patching import dropout_rates, swapped, without_dropout
 from batchwright.training.optimizer import LossScale
 from batchwright.training.payoff import RunCost
 from batchwright.training.step_runner import StepRunner
@@ -71,10 +71,13 @@ def warm_up(runner: StepRunner, steps: StepSource) -> None:
         return
     by_size = {_size(batch): batch for batch in _batches_ahead(runner, steps, runner.plan.sizes_per_doubling)[0]}
     batches = sorted(by_size.values(), key=lambda batch: len(batch.stream or ()), reverse=True)
-    # The first pass of a mode runs as usual. The largest graph goes first, since the others then fit into its memory.
-    runner.rehearse([batches[-1], *batches] if acceleration.recorder else [batches[-1], batches[0], batches[-1]])
+    largest, smallest = batches[0], batches[-1]  # each rehearsal's first pass may be a mode's first, and run as usual
     if acceleration.compiler:
+        with swapped(acceleration, "recorder", None):  # the compiler cannot run during a recording
+            runner.rehearse([smallest, largest, smallest])
         acceleration.compiler.is_sealed = True
+    if acceleration.recorder:
+        runner.rehearse([smallest, *batches])  # the others fit into the memory of the largest graph
 
 
 def _objection(runner: StepRunner, *, replayed: bool) -> str | None:

@@ -73,19 +73,30 @@ class CudaRecorder:
     def record(self, work: Callable[[], None], pool: Any) -> Replay:
         """Not through `torch.cuda.graph`, which waits for the card and empties its caches for every recording."""
         graph = torch.cuda.CUDAGraph()
-        collects = gc.isenabled()
-        gc.disable()  # freeing an old graph is not allowed during a recording
-        try:
-            with torch.cuda.stream(self._stream):
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                try:
-                    work()
-                finally:
-                    graph.capture_end()
-        finally:
-            if collects:
-                gc.enable()
+        with _nothing_shared_with_other_graphs(), torch.cuda.stream(self._stream):
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            try:
+                work()
+            finally:
+                graph.capture_end()
         return graph.replay
+
+
+@contextmanager
+def _nothing_shared_with_other_graphs() -> Iterator[None]:
+    """To surround a recording, during which no old graph may be freed.
+
+    Freeing one also frees cuBLAS's workspace for its stream, in torch 2.13. So each takes its own from its pool.
+    """
+    collects = gc.isenabled()
+    gc.disable()
+    upstream.release_cublas_workspaces()
+    try:
+        yield
+    finally:
+        upstream.release_cublas_workspaces()
+        if collects:
+            gc.enable()
 
 
 @contextmanager
