@@ -276,6 +276,14 @@ def test_a_size_that_is_left_open_needs_no_second_compilation_and_a_limit_raises
 
 
 @for_training
+def test_a_compiled_product_does_not_keep_an_input_that_is_cheap_to_compute_again():
+    gate, up, weight = (torch.randn(shape, requires_grad=True) for shape in [(9, 16), (9, 16), (16, 4)])
+    compiled, kept = torch.compile(lambda: (gate.sin() * up) @ weight, backend="aot_eager"), []
+    with upstream.compiler_settings(1), torch.autograd.graph.saved_tensors_hooks(kept.append, lambda _: None):
+        compiled()
+    assert sum(tensor.numel() for tensor in kept) == gate.numel() + up.numel() + weight.numel()
+
+
 def test_inductor_still_has_a_switch_for_each_choice_that_it_would_time():
     assert upstream.repeatable_kernels().keys() == {
         "deterministic",

@@ -7,7 +7,7 @@ no other module uses one. A library is imported where it is used, since `check` 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -245,12 +245,20 @@ def leave_open(tensor: Any, dimensions: Iterable[int]) -> None:
     maybe_mark_dynamic(tensor, [dimension for dimension in dimensions if tensor.shape[dimension] > 1])
 
 
-def compiler_settings(most_variants: int) -> AbstractContextManager[object]:
-    """A context for compiling. DDP's splitting of graphs is for whole models, and would cut a block apart."""
-    from torch._dynamo import config
+@contextmanager
+def compiler_settings(most_variants: int) -> Iterator[None]:
+    """For compiling. DDP's splitting of graphs is for whole models, and would cut a block apart.
 
-    settings: AbstractContextManager[object] = config.patch(recompile_limit=most_variants, optimize_ddp=False)
-    return settings
+    A product's input that cheap arithmetic gives again is not kept for backward, which spares a third of the memory.
+    """
+    from torch._dynamo import config
+    from torch._functorch import config as autograd
+
+    with (
+        config.patch(recompile_limit=most_variants, optimize_ddp=False),
+        autograd.patch(ban_recompute_materialized_backward=False),
+    ):
+        yield
 
 
 def repeatable_kernels() -> dict[str, Any]:
