@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from batchwright.model.device import hardware
+from batchwright.training.engines.base import Engine
 from batchwright.verification import speed, stock
 from batchwright.verification.rows import RowShape, awkward_step, random_steps
 from batchwright.verification.specimens import built_in_specimens
+from support.cards import an_h100
 from support.oracle import gradient, one_at_a_time_gradient, relative_error
 
 QWEN, *_, BERT = built_in_specimens()
@@ -35,6 +37,21 @@ def test_the_clock_runs_between_two_waits_for_the_device_and_leaves_the_warm_up_
     tokens = sum(len(example.input_ids) for rows in random_steps(QWEN, SHAPE, 3)[1:] for example in rows)
     assert found.tokens_per_second == dict.fromkeys(["batchwright", "stock padded", "stock padding-free"], tokens / 2)
     assert (found.layout, found.speed_up, found.failure) == ("shared", 1, None)
+
+
+def test_passes_that_are_queued_ahead_do_not_escape_the_clock(monkeypatch):
+    computed, accumulate = [], Engine.accumulate
+
+    def counted(engine, batch, *given, **named):
+        computed.append(batch.inputs["attention_mask"].sum())
+        return accumulate(engine, batch, *given, **named)
+
+    monkeypatch.setattr(Engine, "accumulate", counted)
+    monkeypatch.setattr(speed, "perf_counter", lambda: sum(computed))
+    monkeypatch.setattr(speed._Race, "theirs", lambda *_: None)
+    with an_h100(graphs=True):
+        found = check()
+    assert (found.ways, found.tokens_per_second) == (("replayed graphs",), {"batchwright": 1})
 
 
 def test_a_stock_step_that_runs_out_of_memory_takes_fewer_rows_at_a_time(monkeypatch):

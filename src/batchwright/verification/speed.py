@@ -74,7 +74,10 @@ class _Race:
     def ours(self) -> tuple[str, tuple[str, ...], float]:
         """The layout, the faster ways and the rate, as in a long run."""
         ways = Ways(compiled=True, replayed=True)
-        with rehearsal(self._specimen, self._new_model(), self._settings, self._steps, ways) as run:
+        # The first timed step's passes may be queued before the clock starts. Then the last step queues their like.
+        steps = [*self._steps, self._steps[self._warm_up]]
+        settings = replace(self._settings, max_steps=len(steps))
+        with rehearsal(self._specimen, self._new_model(), settings, steps, ways) as run:
             rate = self._rate(lambda index: run.step(index + 1))
             return run.layout, run.ways, rate
 
