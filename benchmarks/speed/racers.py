@@ -66,8 +66,6 @@ class Stopwatch:
 
 
 def race(job: Job, racer: str, run_length: int, output: Path) -> dict[str, float]:
-    if racer == "unsloth":
-        _import_unsloth()
     watch = Stopwatch(job)
     if racer == "batchwright":
         ends = [lambda line: watch.after_step(line["step"])]
@@ -79,8 +77,6 @@ def race(job: Job, racer: str, run_length: int, output: Path) -> dict[str, float
 
 def whole_run(job: Job, racer: str, steps: int, output: Path) -> dict[str, float]:
     """batchwright takes the whole file with its defaults, evaluations included. A peer takes as many `steps`."""
-    if racer == "unsloth":
-        _import_unsloth()
     if racer == "batchwright":
         steps = _ours(job, job["file"], output).metrics["steps"]
     else:
@@ -207,6 +203,8 @@ def _unsloth_model(job: Job) -> Any:
 
 if __name__ == "__main__":
     job_file = Path(sys.argv[1])
+    if sys.argv[2] == "unsloth":
+        _import_unsloth()
     run = whole_run if sys.argv[4:] == ["whole"] else race
     figures = run(json.loads(job_file.read_bytes()), sys.argv[2], int(sys.argv[3]), job_file.with_name(sys.argv[2]))
     job_file.with_name("result.json").write_text(json.dumps(figures), encoding="utf-8")

@@ -284,6 +284,7 @@ def test_a_compiled_product_does_not_keep_an_input_that_is_cheap_to_compute_agai
     assert sum(tensor.numel() for tensor in kept) == gate.numel() + up.numel() + weight.numel()
 
 
+@for_training
 def test_inductor_still_has_a_switch_for_each_choice_that_it_would_time():
     assert upstream.repeatable_kernels().keys() == {
         "deterministic",

@@ -59,9 +59,8 @@ class NoHostReads(TorchDispatchMode):
         return method
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if (
-            operator is auto_functionalized_v2
-        ):  # around an operator that writes, where no real compiler has taken it off
+        # It wraps an operator that writes, where no real compiler has taken it off.
+        if operator is auto_functionalized_v2:
             TorchDispatchMode.__enter__(self)
             try:
                 return auto_functionalized_v2_dense(*args, **kwargs)

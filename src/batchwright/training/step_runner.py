@@ -63,6 +63,7 @@ class _QueuedPasses:
 
     step: int
     scale: float
+    items: int
     losses: HostCopy
     computed_tokens: int
 
@@ -204,22 +205,20 @@ class StepRunner:
         self._with_fallbacks(run, Share([], self.max_tokens, [], [], []))
 
     def _attempt(self, step: int, work: Share, factor: float, steps: StepSource) -> tuple[float, float, int]:
-        items = max(1, self._items(work.examples))
         passes = self._queued_ahead(step) or self._with_fallbacks(partial(self._queue, step), work)
         norm = self.engine.update(factor, passes.scale, partial(self._work_ahead, step + 1, steps))
         loss, computed = self.ranks.sum([sum(passes.losses.read().tolist()), passes.computed_tokens])
-        return loss / items, norm, int(computed)
+        return loss / passes.items, norm, int(computed)
 
     @property
     def _loss_scale(self) -> float:
         return self.scale.value if self.scale else 1.0
 
     def _queue(self, step: int, work: Share) -> _QueuedPasses:
-        weight = self.ranks.count / max(1, self._items(work.examples))
-        losses, computed = self._backward(step, work, weight, self._loss_scale)
-        return _QueuedPasses(
-            step, self._loss_scale, HostCopy(torch.stack(losses) if losses else torch.zeros(0)), computed
-        )
+        items = max(1, self._items(work.examples))
+        losses, computed = self._backward(step, work, self.ranks.count / items, self._loss_scale)
+        on_their_way = HostCopy(torch.stack(losses) if losses else torch.zeros(0))
+        return _QueuedPasses(step, self._loss_scale, items, on_their_way, computed)
 
     def _queued_ahead(self, step: int) -> _QueuedPasses | None:
         """They are void where the step before them must be made again, or fp16's loss scale has changed since."""

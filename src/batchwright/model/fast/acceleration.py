@@ -104,7 +104,7 @@ class AcceleratedStack:
         self._switches = [module for module in core.modules() if hasattr(module, "gradient_checkpointing")]
         layers = list(dict.fromkeys(layer for block in self._blocks for layer in block.modules()))
         self._adapters = fused_forwards(layers)
-        self._linears = accumulating_forwards(layers) if acceleration.adds_in_place else []
+        self._linears = accumulating_forwards(layers)
         self._compiled = acceleration.compiler and CompiledBlocks(acceleration.compiler)
         self._habits: dict[Hashable, _Habits] = {}
         self._output_type: Callable[..., Any] = dict

@@ -72,14 +72,14 @@ class _Accumulating(torch.autograd.Function):
         return grad_rows, None, grad_output.sum(0) if ctx.needs_input_grad[2] else None, None
 
 
-def add_product_(total: Tensor, left: Tensor, right: Tensor, factor: float = 1.0) -> None:
-    """`total += factor * left @ right`"""
+def _add_product_(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`"""
     if left.dtype == total.dtype:
-        total.addmm_(left, right, alpha=factor)
+        total.addmm_(left, right)
     elif _widens_as_it_adds(left.device, left.dtype):
-        torch.addmm(total, left, right, out_dtype=total.dtype, alpha=factor, out=total)
+        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
     else:
-        total.add_(left @ right, alpha=factor)
+        total.add_(left @ right)
 
 
 @cache
@@ -95,5 +95,5 @@ def _widens_as_it_adds(device: torch.device, dtype: torch.dtype) -> bool:
 
 
 torch.library.define(_OPERATOR, "(Tensor(a!) total, Tensor left, Tensor right) -> ()")
-torch.library.impl(_OPERATOR, "default", add_product_)
+torch.library.impl(_OPERATOR, "default", _add_product_)
 torch.library.register_fake(_OPERATOR, lambda *_: None)
