@@ -11,11 +11,12 @@ import torch
 from batchwright.model.anatomy import stacks
 from batchwright.model.fast import graphs
 from batchwright.model.passes.stack import Stack
+from batchwright.training import preparing
 from batchwright.training.engines.base import Engine
 from batchwright.training.group_steps import GroupStepRunner
 from batchwright.training.optimizer import LossScale
 from batchwright.training.step_runner import StepRunner
-from batchwright.training.warm_up import _kinds_of_block
+from batchwright.training.warm_up import _kinds_of_block, warm_up
 from support import coupled, oracle, tiny, training
 from support.architectures import build
 from support.cards import an_h100, train_on_an_h100
@@ -55,6 +56,23 @@ def test_nothing_is_compiled_once_the_steps_begin_and_evaluation_agrees(model, d
     assert error_of_three_steps(model, data, tmp_path / "fast") < 1e-4
     found, expected = (sum(training.steps(tmp_path / name, "eval_loss"), ()) for name in ("fast", "plain"))
     assert found == pytest.approx(expected, rel=1e-5)
+
+
+@pytest.mark.parametrize("compiler", [None, "eager"])
+def test_warming_up_records_each_size_once_and_the_largest_first(model, data, out, compiler):
+    tokens, record = [], graphs.Graphs._record
+
+    def noted(own, call, mode):
+        tokens.append(call.inputs[0].shape[1])
+        return record(own, call, mode)
+
+    def watched(*arguments):
+        with mock.patch.object(graphs.Graphs, "_record", noted):
+            warm_up(*arguments)
+
+    with an_h100(compiler=compiler, graphs=True), mock.patch.object(preparing, "warm_up", watched):
+        training.train(model("llama"), data("llama", 40), out, **THREE_STEPS | {"batch_size": 36})
+    assert len(set(tokens)) > 1 and tokens == sorted(tokens, reverse=True)
 
 
 @pytest.mark.parametrize(("model_type", "kinds"), [("llama", 1), ("bert", 1), ("gemma3_text", 2), ("t5", 2)])

@@ -18,6 +18,7 @@ from batchwright.example import Media
 from batchwright.inference.bound_rows import BoundRows, bind_texts, text_fields
 from batchwright.inference.predictor import Prediction, Predictor, no_trained_head
 from batchwright.inference.sampling import GREEDY, Sampling
+from batchwright.model.files.lineage import began_with
 from batchwright.model.files.modality import ChatImages
 from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions, SamplingOptions
@@ -167,7 +168,7 @@ def _sampling(bound: BoundRows, asked: SamplingOptions) -> Sampling:
 def _base_of(source: ModelSource) -> ModelSource:
     cure = "Leave out --compare."
     try:
-        base = source.began_with()
+        base = began_with(source)
     except BatchwrightError as error:
         raise BatchwrightError(error.cause, cure) from error
     if base is None:

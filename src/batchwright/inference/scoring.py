@@ -26,6 +26,7 @@ from batchwright.inference.predictor import Prediction, Predictor
 from batchwright.inference.rewards import Judge, Rewards, reward_figures
 from batchwright.inference.user_metric import UserMetric
 from batchwright.metrics import Metrics
+from batchwright.model.files.lineage import began_with
 from batchwright.model.files.source import ModelSource
 from batchwright.options import DataOptions, InferenceOptions
 from batchwright.reports.progress import OnRows, ProgressDisplay
@@ -103,7 +104,7 @@ def _reference_scores(rows: BoundRows, speed: InferenceOptions, count: int) -> R
         return None
     named = options.reference or (source.record.data_options.get("reference") if source.record else None)
     try:
-        other = source.reference_for(replace(options, reference=named)) or source.began_with()
+        other = source.reference_for(replace(options, reference=named)) or began_with(source)
     except BatchwrightError as error:
         if options.reference:
             raise

@@ -7,6 +7,7 @@ from safetensors import SafetensorError
 from batchwright.errors import BatchwrightError
 from batchwright.model.anatomy import without_adapter
 from batchwright.model.files.adapter import merge_command
+from batchwright.model.files.lineage import base_commit
 from batchwright.model.files.source import ModelSource
 from batchwright.model.weights.changed_weights import changed_weights
 from batchwright.model.weights.lora import saved_in_full
@@ -66,7 +67,7 @@ def has_no_stored_twin(source: ModelSource) -> bool:
     if source.adapter or not model.config.name_or_path:
         return True
     try:
-        return bool(changed_weights(model, model.config.name_or_path, source.base_commit(), ()))
+        return bool(changed_weights(model, model.config.name_or_path, base_commit(source), ()))
     except (OSError, SafetensorError):
         return True
 
@@ -80,7 +81,7 @@ def _refuse_changed_base(source: ModelSource, base: str, recipe: Recipe, setting
     whole += [] if source.adapter else saved_in_full(plain, task_of(recipe).head, set())
     cure = "Save the model and its tokenizer with save_pretrained(), and give that folder as the model."
     try:
-        changed = changed_weights(plain, base, source.base_commit(), whole)
+        changed = changed_weights(plain, base, base_commit(source), whole)
     except (OSError, SafetensorError) as error:
         raise BatchwrightError(
             f"The adapter would be opened on {base}, whose weights cannot be read: {error}", cure

@@ -29,6 +29,7 @@ from batchwright.inference.scoring import Scores, score
 from batchwright.inference.user_metric import UserMetric
 from batchwright.model.device.device_memory import is_out_of_memory
 from batchwright.model.device.hardware import device_kind
+from batchwright.model.files.lineage import began_with
 from batchwright.model.files.source import ModelSource
 from batchwright.options import InferenceOptions
 from batchwright.reports.progress import ProgressDisplay
@@ -174,7 +175,7 @@ class HeldOutScoring:
         wants_reference = self._scores_the_loss and needs_reference(run.head)
         if wants_reference and self._references is None:
             with self._attempt("Scoring the reference model"):
-                self._score_as_reference(run.reference or trained.began_with())
+                self._score_as_reference(run.reference or began_with(trained))
         predictor = self._predictor(trained)
         if wants_reference and self._references is None:
             scored = run.task.loss_in_words

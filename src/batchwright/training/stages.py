@@ -16,6 +16,7 @@ from batchwright.errors import BatchwrightError, SettingsError
 from batchwright.heads import needs_reference
 from batchwright.inference.rewards import Rewards
 from batchwright.inference.user_metric import UserMetric
+from batchwright.model.files.lineage import base_commit, base_fingerprint, model_fingerprint
 from batchwright.model.files.new_tokens import add_rows, add_to_tokenizer, rows_restored
 from batchwright.model.files.source import ModelSource
 from batchwright.reports.progress import ProgressDisplay, TrainingProgress
@@ -181,15 +182,15 @@ def _plan(
         recipe=dataset.recipe,
         summary=dataset.summary.to_json() | ({CORPUS: dataset.corpus.to_json()} if dataset.corpus else {}),
         fingerprint=dataset.fingerprint,
-        model_fingerprint=source.fingerprint(begun.model_fingerprint if begun else None),
+        model_fingerprint=model_fingerprint(source, begun.model_fingerprint if begun else None),
         model_revision=source.revision,
         model_commit=source.commit(),
-        reference_fingerprint=reference.fingerprint(of_reference) if reference else None,
-        teacher_fingerprint=teacher and teacher.source.fingerprint() + (teacher.source.commit() or ""),
+        reference_fingerprint=model_fingerprint(reference, of_reference) if reference else None,
+        teacher_fingerprint=teacher and model_fingerprint(teacher.source) + (teacher.source.commit() or ""),
         began_changed=begun.began_changed if begun else is_own_reference and has_no_stored_twin(source),
         versions=library_versions(),
-        base_fingerprint=source.base_fingerprint() if settings.lora else None,
-        base_commit=source.base_commit() if settings.lora else None,
+        base_fingerprint=base_fingerprint(source) if settings.lora else None,
+        base_commit=base_commit(source) if settings.lora else None,
         rope_scaling=source.rope_scaling,
         follows_tokenizer_file=source.follows_tokenizer_file,
     )

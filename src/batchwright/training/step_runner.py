@@ -191,7 +191,7 @@ class StepRunner:
         self.engine.update(0.0, 1.0)
 
     def rehearse(self, batches: list[MicroBatch]) -> None:
-        """Passes that add nothing to the gradient, over each batch, and in evaluation mode over the first and last."""
+        """Passes that add nothing to the gradient, over each batch. Evaluation gets the first two and the last."""
 
         def run(_: Share) -> None:
             with self.engine.accumulating(len(batches)):
@@ -199,7 +199,7 @@ class StepRunner:
                     self.engine.accumulate(batch, 0.0, 1.0, last=False)
             self.engine.clear_gradients()
             with self.engine.evaluating():
-                for batch in (batches[0], batches[1], batches[-1]) if self.evaluates else ():
+                for batch in (*batches[:2], batches[-1]) if self.evaluates else ():
                     self.engine.forward(batch, by_example=True)
 
         self._with_fallbacks(run, Share([], self.max_tokens, [], [], []))

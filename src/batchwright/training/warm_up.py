@@ -71,13 +71,15 @@ def warm_up(runner: StepRunner, steps: StepSource) -> None:
         return
     by_size = {_size(batch): batch for batch in _batches_ahead(runner, steps, runner.plan.sizes_per_doubling)[0]}
     batches = sorted(by_size.values(), key=lambda batch: len(batch.stream or ()), reverse=True)
-    largest, smallest = batches[0], batches[-1]  # each rehearsal's first pass may be a mode's first, and run as usual
+    largest, smallest = batches[0], batches[-1]
+    opening = [smallest]  # the first pass in each mode runs as usual
     if acceleration.compiler:
         with swapped(acceleration, "recorder", None):  # the compiler cannot run during a recording
-            runner.rehearse([smallest, largest, smallest])
+            runner.rehearse([*opening, largest, smallest])
         acceleration.compiler.is_sealed = True
+        opening = []
     if acceleration.recorder:
-        runner.rehearse([smallest, *batches])  # the others fit into the memory of the largest graph
+        runner.rehearse([*opening, *batches])  # the others fit into the memory of the largest graph
 
 
 def _objection(runner: StepRunner, *, replayed: bool) -> str | None:

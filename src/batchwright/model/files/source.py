@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import hashlib
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -18,7 +17,6 @@ from batchwright.family import Family
 from batchwright.model import upstream
 from batchwright.model.anatomy import family_of, position_limit, without_adapter
 from batchwright.model.files.adapter import Adapter, adapter_shapes, merge_command
-from batchwright.model.files.fingerprint import folder_fingerprint, is_fingerprint_of
 from batchwright.model.files.hub_files import commit_of, damaged_file, pinned_commit, unless_absent
 from batchwright.model.files.modality import ChatImages, Modality, modality_class, parsed_settings
 from batchwright.model.files.new_tokens import AddedTokens, with_tokens
@@ -188,35 +186,6 @@ class ModelSource:
         vars(changed)["record"] = record
         return changed
 
-    def began_with(self) -> ModelSource | None:
-        """The model that its run began with, or that an adapter with no run lies on. None where that is not known."""
-        record = self.record
-        trust = self.trust_remote_code
-        if record and record.began_changed:
-            raise BatchwrightError(
-                f"The run began with a loaded model whose weights are not those of {record.model}.",
-                "Save that model with save_pretrained(), and use its folder.",
-            )
-        if record is None or not record.command:  # an uploaded record keeps only the end of a path
-            name, revision = (self.adapter.base, self.adapter.base_revision) if self.adapter else (None, None)
-        else:
-            name = record.model
-            revision = record.model_revision or record.model_commit
-            is_folder = Path(name).is_dir()
-            if is_folder and not record.began_loaded and not is_fingerprint_of(Path(name), record.model_fingerprint):
-                raise BatchwrightError(f"{name} no longer holds the model that the run began with.", "Put it back.")
-        if name is None:
-            return None
-        tokens = tuple(record.data_options.get("add_tokens", ())) if record else ()
-        scaling = record.rope_scaling if record else None
-        start = ModelSource.as_asked(
-            name,
-            None if tokens else self.tokenizer,
-            DataOptions(revision=revision, trust_remote_code=trust, add_tokens=tokens, rope_scaling=scaling),
-        )
-        settings = parsed_settings(record.data_options.get("image_setting", ())) if record else {}
-        return replace(start, tokenizer=self.tokenizer, image_settings=settings)
-
     def with_its_own_head(self) -> ModelSource:
         """A loaded model's config names the class that its checkpoint was saved from, which may have another head."""
         if self.loaded is None:
@@ -334,37 +303,3 @@ class ModelSource:
         """Which version of a hub model it is. None for a folder."""
         name = self.name if self.loaded is None else self.config.name_or_path
         return self.revision or commit_of(name, None)
-
-    def base_commit(self) -> str | None:
-        """Of the hub model that an adapter trained from here will be opened on."""
-        return commit_of(self.adapter.base, self.adapter.base_revision) if self.adapter else self.commit()
-
-    def fingerprint(self, earlier: str | None = None) -> str:
-        """A folder is known by its config and its weights, so it may move; any other model by its name.
-
-        Gives `earlier` if that is a fingerprint of this folder, though an earlier release took it in another way.
-        """
-        if self.loaded is None and Path(self.name).is_dir():
-            folder = Path(self.name)
-            return earlier if earlier and is_fingerprint_of(folder, earlier) else folder_fingerprint(folder)
-        return hashlib.sha256("@".join(filter(None, [self.name, self.revision])).encode()).hexdigest()
-
-    def base_fingerprint(self) -> str:
-        """Of the folder that an adapter trained from here will be opened on; empty for a model on the hub."""
-        base = self.adapter.base if self.adapter else self.name
-        return folder_fingerprint(Path(base)) if base and Path(base).is_dir() else ""
-
-    def refuse_another_base(self) -> None:
-        if not (self.adapter and (record := self.record) and Path(self.adapter.base).is_dir()):
-            return
-        expected = record.base_fingerprint
-        # The first release kept only the fingerprint of the model that it began with, and none for a loaded one.
-        if expected is None and record.model == self.adapter.base and not record.began_loaded:
-            expected = record.model_fingerprint
-        if expected and not is_fingerprint_of(Path(self.adapter.base), expected):
-            raise BatchwrightError(
-                f"The adapter {self.name} was trained on other weights, or another config, than {self.adapter.base} "
-                "holds now.",
-                "Put that model back, or name its new place as base_model_name_or_path in adapter_config.json. To use "
-                f'the adapter on this one anyway, set "base_fingerprint" to "" in its {RECORD}.',
-            )

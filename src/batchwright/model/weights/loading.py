@@ -21,6 +21,7 @@ from batchwright.model import upstream
 from batchwright.model.anatomy import embeddings, text_blocks, without_adapter
 from batchwright.model.device.device_memory import is_out_of_memory
 from batchwright.model.files.adapter import adapter_shapes, merge_command
+from batchwright.model.files.lineage import refuse_another_base
 from batchwright.model.files.new_tokens import add_rows
 from batchwright.model.files.quantization import (
     USE_THE_ORIGINAL,
@@ -67,7 +68,7 @@ def load_model(
     if source.adapter:
         refuse_old("peft", "An adapter")
     if source.loaded is None:
-        source.refuse_another_base()
+        refuse_another_base(source)
         loaded = read_weights(source, head, labels, dtype, four_bit, device)
     elif four_bit and Quantization.of(source.config) is None:
         raise BatchwrightError("4-bit loading needs a name or a folder.", "Pass the model's name instead.")
