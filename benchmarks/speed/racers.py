@@ -1,7 +1,7 @@
 """One racer in this process: `python racers.py JOB.json RACER RUN_LENGTH [whole]`. Writes its result beside the job.
 
 batchwright  `train` with its defaults, planned for a run of RUN_LENGTH steps and ended after the timed ones
-stock        TRL's SFTTrainer, or Trainer: bf16, fused AdamW, padded, with no gradient checkpointing
+stock        TRL, sentence-transformers or Trainer: bf16, fused AdamW, padded, with no gradient checkpointing
 tuned        TRL with no padding, variable-length flash attention and Liger's kernels
 unsloth      Unsloth with no padding and no gradient checkpointing. In full tuning its weights are bf16, not fp32
 speed_up     `stock`, on a model that went through `batchwright.speed_up`
@@ -10,7 +10,7 @@ speed_up     `stock`, on a model that went through `batchwright.speed_up`
 import json
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sized
 from pathlib import Path
 from typing import Any
 
@@ -126,6 +126,8 @@ def _peer(job: Job, racer: str, steps: int, after_step: Callable[[int], object],
         from contestants import preference_trainer
 
         trainer = preference_trainer(job | {"attention": None}, model, arguments)
+    elif job["objective"] == "embed":
+        trainer = _embedding_trainer(job, model, tokenizer, arguments)
     elif job["objective"] == "causal":
         import trl
 
@@ -150,11 +152,32 @@ def _peer(job: Job, racer: str, steps: int, after_step: Callable[[int], object],
     trainer.save_model()
 
 
+def _embedding_trainer(job: Job, model: Any, tokenizer: Any, arguments: dict[str, Any]) -> Any:
+    import datasets
+    import sentence_transformers as st
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    texts = tokenizer.batch_decode([example["input_ids"] for example in job["examples"]], skip_special_tokens=True)
+    pairs = datasets.Dataset.from_dict({"query": texts[::2], "positive": texts[1::2]})
+    config = st.SentenceTransformerTrainingArguments(**arguments, batch_sampler=_in_order)
+    return st.SentenceTransformerTrainer(model, config, pairs, loss=MultipleNegativesRankingLoss(model))
+
+
+def _in_order(dataset: Sized, batch_size: int, drop_last: bool, **_: object) -> Iterable[list[int]]:
+    from torch.utils.data import BatchSampler
+
+    return BatchSampler(range(len(dataset)), batch_size, drop_last)
+
+
 def _model(job: Job, racer: str) -> Any:
     import torch
     import transformers
     from contestants import load_model
 
+    if job["objective"] == "embed":
+        from sentence_transformers import SentenceTransformer
+
+        return SentenceTransformer(job["model"])
     transformers.AttentionInterface.register("varlen", _variable_length_flash)
     dtype = torch.bfloat16 if job["lora"] and torch.cuda.is_available() else torch.float32
     return load_model(job | {"attention": "varlen" if racer == "tuned" else None}, dtype)

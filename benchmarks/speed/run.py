@@ -63,7 +63,7 @@ def write_job(workload: Workload, data: Path | None, scratch: Path) -> dict[str,
     steps = dataset.steps(workload.batch_size, seed=0)
     drawn = [example for step in range(workload.steps) for example in steps.stored_examples(step + 1)]
     examples = [{"input_ids": example.input_ids, "labels": example.labels} for example in drawn]
-    per_row = 2 if workload.objective == "prefer" else 1
+    per_row = 2 if workload.objective in ("prefer", "embed") else 1
     assert len(examples) == per_row * count, "the peer's steps are counted in examples, so rows must give as many"
     targets = sum(len(example["labels"]) for example in examples) if workload.objective == "seq2seq" else 0
     job = {

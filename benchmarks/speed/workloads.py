@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from batchwright.heads import Head
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
+BERT = "google-bert/bert-base-uncased"
 QWEN = "tokenizers/qwen2.5-0.5b"
 """A config and a tokenizer in the data folder."""
 QWEN_7B = {
@@ -57,9 +58,7 @@ WORKLOADS = {
         keep=lambda row: len(row["article"]) < 2600,
     ),
     "chat": Workload(f"{SMOL}-Instruct", "chat/train.jsonl", 8),
-    "banking77": Workload(
-        "google-bert/bert-base-uncased", "classify/banking77/train.csv", 32, 8, "classify", {"task": "classify"}
-    ),
+    "banking77": Workload(BERT, "classify/banking77/train.csv", 32, 8, "classify", {"task": "classify"}),
     "xsum": Workload(
         "google-t5/t5-small",
         "xsum/train.jsonl",
@@ -129,11 +128,12 @@ _QWEN_3_5_08B = {
 _ON_ALPACA = partial(replace, GPU_WORKLOADS["0.5b-alpaca"], steps=10)
 OTHER_SHAPES = {
     "0.5b-dpo": _HALF_BILLION("preference/polite/train.jsonl", 16, 10, "prefer"),
+    "bert-retrieval": Workload(BERT, "retrieval/train.jsonl", 32, 10, "embed", {"task": "embed"}, shape={}),
     "gemma3-lora-alpaca": _ON_ALPACA(shape=_GEMMA_3_1B, lora=16),
     "experts-alpaca": _ON_ALPACA(shape=_EXPERTS),
     "qwen3.5-lora-alpaca": _ON_ALPACA(shape=_QWEN_3_5_08B, lora=16, steps=5, peer_rows=8),
 }
-"""No code was tuned to these. All have Qwen2.5's tokenizer."""
+"""No code was tuned to these. The causal ones have Qwen2.5's tokenizer."""
 
 
 def write_rows(workload: Workload, data: Path | None, count: int, destination: Path) -> None:
