@@ -75,6 +75,15 @@ def test_warming_up_records_each_size_once_and_the_largest_first(model, data, ou
     assert len(set(tokens)) > 1 and tokens == sorted(tokens, reverse=True)
 
 
+def test_a_decoders_graphs_outlast_warming_up_where_a_short_input_has_the_longest_answer(model, out):
+    rows = [{"input": "a " * 5, "output": "b " * 150}, {"input": "a " * 150, "output": "b"}]
+    recorded, step = [], StepRunner.train
+    watched = mock.patch.object(StepRunner, "train", lambda *given: recorded.append(recorder.recorded) or step(*given))
+    with an_h100(graphs=True) as recorder, watched:
+        training.train(model("t5"), rows, out, max_steps=3, batch_size=1, eval_fraction=0)
+    assert recorded[0] and len(set(recorded)) == 1
+
+
 @pytest.mark.parametrize(("model_type", "kinds"), [("llama", 1), ("bert", 1), ("gemma3_text", 2), ("t5", 2)])
 def test_the_cost_of_compiling_counts_each_kind_of_block(model_type, kinds):
     assert _kinds_of_block(Stack(stacks(build(model_type))[0]).core) == kinds

@@ -79,7 +79,10 @@ def warm_up(runner: StepRunner, steps: StepSource) -> None:
         acceleration.compiler.is_sealed = True
         opening = []
     if acceleration.recorder:
-        runner.rehearse([*opening, *batches])  # the others fit into the memory of the largest graph
+        # A graph fits into the memory of a larger one, so each stack's largest comes before its others.
+        for_the_decoder = max(batches, key=lambda batch: len(batch.target_stream or ()))
+        opening += [] if for_the_decoder is largest else [for_the_decoder]
+        runner.rehearse([*opening, *batches])
 
 
 def _objection(runner: StepRunner, *, replayed: bool) -> str | None:
