@@ -32,13 +32,17 @@ def error_of_three_steps(model, data, out, kind="llama", **how):
     return training.update_error(model(kind, **how), out, kind, expected)
 
 
+def before_each_step(action):
+    step = StepRunner.train
+    return mock.patch.object(StepRunner, "train", lambda *given: action() or step(*given))
+
+
 @pytest.mark.parametrize(("kind", "lora"), [("llama", True), ("t5", False), ("bert", False)])
 def test_replayed_steps_are_exact_and_all_are_recorded_before_the_first(model, data, out, kind, lora):
     recorded = []
     with an_h100(graphs=True) as recorder:
         options = THREE_STEPS | {"micro_batch_tokens": 70, "callbacks": [lambda _: recorded.append(recorder.recorded)]}
-        step = StepRunner.train
-        with mock.patch.object(StepRunner, "train", lambda *given: recorded.append(recorder.recorded) or step(*given)):
+        with before_each_step(lambda: recorded.append(recorder.recorded)):
             _, printed = training.train(model(kind, lora=lora), data(kind), out, **options)
     assert "one process, with replayed graphs" in printed and len(set(recorded)) == 1
     assert error_of_three_steps(model, data, out, kind, lora=lora) < 1e-4
@@ -47,8 +51,8 @@ def test_replayed_steps_are_exact_and_all_are_recorded_before_the_first(model, d
 def test_nothing_is_compiled_once_the_steps_begin_and_evaluation_agrees(model, data, tmp_path):
     options = THREE_STEPS | {"eval_data": data("llama", 40, seed=1), "eval_every": 1}
     training.train(model("llama"), data("llama"), tmp_path / "plain", **options)
-    counts, step = [], StepRunner.train
-    watched = mock.patch.object(StepRunner, "train", lambda *given: counts.append(len(compiled)) or step(*given))
+    counts = []
+    watched = before_each_step(lambda: counts.append(len(compiled)))
     with counting() as (compiler, compiled), an_h100(compiler=compiler, graphs=True), watched:
         _, printed = training.train(model("llama"), data("llama"), tmp_path / "fast", **options)
     assert "with compiled blocks and replayed graphs" in printed and "uncompiled" not in printed, printed
@@ -77,9 +81,8 @@ def test_warming_up_records_each_size_once_and_the_largest_first(model, data, ou
 
 def test_a_decoders_graphs_outlast_warming_up_where_a_short_input_has_the_longest_answer(model, out):
     rows = [{"input": "a " * 5, "output": "b " * 150}, {"input": "a " * 150, "output": "b"}]
-    recorded, step = [], StepRunner.train
-    watched = mock.patch.object(StepRunner, "train", lambda *given: recorded.append(recorder.recorded) or step(*given))
-    with an_h100(graphs=True) as recorder, watched:
+    recorded = []
+    with an_h100(graphs=True) as recorder, before_each_step(lambda: recorded.append(recorder.recorded)):
         training.train(model("t5"), rows, out, max_steps=3, batch_size=1, eval_fraction=0)
     assert recorded[0] and len(set(recorded)) == 1
 

@@ -71,14 +71,13 @@ def warm_up(runner: StepRunner, steps: StepSource) -> None:
         return
     by_size = {_size(batch): batch for batch in _batches_ahead(runner, steps, runner.plan.sizes_per_doubling)[0]}
     batches = sorted(by_size.values(), key=lambda batch: len(batch.stream or ()), reverse=True)
-    largest, smallest = batches[0], batches[-1]
-    opening = [smallest]  # the first pass in each mode runs as usual
+    largest, smallest = batches[0], batches[-1]  # the smallest opens, since the first pass in each mode runs as usual
     if acceleration.compiler:
         with swapped(acceleration, "recorder", None):  # the compiler cannot run during a recording
-            runner.rehearse([*opening, largest, smallest])
+            runner.rehearse([smallest, largest, smallest])
         acceleration.compiler.is_sealed = True
-        opening = []
     if acceleration.recorder:
+        opening = [] if acceleration.compiler else [smallest]
         # A graph fits into the memory of a larger one, so each stack's largest comes before its others.
         for_the_decoder = max(batches, key=lambda batch: len(batch.target_stream or ()))
         opening += [] if for_the_decoder is largest else [for_the_decoder]
